@@ -1,5 +1,6 @@
 """Fine-tune DistilGPT2 on Python's reference with Hugging Face's Trainer, sharded.
 
+pip install '.[trainer]'
 torchrun --standalone --nproc-per-node 2 examples/trainer_distilgpt2.py out
 python examples/trainer_distilgpt2.py out --resume out/checkpoint-10
 """
