@@ -1,6 +1,6 @@
+#include "api/built_in.h"
 #include "bindings.h"
 #include "engine/core.h"
-#include "engine/fused_updater.h"
 #include "units.h"
 
 namespace shardwise::bindings {
@@ -8,7 +8,7 @@ namespace shardwise::bindings {
 void bind_engine(nb::module_& module) {
   bind_units(module);
   const nb::class_<UpdaterFactory> updater(module, "Updater");
-  module.def("fused_updater", &fused_updater);
+  module.def("built_in_updater", &built_in_updater);
 
   nb::enum_<Call>(module, "Call").value("step", Call::kStep).value("method", Call::kMethod);
 

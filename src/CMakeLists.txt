@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS
-  backend/*.cpp backend/cpu/*.cpp backend/gpu/*.cpp checkpoint/*.cpp comm/*.cpp compress/*.cpp
-  engine/*.cpp layout/*.cpp rules/*.cpp store/*.cpp util/*.cpp)
+  api/*.cpp backend/*.cpp backend/cpu/*.cpp backend/gpu/*.cpp checkpoint/*.cpp comm/*.cpp
+  compress/*.cpp engine/*.cpp layout/*.cpp rules/*.cpp store/*.cpp util/*.cpp)
 list(FILTER sources EXCLUDE REGEX "comm/mpi.cpp$")
 add_library(shardwise STATIC ${sources})
 add_library(shardwise::shardwise ALIAS shardwise)

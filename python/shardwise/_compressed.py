@@ -70,7 +70,7 @@ class SoleWorker:
         options.bucket_size = 2**60  # So that each array of state is one run.
         options.loss_scale = fixed_loss_scale(1)
         self._engine = core.Engine(
-            core.fused_updater(rule.name),
+            core.built_in_updater(rule.name),
             parameters,
             settings_of(rule, groups),
             options,

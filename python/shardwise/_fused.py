@@ -19,7 +19,7 @@ class FusedUpdate(Update):
         self.rule = rule
 
     def updater(self) -> core.Updater:
-        return core.fused_updater(self.rule.name)
+        return core.built_in_updater(self.rule.name)
 
     def settings(self, groups: list[dict[str, Any]]) -> list[dict[str, float]]:
         return settings_of(self.rule, groups)

@@ -163,17 +163,20 @@ void Collector::flush() {
   finish_round();
 }
 
+RollCall Collector::call_roll_past_rounds(Header header) {
+  for (;;) {
+    header.ready_buckets = ready_buckets();
+    RollCall roll = call_roll(header);
+    if (!roll.has_round()) return roll;
+    count_round(roll);
+    close_round();
+  }
+}
+
 RollCall Collector::meet(Header header) {
   finish_round();
-  RollCall roll = call_roll(header);
-  for (; roll.has_round() || roll.has_unit(); roll = call_roll(header)) {
-    if (roll.has_round()) {
-      count_round(roll);
-      close_round();
-    } else {
-      serve_gathers(roll);
-    }
-  }
+  RollCall roll = call_roll_past_rounds(header);
+  for (; roll.has_unit(); roll = call_roll_past_rounds(header)) serve_gathers(roll);
   return roll;
 }
 
@@ -186,16 +189,9 @@ void Collector::serve_gathers(const RollCall& roll) {
 }
 
 RollCall Collector::reach(Header header) {
-  for (;;) {
-    header.ready_buckets = ready_buckets();
-    RollCall roll = call_roll(header);
-    if (!roll.has_round()) {
-      require_one_unit(roll);
-      return roll;
-    }
-    count_round(roll);
-    close_round();
-  }
+  RollCall roll = call_roll_past_rounds(header);
+  require_one_unit(roll);
+  return roll;
 }
 
 void Collector::send_agreed_buckets(const RollCall& roll) {

@@ -85,6 +85,8 @@ class Collector {
   [[nodiscard]] std::size_t ready_buckets();
 
   RollCall call_roll(Header header);
+  /// Joins the rounds that other ranks start, until a roll call shows none.
+  RollCall call_roll_past_rounds(Header header);
   void require_one_unit(const RollCall& roll);
   void serve_gathers(const RollCall& roll);
   void open_round(std::optional<std::size_t> first);

@@ -7,45 +7,15 @@
 
 #include "comm/messages.h"
 #include "engine/describe.h"
+#include "engine/global_check.h"
 #include "engine/publisher.h"
 #include "engine/stage_agreement.h"
+#include "engine/whole_weights.h"
 #include "shardwise/error.h"
 #include "util/digest.h"
 #include "util/text.h"
 
 namespace shardwise {
-namespace {
-
-struct GlobalCheck {
-  /// One sum of squares per gradient.
-  std::vector<double> squares;
-  std::vector<bool> present;
-};
-
-/// The check phase: one exchange settles the norms, overflow, and which tensors got a gradient.
-/// There are `gradients` of them, and this rank's `squares` belong to the one numbered `mine`.
-GlobalCheck check_globally(const Workspace& space, const ExactSum& squares, int mine, int gradients,
-                           const std::vector<bool>& present) {
-  using Words = std::array<std::int64_t, ExactSum::kWords>;
-  auto words = std::bit_cast<Words>(squares);
-  std::vector<std::int64_t> message(words.size() * gradients);
-  std::ranges::copy(words, &message[words.size() * mine]);
-  message.insert(message.end(), present.begin(), present.end());
-  message = sum_values(*space.world, std::move(message));
-
-  GlobalCheck check;
-  check.present.assign(message.end() - std::ssize(present), message.end());
-  message.resize(message.size() - present.size());
-  message = sum_values(*space.pipeline, std::move(message));
-  auto next = message.begin();
-  for (int gradient = 0; gradient < gradients; ++gradient, next += words.size()) {
-    std::copy_n(next, words.size(), words.begin());
-    check.squares.push_back(std::bit_cast<ExactSum>(words).value());
-  }
-  return check;
-}
-
-}  // namespace
 
 EngineCore::EngineCore(const UpdaterFactory& make_updater, std::span<const Parameter> parameters,
                        std::vector<Hyperparameters> groups, const Options& options,
@@ -355,37 +325,8 @@ void EngineCore::finish_step() {
 std::vector<TensorView> EngineCore::full_parameters() {
   return guarded([&] {
     meet({.call = Call::kFullParameters});
-    const TensorTable& table = space_.table;
-    std::vector<bool> floating;
-    for (const Parameter& p : table.tensors()) floating.push_back(p.weight.dtype != DType::kByte);
-    std::vector<TensorView> wholes = space_.allocate_wholes(floating);
-
-    std::vector<TensorView> mastered(table.size());
-    Wholes unsharded;
-    for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
-      if (!floating[tensor]) continue;
-      const TensorView& weight = table[tensor].weight;
-      if (table.is_placed(tensor) && weight.dtype != DType::kFloat32) {
-        mastered[tensor] = wholes[tensor];
-      }
-      if (!table.unit_of(tensor)) unsharded[tensor] = weight;
-    }
-    updater_->gather_masters(mastered);
+    std::vector<TensorView> wholes = whole_weights(space_, *updater_);
     require_state_kept();
-
-    const auto follow = [&](const Wholes& weights) {
-      std::vector<Copy> masters;
-      std::vector<Copy> others;
-      for (const auto& [tensor, weight] : weights) {
-        (mastered[tensor].data == nullptr ? others : masters).push_back({wholes[tensor], weight});
-      }
-      space_.backend->refresh_masters(masters);
-      space_.backend->copy(others);
-    };
-    follow(unsharded);
-    for (std::size_t unit = 0; unit < space_.partition.units.size(); ++unit) {
-      follow(space_.shards.copy_of(unit));
-    }
     return wholes;
   });
 }

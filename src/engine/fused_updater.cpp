@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "compress/kinds.h"
 #include "engine/publisher.h"
 #include "engine/rule_step.h"
 #include "engine/sliced_state.h"
@@ -96,7 +95,6 @@ class FusedUpdater final : public Updater {
 }  // namespace
 
 UpdaterFactory fused_updater(std::string_view rule) {
-  if (const CompressedKind* kind = CompressedKind::find(rule)) return kind->factory();
   return [name = std::string(rule)](Workspace& space) {
     return std::make_unique<FusedUpdater>(space, RuleKind::named(name));
   };

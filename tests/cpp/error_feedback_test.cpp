@@ -1,7 +1,7 @@
 // What the 1-bit allreduce drops in one step, it delivers in a later one.
 #include <gtest/gtest.h>
 
-#include "engine/fused_updater.h"
+#include "api/built_in.h"
 #include "engine/local_state.h"
 #include "support/numbers.h"
 #include "support/thread_ranks.h"
@@ -64,8 +64,8 @@ std::vector<Values> balance(const Case& c, const Ranks& ranks) {
   }
   const Options options{
       .shard_group_size = c.group_size, .bucket_size = c.bucket_size, .threads = 1};
-  EngineCore engine(fused_updater(c.rule), parameters, {{{"beta1", 0}, {"freeze_step", kWarmUp}}},
-                    options, ranks);
+  EngineCore engine(built_in_updater(c.rule), parameters,
+                    {{{"beta1", 0}, {"freeze_step", kWarmUp}}}, options, ranks);
 
   for (int step = 1; step <= c.steps; ++step) {
     for (std::size_t t = 0; t < totals.size(); ++t)

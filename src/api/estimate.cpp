@@ -1,4 +1,4 @@
-#include "engine/estimate.h"
+#include "api/estimate.h"
 
 #include <array>
 #include <cmath>

@@ -1,10 +1,10 @@
 #include "shardwise/engine.h"
 
+#include "api/built_in.h"
 #include "checkpoint/attempt.h"
 #include "checkpoint/bytes.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/core.h"
-#include "engine/fused_updater.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -29,7 +29,7 @@ checkpoint::Model model_of(EngineCore& core) {
 Engine::Engine(std::string_view rule, const std::vector<Parameter>& parameters,
                std::vector<Hyperparameters> groups, const Options& options,
                const std::shared_ptr<Communicator>& ranks)
-    : core_(std::make_unique<EngineCore>(fused_updater(rule), parameters, std::move(groups),
+    : core_(std::make_unique<EngineCore>(built_in_updater(rule), parameters, std::move(groups),
                                          options, ranks ? ranks : single_rank())) {}
 
 Engine::Engine(Engine&& other) noexcept = default;
