@@ -5,6 +5,7 @@ import argparse
 from rich.console import Console
 
 from benchmarks import checkpoint, mixed_step, optimizer_step, scaling, training_step
+from benchmarks.charts import draw_comparisons
 from benchmarks.machine import describe_machine
 from benchmarks.report import print_comparison
 
@@ -15,11 +16,13 @@ BENCHMARKS = {
     "training_step": training_step,
     "checkpoint": checkpoint,
 }
+CHARTED = ("optimizer_step", "mixed_step", "training_step")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument("--draw", action="store_true", help="redraw the charts in docs/")
     for name, benchmark in BENCHMARKS.items():
         group = parser.add_argument_group(name, benchmark.__doc__)
         if hasattr(benchmark, "add_arguments"):
@@ -32,8 +35,12 @@ def main() -> None:
     console = Console(highlight=False, markup=False)
     console.print(describe_machine(), soft_wrap=True)
     for name in args.names or BENCHMARKS:
+        comparisons = []
         for comparison in BENCHMARKS[name].run(args):
             print_comparison(console, comparison)
+            comparisons.append(comparison)
+        if args.draw and name in CHARTED:
+            draw_comparisons(comparisons, name.replace("_", "-"))
 
 
 if __name__ == "__main__":
