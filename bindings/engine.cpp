@@ -30,6 +30,7 @@ void bind_engine(nb::module_& module) {
             engine.add_group(std::move(group), parameters);
           },
           WithoutGil())
+      .def("keep_lone_gradients", &EngineCore::keep_lone_gradients)
       .def("refuse_next_call", &EngineCore::refuse_next_call)
       .def("set_groups",
            [](EngineCore& engine, std::vector<Hyperparameters> groups) {

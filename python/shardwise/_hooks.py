@@ -23,6 +23,7 @@ class GradientHooks:
 
     def __init__(self, engine: core.Engine) -> None:
         self._engine = engine
+        engine.keep_lone_gradients()  # What is taken from a p.grad is nobody else's.
         self._watched: dict[int, ModelTensor] = {}
         self._frozen: set[int] = set()
         self._forms: dict[int, tuple[torch.Size, torch.dtype]] = {}

@@ -109,6 +109,8 @@ class Backend {
 
   /// Of fp32 views.
   virtual void scale(std::span<const TensorView> views, float factor) = 0;
+
+  /// Of fp32 views, or on the host of any floating dtype.
   virtual ExactSum sum_squares(std::span<const TensorView> views) = 0;
 
   /// Makes fp32 masters (`to`) follow their 16-bit weights (`from`), as in UpdateSpan.

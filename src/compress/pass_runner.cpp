@@ -31,8 +31,7 @@ void PassRunner::for_each_bucket(const PassFor& pass_for, Phase phase, const Wor
     }
   }
   state_.for_each_bucket(use, [&](std::size_t bucket, const SlicedState::Arrays& arrays) {
-    const TensorView sums = gradients_ == nullptr ? TensorView{} : gradients_->slice(bucket);
-    std::vector<UpdateSpan> spans = state_.spans(bucket, arrays, sums, chosen_);
+    std::vector<UpdateSpan> spans = state_.spans(bucket, arrays, gradients_, chosen_);
     std::vector<TensorView> masks;
     for (UpdateSpan& span : spans) {
       span.rule = &*passes[span.tensor];

@@ -39,6 +39,9 @@ class EngineCore {
   std::vector<Hyperparameters>& groups() { return groups_; }
   void rebind(std::size_t tensor, TensorView weight);
 
+  /// See Reducer.
+  void keep_lone_gradients() { reducer_.keep_lone_gradients(); }
+
   // See Collector.
   void add_gradient(std::size_t tensor, TensorView gradient);
   void unfreeze(std::size_t tensor);

@@ -42,7 +42,7 @@ class FusedUpdater final : public Updater {
 
     const auto for_each_bucket = [&](Phase phase, const auto& work) {
       state_.for_each_bucket(step.use(phase), [&](std::size_t bucket, const auto& arrays) {
-        work(bucket, state_.spans(bucket, arrays, gradient.sums.slice(bucket), gradient.present));
+        work(bucket, state_.spans(bucket, arrays, &gradient.sums, gradient.present));
       });
     };
     if (step.adapts()) {

@@ -1,5 +1,6 @@
 #include "engine/reducer.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -33,8 +34,46 @@ TensorView Reducer::part(std::size_t bucket) const {
   return slice(bucket).slice(size * space_.plan.mesh.group(), size);
 }
 
+void Reducer::keep_lone_gradients() {
+  const Plan& plan = space_.plan;
+  keeps_ = plan.mesh.ranks == 1 && plan.placement.device == Device::kCpu && !plan.compressed &&
+           space_.ties.empty();
+}
+
+bool Reducer::try_to_keep(std::size_t bucket, std::span<const TensorView> gradients) {
+  BucketSum& sum = sums_[bucket];
+  const std::span<const Segment> segments = space_.table.slice_segments(bucket);
+  const auto is_missing = [&](const Segment& s) { return gradients[s.tensor].data == nullptr; };
+  if (!keeps_ || sum.started || sum.ever_summed || std::ranges::any_of(segments, is_missing)) {
+    return false;
+  }
+  for (const Segment& s : segments) sum.kept[s.tensor] = gradients[s.tensor];
+  sum.started = true;
+  return true;
+}
+
+void Reducer::sum_kept(std::size_t bucket) {
+  BucketSum& sum = sums_[bucket];
+  sum.ever_summed = true;
+  if (sum.kept.empty()) return;
+  std::vector<Sum> sums;
+  for (const Segment& s : space_.table.slice_segments(bucket)) {
+    sums.push_back({place_of(sum.values, s), {sum_of(bucket, s)}, true});
+  }
+  space_.backend->add(sums);
+  sum.kept.clear();
+}
+
+TensorView Reducer::sum_of(std::size_t bucket, const Segment& segment) const {
+  const BucketSum& sum = sums_[bucket];
+  return sum.kept.empty() ? place_of(sum.values, segment)
+                          : elements_of(sum.kept.at(segment.tensor), segment);
+}
+
 void Reducer::reduce(std::size_t bucket, DType wire, std::span<const TensorView> gradients) {
   unspread();
+  if (try_to_keep(bucket, gradients)) return;
+  sum_kept(bucket);
   const TensorView total = space_.plan.rounds_cross_groups() ? part(bucket) : slice(bucket);
   const bool restart = !std::exchange(sums_[bucket].started, true);
   if (space_.plan.ordered || round_ranks().size() == 1) {
@@ -171,10 +210,10 @@ ExactSum Reducer::sum_squares(bool across_groups) const {
   std::vector<TensorView> views;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
     if (counts_in_another_stage(bucket)) continue;
-    const TensorView values = across_groups ? part(bucket) : slice(bucket);
     const Range range = across_groups ? table.part(bucket) : table.slice(bucket);
-    for (const Segment& s : table.buckets()[bucket].segments_in(range)) {
-      views.push_back(place_of(values, s));
+    for (Segment s : table.buckets()[bucket].segments_in(range)) {
+      s.offset += range.begin - table.slice(bucket).begin;
+      views.push_back(sum_of(bucket, s));
     }
   }
   return space_.backend->sum_squares(views);
@@ -191,7 +230,7 @@ void Reducer::gather(const std::vector<TensorView>& wholes, float scale) const {
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
     for (const Segment& s : space_.table.slice_segments(bucket)) {
       if (wholes[s.tensor].data == nullptr) continue;
-      copies.push_back({elements_of(wholes[s.tensor], s), place_of(slice(bucket), s)});
+      copies.push_back({elements_of(wholes[s.tensor], s), sum_of(bucket, s)});
     }
   }
   space_.backend->copy(copies);
@@ -229,6 +268,7 @@ void Reducer::rescale(std::span<const float> factors) {
   std::vector<Copy> cleared;
   std::map<float, std::vector<TensorView>> scaled;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
+    sum_kept(bucket);
     for (const Segment& segment : space_.table.slice_segments(bucket)) {
       const float factor = factors[segment.tensor];
       if (factor == 0) {
@@ -244,7 +284,10 @@ void Reducer::rescale(std::span<const float> factors) {
 
 void Reducer::clear() {
   spread_ = ties_added_ = false;
-  for (BucketSum& sum : sums_) sum.started = false;
+  for (BucketSum& sum : sums_) {
+    sum.started = false;
+    sum.kept.clear();
+  }
 }
 
 std::int64_t Reducer::bytes() const {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -15,12 +16,19 @@ namespace shardwise {
 /// sharding crosses groups once per step. Groups of one have nothing to add up inside, so there
 /// each round goes across the replicas instead, which keeps micro-batch order at stage 0; but not
 /// under a compressed rule, where that is the traffic to be saved.
+///
+/// A sum of one gradient need not be formed: see keep_lone_gradients().
 class Reducer {
  public:
   explicit Reducer(Workspace& space) : space_(space) {}
 
   /// Allocates the sums of buckets that are new.
   void grow();
+
+  /// For a caller that never writes to a gradient again. On a single CPU rank, a bucket's first
+  /// gradients then stand for its sums, which saves a pass and those sums' memory. A bucket that
+  /// has once needed its sums keeps no more gradients, since that would take the memory of both.
+  void keep_lone_gradients();
 
   /// Sends one bucket of a round. `gradients` is by tensor; one without data counts as zeros.
   void reduce(std::size_t bucket, DType wire, std::span<const TensorView> gradients);
@@ -41,6 +49,10 @@ class Reducer {
   /// `scale`.
   void gather(const std::vector<TensorView>& wholes, float scale) const;
 
+  /// The sum for a segment of this rank's slice: in fp32, or a gradient that was kept.
+  [[nodiscard]] TensorView sum_of(std::size_t bucket, const Segment& segment) const;
+
+  /// All sums of a bucket. Only where no gradient is kept: on several ranks, or to be compressed.
   [[nodiscard]] const TensorView& slice(std::size_t bucket) const { return sums_[bucket].values; }
 
   /// Runs `look`, which may settle and spread, and then gives each group its own sums back.
@@ -57,10 +69,15 @@ class Reducer {
     TensorView values;
     /// Otherwise `values` is stale and stands for zeros, which saves a pass to clear it.
     bool started = false;
+    bool ever_summed = false;
+    /// By tensor, the gradients that stand for `values`.
+    std::map<std::size_t, TensorView> kept = {};
   };
 
   [[nodiscard]] Communicator& round_ranks() const;
   [[nodiscard]] TensorView part(std::size_t bucket) const;
+  bool try_to_keep(std::size_t bucket, std::span<const TensorView> gradients);
+  void sum_kept(std::size_t bucket);
   void reduce_ordered(std::size_t bucket, DType wire, std::span<const TensorView> gradients,
                       const TensorView& total, bool restart);
   void reduce_native(std::size_t bucket, std::span<const TensorView> gradients,
@@ -73,6 +90,7 @@ class Reducer {
 
   Workspace& space_;
   std::vector<BucketSum> sums_;
+  bool keeps_ = false;
   bool spread_ = false;
   bool ties_added_ = false;
   TransferWindow window_;

@@ -131,7 +131,7 @@ void SlicedState::require_no_failure() const {
 }
 
 std::vector<UpdateSpan> SlicedState::spans(std::size_t bucket, const Arrays& arrays,
-                                           const TensorView& gradients,
+                                           const Reducer* gradients,
                                            const std::vector<bool>& chosen) const {
   if (!failure().empty()) return {};  // Lost state must not reach the weights.
   std::array<float*, kMaxState> starts{};
@@ -148,7 +148,7 @@ std::vector<UpdateSpan> SlicedState::spans(std::size_t bucket, const Arrays& arr
         .tensor = segment.tensor,
         .begin = segment.begin,
         .weight = space_.weight_in(bucket, segment),
-        .gradient = gradients.data == nullptr ? gradients : place_of(gradients, segment),
+        .gradient = gradients == nullptr ? TensorView{} : gradients->sum_of(bucket, segment),
         .master = at(arrays.master.data),
     });
     std::ranges::transform(starts, span.state.begin(), at);

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "engine/held_state.h"
-#include "engine/workspace.h"
+#include "engine/reducer.h"
 #include "store/store.h"
 
 namespace shardwise {
@@ -38,7 +38,7 @@ class SlicedState : public HeldState {
 
   /// The bucket's elements of the `chosen` tensors, with no rule yet. `arrays` must outlive them.
   [[nodiscard]] std::vector<UpdateSpan> spans(std::size_t bucket, const Arrays& arrays,
-                                              const TensorView& gradients,
+                                              const Reducer* gradients,
                                               const std::vector<bool>& chosen) const;
 
   /// Collective. See Updater.

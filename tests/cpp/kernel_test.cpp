@@ -129,6 +129,16 @@ TEST(Kernels, SumSquaresToTheSameBitsOnEveryInstructionSet) {
   });
 }
 
+TEST(Kernels, SumSquaresOf16BitValuesAsOfTheirFp32Copies) {
+  everywhere([](Backend& backend, Bench& bench) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      const TensorView narrow = bench.tensor(dtype);
+      const TensorView wide = make_tensor(values_of(narrow), DType::kFloat32);
+      EXPECT_EQ(backend.sum_squares({&narrow, 1}).value(), backend.sum_squares({&wide, 1}).value());
+    }
+  });
+}
+
 TEST(Kernels, SumSquaresNoticesNonFiniteElements) {
   everywhere([](Backend& backend, Bench& bench) {
     const TensorView view = bench.tensor(DType::kFloat32);

@@ -20,7 +20,7 @@ HWY_INLINE FloatVector current_master(const float* master, const Array& weight, 
                                       std::int64_t count) {
   const FloatVector kept = load_first(Floats(), master + at, count);
   const FloatVector live = weight.load(at, count);
-  const FloatVector rounded = widen(narrow(kept, weight.dtype), weight.dtype);
+  const FloatVector rounded = round_to(kept, weight.dtype);
   const auto same = hn::Eq(hn::BitCast(Words(), rounded), hn::BitCast(Words(), live));
   return hn::IfThenElse(hn::RebindMask(Floats(), same), kept, live);
 }
@@ -54,7 +54,8 @@ class Element {
                                          : arrays.weight.load(at, count)) {}
 
   [[nodiscard]] Lanes gradient() const {
-    return Lanes(arrays_.gradient.load(at_, count_)) * arrays_.gradient_scale;
+    // Adding 0 makes a -0 positive, as it would be had the gradient gone through a sum.
+    return (Lanes(arrays_.gradient.load(at_, count_)) + 0) * arrays_.gradient_scale;
   }
   [[nodiscard]] Lanes weight() const { return weight_; }
   [[nodiscard]] Lanes state(std::size_t index) const {

@@ -108,9 +108,13 @@ HWY_FLATTEN void scale_kernel(const TensorView& view, float factor, Range range)
 }
 
 HWY_FLATTEN void sum_squares_kernel(const TensorView& view, Range range, ExactSum& sum) {
-  const auto* values = static_cast<const float*>(view.data);
+  const Array values = Array::of(view);
+  HWY_ALIGN Block widened;
   for_each_block(range, [&](Range block) HWY_ATTR {
-    sum.add(block_sum_of_squares(values + block.begin, block.size));
+    for_each_vector(block, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
+      hn::Store(values.load(at, count), Floats(), &widened[at - block.begin]);
+    });
+    sum.add(block_sum_of_squares(widened.data(), block.size));
   });
 }
 

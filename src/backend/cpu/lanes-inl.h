@@ -92,10 +92,17 @@ struct BFloat16 {
     return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), bits)));
   }
 
-  static HWY_INLINE HalfVector narrow(FloatVector value) {
+  static HWY_INLINE HalfVector narrow(FloatVector value) { return low_halves(bits_of(value)); }
+
+  /// As widen(narrow(value)), but nothing moves between lanes.
+  static HWY_INLINE FloatVector round(FloatVector value) {
+    return hn::BitCast(Floats(), hn::ShiftLeft<16>(bits_of(value)));
+  }
+
+ private:
+  static HWY_INLINE WordVector bits_of(FloatVector value) {
     const auto is_nan = hn::RebindMask(Words(), hn::IsNaN(value));
-    return low_halves(
-        hn::IfThenElse(is_nan, word(0x7FC0), round_off<16>(hn::BitCast(Words(), value))));
+    return hn::IfThenElse(is_nan, word(0x7FC0), round_off<16>(hn::BitCast(Words(), value)));
   }
 };
 
@@ -154,6 +161,11 @@ HWY_INLINE FloatVector widen(HalfVector bits, DType dtype) {
 
 HWY_INLINE HalfVector narrow(FloatVector value, DType dtype) {
   return dtype == DType::kBFloat16 ? BFloat16::narrow(value) : Float16::narrow(value);
+}
+
+HWY_INLINE FloatVector round_to(FloatVector value, DType dtype) {
+  return dtype == DType::kBFloat16 ? BFloat16::round(value)
+                                   : Float16::widen(Float16::narrow(value));
 }
 
 /// An array in any floating dtype, read and written as fp32. The branch on the dtype goes the same

@@ -22,7 +22,8 @@ class Element {
     if (job.master != nullptr) weight_ = current_master<Gpu>(kept, weight_, job.weight.dtype);
   }
 
-  SHARDWISE_MATH Number gradient() const { return gradient_ * job_.gradient_scale; }
+  /// Adding 0 makes a -0 positive, as on the CPU.
+  SHARDWISE_MATH Number gradient() const { return (gradient_ + 0.0F) * job_.gradient_scale; }
   SHARDWISE_MATH Number weight() const { return weight_; }
   SHARDWISE_MATH Number state(std::size_t index) const { return state_[index]; }
   SHARDWISE_MATH float trust() const { return job_.trust; }

@@ -1,0 +1,90 @@
+"""On one rank a step's only gradient stands for its own sum, and nobody can tell."""
+
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise as sw
+from support.checks import assert_matches, assert_same_bits
+from support.models import Net
+from support.training import ADAMW, EVERY_RULE, LAMB, SGD, Run, train
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def train_pruned(ctx, model, rule, windows, **options):
+    """Masking leaves zeros of both signs, in the weights and in their gradients."""
+    for parameter in model.parameters():
+        mask = (torch.arange(parameter.numel()) % 3 > 0).view_as(parameter)
+        parameter.data.mul_(mask)
+        parameter.register_hook(mask.mul)
+    run = Run(ctx, model, rule, clip_norm=0.05, loss_scale=8, **options)
+    return run.outcome([run.train(window=window).opt.last_step.grad_norm for window in windows])
+
+
+def assert_as_on_two_ranks(ranks, *args, **options):
+    [kept] = ranks.run(1, train_pruned, *args, **options)
+    summed, _ = ranks.run(2, train_pruned, *args)
+    assert kept.notes == summed.notes
+    assert_same_bits(kept.masters, summed.masters)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rule", [*EVERY_RULE, SGD], ids=repr)
+def test_same_bits_as_a_sum(ranks, rule, dtype):
+    assert_as_on_two_ranks(ranks, Net().to(dtype), rule, [1, 1, 1])
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_same_bits_when_accumulation_starts_and_stops(ranks, stage):
+    assert_as_on_two_ranks(ranks, Net().bfloat16(), LAMB, [1, 3, 1], stage=stage)
+
+
+@pytest.mark.parametrize("rule", [SGD, ADAMW], ids=repr)
+def test_same_maths_as_torch(ranks, rule):
+    assert_matches(ranks, 1, train, Net().bfloat16(), rule, window=1)
+
+
+@pytest.fixture
+def watched():
+    """A layer, its optimizer, and a function that counts the gradients that are still in memory."""
+    model, storages = nn.Linear(4, 4, bias=False), []
+    model.weight.register_post_accumulate_grad_hook(
+        lambda weight: storages.append(weakref.ref(weight.grad.untyped_storage()))
+    )
+    optimizer = sw.shard(model, sw.optim.SGD(model.parameters(), lr=1), verbose=False)
+    yield model, optimizer, lambda: sum(storage() is not None for storage in storages)
+    optimizer.close()
+
+
+@pytest.mark.parametrize("end", ["step", "zero_grad"])
+def test_a_kept_gradient_is_freed_when_it_has_served(watched, end):
+    model, optimizer, alive = watched
+    model.weight.square().sum().backward()
+    assert alive() == 1
+    getattr(optimizer, end)()
+    assert alive() == 0
+
+
+def test_accumulation_never_holds_a_gradient_beside_its_sum(watched):
+    model, optimizer, alive = watched
+    counts = []
+    for _ in range(2):
+        for _ in range(2):
+            model.weight.square().sum().backward()
+            counts.append(alive())
+        optimizer.step()
+    assert counts == [1, 0, 0, 0]
+
+
+def test_a_kept_gradient_is_shown_and_rescaled_but_never_written(watched):
+    model, optimizer, _ = watched
+    before, gradient = model.weight.detach().clone(), torch.full((4, 4), 6.0)
+    model.weight.grad = gradient
+    assert optimizer.full_gradients()["weight"].equal(torch.full((4, 4), 6.0))
+    model.weight.grad.div_(2)
+    optimizer.step()
+    assert model.weight.equal(before - 3)
+    assert gradient.equal(torch.full((4, 4), 6.0))
