@@ -7,7 +7,6 @@
 
 #include <cerrno>
 #include <system_error>
-#include <utility>
 
 #include "shardwise/error.h"
 #include "util/text.h"
@@ -16,15 +15,8 @@ namespace shardwise::checkpoint {
 namespace {
 
 [[noreturn]] void fail_on(const Path& path, std::string_view verb) {
-  const std::string cause = std::generic_category().message(errno);
+  const std::string cause = last_error();
   throw InvalidInput(concat("cannot ", verb, " ", in_quotes(path), ": ", cause));
-}
-
-template <class Call>
-auto uninterrupted(const Call& call) {
-  auto result = call();
-  while (result < 0 && errno == EINTR) result = call();
-  return result;
 }
 
 }  // namespace
@@ -32,13 +24,13 @@ auto uninterrupted(const Call& call) {
 File::File(const Path& path, int flags, std::string_view verb)
     : path_(path),
       descriptor_(uninterrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); })) {
-  if (descriptor_ < 0) fail(verb);
+  if (!descriptor_.is_open()) fail(verb);
 }
 
 File File::open(const Path& path) {
   File file(path, O_RDONLY | O_NONBLOCK, "open");
   struct stat status {};
-  if (::fstat(file.descriptor_, &status) != 0) file.fail("open");
+  if (::fstat(file.descriptor_.number(), &status) != 0) file.fail("open");
   if (!S_ISREG(status.st_mode)) throw InvalidInput(in_quotes(path) + " is not a regular file");
   return file;
 }
@@ -51,74 +43,43 @@ File File::create(const Path& path) {
 
 File File::open_folder(const Path& path) { return {path, O_RDONLY | O_DIRECTORY, "open"}; }
 
-File::File(File&& other) noexcept
-    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
-
-File& File::operator=(File&& other) noexcept {
-  std::swap(path_, other.path_);
-  std::swap(descriptor_, other.descriptor_);
-  return *this;
-}
-
-File::~File() {
-  if (descriptor_ >= 0) ::close(descriptor_);
-}
-
 void File::fail(std::string_view verb) const { fail_on(path_, verb); }
 
 std::int64_t File::size() const {
   struct stat status {};
-  if (::fstat(descriptor_, &status) != 0) fail("read");
+  if (::fstat(descriptor_.number(), &status) != 0) fail("read");
   return status.st_size;
 }
 
 void File::read(std::int64_t offset, std::span<char> bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t count =
-        uninterrupted([&] { return ::pread(descriptor_, bytes.data(), bytes.size(), offset); });
-    if (count < 0) fail("read");
-    if (count == 0) throw InvalidInput(in_quotes(path_) + " is truncated");
-    bytes = bytes.subspan(count);
-    offset += count;
-  }
+  const std::int64_t count = descriptor_.read(offset, std::as_writable_bytes(bytes));
+  if (count < 0) fail("read");
+  if (count < std::ssize(bytes)) throw InvalidInput(in_quotes(path_) + " is truncated");
 }
 
-void File::reserve([[maybe_unused]] std::int64_t bytes) const {
-#ifdef __linux__
-  // posix_fallocate would write every block where the file system lacks the call.
-  if (uninterrupted([&] { return ::fallocate(descriptor_, 0, 0, bytes); }) == 0) return;
+void File::reserve(std::int64_t bytes) const {
+  if (descriptor_.allocate(0, bytes)) return;
   if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG) fail("write");
-#endif
 }
 
 void File::write(std::int64_t offset, std::string_view bytes) const {
-  for (std::size_t done = 0; done < bytes.size();) {
-    const ssize_t count = uninterrupted([&] {
-      return ::pwrite(descriptor_, bytes.data() + done, bytes.size() - done, offset + done);
-    });
-    if (count < 0) fail("write");
-    done += count;
-  }
-#ifdef __linux__
+  if (!descriptor_.write(offset, std::as_bytes(std::span(bytes)))) fail("write");
   // Small writes share pages with their neighbours, which would go to the disk again and again.
   constexpr std::size_t kWorthStarting = 256 << 10;
   if (bytes.size() >= kWorthStarting) {
-    ::sync_file_range(descriptor_, offset, std::ssize(bytes), SYNC_FILE_RANGE_WRITE);
+    ::sync_file_range(descriptor_.number(), offset, std::ssize(bytes), SYNC_FILE_RANGE_WRITE);
   }
-#endif
 }
 
 void File::sync() const {
-#ifdef F_FULLFSYNC
-  if (::fcntl(descriptor_, F_FULLFSYNC) == 0) return;
-#endif
+  if (uninterrupted([&] { return ::fsync(descriptor_.number()); }) == 0) return;
   // EINVAL: some network file systems have nothing to sync in a folder.
-  if (uninterrupted([&] { return ::fsync(descriptor_); }) != 0 && errno != EINVAL) fail("sync");
+  if (errno != EINVAL) fail("sync");
 }
 
 bool File::try_lock() const {
   // A file system without locks is no reason to refuse.
-  return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+  return ::flock(descriptor_.number(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
 void rename_file(const Path& from, const Path& to) {

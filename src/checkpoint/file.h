@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "util/descriptor.h"
+
 namespace shardwise::checkpoint {
 
 using Path = std::filesystem::path;
@@ -18,10 +20,6 @@ class File {
   /// Replaces whatever has that name.
   static File create(const Path& path);
   static File open_folder(const Path& path);
-
-  File(File&& other) noexcept;
-  File& operator=(File&& other) noexcept;
-  ~File();
 
   [[nodiscard]] std::int64_t size() const;
   void read(std::int64_t offset, std::span<char> bytes) const;
@@ -40,7 +38,7 @@ class File {
   [[noreturn]] void fail(std::string_view verb) const;
 
   Path path_;
-  int descriptor_ = -1;
+  Descriptor descriptor_;
 };
 
 /// In one step, so that `to` is either what it was or all of `from`. Sync the folder afterwards.

@@ -7,9 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <fstream>
-#include <system_error>
 
 #include "comm/messages.h"
 #include "util/digest.h"
@@ -19,7 +17,7 @@ namespace shardwise {
 namespace {
 
 std::string failure(std::string_view call) {
-  return concat(call, ": ", std::generic_category().message(errno));
+  return concat(call, ": ", last_error());
 }
 
 /// Equal for processes that can name each other's files. Those in different network namespaces
@@ -78,14 +76,14 @@ std::string SharedSegment::create(Address& address) {
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < static_cast<rlim_t>(bytes_)) {
     return concat("the limit on file sizes is below ", bytes_text(bytes_));
   }
-  file_ = memfd_create("shardwise", MFD_CLOEXEC);
-  if (file_ < 0) return failure("memfd_create");
-  if (fchmod(file_, S_IRUSR | S_IWUSR) != 0) return failure("fchmod");
+  file_ = Descriptor(memfd_create("shardwise", MFD_CLOEXEC));
+  if (!file_.is_open()) return failure("memfd_create");
+  if (fchmod(file_.number(), S_IRUSR | S_IWUSR) != 0) return failure("fchmod");
   // All of it now, since a page that cannot be had later is a signal too.
-  if (fallocate(file_, 0, 0, bytes_) != 0) return failure(concat("taking ", bytes_text(bytes_)));
+  if (!file_.allocate(0, bytes_)) return failure(concat("taking ", bytes_text(bytes_)));
   struct stat status {};
-  if (fstat(file_, &status) != 0) return failure("fstat");
-  address = {getpid(), file_, status.st_dev, status.st_ino};
+  if (fstat(file_.number(), &status) != 0) return failure("fstat");
+  address = {getpid(), file_.number(), status.st_dev, status.st_ino};
   return "";
 }
 
@@ -96,14 +94,14 @@ std::string SharedSegment::find(const Address& address) {
   if (status.st_dev != address.device || status.st_ino != address.inode) {
     return path + " is another file";
   }
-  file_ = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
-  return file_ < 0 ? failure(path) : "";
+  file_ = Descriptor(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+  return file_.is_open() ? "" : failure(path);
 }
 
 std::string SharedSegment::map(int rank) {
   struct flock lock = lock_of(rank);
-  if (fcntl(file_, F_OFD_SETLK, &lock) != 0) return failure("locking");
-  void* pages = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0);
+  if (fcntl(file_.number(), F_OFD_SETLK, &lock) != 0) return failure("locking");
+  void* pages = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file_.number(), 0);
   if (pages == MAP_FAILED) return failure("mmap");
   data_ = static_cast<std::byte*>(pages);
   madvise(pages, bytes_, MADV_DONTFORK);  // A data loader's workers have no use for it.
@@ -112,12 +110,11 @@ std::string SharedSegment::map(int rank) {
 
 SharedSegment::~SharedSegment() {
   if (data_ != nullptr) munmap(data_, bytes_);
-  if (file_ >= 0) close(file_);
 }
 
 bool SharedSegment::is_held_by(int rank) const {
   struct flock lock = lock_of(rank);
-  return fcntl(file_, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+  return fcntl(file_.number(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
 }  // namespace shardwise

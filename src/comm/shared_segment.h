@@ -6,6 +6,7 @@
 #include <string>
 
 #include "comm/communicator.h"
+#include "util/descriptor.h"
 
 namespace shardwise {
 
@@ -36,7 +37,7 @@ class SharedSegment {
   std::string find(const Address& address);
   std::string map(int rank);
 
-  int file_ = -1;
+  Descriptor file_;
   std::int64_t bytes_ = 0;
   std::byte* data_ = nullptr;
 };

@@ -7,36 +7,28 @@
 
 #include <cerrno>
 #include <cstdlib>
-#include <system_error>
 
 #include "shardwise/error.h"
 #include "util/text.h"
 
 namespace shardwise {
-namespace {
-
-std::string last_error() { return std::system_category().message(errno); }
-
-}  // namespace
 
 ScratchFile::ScratchFile(std::filesystem::path folder) : folder_(std::move(folder)) {
   std::string name = folder_ / "shardwise-XXXXXX";
-  descriptor_ = ::mkostemp(name.data(), O_CLOEXEC);
-  if (descriptor_ < 0) {
+  descriptor_ = Descriptor(::mkostemp(name.data(), O_CLOEXEC));
+  if (!descriptor_.is_open()) {
     const std::string cause = last_error();
     throw InvalidInput(
         concat("offload_dir must be a folder that exists and can be written, but no ",
                "file can be made in '", folder_.string(), "': ", cause));
   }
   ::unlink(name.c_str());
-  direct_ = ::fcntl(descriptor_, F_SETFL, O_DIRECT) == 0;
+  direct_ = ::fcntl(descriptor_.number(), F_SETFL, O_DIRECT) == 0;
 }
-
-ScratchFile::~ScratchFile() { ::close(descriptor_); }
 
 std::string ScratchFile::describe() const {
   struct statfs system {};
-  if (::fstatfs(descriptor_, &system) == 0 && system.f_type == TMPFS_MAGIC) {
+  if (::fstatfs(descriptor_.number(), &system) == 0 && system.f_type == TMPFS_MAGIC) {
     return "which is a tmpfs, so it saves no memory";
   }
   return direct_ ? "bypassing the page cache"
@@ -53,38 +45,26 @@ void ScratchFile::reserve(std::int64_t bytes) {
   };
   // An allocation that is bound to fail would first fill the disk, for everybody.
   struct statfs system {};
-  if (::fstatfs(descriptor_, &system) == 0 && system.f_blocks > 0) {
+  if (::fstatfs(descriptor_.number(), &system) == 0 && system.f_blocks > 0) {
     const auto available = static_cast<std::int64_t>(system.f_bavail * system.f_frsize);
     if (more > available) refuse(bytes_text(available) + " is free");
   }
-  int status = 0;
-  do {
-    status = ::fallocate(descriptor_, 0, reserved_, more);
-  } while (status != 0 && errno == EINTR);
-  if (status != 0 && errno != EOPNOTSUPP) refuse("that cannot be claimed: " + last_error());
+  if (!descriptor_.allocate(reserved_, more) && errno != EOPNOTSUPP) {
+    refuse("that cannot be claimed: " + last_error());
+  }
   reserved_ = bytes;
 }
 
 void ScratchFile::read(std::int64_t offset, std::span<std::byte> bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t count = ::pread(descriptor_, bytes.data(), bytes.size(), offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) fail("reading", count < 0 ? last_error() : "the file has been cut short");
-    offset += count;
-    bytes = bytes.subspan(count);
-  }
+  const std::int64_t count = descriptor_.read(offset, bytes);
+  if (count < 0) fail("reading", last_error());
+  if (count < std::ssize(bytes)) fail("reading", "the file has been cut short");
 }
 
 void ScratchFile::write(std::int64_t offset, std::span<const std::byte> bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t count = ::pwrite(descriptor_, bytes.data(), bytes.size(), offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) fail("writing", count < 0 ? last_error() : "the disk takes no more");
-    offset += count;
-    bytes = bytes.subspan(count);
-  }
+  if (!descriptor_.write(offset, bytes)) fail("writing", last_error());
   // The page cache would keep a failure to itself.
-  if (!direct_ && ::fdatasync(descriptor_) != 0) fail("writing", last_error());
+  if (!direct_ && ::fdatasync(descriptor_.number()) != 0) fail("writing", last_error());
 }
 
 void ScratchFile::fail(std::string_view verb, std::string_view cause) const {

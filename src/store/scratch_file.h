@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "util/descriptor.h"
+
 namespace shardwise {
 
 /// A file without a name: no other run can open it, and it is gone however the process ends.
@@ -18,9 +20,6 @@ class ScratchFile {
 
   /// Throws InvalidInput, with the cause, if the folder is missing or cannot be written.
   explicit ScratchFile(std::filesystem::path folder);
-  ScratchFile(const ScratchFile&) = delete;
-  ScratchFile& operator=(const ScratchFile&) = delete;
-  ~ScratchFile();
 
   /// How its bytes travel, such as "bypassing the page cache".
   [[nodiscard]] std::string describe() const;
@@ -36,7 +35,7 @@ class ScratchFile {
   [[noreturn]] void fail(std::string_view verb, std::string_view cause) const;
 
   std::filesystem::path folder_;
-  int descriptor_ = -1;
+  Descriptor descriptor_;
   bool direct_ = false;
   std::int64_t reserved_ = 0;
 };

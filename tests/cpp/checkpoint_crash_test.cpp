@@ -1,7 +1,5 @@
 // A save is killed at each of its system calls in turn. Nothing reaches a file between two of them,
 // so these are all the states that a crash can leave.
-#ifdef __linux__
-
 #include <gmock/gmock.h>
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
@@ -142,5 +140,3 @@ TEST_F(CheckpointCrash, EachStepIsOnTheDiskBeforeTheNextBegins) {
 
 }  // namespace
 }  // namespace shardwise::test
-
-#endif

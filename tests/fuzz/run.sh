@@ -16,7 +16,7 @@ mkdir -p $out/corpus $out/seeds
 compiler=(${CXX_FUZZ:-clang++} -std=c++20 -O1 -gline-tables-only -Iinclude -Isrc
   -D_GLIBCXX_ASSERTIONS -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 objects=()
-for source in tests/fuzz/checkpoint_fuzzer.cpp src/util/{digest,text}.cpp \
+for source in tests/fuzz/checkpoint_fuzzer.cpp src/util/{descriptor,digest,text}.cpp \
   src/checkpoint/{element_type,file,folder,inspect,json,manifest,manifest_parser}.cpp \
   src/checkpoint/{reader,safetensors}.cpp; do
   objects+=("$out/$(basename "$source" .cpp).o")
