@@ -2,7 +2,7 @@ file(GLOB sources CONFIGURE_DEPENDS
   api/*.cpp backend/*.cpp backend/cpu/*.cpp backend/gpu/*.cpp checkpoint/*.cpp comm/*.cpp
   compress/*.cpp engine/*.cpp layout/*.cpp rules/*.cpp store/*.cpp util/*.cpp)
 list(FILTER sources EXCLUDE REGEX "comm/mpi.cpp$")
-add_library(shardwise STATIC ${sources})
+add_library(shardwise STATIC ${sources} backend/cuda/platform.cpp)
 add_library(shardwise::shardwise ALIAS shardwise)
 shardwise_configure(shardwise)
 target_include_directories(shardwise PUBLIC

@@ -16,9 +16,7 @@
 namespace shardwise {
 namespace {
 
-std::string failure(std::string_view call) {
-  return concat(call, ": ", last_error());
-}
+std::string failure(std::string_view call) { return concat(call, ": ", last_error()); }
 
 /// Equal for processes that can name each other's files. Those in different network namespaces
 /// have been set apart on purpose, and count as different hosts.

@@ -5,79 +5,13 @@
 #include <utility>
 
 #include "backend/gpu/ferry.h"
+#include "backend/gpu/kernel_backend.h"
+#include "backend/gpu/operands.h"
 #include "layout/layout.h"
 #include "util/text.h"
 
 namespace shardwise::gpu {
 namespace {
-
-bool is_on_device(const TensorView& view) { return view.device != Device::kCpu; }
-
-/// For each kind of job: its size, a part of it, and its views with what the CPU does to them.
-/// Views without data do not count.
-template <class Job>
-struct Form;
-
-template <>
-struct Form<Copy> {
-  Access to = Access::kOverwrite;
-
-  static std::int64_t size(const Copy& copy) { return copy.to.size; }
-  static void skip(Copy& /*copy*/, std::int64_t /*elements*/) {}
-  template <class Visit>
-  void views(Copy& copy, const Visit& visit) const {
-    visit(copy.to, to);
-    visit(copy.from, Access::kRead);
-  }
-};
-
-template <>
-struct Form<Sum> {
-  static std::int64_t size(const Sum& sum) { return sum.total.size; }
-  static void skip(Sum& /*sum*/, std::int64_t /*elements*/) {}
-  template <class Visit>
-  void views(Sum& sum, const Visit& visit) const {
-    visit(sum.total, sum.restart ? Access::kOverwrite : Access::kUpdate);
-    for (TensorView& term : sum.terms) visit(term, Access::kRead);
-  }
-};
-
-template <>
-struct Form<UpdateSpan> {
-  Phase phase;
-
-  static std::int64_t size(const UpdateSpan& span) { return span.weight.size; }
-  static void skip(UpdateSpan& span, std::int64_t elements) {
-    span.begin += elements;
-    if (span.master != nullptr) span.master += elements;
-    for (float*& state : span.state) state = state == nullptr ? nullptr : state + elements;
-  }
-  // The weight comes down even where there is a master, since the user may have changed it.
-  template <class Visit>
-  void views(UpdateSpan& span, const Visit& visit) const {
-    visit(span.weight, phase == Phase::kApply ? Access::kUpdate : Access::kRead);
-    visit(span.gradient, Access::kUpdate);
-  }
-};
-
-/// Of the device memory of one element.
-template <class Job>
-std::int64_t bytes_on_device(Job job, const Form<Job>& form) {
-  std::int64_t bytes = 0;
-  form.views(job, [&](const TensorView& view, Access /*access*/) {
-    if (view.data != nullptr && is_on_device(view)) bytes += item_size(view.dtype);
-  });
-  return bytes;
-}
-
-template <class Job>
-bool touches_host(Job job, const Form<Job>& form) {
-  bool touches = false;
-  form.views(job, [&](const TensorView& view, Access /*access*/) {
-    touches |= view.data != nullptr && !is_on_device(view);
-  });
-  return touches;
-}
 
 class GpuBackend final : public Backend {
  public:
@@ -105,21 +39,23 @@ class GpuBackend final : public Backend {
   }
 
   void finish() override {
-    guarded([&] { ferry_.finish(); });
+    abandoning_on_error([&] { ferry_.finish(); });
   }
 
-  void copy(std::span<const Copy> copies) override { route(copies, Form<Copy>{}, &Backend::copy); }
+  void copy(std::span<const Copy> copies) override {
+    route(copies, Operands<Copy>{}, &Backend::copy);
+  }
 
   void refresh_masters(std::span<const Copy> masters) override {
-    route(masters, Form<Copy>{Access::kUpdate}, &Backend::refresh_masters);
+    route(masters, Operands<Copy>{Access::kUpdate}, &Backend::refresh_masters);
   }
 
   void add(std::span<const Sum> sums) override {
     const auto for_host = [](const Sum& sum) { return !is_on_device(sum.total); };
-    if (!std::ranges::all_of(sums, for_host)) return route(sums, Form<Sum>{}, &Backend::add);
+    if (!std::ranges::all_of(sums, for_host)) return route(sums, Operands<Sum>{}, &Backend::add);
     // This is how gradients come down, while the backward pass goes on.
     const std::vector<Sum> lighter = added_up_on_device(sums);
-    carry<Sum>(lighter, {}, [this](auto parts, auto /*origins*/) { host_->add(parts); });
+    run_on_host<Sum>(lighter, {}, [this](auto parts, auto /*origins*/) { host_->add(parts); });
   }
 
   void scale(std::span<const TensorView> views, float factor) override {
@@ -137,20 +73,20 @@ class GpuBackend final : public Backend {
 
   std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {
     if (!offload_) return device_->measure(spans);
-    return collect(spans, Phase::kMeasure, &Backend::measure,
-                   [](NormSums& total, const NormSums& more) { total += more; });
+    return collect_on_host(spans, Phase::kMeasure, &Backend::measure,
+                           [](NormSums& total, const NormSums& more) { total += more; });
   }
 
   std::vector<float> maxima(std::span<const UpdateSpan> spans) override {
     if (!offload_) return device_->maxima(spans);
-    return collect(spans, Phase::kMaximum, &Backend::maxima,
-                   [](float& largest, float other) { largest = std::max(largest, other); });
+    return collect_on_host(spans, Phase::kMaximum, &Backend::maxima,
+                           [](float& largest, float other) { largest = std::max(largest, other); });
   }
 
   void apply(std::span<const UpdateSpan> spans) override {
     if (!offload_) return device_->apply(spans);
-    carry(spans, Form<UpdateSpan>{Phase::kApply},
-          [this](auto parts, auto /*origins*/) { host_->apply(parts); });
+    run_on_host(spans, Operands<UpdateSpan>{Phase::kApply},
+                [this](auto parts, auto /*origins*/) { host_->apply(parts); });
     finish();
   }
 
@@ -201,26 +137,28 @@ class GpuBackend final : public Backend {
   }
 
   template <class Job>
-  void route(std::span<const Job> jobs, const Form<Job>& form,
+  void route(std::span<const Job> jobs, const Operands<Job>& operands,
              void (Backend::*call)(std::span<const Job>)) {
     std::vector<Job> on_device;
     std::vector<Job> on_host;
     for (const Job& job : jobs) {
-      if (form.size(job) > 0) (touches_host(job, form) ? on_host : on_device).push_back(job);
+      if (operands.size(job) > 0)
+        (touches_host(job, operands) ? on_host : on_device).push_back(job);
     }
     if (!on_host.empty()) {
-      carry<Job>(on_host, form, [&](auto parts, auto /*origins*/) { (*host_.*call)(parts); });
+      run_on_host<Job>(on_host, operands,
+                       [&](auto parts, auto /*origins*/) { (*host_.*call)(parts); });
       finish();
     }
     (*device_.*call)(on_device);
   }
 
   template <class Result, class Merge>
-  std::vector<Result> collect(std::span<const UpdateSpan> spans, Phase phase,
-                              std::vector<Result> (Backend::*call)(std::span<const UpdateSpan>),
-                              const Merge& merge) {
+  std::vector<Result> collect_on_host(
+      std::span<const UpdateSpan> spans, Phase phase,
+      std::vector<Result> (Backend::*call)(std::span<const UpdateSpan>), const Merge& merge) {
     std::vector<Result> results(spans.size());
-    carry(spans, Form<UpdateSpan>{phase}, [&](auto parts, auto origins) {
+    run_on_host(spans, Operands<UpdateSpan>{phase}, [&](auto parts, auto origins) {
       const std::vector<Result> found = (*host_.*call)(parts);
       for (std::size_t i = 0; i < found.size(); ++i) merge(results[origins[i]], found[i]);
     });
@@ -231,15 +169,15 @@ class GpuBackend final : public Backend {
   /// Cuts jobs at block boundaries into loads of the ferry. By finish(), `work(parts, origins)` has
   /// seen every load's parts, all in host memory, with the index of the job that each came from.
   template <class Job, class Work>
-  void carry(std::span<const Job> jobs, const Form<Job>& form, const Work& work) {
-    const auto crosses = [&](const Job& job) { return bytes_on_device(job, form) > 0; };
+  void run_on_host(std::span<const Job> jobs, const Operands<Job>& operands, const Work& work) {
+    const auto crosses = [&](const Job& job) { return bytes_on_device(job, operands) > 0; };
     if (std::ranges::none_of(jobs, crosses)) {
       finish();
       std::vector<std::size_t> origins(jobs.size());
       std::iota(origins.begin(), origins.end(), 0);
       return work(jobs, std::span<const std::size_t>(origins));
     }
-    guarded([&] {
+    abandoning_on_error([&] {
       std::vector<Job> parts;
       std::vector<std::size_t> origins;
       const auto depart = [&] {
@@ -249,13 +187,14 @@ class GpuBackend final : public Backend {
       };
       ferry_.begin();
       for (std::size_t i = 0; i < jobs.size(); ++i) {
-        for (std::int64_t at = 0; at < form.size(jobs[i]);) {
-          const std::int64_t count = fitting(jobs[i], form, form.size(jobs[i]) - at);
+        for (std::int64_t at = 0; at < operands.size(jobs[i]);) {
+          const std::int64_t count =
+              elements_that_fit(jobs[i], operands, operands.size(jobs[i]) - at);
           if (count == 0) {
             depart();
             continue;
           }
-          parts.push_back(boarded(jobs[i], form, {at, count}));
+          parts.push_back(boarded(jobs[i], operands, {at, count}));
           origins.push_back(i);
           at += count;
         }
@@ -266,8 +205,8 @@ class GpuBackend final : public Backend {
 
   /// How many of the job's `left` elements the ferry has room for.
   template <class Job>
-  std::int64_t fitting(const Job& job, const Form<Job>& form, std::int64_t left) {
-    const std::int64_t width = bytes_on_device(job, form);
+  std::int64_t elements_that_fit(const Job& job, const Operands<Job>& operands, std::int64_t left) {
+    const std::int64_t width = bytes_on_device(job, operands);
     // There are no more views than bytes per element.
     const std::int64_t padding = width * Ferry::kPadding;
     const std::int64_t room = ferry_.room(width * kBlock + padding) - padding;
@@ -276,9 +215,9 @@ class GpuBackend final : public Backend {
   }
 
   template <class Job>
-  Job boarded(Job job, const Form<Job>& form, Range part) {
-    form.skip(job, part.begin);
-    form.views(job, [&](TensorView& view, Access access) {
+  Job boarded(Job job, const Operands<Job>& operands, Range part) {
+    operands.skip(job, part.begin);
+    operands.views(job, [&](TensorView& view, Access access) {
       if (view.data == nullptr) return;
       view = view.slice(part.begin, part.size);
       if (is_on_device(view)) view = ferry_.board(view, access);
@@ -288,7 +227,7 @@ class GpuBackend final : public Backend {
 
   /// Work that waits in the ferry may refer to a caller that an exception has left.
   template <class Work>
-  void guarded(const Work& work) {
+  void abandoning_on_error(const Work& work) {
     try {
       work();
     } catch (...) {

@@ -7,9 +7,6 @@
 
 namespace shardwise::gpu {
 
-/// Runs every job as a kernel, so all of a job's memory must be on the device.
-std::unique_ptr<Backend> make_kernel_backend(Accelerator& accelerator);
-
 /// Of each of the few pinned buffers between host and device.
 inline constexpr std::int64_t kPinnedBytes = 4 << 20;
 

@@ -1,8 +1,8 @@
+#include "backend/gpu/kernel_backend.h"
+
 #include <algorithm>
 #include <cstring>
 #include <map>
-
-#include "backend/gpu/gpu_backend.h"
 
 namespace shardwise::gpu {
 namespace {
@@ -59,8 +59,8 @@ std::pair<std::size_t, std::size_t> type_of(RuleOrPass rule) {
 
 /// Cuts sums into rounds of at most kMostTerms terms each. `make(index, terms)` gives a sum's job,
 /// and `launch(jobs)` starts one round, which must end before the next begins.
-template <class AnySum, class Make, class Start>
-void in_rounds(std::span<const AnySum> sums, const Make& make, const Start& launch) {
+template <class AnySum, class Make, class StartRound>
+void in_rounds(std::span<const AnySum> sums, const Make& make, const StartRound& launch) {
   for (std::size_t done = 0;; done += kMostTerms) {
     std::vector<decltype(make(0, std::span(sums.front().terms)))> jobs;
     for (std::size_t i = 0; i < sums.size(); ++i) {
@@ -125,16 +125,14 @@ class KernelBackend final : public Backend {
   }
 
   ExactSum sum_squares(std::span<const TensorView> views) override {
-    return carried(results<ExactSum>(1,
-                                     [&](ExactSum* sum) {
-                                       std::vector<SquaresJob> jobs;
-                                       for (const TensorView& view : views) {
-                                         jobs.push_back({extent_of(view.size, {array_of(view)}),
-                                                         array_of(view), sum});
-                                       }
-                                       launch(jobs);
-                                     }))
-        .front();
+    const auto fill = [&](ExactSum* sum) {
+      std::vector<SquaresJob> jobs;
+      for (const TensorView& view : views) {
+        jobs.push_back({extent_of(view.size, {array_of(view)}), array_of(view), sum});
+      }
+      launch(jobs);
+    };
+    return with_carries_done(results<ExactSum>(1, fill)).front();
   }
 
   void refresh_masters(std::span<const Copy> masters) override {
@@ -144,7 +142,7 @@ class KernelBackend final : public Backend {
   }
 
   std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {
-    return carried(results<NormSums>(
+    return with_carries_done(results<NormSums>(
         spans.size(), [&](NormSums* sums) { run_rules(spans, Phase::kMeasure, sums); }));
   }
 
@@ -167,7 +165,7 @@ class KernelBackend final : public Backend {
   }
 
   std::vector<ExactSum> add_signs(std::span<const SignSum> sums) override {
-    return carried(results<ExactSum>(sums.size(), [&](ExactSum* squares) {
+    return with_carries_done(results<ExactSum>(sums.size(), [&](ExactSum* squares) {
       const auto make = [&](std::size_t index, std::span<const Signs> terms) {
         const SignSum& sum = sums[index];
         SignSumJob job{extent_of(sum.total.size, {array_of(sum.total)}), array_of(sum.total)};
@@ -189,7 +187,7 @@ class KernelBackend final : public Backend {
 
   /// Teams add word by word, which leaves less room for the ranks to do the same.
   template <class Sums>
-  static std::vector<Sums> carried(std::vector<Sums> all) {
+  static std::vector<Sums> with_carries_done(std::vector<Sums> all) {
     for (Sums& sums : all) sums += Sums{};
     return all;
   }

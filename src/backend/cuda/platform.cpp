@@ -1,3 +1,4 @@
+// Makes CUDA the platform of backend/gpu, which knows of none by name.
 #include <atomic>
 
 #include "backend/cuda/cuda.h"
