@@ -52,6 +52,10 @@ void CompressedUpdater::update(const CheckedGradient& gradient, StepReport& repo
   }
 }
 
+void CompressedUpdater::exact_step(const PassRunner& present, StepReport& /*report*/) {
+  present.apply_and_publish([&](std::size_t t) { return passes::ExactStep{adam(t)}; });
+}
+
 std::int64_t CompressedUpdater::step() { return static_cast<std::int64_t>(number("steps")) + 1; }
 
 bool CompressedUpdater::is_frozen(std::int64_t delay) {
@@ -70,7 +74,7 @@ double& CompressedUpdater::number(std::string_view key, double initial) {
   return values.front();
 }
 
-double& CompressedUpdater::number(std::string_view key, std::size_t tensor, double initial) {
+double& CompressedUpdater::number_of(std::size_t tensor, std::string_view key, double initial) {
   return number(std::string(key) + "/" + table()[tensor].name, initial);
 }
 
@@ -107,11 +111,24 @@ void CompressedUpdater::compress(const PassRunner& messages, StepReport& report)
   allreduce_->run(messages);
 }
 
+PassRunner CompressedUpdater::average_momenta(const PassRunner& present, StepReport& report,
+                                              const std::function<float(std::size_t)>& factor) {
+  const auto latecomers = present.measure([&](std::size_t t) {
+    const passes::PlainAdam rule = adam(t);
+    return passes::Outgoing{rule, rule.moments.mean, factor(t)};
+  });
+  warn_of(latecomers, report);
+  PassRunner messages = present.on_messages();
+  compress(messages, report);
+  return messages;
+}
+
 void CompressedUpdater::warn_of(const std::vector<NormSums>& sums, StepReport& report) {
   warned_.resize(2 * sums.size());
   std::vector<bool> fresh(warned_.size());
-  for (std::size_t i = 0; i < fresh.size(); ++i)
+  for (std::size_t i = 0; i < fresh.size(); ++i) {
     fresh[i] = !warned_[i] && sums[i / 2][i % 2].value() != 0;
+  }
   // Nearly always there is nothing, which takes less to say.
   if (!any_of_ranks(*space_.world, {std::ranges::count(fresh, true) > 0})[0]) return;
   fresh = any_of_ranks(*space_.world, fresh);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -32,7 +33,8 @@ class CompressedUpdater : public Updater, private SlicedState {
 
   /// Whether the step under way, which has not been counted yet, runs on the mean gradient.
   virtual bool is_exact() { return !is_frozen(); }
-  virtual void exact_step(const PassRunner& present, StepReport& report) = 0;
+  /// Plain Adam, unless overridden.
+  virtual void exact_step(const PassRunner& present, StepReport& report);
   virtual void compressed_step(const PassRunner& present, StepReport& report) = 0;
 
   /// The number of the step under way, from 1.
@@ -46,7 +48,7 @@ class CompressedUpdater : public Updater, private SlicedState {
 
   /// A number that is saved with the state: of the optimizer, or of one tensor.
   double& number(std::string_view key, double initial = 0);
-  double& number(std::string_view key, std::size_t tensor, double initial = 0);
+  double& number_of(std::size_t tensor, std::string_view key, double initial = 0);
 
   [[nodiscard]] const Settings& settings_of(std::size_t tensor) const;
   [[nodiscard]] std::int64_t schedule(std::string_view setting) const;
@@ -65,6 +67,11 @@ class CompressedUpdater : public Updater, private SlicedState {
   /// Collective. `sums` count each tensor's latecomers and overwritten edits on this rank.
   /// Warns of each once per tensor.
   void warn_of(const std::vector<NormSums>& sums, StepReport& report);
+
+  /// Collective. Averages the workers' momenta, each times its tensor's `factor`, at one bit.
+  /// Returns a runner whose passes find that mean as their gradient.
+  PassRunner average_momenta(const PassRunner& present, StepReport& report,
+                             const std::function<float(std::size_t tensor)>& factor);
 
   [[nodiscard]] bool is_per_group(std::string_view array) const override;
 

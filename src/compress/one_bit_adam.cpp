@@ -10,19 +10,9 @@ class OneBitAdam final : public CompressedUpdater {
       : CompressedUpdater(space, kind, Joining::kEachTensorAlone) {}
 
  private:
-  void exact_step(const PassRunner& present, StepReport& /*report*/) override {
-    present.apply_and_publish([&](std::size_t t) { return passes::ExactStep{adam(t)}; });
-  }
-
   void compressed_step(const PassRunner& present, StepReport& report) override {
     freezes_now();
-    const auto latecomers = present.measure([&](std::size_t t) {
-      return passes::Outgoing{adam(t), adam(t).moments.mean};
-    });
-    warn_of(latecomers, report);
-
-    const PassRunner messages = present.on_messages();
-    compress(messages, report);
+    const PassRunner messages = average_momenta(present, report, [](std::size_t) { return 1.0F; });
     messages.apply_and_publish([&](std::size_t t) { return passes::Incoming{adam(t), {}}; });
   }
 };

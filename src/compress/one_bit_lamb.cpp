@@ -14,9 +14,9 @@ class OneBitLamb final : public CompressedUpdater {
       : CompressedUpdater(space, kind, Joining::kWholeModel) {}
 
  private:
-  double& coefficient(std::size_t tensor) { return number("coefficient", tensor); }
-  double& factor(std::size_t tensor) { return number("factor", tensor, 1); }
-  double& scaling(std::size_t tensor) { return number("scaling", tensor, 1); }
+  double& coefficient(std::size_t tensor) { return number_of(tensor, "coefficient"); }
+  double& factor(std::size_t tensor) { return number_of(tensor, "factor", 1); }
+  double& scaling(std::size_t tensor) { return number_of(tensor, "scaling", 1); }
 
   void exact_step(const PassRunner& present, StepReport& report) override {
     const auto norms = present.norms([&](std::size_t t) { return passes::LambWarmUp{adam(t)}; });
@@ -33,15 +33,10 @@ class OneBitLamb final : public CompressedUpdater {
   void compressed_step(const PassRunner& present, StepReport& report) override {
     require_everywhere(StateMask().set(passes::kFreshSquare));
     if (freezes_now()) choose_scalings();
-    const auto latecomers = present.measure([&](std::size_t t) {
-      return passes::Outgoing{adam(t), adam(t).moments.mean, static_cast<float>(scaling(t))};
-    });
-    warn_of(latecomers, report);
-
-    const PassRunner messages = present.on_messages();
-    compress(messages, report);
+    const auto scaling_of = [&](std::size_t t) { return static_cast<float>(scaling(t)); };
+    const PassRunner messages = average_momenta(present, report, scaling_of);
     const auto incoming = [&](std::size_t t) {
-      return passes::LambIncoming{adam(t), static_cast<float>(scaling(t))};
+      return passes::LambIncoming{adam(t), scaling_of(t)};
     };
     const auto norms = messages.norms(incoming);
     const std::vector<float> overstated = messages.maxima(incoming);
@@ -62,8 +57,9 @@ class OneBitLamb final : public CompressedUpdater {
     double total = 0;
     for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
       const auto count = static_cast<double>(table()[tensor].weight.size);
-      if (table().is_placed(tensor) && count > 0)
-        total += sizes[tensor] = norms[tensor][0] / std::sqrt(count);
+      if (!table().is_placed(tensor) || count == 0) continue;
+      sizes[tensor] = norms[tensor][0] / std::sqrt(count);
+      total += sizes[tensor];
     }
     for (const auto& [tensor, size] : sizes) {
       if (size > 0) scaling(tensor) = total / static_cast<double>(sizes.size()) / size;

@@ -47,12 +47,11 @@ void PassRunner::for_each_bucket(const PassFor& pass_for, Phase phase, const Wor
 
 std::vector<NormSums> PassRunner::measure(const PassFor& pass_for) const {
   std::vector<NormSums> totals(space_.table.size());
-  for_each_bucket(pass_for, Phase::kMeasure,
-                  [&](std::size_t /*bucket*/, std::span<const UpdateSpan> spans) {
-                    const std::vector<NormSums> measured = space_.backend->measure(spans);
-                    for (std::size_t i = 0; i < spans.size(); ++i)
-                      totals[spans[i].tensor] += measured[i];
-                  });
+  const auto work = [&](std::size_t /*bucket*/, std::span<const UpdateSpan> spans) {
+    const std::vector<NormSums> measured = space_.backend->measure(spans);
+    for (std::size_t i = 0; i < spans.size(); ++i) totals[spans[i].tensor] += measured[i];
+  };
+  for_each_bucket(pass_for, Phase::kMeasure, work);
   return totals;
 }
 

@@ -32,17 +32,13 @@ class ZeroOneAdam final : public CompressedUpdater {
 
  private:
   /// Of the tensor's local steps since the workers last agreed on it.
-  double& rate_sum(std::size_t tensor) { return number("rate_sum", tensor); }
+  double& rate_sum(std::size_t tensor) { return number_of(tensor, "rate_sum"); }
 
   bool steps_locally() { return is_frozen(/*delay=*/1); }
 
   bool is_exact() override {
     return !steps_locally() &&
            step() % doubling(variance_updates(), schedule("var_update_scaler")) == 0;
-  }
-
-  void exact_step(const PassRunner& present, StepReport& /*report*/) override {
-    present.apply_and_publish([&](std::size_t t) { return passes::ExactStep{adam(t)}; });
   }
 
   void compressed_step(const PassRunner& present, StepReport& report) override {
@@ -64,9 +60,9 @@ class ZeroOneAdam final : public CompressedUpdater {
     warn_of(present.measure(local), report);
 
     const std::int64_t since = step() - static_cast<std::int64_t>(number("frozen_from"));
-    const bool synchronises = step() % std::min(schedule("local_step_clipper"),
-                                                doubling(since, schedule("local_step_scaler"))) ==
-                              0;
+    const std::int64_t interval =
+        std::min(schedule("local_step_clipper"), doubling(since, schedule("local_step_scaler")));
+    const bool synchronises = step() % interval == 0;
     if (synchronises) {
       present.apply(local);
     } else {
@@ -82,8 +78,9 @@ class ZeroOneAdam final : public CompressedUpdater {
   /// A tensor that has stepped at rate 0 only, or not at all, has not moved, and is left out.
   std::vector<bool> drifted() {
     std::vector<bool> tensors(table().size());
-    for (std::size_t t = 0; t < tensors.size(); ++t)
+    for (std::size_t t = 0; t < tensors.size(); ++t) {
       tensors[t] = table().is_placed(t) && rate_sum(t) > 0;
+    }
     return tensors;
   }
 
