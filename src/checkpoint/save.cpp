@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 #include <optional>
 #include <tuple>
 
@@ -81,30 +80,6 @@ Contents write_part(EngineCore& engine, const Path& path, const Weights& weights
   return writer.finish();
 }
 
-/// Collective. Every rank's text on rank 0, and nothing on the others.
-std::vector<std::string> gather_on_first(Communicator& ranks, const std::string& mine) {
-  std::vector<std::int64_t> send_counts(ranks.size());
-  send_counts[0] = std::ssize(mine);
-  std::vector<std::int64_t> counts = gather_values(ranks, send_counts[0]);
-  if (ranks.rank() != 0) std::ranges::fill(counts, 0);
-  const std::int64_t total = std::accumulate(counts.begin(), counts.end(), std::int64_t{0});
-
-  std::vector<char> message(mine.begin(), mine.end());
-  message.resize(mine.size() + total);
-  message = exchange_values(std::move(message), [&](const TensorView& bytes) {
-    return ranks.all_to_all(bytes.slice(0, send_counts[0]), send_counts,
-                            bytes.slice(send_counts[0], total), counts);
-  });
-
-  std::vector<std::string> texts;
-  const char* next = message.data() + mine.size();
-  for (const std::int64_t count : counts) {
-    if (count > 0) texts.emplace_back(next, count);
-    next += count;
-  }
-  return texts;
-}
-
 Contents merged(const std::vector<std::string>& shares) {
   Contents whole;
   for (const std::string& text : shares) append(whole, parse_contents(text));
@@ -182,13 +157,14 @@ void save_together(EngineCore& engine, const Path& folder, const Model& model,
       }
       share = contents_text(write_part(engine, part, *weights, attachments));
     });
-    const std::vector<std::string> shares = gather_on_first(*space.world, share);
+    const std::vector<std::string> shares = gather_texts_on_first(*space.world, share);
     std::optional<Manifest> manifest;  // Of each stage, on its first rank.
     together([&] {
       if (!shares.empty()) manifest = describe(engine, model, *weights, merged(shares));
     });
     const bool is_part = manifest && space.is_pipelined();
-    const auto parts = gather_on_first(*space.pipeline, is_part ? manifest_text(*manifest) : "");
+    const auto parts =
+        gather_texts_on_first(*space.pipeline, is_part ? manifest_text(*manifest) : "");
     together([&] {
       if (replacement) replacement->propose(is_part ? join_stages(parts) : *manifest);
     });

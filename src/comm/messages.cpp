@@ -1,6 +1,7 @@
 #include "comm/messages.h"
 
 #include <algorithm>
+#include <numeric>
 #include <sstream>
 
 #include "shardwise/error.h"
@@ -25,6 +26,29 @@ std::vector<std::string> gather_texts(Communicator& ranks, const std::string& mi
   padded = gather_lists(ranks, padded);
   for (std::size_t rank = 0; rank < sizes.size(); ++rank) {
     texts[rank].assign(padded.data() + longest * rank, sizes[rank]);
+  }
+  return texts;
+}
+
+std::vector<std::string> gather_texts_on_first(Communicator& ranks, const std::string& mine) {
+  std::vector<std::int64_t> send_counts(ranks.size());
+  send_counts[0] = std::ssize(mine);
+  std::vector<std::int64_t> counts = gather_values(ranks, send_counts[0]);
+  if (ranks.rank() != 0) std::ranges::fill(counts, 0);
+  const std::int64_t total = std::accumulate(counts.begin(), counts.end(), std::int64_t{0});
+
+  std::vector<char> message(mine.begin(), mine.end());
+  message.resize(mine.size() + total);
+  message = exchange_values(std::move(message), [&](const TensorView& bytes) {
+    return ranks.all_to_all(bytes.slice(0, send_counts[0]), send_counts,
+                            bytes.slice(send_counts[0], total), counts);
+  });
+
+  std::vector<std::string> texts;
+  const char* next = message.data() + mine.size();
+  for (const std::int64_t count : counts) {
+    if (count > 0) texts.emplace_back(next, count);
+    next += count;
   }
   return texts;
 }

@@ -53,6 +53,9 @@ std::vector<bool> any_of_ranks(Communicator& ranks, const std::vector<bool>& min
 
 std::vector<std::string> gather_texts(Communicator& ranks, const std::string& mine);
 
+/// On rank 0, the texts that are not empty. On the others, nothing.
+std::vector<std::string> gather_texts_on_first(Communicator& ranks, const std::string& mine);
+
 std::string broadcast_text(Communicator& ranks, const std::string& text, int root);
 
 /// The first non-empty `fault` and the ranks that have it, as one message for all; or empty.

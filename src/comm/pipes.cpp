@@ -133,13 +133,10 @@ void Pipes::drive(const std::function<bool(int)>& is_awaited,
     const std::uint32_t rings_seen = bell_of(rank_).rings;
     const Clock::duration stalled = Clock::now() - last_progress;
     bool is_done = true;
-    bool has_moved = false;
-    for (int peer = 0; peer < ranks_; ++peer) {
-      if (peer == rank_) continue;
-      if (is_awaited(peer)) is_done = false;
-    }
+    for (int peer = 0; peer < ranks_; ++peer) is_done &= peer == rank_ || !is_awaited(peer);
     if (is_done) return;
 
+    bool has_moved = false;
     for (int peer = 0; peer < ranks_; ++peer) {
       if (peer == rank_) continue;
       // Before the last look at its ring, since a rank may leave as soon as it has written.

@@ -27,8 +27,10 @@ class PipedTransfer final : public Transfer {
 Pipes::Runs cut(const TensorView& data, std::span<const std::int64_t> counts) {
   Pipes::Runs runs;
   std::int64_t at = 0;
-  for (const std::int64_t count : counts)
-    runs.push_back(data.slice(std::exchange(at, at + count), count));
+  for (const std::int64_t count : counts) {
+    runs.push_back(data.slice(at, count));
+    at += count;
+  }
   return runs;
 }
 
