@@ -20,8 +20,6 @@ from benchmarks.report import Comparison, Target, print_comparison
 from benchmarks.timing import milliseconds
 from shardwise.cli.arguments import whole_number
 
-# Of a large model. glibc would keep the memory of gradients below 32 MiB after they are freed.
-SHAPE = (4096, 4096)
 STEP = "shardwise step"
 MIXED = {"disk, reads and then writes": False, "disk, both at once": True}
 BLOCK = 16 << 20
@@ -72,14 +70,14 @@ def backward(model: nn.ParameterList) -> None:
     sum(weight.sum() for weight in model).backward()
 
 
-def compare(millions: int, repeats: int, folder: Path) -> Comparison:
+def compare(millions: int, side: int, repeats: int, folder: Path) -> Comparison:
     # The first optimizer has PyTorch import much of itself.
     torch.optim.SGD([nn.Parameter(torch.zeros(1))]).step()
     at_rest = resident_bytes()
     reset_peak()
-    tensors = math.ceil(millions * 10**6 / math.prod(SHAPE))
+    tensors = math.ceil(millions * 10**6 / side**2)
     model = nn.ParameterList(
-        torch.empty(SHAPE, dtype=torch.bfloat16).uniform_(-0.1, 0.1) for _ in range(tensors)
+        torch.empty(side, side, dtype=torch.bfloat16).uniform_(-0.1, 0.1) for _ in range(tensors)
     )
     opt = sw.shard(model, sw.optim.Lamb, offload="disk", offload_dir=folder, verbose=False)
     backward(model)
@@ -122,6 +120,7 @@ def compare(millions: int, repeats: int, folder: Path) -> Comparison:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.disk", description=__doc__)
     parser.add_argument("--millions", type=whole_number(1), default=500, help="of parameters")
+    parser.add_argument("--side", type=whole_number(1), default=4096, help="of the square tensors")
     parser.add_argument("--repeats", type=whole_number(1), default=5, help="timed steps")
     parser.add_argument(
         "--folder",
@@ -132,7 +131,7 @@ def main() -> None:
     args = parser.parse_args()
     console = Console(highlight=False, markup=False)
     console.print(describe_machine(), soft_wrap=True)
-    print_comparison(console, compare(args.millions, args.repeats, args.folder))
+    print_comparison(console, compare(args.millions, args.side, args.repeats, args.folder))
 
 
 if __name__ == "__main__":
