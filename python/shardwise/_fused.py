@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardwise._attachment import Attachment
+from shardwise._compressed import adopt_scalars, send_masks
 from shardwise._native import core
 from shardwise._rules import AnyRule, clock_of, restore_group, settings_of, whole_state
 from shardwise._tensors import ModelTensor
@@ -48,3 +49,15 @@ class FusedUpdate(Update):
         pairs = zip(self.optimizer.param_groups, state_dict["param_groups"], strict=True)
         for group, saved in pairs:
             restore_group(group, copy.deepcopy(saved))
+
+
+class CompressedUpdate(FusedUpdate):
+    def take_over(self, attachment: Attachment) -> None:
+        if self.optimizer.state:
+            adopt_scalars(attachment.engine, attachment.trained, self.optimizer.state)
+        vars(self.optimizer).pop("_worker", None)
+        super().take_over(attachment)
+
+    def step(self, attachment: Attachment, closure: Closure | None, micro_batches: int) -> Any:
+        send_masks(attachment.engine, attachment.trained, self.optimizer.param_groups)
+        return super().step(attachment, closure, micro_batches)

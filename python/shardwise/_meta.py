@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise import _released
 from shardwise._errors import InvalidInput
-from shardwise._hosted.graph import state_tensors
-from shardwise._stage3 import released
+from shardwise._holdings import state_tensors
 from shardwise._tensors import plain_name
 
 InitFn = Callable[[nn.Module], object]
@@ -81,7 +81,7 @@ class MetaTensors:
     def _required(self, module: nn.Module, empty: set[torch.Tensor]) -> Iterator[None]:
         """Of the tensors within that have just become readable, the block must fill all."""
         inside = (*module.parameters(), *module.buffers())
-        fresh = [t for t in inside if t in empty and not isinstance(t, released.Released)]
+        fresh = [t for t in inside if t in empty and not isinstance(t, _released.Released)]
         empty.difference_update(fresh)
         for tensor in fresh:
             if tensor.is_floating_point():

@@ -9,7 +9,7 @@ from torch import nn
 from shardwise import _claims
 from shardwise._attachment import Attachment
 from shardwise._errors import InvalidInput
-from shardwise._hosted.graph import parameters_of
+from shardwise._holdings import parameters_of
 from shardwise._meta import MetaTensors
 from shardwise._native import core
 from shardwise._pipeline import Pipeline
@@ -30,7 +30,6 @@ def attach(
     meta: MetaTensors,
 ) -> Attachment:
     """Collective."""
-    _require_same_state(update.optimizer, ranks, pipeline)
     groups = update.optimizer.param_groups
     with together(ranks):
         tensors = ModelTensors(model, pipeline.names)
@@ -59,6 +58,7 @@ def attach(
     with overwritten(tensors.entries):
         engine = core.Engine(update.updater(), parameters, settings, options, ranks, partition)
     del parameters  # They hold on to the whole weights.
+    core.require_agreement_by_stage(engine, _state_terms(update.optimizer))
     if state:
         core.adopt_state(engine, state)
     _claims.require_no_shared_loss_scale(tensors.entries, scaled=engine.loss_scale != 1)
@@ -97,19 +97,11 @@ def _fill_by_units(
     meta.fill(opened)
 
 
-def _require_same_state(
-    optimizer: torch.optim.Optimizer, ranks: core.Ranks, pipeline: Pipeline
-) -> None:
+def _state_terms(optimizer: torch.optim.Optimizer) -> list[str]:
     """Weights are copied from rank 0, but state is not: each rank must have loaded its own."""
     states = getattr(optimizer, "state", {})
-    terms = [
+    return [
         f"optimizer state for parameter {position}, at step {state.get('step', 'unknown')}"
         for position, parameter in enumerate(parameters_of(optimizer))
         if (state := states.get(parameter)) and isinstance(state, dict)
     ]
-    if pipeline.stages == 1:
-        ranks.require_agreement(terms)
-        return
-    texts, size = ranks.gather_texts("\n".join(terms)), ranks.size // pipeline.stages
-    if any(text != texts[rank - rank % size] for rank, text in enumerate(texts)):
-        raise InvalidInput("the ranks of a pipeline stage differ in their optimizers' state")

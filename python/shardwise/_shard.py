@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, Literal, cast
 
@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise._compressed_update import CompressedUpdate
 from shardwise._errors import InvalidInput
-from shardwise._fused import FusedUpdate
-from shardwise._hosted.graph import parameters_of, reachable
+from shardwise._fused import CompressedUpdate, FusedUpdate
+from shardwise._holdings import parameters_of, reachable
 from shardwise._hosted.probe import NEEDS, Needs, probe
 from shardwise._hosted.update import HostedUpdate
 from shardwise._loss_scale import DynamicLossScale
@@ -121,7 +120,7 @@ def shard(
         if blocks is None:
             meta.allocate(is_sharded=lambda _: False)
             meta.fill()
-        instance = _instance_of(optimizer, module)
+        instance = instance_of(optimizer, module.parameters())
         meta.require_no_state(instance)
         update = _choose_update(instance, needs)
         if blocks is not None:
@@ -140,14 +139,13 @@ def _connect(group: Any, model_group: Any, timeout: timedelta) -> tuple[core.Ran
     if model_group is None:
         return connect(group, timeout), 1
     stages = members_by_stage(group, model_group)
-    return connect_members(lambda: [rank for stage in stages for rank in stage], timeout), len(
-        stages
-    )
+    members = [rank for stage in stages for rank in stage]
+    return connect_members(lambda: members, timeout), len(stages)
 
 
-def _instance_of(optimizer: object, model: nn.Module) -> torch.optim.Optimizer:
+def instance_of(optimizer: object, parameters: Iterable[Any]) -> torch.optim.Optimizer:
     if not isinstance(optimizer, torch.optim.Optimizer) and callable(optimizer):
-        optimizer = optimizer(list(model.parameters()))
+        optimizer = optimizer(list(parameters))
     if isinstance(optimizer, ShardedOptimizer):
         raise InvalidInput("this optimizer is already sharded")
     if not isinstance(optimizer, torch.optim.Optimizer):

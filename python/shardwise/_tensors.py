@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise._errors import InvalidInput
 from shardwise._native import FLOATING, core, lend
-from shardwise._stage3.released import Released
+from shardwise._released import Released
 
 
 @dataclass

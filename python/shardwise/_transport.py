@@ -6,37 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from itertools import count
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import PrefixStore
 
 from shardwise._errors import CommunicationError, InvalidInput
-from shardwise._gpu_transport import BackendLine, Line, Works, open_gpu_line
+from shardwise._lines import GlooLine, Line, Works, open_gpu_line
 from shardwise._native import core
 
 # The members of a group make their transports in one order, so a count names each for all of them.
 _made: Counter[tuple[int, ...]] = Counter()
-
-
-class GlooLine(BackendLine):
-    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__("Gloo", dist.ProcessGroupGloo(store, rank, size, timeout))
-        self._tags = count()
-
-    def all_gather(self, data: torch.Tensor) -> Works:
-        # Gloo's own all-gather allocates a second buffer, and copies everything twice.
-        if data.numel() == 0:
-            return []
-        rank, size = self.backend.rank(), self.backend.size()
-        shares = data.chunk(size)
-        tag = next(self._tags) % 2**31
-        peers = [(rank + step) % size for step in range(1, size)]
-        return [
-            *(self.backend.recv([shares[peer]], peer, tag) for peer in peers),
-            *(self.backend.send([shares[rank]], peer, tag) for peer in peers),
-        ]
 
 
 class Transport:

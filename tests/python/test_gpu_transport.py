@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from shardwise import _gpu_transport, _transport
+from shardwise import _lines, _transport
 
 
 def passed_checks(ctx, kind):
     def line_for(transport, _buffer):
         if kind == "through the host":
-            return _gpu_transport.ThroughHost(transport._host, "this is a test")
-        return _gpu_transport.BackendLine("NCCL's calls", transport._host.backend)
+            return _lines.ThroughHost(transport._host, "this is a test")
+        return _lines.BackendLine("NCCL's calls", transport._host.backend)
 
     with mock.patch.object(_transport.Transport, "_line_for", line_for):
         return _transport.connect(ctx.group, timedelta(seconds=30)).check_conformance()
@@ -32,11 +32,11 @@ def test_a_line_conforms(ranks, kind):
 def test_nccl_is_used_where_it_can_be_and_the_name_says_so(other_gpu, has_nccl, name):
     store = dist.HashStore()
     store.set("gpu/1", other_gpu)
-    host = _gpu_transport.BackendLine("Gloo", None)
+    host = _lines.BackendLine("Gloo", None)
     with (
         mock.patch.object(dist, "is_nccl_available", return_value=has_nccl),
         mock.patch.object(dist, "ProcessGroupNCCL", create=True) as nccl,
     ):
-        line = _gpu_transport.open_gpu_line(host, "a", store, 0, 2, timedelta(seconds=1))
+        line = _lines.open_gpu_line(host, "a", store, 0, 2, timedelta(seconds=1))
     assert name in line.name
     assert nccl.called == name.startswith("NCCL")

@@ -14,6 +14,7 @@ from shardwise._checkpoint.merge import Merger
 from shardwise._checkpoint.model import CONFIG
 from shardwise._checkpoint.stages import all_members, recut
 from shardwise._errors import InvalidInput
+from shardwise._files import replacing
 from shardwise._native import core
 
 _CPU = torch.device("cpu")
@@ -31,9 +32,8 @@ def export(source: Path, folder: Path, *, widen: bool, optimizer: bool) -> list[
         written[-1].write_bytes(read_bytes(checkpoint, CONFIG))
     if state_dict is not None:
         written.append(folder / "optimizer.pt")
-        unfinished = folder / "optimizer.pt.new"
-        torch.save(state_dict, unfinished)
-        unfinished.replace(written[-1])
+        with replacing(written[-1]) as file:
+            torch.save(state_dict, file)
     return written
 
 

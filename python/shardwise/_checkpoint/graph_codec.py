@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
+from shardwise import _holdings
 from shardwise._checkpoint import helpers
 from shardwise._checkpoint.attachments import Attachments, empty_tensor
 from shardwise._checkpoint.codec import MAPPINGS, Decoder, Encoder, Node, make_sequence, refusal
-from shardwise._hosted import graph
 from shardwise._native import core
 
 KEPT = {"type": "kept"}
@@ -37,7 +37,7 @@ class Landmarks:
         self.names = {id(tensor): name for name, tensor in parameters.items()}
         self.optimizers = [
             item
-            for item in graph.reachable(optimizer)
+            for item in _holdings.reachable(optimizer)
             if isinstance(item, torch.optim.Optimizer)
             # The sharded optimizer is within reach of a scheduler that this one holds.
             and not hasattr(type(item), "full_parameters")
@@ -52,7 +52,7 @@ class Landmarks:
 
 
 def _storage_of(tensor: torch.Tensor) -> tuple[int, torch.dtype] | None:
-    storage = graph.storage_of(tensor)
+    storage = _holdings.storage_of(tensor)
     return None if storage is None else (storage, tensor.dtype)
 
 
@@ -71,7 +71,7 @@ class GraphEncoder(Encoder):
             **{key: {"type": "parameter", "name": name} for key, name in marks.names.items()},
         }
         self._weights = {_storage_of(p): p for p in marks.parameters.values()}
-        self._uses = Counter(map(_storage_of, graph.state_tensors(marks.optimizers[0])))
+        self._uses = Counter(map(_storage_of, _holdings.state_tensors(marks.optimizers[0])))
         self._flats: dict[object, Node] = {}
         # State is made on demand, so a new process has nothing there to keep.
         self._in_state = False

@@ -15,8 +15,9 @@ from shardwise._checkpoint.codec import Decoder
 from shardwise._checkpoint.groups import GroupsLoad
 from shardwise._checkpoint.hosted import HostedLoad
 from shardwise._checkpoint.model import CONFIG, ModelNow
-from shardwise._checkpoint.save import EXTRA, as_folder
+from shardwise._checkpoint.save import EXTRA
 from shardwise._errors import InvalidInput
+from shardwise._files import as_folder
 from shardwise._hosted.update import HostedUpdate
 from shardwise._native import core
 from shardwise._tensors import note_overwritten

@@ -9,7 +9,7 @@ from shardwise._checkpoint import groups, hosted
 from shardwise._checkpoint.attachments import Attachments
 from shardwise._checkpoint.codec import Encoder
 from shardwise._checkpoint.model import ModelNow
-from shardwise._errors import InvalidInput
+from shardwise._files import as_folder
 from shardwise._hosted.update import HostedUpdate
 from shardwise._native import core
 from shardwise._transport import fault_text
@@ -36,10 +36,3 @@ def save(update: Update, attachment: Attachment, path: str | os.PathLike[str], e
     except Exception as error:
         engine.refuse_next_call(fault_text(error))
     core.save(engine, folder, model, attachments.arrays)
-
-
-def as_folder(path: object) -> Path:
-    # Path("") would be the working directory.
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-        raise InvalidInput(f"path must name a folder, but is {path!r}")
-    return Path(path)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardwise._hosted.graph import OPAQUE, parameters_of
+from shardwise._holdings import OPAQUE, parameters_of
 
 Path = tuple[Hashable, ...]
 

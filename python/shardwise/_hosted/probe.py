@@ -16,7 +16,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from shardwise._errors import InvalidInput
-from shardwise._hosted.graph import parameters_of
+from shardwise._holdings import parameters_of
 from shardwise._hosted.isolation import Communicates, NoCollectives, isolated, random_state
 from shardwise._hosted.numbers import numbers_of, owner_of
 from shardwise._hosted.stand_in import CannotCopy

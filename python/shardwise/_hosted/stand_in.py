@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardwise._hosted.graph import parameters_of, per_parameter_tables, reachable
+from shardwise._holdings import parameters_of, per_parameter_tables, reachable
 
 _LARGEST_COPY = 1 << 20
 # Optimizers commonly factor or project from a side of 128 on, and quantize from 4096 elements.

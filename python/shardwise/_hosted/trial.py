@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwise._hosted.graph import drop_state, parameters_of
+from shardwise._holdings import drop_state, parameters_of
 from shardwise._hosted.numbers import numbers_of
 from shardwise._hosted.stand_in import make_stand_in
 

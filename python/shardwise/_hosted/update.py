@@ -6,16 +6,16 @@ Nothing inside the optimizer has to be re-keyed, however it refers to its parame
 With a GPU model and offload, every parameter has host memory as `.data` for that time.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 
+from shardwise import _holdings
 from shardwise._attachment import Attachment
 from shardwise._errors import Error, InvalidInput
-from shardwise._hosted import graph
 from shardwise._hosted.probe import Finding, probe
 from shardwise._native import core, lend
 from shardwise._tensors import ModelTensor
@@ -69,8 +69,8 @@ class HostedUpdate(Update):
             )
 
     def _viewed(self, entries: list[ModelTensor]) -> str | None:
-        names = {graph.storage_of(entry.tensor): entry.name for entry in entries}
-        storages = filter(None, map(graph.storage_of, graph.state_tensors(self.optimizer)))
+        names = {_holdings.storage_of(entry.tensor): entry.name for entry in entries}
+        storages = filter(None, map(_holdings.storage_of, _holdings.state_tensors(self.optimizer)))
         return next((names[storage] for storage in storages if storage in names), None)
 
     def admit_new_group(self) -> None:
@@ -89,7 +89,7 @@ class HostedUpdate(Update):
             self._move_state_to_host([e for _, e in attachment.trained if not e.is_sharded])
         if any(entry.tensor.dtype in _HALF for _, entry in attachment.trained):
             # State that was made in the weights' dtype must now match their masters.
-            for tensor in graph.state_tensors(self.optimizer):
+            for tensor in _holdings.state_tensors(self.optimizer):
                 if tensor.dtype in _HALF:
                     tensor.data = tensor.data.float()
         self._drop_state_of_others(attachment, core.hand_over(attachment.engine).elsewhere)
@@ -100,11 +100,11 @@ class HostedUpdate(Update):
                 f"{self._name} keeps a view of the weight '{name}', so it cannot run on a copy in "
                 "host memory; leave out offload"
             )
-        for tensor in graph.state_tensors(self.optimizer):
+        for tensor in _holdings.state_tensors(self.optimizer):
             tensor.data = tensor.data.cpu()
 
     def host_state_bytes(self) -> int:
-        return graph.state_bytes(self.optimizer)
+        return _holdings.state_bytes(self.optimizer)
 
     def step(self, attachment: Attachment, closure: Closure | None, micro_batches: int) -> Any:
         if closure is not None and self.finding.reevaluates:
@@ -167,16 +167,11 @@ class HostedUpdate(Update):
         return result
 
     def load_state_dict(self, attachment: Attachment, state_dict: dict[str, Any]) -> None:
-        with self.on_masters(attachment):  # torch casts the state to its parameter's dtype.
-            self.optimizer.load_state_dict(state_dict)
-
-    @contextmanager
-    def on_masters(self, attachment: Attachment) -> Iterator[None]:
-        """For work on the optimizer's state that leaves the weights alone. No communication."""
         attachment.follow_weights()
+        # torch casts the state to its parameter's dtype.
         self._swap_in(attachment, core.hand_over(attachment.engine).masters)
         try:
-            yield
+            self.optimizer.load_state_dict(state_dict)
         finally:
             self._swap_out(attachment)
 
@@ -254,7 +249,7 @@ class HostedUpdate(Update):
     def _drop_state_of_others(self, attachment: Attachment, elsewhere: list[bool]) -> None:
         fresh = [(i, e) for i, e in attachment.trained if elsewhere[i] and i not in self._dropped]
         if fresh:
-            graph.drop_state(self.optimizer, [entry.tensor for _, entry in fresh])
+            _holdings.drop_state(self.optimizer, [entry.tensor for _, entry in fresh])
             self._dropped.update(index for index, _ in fresh)
 
 

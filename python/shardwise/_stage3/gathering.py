@@ -12,8 +12,8 @@ from torch import nn
 from shardwise._autograd import after_backward, current_backward
 from shardwise._errors import InvalidInput
 from shardwise._native import core
+from shardwise._released import Released, set_readable
 from shardwise._stage3.memory import UnitMemory
-from shardwise._stage3.released import Released, set_readable
 from shardwise._stage3.units import Units
 from shardwise._tensors import ModelTensor, ModelTensors
 from shardwise._transport import fault_text

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from shardwise import _released
 from shardwise._errors import InvalidInput
 from shardwise._native import core, lend
-from shardwise._stage3 import released
 from shardwise._tensors import ModelTensor
 
 
@@ -19,8 +19,8 @@ class _Weight:
         self.name, self.parameter = entry.name, entry.tensor
         self.version = 0
         self._move_out()
-        released.free(self.storage)
-        released.set_readable(self.parameter, False)
+        _released.free(self.storage)
+        _released.set_readable(self.parameter, False)
 
     def _move_out(self) -> None:
         with torch._C.DisableTorchFunctionSubclass():
@@ -31,14 +31,14 @@ class _Weight:
 
     def memory(self) -> Any:
         if self.storage.nbytes() == 0:
-            released.allocate(self.storage, self.values.nbytes)
+            _released.allocate(self.storage, self.values.nbytes)
         return lend(self.values)
 
     def release(self) -> None:
         # Who has a view keeps the old storage. NumPy's views make one fixed in size.
         if self.is_shared or not self.storage.resizable():
             self._move_out()
-        released.free(self.storage)
+        _released.free(self.storage)
 
     def adopt_assignment(self) -> None:
         """After `p.data = ...`."""
@@ -70,7 +70,7 @@ class UnitMemory:
     def set_readable(self, unit: int, readable: bool) -> None:
         for weight in self._units[unit]:
             if readable:
-                released.set_readable(weight.parameter, True)
+                _released.set_readable(weight.parameter, True)
                 weight.version = weight.parameter._version
                 continue
             if weight.parameter._version != weight.version:
@@ -78,7 +78,7 @@ class UnitMemory:
                     f"'{weight.name}' was changed in place during a forward or backward pass, "
                     "which stage 3 cannot keep; change it inside `with opt.gathered():`"
                 )
-            released.set_readable(weight.parameter, False)
+            _released.set_readable(weight.parameter, False)
 
     def notice_views(self, unit: int, tensors: Iterable[torch.Tensor]) -> None:
         """Spares the storages that any of `tensors`, which outlive the unit's turn, lie on."""

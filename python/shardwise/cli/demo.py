@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         choices=STAGES,
         default=default.stage,
-        help="shard nothing (0), optimizer state (1) or gradients too (2) (default: %(default)s)",
+        help="1 shards optimizer state, 2 gradients too, 3 weights too (default: %(default)s)",
     )
     parser.add_argument(
         "--dtype",

@@ -1,5 +1,6 @@
 """Makes what a config describes: the model's dtypes, the optimizer and the scheduler."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,6 +82,13 @@ def shard_keywords(
         except OSError as error:
             raise InvalidInput(f"{config.title}: nvme_path cannot be made: {error}") from None
     return keywords
+
+
+def print_notes(config: Config, keywords: dict[str, Any]) -> None:
+    """Below the plan that `shard` has printed."""
+    if keywords.get("verbose", True):
+        for note in config.notes():
+            print(f"  config      {note}", file=sys.stderr, flush=True)
 
 
 def require_one_source(config: Config, section: str, from_script: object) -> None:

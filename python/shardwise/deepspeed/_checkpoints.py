@@ -4,20 +4,21 @@ import os
 import warnings
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
 
 from shardwise._checkpoint.attachments import read_document
 from shardwise._checkpoint.codec import Decoder
-from shardwise._checkpoint.save import EXTRA, as_folder
+from shardwise._checkpoint.save import EXTRA
 from shardwise._errors import InvalidInput
+from shardwise._files import as_folder, replacing
 from shardwise._native import core
+from shardwise._sharded import ShardedOptimizer
 from shardwise._whole_model import read_weights, whole_state_dict
-from shardwise.deepspeed._job import from_all_ranks, on_first_rank
-
-if TYPE_CHECKING:
-    from shardwise.deepspeed._engine import DeepSpeedEngine
+from shardwise.deepspeed._job import device, from_all_ranks, on_first_rank
 
 Folder = str | os.PathLike[str]
 
@@ -41,49 +42,21 @@ class Progress:
         known = extra if isinstance(extra, dict) else {}
         return Progress(**{f.name: known[f.name] for f in fields(Progress) if f.name in known})
 
-    def restore(self, engine: "DeepSpeedEngine", *, with_scheduler: bool) -> None:
-        engine.global_steps, engine.skipped_steps = self.global_steps, self.skipped_steps
-        engine.global_samples = self.global_samples
-        engine.micro_steps = self.global_steps * engine.gradient_accumulation_steps()
-        if not with_scheduler or engine.lr_scheduler is None:
-            return
-        if self.lr_scheduler is None:
-            warnings.warn("the checkpoint has no scheduler, so this one starts anew", stacklevel=3)
-        else:
-            engine.lr_scheduler.load_state_dict(self.lr_scheduler)
-
 
 def save(
-    engine: "DeepSpeedEngine",
-    root: Folder,
-    tag: object,
-    client_state: dict[str, Any],
-    *,
-    save_latest: bool,
+    optimizer: ShardedOptimizer, root: Folder, tag: object, progress: Progress, *, save_latest: bool
 ) -> None:
-    name = f"global_step{engine.global_steps}" if tag is None else str(tag)
+    name = f"global_step{progress.global_steps}" if tag is None else str(tag)
     if len(tags := set(from_all_ranks(name))) > 1:
         raise InvalidInput(f"the ranks must save under one tag, but have {sorted(tags)}")
-    scheduler = engine.lr_scheduler
-    progress = Progress(
-        engine.global_steps,
-        engine.global_samples,
-        engine.skipped_steps,
-        None if scheduler is None else scheduler.state_dict(),
-        client_state,
-    )
-    engine._sharded.save(as_folder(root) / name, vars(progress))
+    optimizer.save(as_folder(root) / name, vars(progress))
     if save_latest:
         on_first_rank(lambda: write_latest(Path(root), name))
 
 
 def write_latest(root: Path, tag: str) -> None:
-    unfinished = root / f"{LATEST}.new"
-    with unfinished.open("w", encoding="utf-8") as file:
-        file.write(tag)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(root / LATEST)
+    with replacing(root / LATEST) as file:
+        file.write(tag.encode())
 
 
 def read_latest(root: Path) -> str | None:
@@ -116,23 +89,23 @@ def find(root: Folder, tag: object) -> Path | None:
     return require_ours(root, name)
 
 
-def load_weights(engine: "DeepSpeedEngine", folder: Path, *, strict: bool) -> Any:
+def load_weights(
+    model: nn.Module, optimizer: ShardedOptimizer, folder: Path, *, strict: bool
+) -> Any:
     """Leaves the optimizer's state as it is. Returns `extra`."""
     checkpoint = core.Checkpoint(folder)
-    extra = Decoder(checkpoint, engine.device).decode(read_document(checkpoint, EXTRA))
-    engine._sharded.zero_grad()
-    read_weights(engine.module, engine._sharded, checkpoint, strict=strict)
+    extra = Decoder(checkpoint, device()).decode(read_document(checkpoint, EXTRA))
+    optimizer.zero_grad()
+    read_weights(model, optimizer, checkpoint, strict=strict)
     return extra
 
 
-def save_model(engine: "DeepSpeedEngine", folder: Folder, name: str, *, frozen: bool) -> None:
-    path = as_folder(folder) / name
-    state = whole_state_dict(engine.module, engine._sharded, engine.global_rank == 0, frozen=frozen)
+def save_model(model: nn.Module, optimizer: ShardedOptimizer, path: Path, *, frozen: bool) -> None:
+    state = whole_state_dict(model, optimizer, dist.get_rank() == 0, frozen=frozen)
 
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_name(f"{path.name}.new")
-        torch.save(state, unfinished)
-        unfinished.replace(path)
+        with replacing(path) as file:
+            torch.save(state, file)
 
     on_first_rank(write)

@@ -1,6 +1,7 @@
 """The engine that `initialize` returns."""
 
 import sys
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,10 +14,11 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from shardwise._errors import InvalidInput
+from shardwise._files import as_folder
 from shardwise._sharded import ShardedOptimizer
 from shardwise.deepspeed import _checkpoints, _job
 from shardwise.deepspeed._build import DTYPES
-from shardwise.deepspeed._checkpoints import Folder
+from shardwise.deepspeed._checkpoints import Folder, Progress
 from shardwise.deepspeed._config import STAGE, Config
 from shardwise.deepspeed._config.batch import Batch
 from shardwise.deepspeed._namespace import missing
@@ -252,7 +254,14 @@ class DeepSpeedEngine(nn.Module):
                 "a checkpoint always has the frozen parameters; for a file without them, use "
                 "save_16bit_model(exclude_frozen_parameters=True)"
             )
-        _checkpoints.save(self, save_dir, tag, client_state or {}, save_latest=save_latest)
+        progress = Progress(
+            self.global_steps,
+            self.global_samples,
+            self.skipped_steps,
+            None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
+            client_state or {},
+        )
+        _checkpoints.save(self._sharded, save_dir, tag, progress, save_latest=save_latest)
         return True
 
     def load_checkpoint(
@@ -271,12 +280,25 @@ class DeepSpeedEngine(nn.Module):
         if load_optimizer_states and not load_module_only and self.optimizer is not None:
             extra = self._sharded.load(folder)
         else:
-            extra = _checkpoints.load_weights(self, folder, strict=load_module_strict)
+            extra = _checkpoints.load_weights(
+                self.module, self._sharded, folder, strict=load_module_strict
+            )
         self._begin_window()
-        progress = _checkpoints.Progress.of(extra)
+        progress = Progress.of(extra)
         if not load_module_only:
-            progress.restore(self, with_scheduler=load_lr_scheduler_states)
+            self._resume(progress, with_scheduler=load_lr_scheduler_states)
         return str(folder), progress.client_state
+
+    def _resume(self, progress: Progress, *, with_scheduler: bool) -> None:
+        self.global_steps, self.skipped_steps = progress.global_steps, progress.skipped_steps
+        self.global_samples = progress.global_samples
+        self.micro_steps = progress.global_steps * self._batch.accumulation
+        if not with_scheduler or self.lr_scheduler is None:
+            return
+        if progress.lr_scheduler is None:
+            warnings.warn("the checkpoint has no scheduler, so this one starts anew", stacklevel=3)
+        else:
+            self.lr_scheduler.load_state_dict(progress.lr_scheduler)
 
     def save_16bit_model(
         self,
@@ -285,7 +307,10 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Writes the model's `state_dict()`, whole and in its own dtypes. Every rank must call."""
-        _checkpoints.save_model(self, save_dir, save_filename, frozen=not exclude_frozen_parameters)
+        path = as_folder(save_dir) / save_filename
+        _checkpoints.save_model(
+            self.module, self._sharded, path, frozen=not exclude_frozen_parameters
+        )
         return True
 
     def destroy(self) -> None:

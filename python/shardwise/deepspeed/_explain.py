@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from shardwise._errors import InvalidInput
+from shardwise._text import counted
 from shardwise.deepspeed._config import STAGE, Config
 from shardwise.deepspeed._config.batch import BATCH_KEYS
 
@@ -102,7 +103,7 @@ def _assumed_ranks(config: Config, hosts: int, assumptions: list[str]) -> int:
         counts = [hosts * n for n in range(_USUAL_RANKS, 0, -1)] + [hosts * group]
         fitting = (n for n in counts if n % group == 0 and (total or 0) % (per_rank * n) == 0)
         ranks, why = next(fitting, hosts), "--ranks gives another number"
-    assumptions.append(f"{ranks} rank{'s' * (ranks != 1)} ({why})")
+    assumptions.append(f"{counted(ranks, 'rank')} ({why})")
     return int(ranks)
 
 

@@ -5,6 +5,7 @@ import textwrap
 from collections import defaultdict
 from typing import Any
 
+from shardwise._text import counted
 from shardwise.deepspeed._explain import Explanation
 
 _WIDTH = 100
@@ -18,7 +19,7 @@ def as_text(e: Explanation) -> str:
         "sharding": [_sharding(e)],
         "batch": [
             "{} = {} per micro-batch x {} accumulated".format(*e.batch.values())
-            + f" x {_counted(e.ranks, 'rank')}"
+            + f" x {counted(e.ranks, 'rank')}"
         ],
         "per rank": [_memory(e)],
         "traffic": [_traffic(e)],
@@ -50,7 +51,7 @@ def _sharding(e: Explanation) -> str:
         else f"{e.weights} with fp32 masters"
     )
     return (
-        f"stage {e.stage} on {_counted(e.ranks, 'rank')} and {_counted(e.hosts, 'host')}; "
+        f"stage {e.stage} on {counted(e.ranks, 'rank')} and {counted(e.hosts, 'host')}; "
         f"{e.parameters:,} weights in {weights}"
     )
 
@@ -81,10 +82,6 @@ def _no_effect(reasons: dict[str, str]) -> list[str]:
     for path, why in reasons.items():
         paths[why].append(path)
     return [f"{', '.join(group)}: {why}" for why, group in paths.items()]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _size(count: float) -> str:

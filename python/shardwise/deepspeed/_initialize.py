@@ -1,6 +1,5 @@
 """`initialize`: from a model and a config to an engine."""
 
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from shardwise._errors import InvalidInput
-from shardwise._shard import OptimizerFactory, shard
+from shardwise._shard import OptimizerFactory, instance_of, shard
 from shardwise._sharded import ShardedOptimizer
 from shardwise.deepspeed import _build, _job
 from shardwise.deepspeed._config import Config
@@ -77,10 +76,8 @@ def initialize(
     if autocast_dtype(settings) == torch.float16 and keywords["loss_scale"] is None:
         keywords["loss_scale"] = "dynamic"
     sharded = shard(model, stepped, **keywords)
-    if dist.get_rank() == 0 and keywords.get("verbose", True):
-        for note in settings.notes():
-            print(f"  config      {note}", file=sys.stderr, flush=True)
-
+    if dist.get_rank() == 0:
+        _build.print_notes(settings, keywords)
     engine = DeepSpeedEngine(model, sharded, settings, trains=plain is not None)
     engine.lr_scheduler, engine.training_dataloader = scheduler, loader
     return engine, engine.optimizer, loader, scheduler
@@ -104,13 +101,7 @@ def _optimizer(
 ) -> torch.optim.Optimizer | None:
     if given is None:
         return _build.make_optimizer(config, model, parameters) if config.optimizer else None
-    if not isinstance(given, torch.optim.Optimizer) and callable(given):
-        given = given(list(model.parameters() if parameters is None else parameters))
-    if not isinstance(given, torch.optim.Optimizer):
-        raise InvalidInput(
-            "optimizer must be a torch.optim.Optimizer or a function that makes one, "
-            f"not {type(given).__name__}"
-        )
+    given = instance_of(given, model.parameters() if parameters is None else parameters)
     for group in given.param_groups:
         _drop_frozen(given, group)
     return given

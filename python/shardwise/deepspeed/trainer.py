@@ -1,6 +1,5 @@
 """Hugging Face's `Trainer` and `TrainingArguments`, for a DeepSpeed config."""
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -100,9 +99,8 @@ class Trainer(trainer.Trainer):
         self._config.require_filled("since TrainingArguments has no such setting")
         _build.cast(self.model, self._config)  # model_init makes a new one.
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
-        if self.is_world_process_zero() and self._sharding.get("verbose", True):
-            for note in self._config.notes():
-                print(f"  config      {note}", file=sys.stderr, flush=True)
+        if self.is_world_process_zero():
+            _build.print_notes(self._config, self._sharding)
         return prepared
 
     def _shard_keywords(self) -> dict[str, Any]:

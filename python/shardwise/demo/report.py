@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.panel import Panel
 from rich.text import Text
 
+from shardwise._text import counted
 from shardwise.demo.settings import RECIPES
 from shardwise.demo.task import Task
 from shardwise.demo.training import Outcome
@@ -21,7 +22,7 @@ def print_introduction(console: Console, task: Task) -> None:
             "Text": f"{corpus.name}, {size:,} bytes",
             "Model": f"byte-level GPT, {parameters:,} parameters in {settings.dtype}",
             "Training": f"{RECIPES[settings.optimizer].rule}, stage {settings.stage}, "
-            f"{_count(settings.ranks, 'rank')}, {_count(settings.steps, 'step')}",
+            f"{counted(settings.ranks, 'rank')}, {counted(settings.steps, 'step')}",
         },
     )
     console.print()
@@ -37,10 +38,10 @@ def print_results(console: Console, outcomes: Sequence[Outcome], distance: float
         f"{outcome.last_validation_loss:.3f} nats per byte",
         "Optimizer state per rank": ", ".join(f"{o.state_bytes / 2**20:.1f} MiB" for o in outcomes),
         "Distance from one process": f"{distance:.2g} after "
-        f"{_count(len(outcome.opening.loss_scales), 'step')}, as |w - w_ref| / |w_ref - w_start|",
+        f"{counted(len(outcome.opening.loss_scales), 'step')}, as |w - w_ref| / |w_ref - w_start|",
     }
     if outcome.skipped_steps:
-        rows["Skipped after an overflow"] = _count(outcome.skipped_steps, "step")
+        rows["Skipped after an overflow"] = counted(outcome.skipped_steps, "step")
     _print_rows(console, rows)
 
 
@@ -55,7 +56,3 @@ def _printable(console: Console, text: str) -> str:
     """A model can emit any byte, terminal control codes included."""
     text = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
     return text.encode(console.encoding, errors="replace").decode(console.encoding)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -10,6 +10,7 @@ from shardwise._checkpoint.codec import Encoder
 from shardwise._errors import InvalidInput
 from shardwise._loss_scale import DynamicLossScale
 from shardwise._shard import shard
+from shardwise._text import counted
 from shardwise._transport import is_launched
 from shardwise.deepspeed._checkpoints import Progress, read_latest, write_latest
 from shardwise.deepspeed._import.rebuild import Scratch, rebuild_model, rebuild_optimizer
@@ -104,7 +105,7 @@ def _convert(
     count = sum(parameter.numel() for parameter in model.parameters())
     return (
         f"{count:,} parameters and {'AdamW' if decoupled else 'Adam'}'s state "
-        f"at step {progress.global_steps}, from {shards.ranks} rank{'s' * (shards.ranks != 1)}"
+        f"at step {progress.global_steps}, from {counted(shards.ranks, 'rank')}"
     )
 
 

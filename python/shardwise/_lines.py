@@ -1,7 +1,8 @@
-"""Collectives on GPU memory. As with NCCL, a wait holds up the current stream, not the host."""
+"""The ways between ranks. For GPU memory a wait holds up the current stream, not the host."""
 
 import weakref
 from datetime import timedelta
+from itertools import count
 from typing import Any, Protocol
 
 import torch
@@ -63,6 +64,25 @@ class BackendLine:
 
     def broadcast(self, data: torch.Tensor, root: int) -> Works:
         return [self.backend.broadcast(data, root)] if data.numel() else []
+
+
+class GlooLine(BackendLine):
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__("Gloo", dist.ProcessGroupGloo(store, rank, size, timeout))
+        self._tags = count()
+
+    def all_gather(self, data: torch.Tensor) -> Works:
+        # Gloo's own all-gather allocates a second buffer, and copies everything twice.
+        if data.numel() == 0:
+            return []
+        rank, size = self.backend.rank(), self.backend.size()
+        shares = data.chunk(size)
+        tag = next(self._tags) % 2**31
+        peers = [(rank + step) % size for step in range(1, size)]
+        return [
+            *(self.backend.recv([shares[peer]], peer, tag) for peer in peers),
+            *(self.backend.send([shares[rank]], peer, tag) for peer in peers),
+        ]
 
 
 class ThroughHost:
