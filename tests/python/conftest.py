@@ -1,6 +1,10 @@
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
 import hypothesis
 import pytest
-import torch
 
 pytest.register_assert_rewrite("support")
 
@@ -10,8 +14,20 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# References must round as the ranks do, and leave them the cores.
-torch.set_num_threads(1)
+
+def pytest_configure(config):
+    keep_bytecode(config.rootpath / "build" / "pycache")
+    import torch
+
+    # References must round as the ranks do, and leave them the cores.
+    torch.set_num_threads(1)
+
+
+def keep_bytecode(folder):
+    """Where torch has none and may get none, every new process would compile it for seconds."""
+    if sys.dont_write_bytecode and not Path(find_spec("torch").cached).exists():
+        sys.dont_write_bytecode, sys.pycache_prefix = False, str(folder)
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(folder))
 
 
 @pytest.fixture(scope="session")
