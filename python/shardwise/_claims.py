@@ -1,6 +1,7 @@
 """Which parameters a sharded optimizer has hooked. A second one would never see a gradient."""
 
 import gc
+import warnings
 from collections.abc import Iterable
 from weakref import WeakSet, WeakValueDictionary
 
@@ -20,14 +21,24 @@ def require_unclaimed(entries: Iterable[ModelTensor]) -> None:
         )
 
 
-def require_no_shared_loss_scale(model: Iterable[ModelTensor], scaled: bool) -> None:
-    """One backward pass feeds all optimizers of a model, but each would have a scale of its own."""
-    for other in _claims_on(model):
+def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: bool) -> None:
+    """One backward pass feeds all optimizers of a model, and none of them knows of the others."""
+    others = _claims_on(model)
+    for other in others:
         if scaled or other in _scaled:
             raise InvalidInput(
                 f"another sharded optimizer trains '{other.name}' of this model, and two cannot "
                 "share a loss scale; use bfloat16, or one optimizer with several groups"
             )
+    if others and communicates:
+        warnings.warn(
+            f"another sharded optimizer trains '{others[0].name}' of this model. With two, all "
+            "ranks must run equally many backward passes, through the same parameters, or they "
+            "wait for each other until the timeout. If yours may differ, use one optimizer with "
+            "several groups",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def _claims_on(entries: Iterable[ModelTensor]) -> list[ModelTensor]:

@@ -63,6 +63,20 @@ class MetaTensors:
             vars(real).update(vars(tensor))
             torch.utils.swap_tensors(tensor, real)
 
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Puts the tensors back on the meta device, or a next try would take them for filled."""
+        try:
+            yield
+        except BaseException:
+            for tensor in self._names:
+                _released.set_readable(tensor, True)
+                tensor._backward_hooks = tensor._post_accumulate_grad_hooks = None  # type: ignore[assignment]
+                blank = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
+                # swap_tensors refuses while anything refers to the memory, as the traceback does.
+                torch._C._swap_tensor_impl(tensor, blank)
+            raise
+
     def fill(self, opened: Opener = nullcontext) -> None:
         """As `model.apply(init_fn)`. A module's weights are whole inside `opened(module)`."""
         if self._init_fn is not None:

@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from shardwise._errors import InvalidInput
 
@@ -13,6 +15,17 @@ _REMEDY = (
     "at stage 3 a weight is whole only in the forward and backward of its own unit. "
     "Use it inside `with opt.gathered():`, on every rank"
 )
+_ABANDONED = (
+    "its stage-3 optimizer was dropped without close(), and the values are still spread over the "
+    "ranks. To get them back, shard() the model again on every rank, and close() the result"
+)
+_DISCARDED = (
+    "its values were freed when its stage-3 optimizer was closed without keeping the weights. "
+    "Build the model anew, and load a checkpoint"
+)
+
+# What has each sharded parameter's values, by its id. It keeps the parameter alive.
+keepers: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 # Questions and bookkeeping that need no element.
 _HARMLESS = re.compile(
@@ -53,10 +66,18 @@ class Released:
                 probe = args[0].new_empty(0)
                 if func(probe, *args[1:], **kwargs) is probe:
                     return args[0]
-        raise InvalidInput(f"a sharded weight was used by {name}, but {_REMEDY}")
+        weight = next((x for x in tree_leaves((args, kwargs)) if isinstance(x, Released)), None)
+        raise InvalidInput(f"a sharded weight was used by {name}, but {why_released(weight)}")
 
     def __repr__(self: Any) -> str:
         return f"<{self.dtype} parameter of shape {list(self.shape)}, sharded by shardwise>"
+
+
+def why_released(parameter: object) -> str:
+    """The cause and the remedy."""
+    if (keeper := keepers.get(id(parameter))) is None:
+        return _DISCARDED
+    return _ABANDONED if keeper.is_abandoned else _REMEDY
 
 
 @cache

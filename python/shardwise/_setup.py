@@ -12,6 +12,7 @@ from shardwise._errors import InvalidInput
 from shardwise._holdings import parameters_of
 from shardwise._meta import MetaTensors
 from shardwise._native import core
+from shardwise._overlap import require_disjoint
 from shardwise._pipeline import Pipeline
 from shardwise._stage3.gathering import Gathering
 from shardwise._stage3.units import Units
@@ -38,6 +39,7 @@ def attach(
         trained = [entry for _, entry in tensors.trained()]
         sharded = [tensors.entry_of(parameter) for parameter in units.of] if units else []
         _claims.require_unclaimed([*trained, *sharded])
+        require_disjoint(trained, tensors.entries if units else trained)
         update.require_no_views_of([entry for entry in sharded if entry.tensor not in meta])
         for entry in sharded:
             if entry.tensor in meta:
@@ -61,7 +63,9 @@ def attach(
     core.require_agreement_by_stage(engine, _state_terms(update.optimizer))
     if state:
         core.adopt_state(engine, state)
-    _claims.require_no_shared_loss_scale(tensors.entries, scaled=engine.loss_scale != 1)
+    _claims.check_sharing(
+        tensors.entries, scaled=engine.loss_scale != 1, communicates=ranks.size > pipeline.stages
+    )
 
     attachment = Attachment(engine, tensors, units, meta.awaiting_load())
     if meta.awaits_fill and units and attachment.gathering:

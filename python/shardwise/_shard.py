@@ -22,6 +22,7 @@ from shardwise._options import make_options, make_timeout
 from shardwise._pipeline import Pipeline, Tied, members_by_stage
 from shardwise._setup import attach
 from shardwise._sharded import ShardedOptimizer
+from shardwise._stage3.gathering import abandoned_in
 from shardwise._stage3.units import BlockClasses, Units
 from shardwise._tensors import as_one_module
 from shardwise._transport import connect, connect_members, is_launched, together
@@ -117,18 +118,24 @@ def shard(
             raise InvalidInput(f"units are for stage 3, but stage is {stage}")
         blocks = Units(module, units) if stage == 3 else None
         meta = MetaTensors(module, init_fn)
-        if blocks is None:
-            meta.allocate(is_sharded=lambda _: False)
-            meta.fill()
-        instance = instance_of(optimizer, module.parameters())
-        meta.require_no_state(instance)
-        update = _choose_update(instance, needs)
-        if blocks is not None:
-            meta.allocate(is_sharded=blocks.of.__contains__)
-    pipeline = Pipeline(ranks, stages, module, tied)
-    sharded = ShardedOptimizer(
-        update, attach(module, update, options, ranks, pipeline, blocks, meta)
-    )
+        abandoned = abandoned_in(module)
+    for gathering in abandoned:
+        gathering.restore_weights()
+        gathering.remove()
+
+    with meta.undone_on_error():
+        with together(ranks):
+            if blocks is None:
+                meta.allocate(is_sharded=lambda _: False)
+                meta.fill()
+            instance = instance_of(optimizer, module.parameters())
+            meta.require_no_state(instance)
+            update = _choose_update(instance, needs)
+            if blocks is not None:
+                meta.allocate(is_sharded=blocks.of.__contains__)
+        pipeline = Pipeline(ranks, stages, module, tied)
+        attachment = attach(module, update, options, ranks, pipeline, blocks, meta)
+    sharded = ShardedOptimizer(update, attachment)
     if verbose and ranks.rank == 0:
         print(sharded.describe(), file=sys.stderr, flush=True)
     return sharded

@@ -18,6 +18,7 @@ from shardwise._checkpoint.save import save
 from shardwise._errors import Error, InvalidInput
 from shardwise._hosted.update import HostedUpdate
 from shardwise._native import core
+from shardwise._overlap import require_disjoint
 from shardwise._reports import MemoryUse, StepReport, copy_report
 from shardwise._stage3.gathering import Parameters, parameters_in
 from shardwise._tensors import ModelTensor, overwritten, plain_name, rebind
@@ -107,6 +108,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self.unwrapped.add_param_group(param_group)
             members = self._attachment.tensors.members(self.param_groups[number], number)
             _claims.require_unclaimed(members)
+            require_disjoint(members, [*members, *(e for _, e in self._attachment.trained)])
             self._update.admit_new_group()
             settings = self._update.settings(self.param_groups[number:])[0]
             parameters = [entry.describe(number) for entry in members]
@@ -294,7 +296,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
 def _abandon(attachment: Attachment, optimizer: torch.optim.Optimizer) -> None:
     """Without `close`, the result of `shard` was probably just not assigned. Each rank would then
     train on its own, and nothing would show it. At stage 3 the model keeps the hooks that gather
-    its weights, and so can still be run."""
+    its weights: ranks do not collect garbage together, so only the next `shard` can take them."""
+    if attachment.gathering:
+        attachment.gathering.is_abandoned = True
     attachment.close()
 
     def refuse(*_: Any) -> NoReturn:

@@ -10,7 +10,6 @@ from torch import nn
 
 from shardwise._errors import InvalidInput
 from shardwise._native import FLOATING, core, lend
-from shardwise._released import Released
 
 
 @dataclass
@@ -178,12 +177,6 @@ def as_one_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"model must be a module or a list of them, not {type(model).__name__}")
     wrappers = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, Released):
-            raise InvalidInput(
-                f"'{name}' already belongs to a sharded optimizer at stage 3; "
-                "call close() on that one first"
-            )
     for name, module in model.named_modules():
         where = f"module '{name}'" if name else "the model"
         for wrapper in wrappers.intersection(base.__name__ for base in type(module).__mro__):

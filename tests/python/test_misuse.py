@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from support.checks import assert_matches, message_of
+from support.checks import TOLERANCE, assert_matches, distance, message_of, reference
 from support.models import Bag, Branching, Net
 from support.pool import Rank
-from support.training import ADAMW, Run
+from support.training import ADAMW, Run, train, weights_of
 
 
 @pytest.fixture
@@ -51,6 +51,55 @@ def test_two_optimizers_of_one_model_cannot_share_a_loss_scale(alone, half_first
     alone.shard(model, sw.optim.SGD([first]))
     with pytest.raises(sw.InvalidInput, match="share a loss scale"):
         alone.shard(model, sw.optim.SGD([second]))
+
+
+def two_optimizers(ctx):
+    model = Net()
+    matrices, vectors = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
+    optimizers = [ctx.shard(model, sw.optim.SGD(matrices, lr=0.5))]
+    with pytest.warns(RuntimeWarning, match="'embed.weight'.*equally many backward passes"):
+        optimizers.append(ctx.shard(model, sw.optim.SGD(vectors, lr=0.5)))
+    for step in range(4):
+        model(3 * step + ctx.rank).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    return weights_of(model)
+
+
+def test_two_optimizers_of_one_model_work_and_warn_of_their_limit(ranks):
+    expected = reference(train, window=3)
+    for weights in ranks.run(3, two_optimizers):
+        assert distance(weights, expected.weights, expected.start) < TOLERANCE
+
+
+def test_a_weight_that_is_the_transpose_of_another_is_refused(alone):
+    model = Net()
+    model.second.weight.data = model.first.weight.data.t()
+    both = "'first.weight' and 'second.weight' share memory"
+    assert both in message_of(sw.InvalidInput, Run, alone, model)
+    optimizer = alone.shard(model, sw.optim.SGD([model.first.weight]))
+    group = {"params": [model.second.weight]}
+    assert "share memory" in message_of(sw.InvalidInput, optimizer.add_param_group, group)
+
+
+def test_stage_3_refuses_a_buffer_that_would_stop_following_its_weight(alone):
+    model = Net()
+    model.register_buffer("row", model.first.weight.data[3])
+    assert "'row' share memory" in message_of(sw.InvalidInput, Run, alone, model, stage=3)
+    Run(alone, model, stage=2).train()
+    assert torch.equal(model.row, model.first.weight[3])
+
+
+def columns_of_one_matrix(ctx, stage):
+    model = Net()
+    joined = torch.cat([model.first.weight.data, model.second.weight.data], dim=1)
+    model.first.weight.data, model.second.weight.data = joined.chunk(2, dim=1)
+    return train(ctx, model, stage=stage)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_weights_may_be_columns_of_one_matrix(ranks, stage):
+    assert_matches(ranks, 2, columns_of_one_matrix, stage)
 
 
 def test_every_step_needs_its_loss_scaled(alone):

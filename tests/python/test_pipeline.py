@@ -334,6 +334,22 @@ def test_what_cannot_work_is_refused_on_every_stage(four_ranks, tmp_path):
     assert_trains_as_unsplit(results, SGD)
 
 
+def state_on_one_rank(ctx):
+    def rule(optim, model):
+        optimizer = optim.AdamW(model.parameters())
+        if ctx.rank == 3:
+            sum(p.sum() for p in model.parameters()).backward()
+            optimizer.step()
+        return optimizer
+
+    return message_of(sw.InvalidInput, Piped, ctx, rule)
+
+
+def test_state_that_one_rank_of_a_stage_has_is_named_on_all(four_ranks):
+    for message in four_ranks.run(4, state_on_one_rank):
+        assert "has optimizer state for parameter 0, at step 1" in message
+
+
 def test_tied_needs_a_model_group():
     model = Part()
     with pytest.raises(sw.InvalidInput, match="model_group"):

@@ -8,10 +8,18 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from support.checks import assert_in_step, assert_matches, assert_same_bits, message_of
+from support.checks import (
+    TOLERANCE,
+    assert_in_step,
+    assert_matches,
+    assert_same_bits,
+    distance,
+    message_of,
+)
 from support.models import Block, Tower, fill
 from support.optimizers import Layerwise, Own, Prepared
 from support.pool import Rank
+from support.reference import PLAIN
 from support.training import ADAMW, LAMB, Rule, Run, train, weights_of
 
 OWN = Own(Layerwise, lr=0.02)
@@ -156,13 +164,50 @@ def test_close_gives_the_model_its_weights_back(ranks):
     assert_same_bits(ranks.run(3, close_and_go_on, stage=3)[2].weights, expected.weights)
 
 
-def test_a_model_still_runs_once_its_optimizer_is_dropped():
+def drop_and_shard_again(ctx, stage):
     model = Tower()
-    expected = model(0).item()
+    for number, next_stage in enumerate((3, stage)):
+        optimizer = ctx.optim.SGD(model.parameters(), lr=0.1)
+        if ctx is not PLAIN:
+            options = {"stage": next_stage, "group": ctx.group, "timeout": 30, "verbose": False}
+            optimizer = sw.shard(model, optimizer, **options)
+            assert "close()" in message_of(sw.InvalidInput, ctx.shard, model, sw.optim.SGD)
+        # Part of a cycle, as it is with a scheduler.
+        optimizer.itself = optimizer
+        model(number).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if number == 0:
+            del optimizer
+    if ctx is not PLAIN:
+        optimizer.close()
+    return weights_of(model)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_shard_takes_over_the_weights_of_an_optimizer_that_was_dropped(ranks, stage):
+    expected = drop_and_shard_again(PLAIN, stage)
+    for weights in ranks.run(3, drop_and_shard_again, stage):
+        assert distance(weights, expected, weights_of(Tower())) < TOLERANCE
+
+
+def test_a_model_still_runs_once_its_optimizer_is_dropped_and_says_how_to_read_it():
+    model = Tower()
     sw.shard(model, sw.optim.AdamW, stage=3, verbose=False)
     gc.collect()
-    assert model(0).item() == expected
-    assert "close()" in message_of(sw.InvalidInput, sw.shard, model, sw.optim.AdamW)
+    assert model(0).item() == Tower()(0).item()
+    message = message_of(sw.InvalidInput, model.state_dict)
+    assert "dropped without close()" in message
+    assert "shard() the model again" in message
+    sw.shard(model, sw.optim.SGD, verbose=False).close()
+    assert_same_bits(weights_of(model), weights_of(Tower()))
+
+
+def test_weights_that_were_not_kept_say_so():
+    model = Tower()
+    sw.shard(model, sw.optim.AdamW, stage=3, verbose=False).close(keep_weights=False)
+    assert "were freed" in message_of(sw.InvalidInput, model, 0)
+    assert "were freed" in message_of(sw.InvalidInput, sw.shard, model, sw.optim.AdamW)
 
 
 def test_a_copy_made_in_gathered_is_a_plain_model():
@@ -260,6 +305,22 @@ def test_an_init_fn_that_fails_does_so_on_all_ranks(ranks, stage):
     for forgot, failed in ranks.run(3, bad_init, stage):
         assert "left 'blocks.0.norm.weight' without values" in forgot
         assert "no luck" in failed
+
+
+def second_try(ctx, stage):
+    model = tower("meta")
+    for mistake in ({"clip_norm": -1}, {"init_fn": forgetful}):
+        message_of(sw.InvalidInput, Run, ctx, model, stage=stage, **mistake)
+        assert all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+    torch.manual_seed(ctx.rank)
+    return Run(ctx, model, ADAMW, stage=stage, init_fn=initialise).train(2).outcome()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_meta_model_that_was_refused_does_not_pass_for_filled(ranks, stage):
+    [expected] = ranks.run(1, from_meta, ADAMW, "cpu", stage=0)
+    for outcome in ranks.run(2, second_try, stage):
+        assert_same_bits(outcome.masters, expected.masters)
 
 
 def test_what_cannot_start_on_the_meta_device_is_refused():

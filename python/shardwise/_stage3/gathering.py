@@ -1,5 +1,6 @@
 """Module hooks that tell the engine when a unit's turn begins and ends."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
@@ -12,7 +13,7 @@ from torch import nn
 from shardwise._autograd import after_backward, current_backward
 from shardwise._errors import InvalidInput
 from shardwise._native import core
-from shardwise._released import Released, set_readable
+from shardwise._released import Released, keepers, set_readable, why_released
 from shardwise._stage3.memory import UnitMemory
 from shardwise._stage3.units import Units
 from shardwise._tensors import ModelTensor, ModelTensors
@@ -47,6 +48,8 @@ class Gathering:
         self._running: list[tuple[nn.Module, list[int], int]] = []
         self._open: list[int] = []
         self._backward: int | None = None
+        self.is_abandoned = False
+        keepers.update({id(parameter): self for parameter in units.of})
         self._handles = []
         for module, needed in units.entrances().items():
             self._handles += [
@@ -104,6 +107,8 @@ class Gathering:
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+        for parameter in self._units.of:
+            del keepers[id(parameter)]
 
     def _keep(self, units: list[int]) -> None:
         for unit in units:
@@ -152,6 +157,31 @@ class Gathering:
             after_backward(self.release_idle)
         for unit, enclosing in turns:
             core.enter_backward(self._engine, self._memory, unit, enclosing)
+
+
+def gathering_of(parameter: torch.Tensor) -> Gathering | None:
+    """None unless it is sharded at stage 3."""
+    gathering: Gathering | None = keepers.get(id(parameter))
+    return gathering
+
+
+def abandoned_in(model: nn.Module) -> list[Gathering]:
+    """Those that outlived their optimizers. Raises for any other weight that is not whole."""
+    if any(map(gathering_of, model.parameters())):
+        gc.collect()  # The optimizer may be unreachable, but part of a cycle with a scheduler.
+    abandoned: dict[Gathering, None] = {}
+    for name, parameter in model.named_parameters():
+        if (gathering := gathering_of(parameter)) is None:
+            if isinstance(parameter, Released):
+                raise InvalidInput(f"'{name}' cannot be sharded: {why_released(parameter)}")
+        elif gathering.is_abandoned:
+            abandoned[gathering] = None
+        else:
+            raise InvalidInput(
+                f"'{name}' already belongs to a sharded optimizer at stage 3; "
+                "call close() on that one first"
+            )
+    return list(abandoned)
 
 
 def parameters_in(chosen: Parameters) -> list[torch.Tensor]:
