@@ -9,34 +9,27 @@ from torch import nn
 from shardwise._checkpoint.attachments import read_tensor
 from shardwise._errors import InvalidInput
 from shardwise._native import core
-from shardwise._sharded import ShardedOptimizer
+from shardwise._stage3.gathering import Gathering, gathering_of
 from shardwise._tensors import plain_name
 
 
-def _each_whole(
-    optimizer: ShardedOptimizer, tensors: Iterable[torch.Tensor]
-) -> Iterator[torch.Tensor]:
+def _each_whole(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """Each is whole until the next is asked for."""
-    gathering = optimizer._attachment.gathering
-    by_unit: dict[tuple[int, ...], list[nn.Parameter]] = {}
+    by_unit: dict[tuple[Gathering, int], list[torch.Tensor]] = {}
     for tensor in tensors:
-        if gathering and isinstance(tensor, nn.Parameter):
-            by_unit.setdefault(tuple(gathering.units_of([tensor])), []).append(tensor)
+        if gathering := gathering_of(tensor):
+            by_unit.setdefault((gathering, gathering.units_of(tensor)[0]), []).append(tensor)
         else:
             yield tensor
-    for parameters in by_unit.values():
-        with optimizer.gathered(parameters):
+    for (gathering, unit), parameters in by_unit.items():
+        with gathering.opened([unit]):
             yield from parameters
 
 
-def whole_state_dict(
-    model: nn.Module, optimizer: ShardedOptimizer, wanted_here: bool, *, frozen: bool = True
-) -> dict[str, Any]:
+def whole_state_dict(model: nn.Module, wanted_here: bool, *, frozen: bool = True) -> dict[str, Any]:
     """With parameters copied to host memory, and tied ones still tied. Empty where not wanted."""
     copies = {}
-    for weight in _each_whole(
-        optimizer, (p for p in model.parameters() if frozen or p.requires_grad)
-    ):
+    for weight in _each_whole(p for p in model.parameters() if frozen or p.requires_grad):
         if wanted_here:
             copies[weight] = weight.detach().to("cpu", copy=True)
     if not wanted_here:
@@ -48,9 +41,7 @@ def whole_state_dict(
     }
 
 
-def read_weights(
-    model: nn.Module, optimizer: ShardedOptimizer, checkpoint: core.Checkpoint, *, strict: bool
-) -> None:
+def read_weights(model: nn.Module, checkpoint: core.Checkpoint, *, strict: bool) -> None:
     """Parameters and buffers only. Nothing changes unless all of them fit and are undamaged."""
     first_names: dict[torch.Tensor, str] = {}
     for name, value in model.state_dict(keep_vars=True).items():
@@ -69,5 +60,5 @@ def read_weights(
         if (shape := list(checkpoint.array(key).shape)) != list(tensor.shape):
             raise InvalidInput(f"{refusal}: its '{key}' is {shape}, not {list(tensor.shape)}")
         checkpoint.verify(key)
-    for tensor in _each_whole(optimizer, keys):
+    for tensor in _each_whole(keys):
         tensor.detach().copy_(read_tensor(checkpoint, keys[tensor]))

@@ -13,6 +13,7 @@ from torch import nn
 from shardwise._errors import InvalidInput
 from shardwise._shard import shard
 from shardwise._sharded import ShardedOptimizer
+from shardwise._stage3.gathering import gathering_of
 from shardwise._whole_model import whole_state_dict
 
 __all__ = ["Trainer"]
@@ -67,8 +68,12 @@ class Trainer(transformers.Trainer):
             raise InvalidInput("auto_find_batch_size would restart one rank without the others")
         if args.save_on_each_node:
             raise InvalidInput("all ranks save to one shared folder; turn save_on_each_node off")
-        if {"clip_norm", "group"} & self._sharding.keys():
-            raise InvalidInput("sharding cannot have clip_norm, which is max_grad_norm, or group")
+        if "clip_norm" in self._sharding:
+            raise InvalidInput("sharding cannot have clip_norm; pass max_grad_norm instead")
+        if {"group", "model_group"} & self._sharding.keys():
+            raise InvalidInput(
+                "sharding cannot have group or model_group: the Trainer deals the data to all ranks"
+            )
 
     def _shard_keywords(self) -> dict[str, Any]:
         return {
@@ -145,10 +150,10 @@ class Trainer(transformers.Trainer):
         super()._maybe_log_save_evaluate(tr_loss, report and report.grad_norm, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self._sharded is None or self._shard_keywords().get("stage") != 3:
+        if not any(map(gathering_of, self.model.parameters())):
             super().save_model(output_dir, _internal_call)
             return
-        self._save(output_dir, whole_state_dict(self.model, self._sharded, self.args.should_save))
+        self._save(output_dir, whole_state_dict(self.model, self.args.should_save))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 

@@ -307,3 +307,13 @@ def test_any_damage_to_a_file_is_explained_or_refused(tmp_path_factory, at, cut,
     path = tmp_path_factory.getbasetemp() / "damaged.json"
     path.write_text(BY_HAND[:at] + inserted + BY_HAND[at + cut :])
     explained_or_refused(path)
+
+
+def test_a_flag_of_torchs_own_class_is_read_as_a_flag():
+    def centered(value):
+        settings = Config({"optimizer": {"type": "RMSprop", "params": {"centered": value}}})
+        return settings.params("optimizer")["centered"]
+
+    assert centered("false") is False
+    with pytest.raises(sw.InvalidInput, match="centered must be true or false"):
+        centered("maybe")

@@ -53,6 +53,19 @@ def test_16_bit_weights_get_masters(name, dtype, ranks):
     assert_matches(results, reference(plain_training, Bag(dtype=dtype)))
 
 
+def unscaled_fp16(ctx):
+    settings = config(fp16={"enabled": True, "loss_scale": 1})
+    engine = start(ctx, settings, Bag(dtype=torch.half))
+    for batch in engines.batches(engine, 4):
+        engine(batch).backward()
+        engine.step()
+    return masters(engine)
+
+
+def test_a_plain_backward_is_averaged_where_there_is_no_loss_scale(ranks):
+    assert_matches(ranks.run(3, unscaled_fp16), reference(plain_training, Bag(dtype=torch.half)))
+
+
 def driven_by_hand(ctx, way):
     engine = start(ctx, config(1, managed_gradient_accumulation=way != "unmanaged"))
     for _ in range(4):
@@ -185,6 +198,7 @@ def refusals(ctx):
         "exactly one of config": refused(args=argparse.Namespace(deepspeed_config="other.json")),
         'train_batch_size cannot be "auto"': refused(config(train_batch_size="auto")),
         "sharding has stage": refused(sharding={"stage": 1}),
+        "or model_group": refused(sharding={"model_group": ctx.group}),
         "takes no mpu": refused(mpu=object()),
         "no trainable parameter": refused(model_parameters=iter([])),
         "has 2 values, but the optimizer has 1 groups": refused(
@@ -278,6 +292,20 @@ def edited(ctx, stage):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_one_ranks_edit_of_gathered_parameters_reaches_all(stage, ranks):
     assert all((weight == 7).all() for weight in ranks.run(3, edited, stage))
+
+
+def edited_without_an_engine(ctx, stage):
+    """As under the Trainer."""
+    run = Run(ctx, stage=stage)
+    with deepspeed.zero.GatheredParameters(run.model.first.weight, modifier_rank=0):
+        if ctx.rank == 0:
+            nn.init.constant_(run.model.first.weight, 7)
+    return run.outcome().weights["first.weight"]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_gathered_parameters_need_no_engine(stage, ranks):
+    assert all((weight == 7).all() for weight in ranks.run(3, edited_without_an_engine, stage))
 
 
 def from_the_meta_device(ctx):

@@ -157,6 +157,14 @@ def cut_short(path):
     path.write_bytes(path.read_bytes()[:-100])
 
 
+def flip_a_bit(path):
+    values = unpickle.read(path)["optimizer_state_dict"]["single_partition_of_fp32_groups"][0]
+    content = bytearray(path.read_bytes())
+    content[content.index(values.detach().numpy().tobytes())] ^= 1
+    del values
+    path.write_bytes(content)
+
+
 def enlarge(model):
     model["param_shapes"][0]["embed.weight"] = torch.Size([2**40, 7])
 
@@ -176,6 +184,7 @@ def to_lion(rank):
         (lambda folder: [(folder / STATE(r)).unlink() for r in (0, 1)], "stage 0"),
         (lambda folder: (folder / MODEL).unlink(), "no model_states file"),
         (lambda folder: cut_short(folder / STATE(1)), "cut short"),
+        (lambda folder: flip_a_bit(folder / STATE(1)), "does not match its checksum"),
         (lambda folder: (folder / MODEL).write_text("version https://git-lfs"), "did not write it"),
         (lambda folder: torch.save({}, folder / MODEL), "not laid out as DeepSpeed"),
         (lambda folder: edit(folder / MODEL, enlarge), "its shapes need"),
@@ -188,7 +197,7 @@ def to_lion(rank):
             "no folder for the tag",
         ),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_checkpoint_is_refused_in_one_line(damage, cause, source, tmp_path, capsys):
     damage(source / TAG)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from support.checks import distance, message_of
+from support.checks import assert_same_bits, distance, message_of
 from support.training import weights_of
 
 # Nothing here may need DeepSpeed, and where it is installed, accelerate takes seconds to import it.
@@ -177,6 +177,16 @@ def test_a_configs_optimizer_schedule_and_dtype_are_filled_from_the_arguments(tm
     assert {p.dtype for p in trainer.model.parameters()} == {torch.bfloat16}
 
 
+def test_a_second_run_resumes_as_the_first_went_on(tmp_path):
+    cosine = {"type": "WarmupCosineLR", "params": dict.fromkeys(_AUTO[2:], "auto")}
+    config = CONFIG | {"optimizer": ADAMW, "scheduler": cosine}
+    trainer = make(tmp_path, "config", extra={"config": config}, bf16=True)
+    trainer.train()
+    unbroken = trainer.optimizer.full_parameters()
+    _, resumed = outcome(trainer, resume=tmp_path / "checkpoint-3")
+    assert_same_bits(resumed, unbroken)
+
+
 def test_a_skipped_step_holds_the_schedule_back(stock, tmp_path):
     trainer = make(tmp_path, extra={"sharding": {"loss_scale": "dynamic"}}, save_strategy="no")
     bias = trainer.model.transformer.ln_f.bias
@@ -197,9 +207,10 @@ def test_a_skipped_step_holds_the_schedule_back(stock, tmp_path):
         ({"deepspeed": CONFIG, "extra": {"config": CONFIG}}, "exactly one"),
         ({"deepspeed": CONFIG, "extra": {"sharding": {"stage": 1}}}, "sharding has stage"),
         ({"kind": "ours", "extra": {"sharding": {"clip_norm": 1}}}, "max_grad_norm"),
+        ({"kind": "ours", "extra": {"sharding": {"model_group": None}}}, "model_group"),
         ({"kind": "ours", "auto_find_batch_size": True}, "auto_find_batch_size"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_conflict_is_an_error(arguments, cause, tmp_path):
     arguments = {"kind": "config"} | arguments

@@ -22,7 +22,7 @@ def cast(model: nn.Module, config: Config) -> None:
     buffers = config.dtype("data_types.buffer_dtype")
     for tensors, name in ((model.parameters(), config.precision), (model.buffers(), buffers)):
         for tensor in tensors:
-            if name and tensor.dtype in (*FLOATING, torch.float64):
+            if name and tensor.dtype in {*FLOATING, torch.float64} - {DTYPES[name]}:
                 tensor.data = tensor.data.to(DTYPES[name])
 
 

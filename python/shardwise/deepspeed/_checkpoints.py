@@ -89,19 +89,16 @@ def find(root: Folder, tag: object) -> Path | None:
     return require_ours(root, name)
 
 
-def load_weights(
-    model: nn.Module, optimizer: ShardedOptimizer, folder: Path, *, strict: bool
-) -> Any:
+def load_weights(model: nn.Module, folder: Path, *, strict: bool) -> Any:
     """Leaves the optimizer's state as it is. Returns `extra`."""
     checkpoint = core.Checkpoint(folder)
     extra = Decoder(checkpoint, device()).decode(read_document(checkpoint, EXTRA))
-    optimizer.zero_grad()
-    read_weights(model, optimizer, checkpoint, strict=strict)
+    read_weights(model, checkpoint, strict=strict)
     return extra
 
 
-def save_model(model: nn.Module, optimizer: ShardedOptimizer, path: Path, *, frozen: bool) -> None:
-    state = whole_state_dict(model, optimizer, dist.get_rank() == 0, frozen=frozen)
+def save_model(model: nn.Module, path: Path, *, frozen: bool) -> None:
+    state = whole_state_dict(model, dist.get_rank() == 0, frozen=frozen)
 
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

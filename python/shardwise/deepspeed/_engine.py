@@ -63,7 +63,7 @@ class DeepSpeedEngine(nn.Module):
         self._has_gradients = self._step_applied = False
         self._full_gradients: dict[str, torch.Tensor] | None = None
         # A loss scale was tuned for the divided loss. Without one, the step divides, exactly.
-        self._divides_loss = sharded.loss_scale != 1 or config.precision == "fp16"
+        self._divides_loss = sharded.loss_scale != 1
         ENGINES.add(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -280,9 +280,8 @@ class DeepSpeedEngine(nn.Module):
         if load_optimizer_states and not load_module_only and self.optimizer is not None:
             extra = self._sharded.load(folder)
         else:
-            extra = _checkpoints.load_weights(
-                self.module, self._sharded, folder, strict=load_module_strict
-            )
+            extra = _checkpoints.load_weights(self.module, folder, strict=load_module_strict)
+            self._sharded.zero_grad()
         self._begin_window()
         progress = Progress.of(extra)
         if not load_module_only:
@@ -308,9 +307,7 @@ class DeepSpeedEngine(nn.Module):
     ) -> bool:
         """Writes the model's `state_dict()`, whole and in its own dtypes. Every rank must call."""
         path = as_folder(save_dir) / save_filename
-        _checkpoints.save_model(
-            self.module, self._sharded, path, frozen=not exclude_frozen_parameters
-        )
+        _checkpoints.save_model(self.module, path, frozen=not exclude_frozen_parameters)
         return True
 
     def destroy(self) -> None:
@@ -327,10 +324,6 @@ class DeepSpeedEngine(nn.Module):
                 return getattr(module, name)
         ours = [key for key in vars(DeepSpeedEngine) if not key.startswith("_")]
         raise AttributeError(missing(f"engine.{name}", ours))
-
-
-def engine_of(parameter: torch.Tensor) -> DeepSpeedEngine | None:
-    return next((engine for engine in ENGINES if parameter in engine._names), None)
 
 
 def _halved(tensor: torch.Tensor) -> torch.Tensor:

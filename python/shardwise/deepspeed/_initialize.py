@@ -48,10 +48,10 @@ def initialize(
     """
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if mpu is not None or mesh_param is not None or "group" in (sharding or {}):
+    if mpu is not None or mesh_param is not None or {"group", "model_group"} & set(sharding or ()):
         raise InvalidInput(
-            "initialize() is data-parallel over all ranks, and takes no mpu, mesh_param or group; "
-            "for anything else use shardwise.shard"
+            "initialize() is data-parallel over all ranks, and takes no mpu, mesh_param, group or "
+            "model_group; for anything else use shardwise.shard"
         )
     settings = Config(_the_config(config, config_params, getattr(args, "deepspeed_config", None)))
     settings.require_filled("outside shardwise.deepspeed.trainer.Trainer; give the values")

@@ -15,7 +15,9 @@ class Schedule(ABC):
     def __init__(self, optimizer: torch.optim.Optimizer, **params: Any) -> None:
         self.optimizer = optimizer
         self._params = params
-        self._first_rates = [float(group["lr"]) for group in optimizer.param_groups]
+        # As in torch, so that a second schedule does not start from where the first one ended.
+        groups = optimizer.param_groups
+        self._first_rates = [float(g.setdefault("initial_lr", float(g["lr"]))) for g in groups]
         for name, value in params.items():
             if isinstance(value, list) and len(value) != len(self._first_rates):
                 raise InvalidInput(

@@ -4,7 +4,7 @@ import torch
 
 from shardwise._errors import InvalidInput
 from shardwise._tensors import plain_name
-from shardwise.deepspeed._engine import DeepSpeedEngine, engine_of
+from shardwise.deepspeed._engine import ENGINES, DeepSpeedEngine
 from shardwise.deepspeed._job import from_all_ranks
 from shardwise.deepspeed._namespace import refuse_others
 
@@ -49,7 +49,8 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
 
 
 def _locate(parameter: torch.Tensor) -> tuple[DeepSpeedEngine, str]:
-    if (engine := engine_of(parameter)) is None:
+    engine = next((engine for engine in ENGINES if parameter in engine._names), None)
+    if engine is None:
         raise InvalidInput("this is not a parameter of a model that was given to initialize()")
     return engine, plain_name(engine._names[parameter])
 

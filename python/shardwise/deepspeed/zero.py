@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 from shardwise._errors import InvalidInput
+from shardwise._stage3.gathering import gathering_of
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source
-from shardwise.deepspeed._engine import DeepSpeedEngine, engine_of
-from shardwise.deepspeed._job import init_distributed
+from shardwise.deepspeed._job import device, init_distributed
 from shardwise.deepspeed._namespace import refuse_others
 
 __all__ = ["GatheredParameters", "Init"]
@@ -82,22 +82,17 @@ def GatheredParameters(
         yield
         return
     chosen = [params] if isinstance(params, torch.Tensor) else list(params)
-    by_engine: dict[DeepSpeedEngine | None, list[torch.Tensor]] = {}
-    for parameter in chosen:
-        by_engine.setdefault(engine_of(parameter), []).append(parameter)
     with ExitStack() as stack:
-        for engine, members in by_engine.items():
-            if engine is not None:
-                stack.enter_context(engine._sharded.gathered(members))
+        for gathering in dict.fromkeys(filter(None, map(gathering_of, chosen))):
+            stack.enter_context(gathering.opened(gathering.units_of(chosen)))
         yield
         if modifier_rank is not None and dist.is_initialized():
-            # Before initialize(), rank 0's values need no help: it copies them to all.
             for parameter in chosen:
-                if modifier_rank != 0 or engine_of(parameter) is not None:
+                if not parameter.is_meta:
                     _broadcast(parameter.detach(), modifier_rank)
 
 
 def _broadcast(tensor: torch.Tensor, source: int) -> None:
-    message = tensor.contiguous()
+    message = tensor.to(device()).contiguous()
     dist.broadcast(message, source)
     tensor.copy_(message)

@@ -325,6 +325,7 @@ def _find(
 
 
 def _keys_of(kind: type) -> list[Key]:
-    """The class checks the values itself."""
+    """The class checks the values itself, but would take any text, "false" too, for true."""
     _subject, *options = inspect.signature(kind).parameters.values()
-    return [honoured(p.name, ANY, REQUIRED if p.default is p.empty else p.default) for p in options]
+    defaults = {p.name: REQUIRED if p.default is p.empty else p.default for p in options}
+    return [honoured(name, FLAG if isinstance(d, bool) else ANY, d) for name, d in defaults.items()]

@@ -46,11 +46,19 @@ def _numpy_scalar(dtype: Inert, content: bytes) -> Any:
     return np.frombuffer(content, code)[0] if re.fullmatch(r"[biufc]\d+", code) else dtype
 
 
+def _verify(path: Path) -> None:
+    """torch writes checksums, unless told to leave them 0, but does not compare them."""
+    with zipfile.ZipFile(path) as archive:
+        if any(member.CRC for member in archive.infolist()) and (name := archive.testzip()):
+            raise InvalidInput(f"it is damaged: {name[:80]!r} does not match its checksum")
+
+
 def read(path: Path) -> dict[str, Any]:
     """Tensors are mapped from the file, not read."""
     try:
         if not path.is_file() or not zipfile.is_zipfile(path):
             raise InvalidInput("it is cut short, or torch.save did not write it")
+        _verify(path)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         with torch.serialization.safe_globals([(_stand_in(name), name) for name in names]):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
