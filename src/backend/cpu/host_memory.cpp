@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
+#include <cstddef>
 #include <cstring>
 #include <new>
 
@@ -14,17 +16,25 @@ namespace {
 constexpr std::int64_t kHugePage = 2 << 20;
 constexpr std::align_val_t kCacheLine{64};
 
+// A kernel walks several arrays in step. If they all start on a huge page, their elements compete
+// for the same places in the caches and the same banks of memory, which can halve its speed.
+std::size_t next_stagger() {
+  constexpr std::size_t kPage = 4096;
+  constexpr std::size_t kPositions = 13;
+  static std::atomic<std::size_t> arrays = 0;
+  return arrays++ % kPositions * kPage;
+}
+
 // Large arrays bypass malloc, so that they neither fragment its heap nor are zeroed twice.
-std::shared_ptr<void> map_pages(std::size_t bytes) {
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) {
-    throw Error(concat("out of host memory: could not allocate ",
-                       bytes_text(static_cast<std::int64_t>(bytes))));
+std::shared_ptr<void> map_pages(std::int64_t bytes) {
+  const std::size_t stagger = next_stagger();
+  const std::size_t length = stagger + bytes;
+  void* pages = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) {
+    throw Error(concat("out of host memory: could not allocate ", bytes_text(bytes)));
   }
-#ifdef MADV_HUGEPAGE
-  madvise(data, bytes, MADV_HUGEPAGE);  // Only a hint.
-#endif
-  return {data, [bytes](void* pages) { munmap(pages, bytes); }};
+  madvise(pages, length, MADV_HUGEPAGE);  // Only a hint.
+  return {static_cast<std::byte*>(pages) + stagger, [=](void*) { munmap(pages, length); }};
 }
 
 std::shared_ptr<void> take_from_heap(std::size_t bytes) {
