@@ -13,6 +13,9 @@
 
 namespace shardwise {
 
+/// The elements of a pass that a CPU's caches still hold for the next.
+inline constexpr std::int64_t kCachedElements = 1 << 20;
+
 /// `to = from`, rounded to nearest even. The dtypes are equal, or one is fp32.
 /// A `from` without data stands for zeros.
 struct Copy {

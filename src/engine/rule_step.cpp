@@ -69,7 +69,6 @@ void RuleStep::find_trust(Tensor& tensor) const {
 
 void RuleStep::step_wholes(Backend& backend, std::span<const UpdateSpan> wholes) {
   // On a CPU, a few tensors at a time, so that the second pass finds them in the cache.
-  constexpr std::int64_t kCachedElements = 1 << 20;
   const bool is_batched = adapts() && wholes.front().weight.device == Device::kCpu;
   for (auto next = wholes.begin(); next != wholes.end();) {
     std::vector<UpdateSpan> batch;

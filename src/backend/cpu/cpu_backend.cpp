@@ -96,6 +96,12 @@ class CpuBackend final : public Backend {
       return;
     }
     // The count is given here because launchers set OMP_NUM_THREADS to 1.
+    if (elements <= kCachedElements) {
+      // In fixed turns, so that a second pass finds each chunk in its own thread's cache.
+#pragma omp parallel for num_threads(threads_) schedule(static, 1)
+      for (std::size_t i = 0; i < chunks.size(); ++i) work(i);
+      return;
+    }
 #pragma omp parallel for num_threads(threads_) schedule(dynamic)
     for (std::size_t i = 0; i < chunks.size(); ++i) work(i);
   }
