@@ -10,6 +10,7 @@ CPP_FILES = $(shell find include src bindings tests examples benchmarks \
 
 BUILD_PACKAGES := g++ cmake ninja-build ccache libhwy-dev libxxhash-dev nlohmann-json3-dev
 TEST_PACKAGES := $(BUILD_PACKAGES) libopenmpi-dev openmpi-bin libgtest-dev libgmock-dev
+CLANG_PACKAGES := clang libclang-rt-dev libomp-dev
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_GENERATOR ?= Ninja
@@ -65,9 +66,12 @@ test-deepspeed: build-tools environment ## Compare with the real DeepSpeed and t
 	@$(call install,test-deepspeed)
 	$(PYTHON) -m pytest tests/deepspeed $(ARGS)
 
+# With Clang, since only its OpenMP runtime can tell the sanitizer of its barriers.
+test-threads: export TSAN_OPTIONS := ignore_noninstrumented_modules=1 $(TSAN_OPTIONS)
 test-threads: test-tools ## Run the C++ tests under ThreadSanitizer
-	$(CONFIGURE) -B build/threads -DSHARDWISE_SANITIZE=thread -DSHARDWISE_CUDA=OFF -DSHARDWISE_MPI=OFF \
-		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1'
+	@scripts/require-packages.sh $(CLANG_PACKAGES)
+	$(CONFIGURE) -B build/threads -DCMAKE_CXX_COMPILER=clang++ -DSHARDWISE_SANITIZE=thread \
+		-DSHARDWISE_CUDA=OFF -DSHARDWISE_MPI=OFF -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1'
 	cmake --build build/threads
 	$(CTEST) --test-dir build/threads
 
@@ -142,7 +146,7 @@ sweep: build-tools environment ## Shard every optimizer of torch, timm and pytor
 	$(PYTHON) -m benchmarks.sweep $(ARGS)
 
 fuzz: build-tools ## Run the fuzzers
-	@scripts/require-packages.sh clang libclang-rt-dev libomp-dev
+	@scripts/require-packages.sh $(CLANG_PACKAGES)
 	tests/fuzz/run.sh $(ARGS)
 
 clean: ## Remove builds and caches, but not the Python environment
