@@ -43,8 +43,8 @@ class _Finished(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, _loss: Tensor) -> tuple[Tensor | None, ...]:
-        # Autograd copies a gradient that someone else holds, but not a new tensor on its memory.
-        return None, *(gradient.detach() for gradient in ctx.gradients)
+        # As from a real pass, nobody else holds them.
+        return None, *(ctx.gradients.pop(0) for _ in range(len(ctx.gradients)))
 
 
 def _measure(millions: int, repeats: int) -> dict[str, list[float]]:
@@ -55,18 +55,19 @@ def _measure(millions: int, repeats: int) -> dict[str, list[float]]:
     actions = {}
     for name, prepare in {OURS: _shardwise, TORCH: _by_hand, DEEPSPEED: _deepspeed}.items():
         model = nn.ParameterList(torch.randn(SHAPE).bfloat16() * 0.02 for _ in gradients)
-        actions[name] = partial(_step, model, gradients, *prepare(model))
+        actions[name] = partial(_step, model, *prepare(model))
     times: dict[str, list[float]] = {name: [] for name in actions}
     for name in take_turns(list(actions), WARM_UP + repeats):
-        times[name].append(milliseconds(actions[name]))
+        fresh = [gradient.clone() for gradient in gradients]
+        times[name].append(milliseconds(partial(actions[name], fresh)))
     return {name: samples[WARM_UP:] for name, samples in times.items()}
 
 
 def _step(
     model: nn.Module,
-    gradients: list[Tensor],
     backward: Callable[[Tensor], object],
     step: Callable[[], object],
+    gradients: list[Tensor],
 ) -> None:
     backward(_Finished.apply(gradients, *model.parameters()))
     step()

@@ -21,23 +21,25 @@ void bind_engine(nb::module_& module) {
   nb::class_<EngineCore>(module, "Engine")
       .def(nb::init<const UpdaterFactory&, const std::vector<Parameter>&,
                     std::vector<Hyperparameters>, const Options&,
-                    const std::shared_ptr<Communicator>&, Partition>(),
+                    const std::shared_ptr<Communicator>&, Partition,
+                    const std::vector<std::string>&>(),
            nb::arg("updater"), nb::arg("parameters"), nb::arg("groups"), nb::arg("options"),
-           nb::arg("ranks"), nb::arg("partition") = Partition{}, WithoutGil())
+           nb::arg("ranks"), nb::arg("partition") = Partition{},
+           nb::arg("host_terms") = std::vector<std::string>{}, WithoutGil())
       .def(
           "add_group",
           [](EngineCore& engine, Hyperparameters group, const std::vector<Parameter>& parameters) {
             engine.add_group(std::move(group), parameters);
           },
           WithoutGil())
-      .def("keep_lone_gradients", &EngineCore::keep_lone_gradients)
       .def("refuse_next_call", &EngineCore::refuse_next_call)
       .def("set_groups",
            [](EngineCore& engine, std::vector<Hyperparameters> groups) {
              engine.groups() = std::move(groups);
            })
       .def("rebind", &EngineCore::rebind)
-      .def("add_gradient", &EngineCore::add_gradient, WithoutGil())
+      .def("add_gradient", &EngineCore::add_gradient, nb::arg("tensor"), nb::arg("gradient"),
+           nb::arg("given"), WithoutGil())
       .def("unfreeze", &EngineCore::unfreeze)
       .def("pass_over", &EngineCore::pass_over)
       .def("finish_backward", &EngineCore::finish_backward, WithoutGil())

@@ -1,6 +1,5 @@
 #include "bindings.h"
 #include "engine/local_state.h"
-#include "engine/stage_agreement.h"
 
 namespace shardwise::bindings {
 
@@ -29,12 +28,6 @@ void bind_state(nb::module_& module) {
   module.def("local_state", &local_state);
   module.def("restore_local_state", &restore_local_state, WithoutGil());
   module.def("adopt_state", &adopt_state, WithoutGil());
-  module.def(
-      "require_agreement_by_stage",
-      [](EngineCore& engine, const std::vector<std::string>& lines) {
-        require_agreement_by_stage(engine.workspace(), lines);
-      },
-      WithoutGil());
 }
 
 }  // namespace shardwise::bindings

@@ -110,7 +110,7 @@ class Attachment:
     def close(self) -> None:
         if self._open is not None:
             self.hooks.remove()
-            self.load_guard.lift()
+            self.load_guard.close()
             for handle in self._module_hooks:
                 handle.remove()
             for _, entry in self.trained:

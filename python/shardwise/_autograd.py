@@ -33,6 +33,19 @@ def _ended(callback: Callable[[], None]) -> None:
     handle = outer.register_hook(resume)
 
 
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether nothing else leads to its memory. Autograd may hand on a view of anyone's tensor."""
+    # Memory that came from outside torch is not resizable.
+    return _owners(tensor) == _OWNERS_OF_A_NEW_TENSOR and tensor.untyped_storage().resizable()
+
+
+def _owners(tensor: torch.Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+_OWNERS_OF_A_NEW_TENSOR = _owners(torch.empty(1, device="cpu"))
+
+
 def will_reach(parameter: torch.Tensor) -> bool:
     with torch._C.DisableTorchFunctionSubclass():  # The weight may be released.
         node = torch.autograd.graph.get_gradient_edge(parameter).node

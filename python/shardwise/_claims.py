@@ -3,7 +3,10 @@
 import gc
 import warnings
 from collections.abc import Iterable
+from typing import NoReturn
 from weakref import WeakSet, WeakValueDictionary
+
+import torch
 
 from shardwise._errors import InvalidInput
 from shardwise._tensors import ModelTensor
@@ -56,3 +59,20 @@ def claim(entry: ModelTensor, scaled: bool) -> None:
 
 def release(entry: ModelTensor) -> None:
     _claimed.pop(id(entry.tensor), None)
+
+
+def retire(optimizer: torch.optim.Optimizer) -> None:
+    """For one whose sharded form was dropped, along with the state."""
+    optimizer.register_step_pre_hook(_refuse_step)
+
+
+def require_not_retired(optimizer: torch.optim.Optimizer) -> None:
+    if _refuse_step in getattr(optimizer, "_optimizer_step_pre_hooks", {}).values():
+        raise InvalidInput(
+            "this optimizer was sharded before, and what shard() returned was dropped with its "
+            "state; build a new optimizer, and keep the result of shard()"
+        )
+
+
+def _refuse_step(*_: object) -> NoReturn:
+    raise InvalidInput("this optimizer was sharded; keep and step what shard() returned")

@@ -88,7 +88,7 @@ class SoleWorker:
         for index, _, _ in gradients:
             engine.unfreeze(index)
         for index, _, gradient in gradients:
-            engine.add_gradient(index, lend(gradient.contiguous()))
+            engine.add_gradient(index, lend(gradient.contiguous()), given=False)
         engine.set_groups(settings_of(self._rule, self._groups))
         send_masks(engine, self._entries, self._groups)
         rebind(engine, self._entries)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._autograd import after_backward, current_backward, will_reach
+from shardwise._autograd import after_backward, current_backward, is_sole_owner, will_reach
 from shardwise._errors import InvalidInput
 from shardwise._native import core, lend
 from shardwise._placeholder import GradientPlaceholder
@@ -23,7 +23,6 @@ class GradientHooks:
 
     def __init__(self, engine: core.Engine) -> None:
         self._engine = engine
-        engine.keep_lone_gradients()  # What is taken from a p.grad is nobody else's.
         self._watched: dict[int, ModelTensor] = {}
         self._frozen: set[int] = set()
         self._forms: dict[int, tuple[torch.Size, torch.dtype]] = {}
@@ -161,8 +160,10 @@ class GradientHooks:
         self._reached.add(index)
         self.saw_backward = True
         if (gradient := parameter.grad) is not None:
-            self._take(index, gradient)
+            if type(gradient) is torch.Tensor:
+                gradient = gradient.detach()  # Whoever still has p.grad now counts as an owner.
             self._cover(index)
+            self._take(index, gradient, from_autograd=True)
 
     def _after_backward(self) -> None:
         self._graph_task = None
@@ -171,7 +172,7 @@ class GradientHooks:
         self._engine.finish_backward()
         self._cover_if_any()
 
-    def _take(self, index: int, gradient: torch.Tensor) -> None:
+    def _take(self, index: int, gradient: torch.Tensor, from_autograd: bool = False) -> None:
         entry = self._watched[index]
         if type(gradient) is GradientPlaceholder:
             self._engine.report_fault(
@@ -188,5 +189,10 @@ class GradientHooks:
                 "unlike the weight that was sharded"
             )
         else:
-            self._engine.add_gradient(index, lend(gradient.contiguous()))
+            gradient = gradient.contiguous()
+            given = from_autograd and is_sole_owner(gradient)
+            if from_autograd and not given and entry.is_sharded:
+                # It may be a view of a weight, whose memory goes when the unit is released.
+                gradient, given = gradient.clone(), True
+            self._engine.add_gradient(index, lend(gradient), given)
         self._has_gradients = True

@@ -62,6 +62,7 @@ class MetaTensors:
             real = torch.Tensor._make_subclass(type(tensor), real, tensor.requires_grad)
             vars(real).update(vars(tensor))
             torch.utils.swap_tensors(tensor, real)
+            _reconnect_hooks(tensor)
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -70,11 +71,7 @@ class MetaTensors:
             yield
         except BaseException:
             for tensor in self._names:
-                _released.set_readable(tensor, True)
-                tensor._backward_hooks = tensor._post_accumulate_grad_hooks = None  # type: ignore[assignment]
-                blank = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
-                # swap_tensors refuses while anything refers to the memory, as the traceback does.
-                torch._C._swap_tensor_impl(tensor, blank)
+                _return_to_meta(tensor)
             raise
 
     def fill(self, opened: Opener = nullcontext) -> None:
@@ -145,6 +142,28 @@ class LoadGuard:
         while self._handles:
             self._handles.pop().remove()
 
+    def close(self) -> None:
+        """What was never filled must not pass for zeros once the guard is gone."""
+        for tensor, version in self._versions:
+            if tensor._version == version:
+                _return_to_meta(tensor)
+        self.lift()
+
     def _check(self, *_: Any) -> None:
         if self.is_up():
             raise InvalidInput(self.MESSAGE)
+
+
+def _return_to_meta(tensor: torch.Tensor) -> None:
+    _released.set_readable(tensor, True)
+    blank = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
+    # swap_tensors refuses while anything refers to the memory, as a traceback does.
+    torch._C._swap_tensor_impl(tensor, blank)
+    _reconnect_hooks(tensor)
+
+
+def _reconnect_hooks(tensor: torch.Tensor) -> None:
+    """After a swap they are still listed, but neither they nor later ones would fire."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)

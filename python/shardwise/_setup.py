@@ -8,7 +8,6 @@ from torch import nn
 
 from shardwise import _claims
 from shardwise._attachment import Attachment
-from shardwise._errors import InvalidInput
 from shardwise._holdings import parameters_of
 from shardwise._meta import MetaTensors
 from shardwise._native import core
@@ -39,6 +38,7 @@ def attach(
         trained = [entry for _, entry in tensors.trained()]
         sharded = [tensors.entry_of(parameter) for parameter in units.of] if units else []
         _claims.require_unclaimed([*trained, *sharded])
+        _claims.require_not_retired(update.optimizer)
         require_disjoint(trained, tensors.entries if units else trained)
         update.require_no_views_of([entry for entry in sharded if entry.tensor not in meta])
         for entry in sharded:
@@ -48,6 +48,7 @@ def attach(
         has_state = {name for name, tensor in state.items() if tensor.clock.updates > 0}
         parameters = [e.describe(e.group, e.name in has_state) for e in tensors.entries]
         settings = update.settings(groups)
+        terms = _state_terms(update.optimizer)
 
     partition = core.Partition(
         [
@@ -58,9 +59,10 @@ def attach(
         pipeline.tied_weights(tensors),
     )
     with overwritten(tensors.entries):
-        engine = core.Engine(update.updater(), parameters, settings, options, ranks, partition)
+        engine = core.Engine(
+            update.updater(), parameters, settings, options, ranks, partition, terms
+        )
     del parameters  # They hold on to the whole weights.
-    core.require_agreement_by_stage(engine, _state_terms(update.optimizer))
     if state:
         core.adopt_state(engine, state)
     _claims.check_sharing(
@@ -71,7 +73,7 @@ def attach(
     if meta.awaits_fill and units and attachment.gathering:
         try:
             _fill_by_units(meta, units, attachment.gathering, engine)
-        except InvalidInput:
+        except BaseException:
             attachment.gathering.remove()
             attachment.close()
             raise

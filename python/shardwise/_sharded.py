@@ -297,14 +297,12 @@ def _abandon(attachment: Attachment, optimizer: torch.optim.Optimizer) -> None:
     """Without `close`, the result of `shard` was probably just not assigned. Each rank would then
     train on its own, and nothing would show it. At stage 3 the model keeps the hooks that gather
     its weights: ranks do not collect garbage together, so only the next `shard` can take them."""
-    if attachment.gathering:
-        attachment.gathering.is_abandoned = True
+    if gathering := attachment.gathering:
+        gathering.is_abandoned = True
+        if attachment.load_guard.is_up():
+            gathering.remove()  # There are no weights to gather.
     attachment.close()
-
-    def refuse(*_: Any) -> NoReturn:
-        raise InvalidInput("this optimizer was sharded; keep and step what shard() returned")
-
-    optimizer.register_step_pre_hook(refuse)
+    _claims.retire(optimizer)
 
 
 def _take_step_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

@@ -19,6 +19,7 @@ void Collector::grow() {
   local_.resize(tensors);
   arrived_.resize(tensors);
   held_.resize(tensors);
+  given_.resize(tensors);
   reducer_.grow();
 }
 
@@ -39,7 +40,7 @@ bool Collector::accepts(std::size_t tensor, const TensorView& gradient) {
   return false;
 }
 
-void Collector::add(std::size_t tensor, TensorView gradient) {
+void Collector::add(std::size_t tensor, TensorView gradient, bool given) {
   if (!accepts(tensor, gradient)) return;
   present_[tensor] = true;
   unfreeze(tensor);
@@ -51,8 +52,9 @@ void Collector::add(std::size_t tensor, TensorView gradient) {
   if (local_[tensor].in_use) {
     add_locally(tensor, gradient);
     gradient = local_[tensor].values;
+    given = false;
   }
-  hold(tensor, std::move(gradient));
+  hold(tensor, std::move(gradient), given);
   if (!is_paced()) send_buckets_before(ready_buckets());
 }
 
@@ -78,7 +80,8 @@ void Collector::add_locally(std::size_t tensor, const TensorView& gradient) {
 
 bool Collector::has_local_sums() const { return std::ranges::any_of(local_, &LocalSum::in_use); }
 
-void Collector::hold(std::size_t tensor, TensorView gradient) {
+void Collector::hold(std::size_t tensor, TensorView gradient, bool given) {
+  given_[tensor] = given;
   arrived_[tensor] = true;
   local_[tensor].in_use = false;
   if (gradient.size > 0) held_[tensor] = std::move(gradient);
@@ -128,7 +131,7 @@ void Collector::count_round(const RollCall& roll) {
 void Collector::send_buckets_before(std::size_t end) {
   for (; next_bucket_ < end; ++next_bucket_) {
     const Bucket& bucket = space_.table.buckets()[next_bucket_];
-    reducer_.reduce(next_bucket_, wide_ ? DType::kFloat32 : bucket.dtype, held_);
+    reducer_.reduce(next_bucket_, wide_ ? DType::kFloat32 : bucket.dtype, held_, given_);
     for (const Segment& segment : bucket.segments) {
       if (segment.end == held_[segment.tensor].size) held_[segment.tensor] = {};
     }

@@ -26,7 +26,8 @@ class Collector {
   /// Call when the table has new tensors.
   void grow();
 
-  void add(std::size_t tensor, TensorView gradient);
+  /// For `given`, see Reducer.
+  void add(std::size_t tensor, TensorView gradient, bool given);
 
   /// The tensor counts as having a gradient, even if none arrives.
   void add_zero(std::size_t tensor);
@@ -78,7 +79,7 @@ class Collector {
 
   [[nodiscard]] bool accepts(std::size_t tensor, const TensorView& gradient);
   void add_locally(std::size_t tensor, const TensorView& gradient);
-  void hold(std::size_t tensor, TensorView gradient);
+  void hold(std::size_t tensor, TensorView gradient, bool given = false);
   [[nodiscard]] bool has_local_sums() const;
 
   [[nodiscard]] bool is_paced() const { return space_.plan.stage == 3; }
@@ -117,6 +118,7 @@ class Collector {
   std::vector<std::size_t> passed_over_;
   std::vector<bool> arrived_;
   std::vector<TensorView> held_;
+  std::vector<bool> given_;
   /// The first segment whose gradient has not arrived.
   std::size_t waiting_bucket_ = 0;
   std::size_t waiting_segment_ = 0;

@@ -19,10 +19,11 @@ namespace shardwise {
 
 EngineCore::EngineCore(const UpdaterFactory& make_updater, std::span<const Parameter> parameters,
                        std::vector<Hyperparameters> groups, const Options& options,
-                       const std::shared_ptr<Communicator>& ranks, Partition partition)
+                       const std::shared_ptr<Communicator>& ranks, Partition partition,
+                       std::span<const std::string> host_terms)
     : space_(options, make_updater.compresses, parameters, std::move(partition), ranks) {
   raise_together(*space_.everyone, fault_of([&] { updater_ = make_updater.make(space_); }));
-  enrol(std::move(groups), parameters);
+  enrol(std::move(groups), parameters, host_terms);
   reserve_state();
   space_.equalise_tied_weights();
   *space_.bytes_sent = 0;
@@ -97,7 +98,8 @@ RollCall EngineCore::meet(Header header, std::string fault) {
   return roll;
 }
 
-void EngineCore::enrol(std::vector<Hyperparameters> groups, std::span<const Parameter> parameters) {
+void EngineCore::enrol(std::vector<Hyperparameters> groups, std::span<const Parameter> parameters,
+                       std::span<const std::string> host_terms) {
   std::vector<std::string> terms;
   raise_together(*space_.everyone, fault_of([&] {
     terms = updater_->check(groups);
@@ -107,6 +109,7 @@ void EngineCore::enrol(std::vector<Hyperparameters> groups, std::span<const Para
   for (const Unit& unit : space_.partition.units) {
     terms.push_back(concat("a unit for ", unit.name, " of ", unit.tensors.size(), " tensors"));
   }
+  terms.insert(terms.end(), host_terms.begin(), host_terms.end());
   require_agreement_by_stage(space_, terms);
   if (space_.is_pipelined()) {
     require_agreement(*space_.everyone, shared_terms(*updater_, groups));
@@ -145,9 +148,9 @@ void EngineCore::rebind(std::size_t tensor, TensorView weight) {
   space_.table.rebind(tensor, std::move(weight));
 }
 
-void EngineCore::add_gradient(std::size_t tensor, TensorView gradient) {
+void EngineCore::add_gradient(std::size_t tensor, TensorView gradient, bool given) {
   require_tensor(tensor);
-  guarded([&] { collector_.add(tensor, std::move(gradient)); });
+  guarded([&] { collector_.add(tensor, std::move(gradient), given); });
 }
 
 void EngineCore::unfreeze(std::size_t tensor) {

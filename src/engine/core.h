@@ -22,10 +22,12 @@ namespace shardwise {
 /// step's phases, and sees to it that an error on one rank is an error on all.
 class EngineCore {
  public:
-  /// Collective.
+  /// Collective. The ranks of a pipeline stage must agree on `host_terms` too, or no weight
+  /// changes.
   EngineCore(const UpdaterFactory& make_updater, std::span<const Parameter> parameters,
              std::vector<Hyperparameters> groups, const Options& options,
-             const std::shared_ptr<Communicator>& ranks, Partition partition = {});
+             const std::shared_ptr<Communicator>& ranks, Partition partition = {},
+             std::span<const std::string> host_terms = {});
 
   /// Collective. Each parameter is new, or names a known tensor that is in no group.
   void add_group(Hyperparameters group, std::span<const Parameter> parameters);
@@ -39,11 +41,8 @@ class EngineCore {
   std::vector<Hyperparameters>& groups() { return groups_; }
   void rebind(std::size_t tensor, TensorView weight);
 
-  /// See Reducer.
-  void keep_lone_gradients() { reducer_.keep_lone_gradients(); }
-
   // See Collector.
-  void add_gradient(std::size_t tensor, TensorView gradient);
+  void add_gradient(std::size_t tensor, TensorView gradient, bool given = false);
   void unfreeze(std::size_t tensor);
   void pass_over(std::size_t tensor);
   void finish_backward();
@@ -127,7 +126,8 @@ class EngineCore {
   void require_intact() const;
 
  private:
-  void enrol(std::vector<Hyperparameters> groups, std::span<const Parameter> parameters);
+  void enrol(std::vector<Hyperparameters> groups, std::span<const Parameter> parameters,
+             std::span<const std::string> host_terms = {});
   /// Collective, for state on disk: claims its space, and sees that none of it was lost.
   void reserve_state();
   void require_state_kept();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <stdexcept>
 #include <utility>
 
 #include "engine/publisher.h"
@@ -29,24 +30,31 @@ Communicator& Reducer::round_ranks() const {
   return space_.plan.rounds_cross_groups() ? *space_.replicas : *space_.shard_group;
 }
 
+const TensorView& Reducer::slice(std::size_t bucket) const {
+  if (!sums_[bucket].kept.empty()) throw std::logic_error("these gradients were never summed");
+  return sums_[bucket].values;
+}
+
 TensorView Reducer::part(std::size_t bucket) const {
   const std::int64_t size = slice(bucket).size / space_.plan.mesh.groups();
   return slice(bucket).slice(size * space_.plan.mesh.group(), size);
 }
 
-void Reducer::keep_lone_gradients() {
+bool Reducer::can_keep() const {
   const Plan& plan = space_.plan;
-  keeps_ = plan.mesh.ranks == 1 && plan.placement.device == Device::kCpu && !plan.compressed &&
-           space_.ties.empty();
+  return plan.mesh.ranks == 1 && plan.placement.device == Device::kCpu && !plan.compressed &&
+         space_.ties.empty();
 }
 
-bool Reducer::try_to_keep(std::size_t bucket, std::span<const TensorView> gradients) {
+bool Reducer::try_to_keep(std::size_t bucket, std::span<const TensorView> gradients,
+                          const std::vector<bool>& given) {
   BucketSum& sum = sums_[bucket];
+  if (!can_keep() || sum.started || sum.ever_summed) return false;
   const std::span<const Segment> segments = space_.table.slice_segments(bucket);
-  const auto is_missing = [&](const Segment& s) { return gradients[s.tensor].data == nullptr; };
-  if (!keeps_ || sum.started || sum.ever_summed || std::ranges::any_of(segments, is_missing)) {
-    return false;
-  }
+  const auto is_given = [&](const Segment& s) {
+    return given[s.tensor] && gradients[s.tensor].data != nullptr;
+  };
+  if (!std::ranges::all_of(segments, is_given)) return false;
   for (const Segment& s : segments) sum.kept[s.tensor] = gradients[s.tensor];
   sum.started = true;
   return true;
@@ -70,9 +78,10 @@ TensorView Reducer::sum_of(std::size_t bucket, const Segment& segment) const {
                           : elements_of(sum.kept.at(segment.tensor), segment);
 }
 
-void Reducer::reduce(std::size_t bucket, DType wire, std::span<const TensorView> gradients) {
+void Reducer::reduce(std::size_t bucket, DType wire, std::span<const TensorView> gradients,
+                     const std::vector<bool>& given) {
   unspread();
-  if (try_to_keep(bucket, gradients)) return;
+  if (try_to_keep(bucket, gradients, given)) return;
   sum_kept(bucket);
   const TensorView total = space_.plan.rounds_cross_groups() ? part(bucket) : slice(bucket);
   const bool restart = !std::exchange(sums_[bucket].started, true);

@@ -17,7 +17,9 @@ namespace shardwise {
 /// each round goes across the replicas instead, which keeps micro-batch order at stage 0; but not
 /// under a compressed rule, where that is the traffic to be saved.
 ///
-/// A sum of one gradient need not be formed: see keep_lone_gradients().
+/// A gradient that nobody else can write to is *given*. On a single CPU rank, a bucket's first
+/// gradients stand for its sums if all are given, which saves a pass and the sums' memory. A bucket
+/// that has once needed its sums keeps no more gradients, since that would take the memory of both.
 class Reducer {
  public:
   explicit Reducer(Workspace& space) : space_(space) {}
@@ -25,13 +27,9 @@ class Reducer {
   /// Allocates the sums of buckets that are new.
   void grow();
 
-  /// For a caller that never writes to a gradient again. On a single CPU rank, a bucket's first
-  /// gradients then stand for its sums, which saves a pass and those sums' memory. A bucket that
-  /// has once needed its sums keeps no more gradients, since that would take the memory of both.
-  void keep_lone_gradients();
-
   /// Sends one bucket of a round. `gradients` is by tensor; one without data counts as zeros.
-  void reduce(std::size_t bucket, DType wire, std::span<const TensorView> gradients);
+  void reduce(std::size_t bucket, DType wire, std::span<const TensorView> gradients,
+              const std::vector<bool>& given);
   void finish_round();
 
   /// Collective. Completes the total of this rank's part, or if not `across_groups`, its shard
@@ -53,7 +51,7 @@ class Reducer {
   [[nodiscard]] TensorView sum_of(std::size_t bucket, const Segment& segment) const;
 
   /// All sums of a bucket. Only where no gradient is kept: on several ranks, or to be compressed.
-  [[nodiscard]] const TensorView& slice(std::size_t bucket) const { return sums_[bucket].values; }
+  [[nodiscard]] const TensorView& slice(std::size_t bucket) const;
 
   /// Runs `look`, which may settle and spread, and then gives each group its own sums back.
   void preserving_groups(const std::function<void()>& look);
@@ -76,7 +74,9 @@ class Reducer {
 
   [[nodiscard]] Communicator& round_ranks() const;
   [[nodiscard]] TensorView part(std::size_t bucket) const;
-  bool try_to_keep(std::size_t bucket, std::span<const TensorView> gradients);
+  [[nodiscard]] bool can_keep() const;
+  bool try_to_keep(std::size_t bucket, std::span<const TensorView> gradients,
+                   const std::vector<bool>& given);
   void sum_kept(std::size_t bucket);
   void reduce_ordered(std::size_t bucket, DType wire, std::span<const TensorView> gradients,
                       const TensorView& total, bool restart);
@@ -90,7 +90,6 @@ class Reducer {
 
   Workspace& space_;
   std::vector<BucketSum> sums_;
-  bool keeps_ = false;
   bool spread_ = false;
   bool ties_added_ = false;
   TransferWindow window_;

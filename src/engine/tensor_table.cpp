@@ -34,7 +34,8 @@ void check_one(const Parameter& p, std::size_t groups, const Placement& placemen
   }
 }
 
-/// Two updates of one place in memory would depend on who owns which.
+/// Two updates of one place in memory would depend on who owns which. A host with strided
+/// tensors lends copies of them, and must look for their overlaps itself.
 void check_disjoint(std::vector<const Parameter*> trained) {
   const auto start = [](const Parameter* p) { return static_cast<std::byte*>(p->weight.data); };
   std::ranges::stable_sort(trained, std::less<>(), start);

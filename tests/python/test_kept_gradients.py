@@ -79,12 +79,64 @@ def test_accumulation_never_holds_a_gradient_beside_its_sum(watched):
     assert counts == [1, 0, 0, 0]
 
 
-def test_a_kept_gradient_is_shown_and_rescaled_but_never_written(watched):
-    model, optimizer, _ = watched
-    before, gradient = model.weight.detach().clone(), torch.full((4, 4), 6.0)
-    model.weight.grad = gradient
+def test_a_kept_gradient_is_shown_and_rescaled(watched):
+    model, optimizer, alive = watched
+    before = model.weight.detach().clone()
+    (model.weight * 6).sum().backward()
     assert optimizer.full_gradients()["weight"].equal(torch.full((4, 4), 6.0))
+    assert alive() == 1
     model.weight.grad.div_(2)
     optimizer.step()
     assert model.weight.equal(before - 3)
-    assert gradient.equal(torch.full((4, 4), 6.0))
+
+
+def passed_in(weight):
+    gradient = torch.ones(16)
+    (weight.view(16) + 1).backward(gradient)
+    return gradient
+
+
+def from_numpy(weight):
+    array = torch.ones(4, 4).numpy()
+    weight.register_hook(lambda _: torch.from_numpy(array))
+    weight.sum().backward()
+    return array
+
+
+def assigned(weight):
+    weight.grad = torch.ones(4, 4)
+    return weight.grad
+
+
+@pytest.mark.parametrize("give", [passed_in, from_numpy, assigned])
+def test_memory_that_the_user_still_has_is_not_kept(watched, give):
+    model, optimizer, _ = watched
+    before, theirs = model.weight.detach().clone(), give(model.weight)
+    optimizer.full_gradients()
+    theirs *= 5
+    optimizer.step()
+    assert model.weight.equal(before - 1)
+
+
+def test_a_gradient_that_a_hook_has_put_aside_is_not_kept():
+    model, aside = nn.Linear(4, 4, bias=False), []
+    model.weight.register_post_accumulate_grad_hook(lambda weight: aside.append(weight.grad))
+    optimizer = sw.shard(model, sw.optim.SGD(model.parameters(), lr=1), verbose=False)
+    before = model.weight.detach().clone()
+    model.weight.sum().backward()
+    aside[0].mul_(5)
+    optimizer.step()
+    assert model.weight.equal(before - 1)
+
+
+def test_the_gradients_of_common_layers_are_kept():
+    model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 5))
+    model[3].weight, storages = model[0].weight, []
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(
+            lambda p: storages.append(weakref.ref(p.grad.untyped_storage()))
+        )
+    optimizer = sw.shard(model, sw.optim.SGD, verbose=False)
+    model(torch.arange(5)).square().sum().backward()
+    assert [storage() is not None for storage in storages] == [True] * 6
+    optimizer.close()

@@ -72,6 +72,28 @@ def test_two_optimizers_of_one_model_work_and_warn_of_their_limit(ranks):
         assert distance(weights, expected.weights, expected.start) < TOLERANCE
 
 
+def test_an_optimizer_whose_sharded_form_was_dropped_is_not_sharded_again():
+    model = Net()
+    optimizer = sw.optim.SGD(model.parameters())
+    sw.shard(model, optimizer, verbose=False)
+    assert "build a new optimizer" in message_of(sw.InvalidInput, sw.shard, model, optimizer)
+
+
+def state_on_one_rank(ctx):
+    model = nn.Linear(2, 1, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    if ctx.rank == 1:
+        model.weight.sum().backward()
+        optimizer.step()
+    nn.init.constant_(model.weight, ctx.rank)
+    assert "optimizer state" in message_of(sw.InvalidInput, ctx.shard, model, optimizer)
+    return model.weight.tolist()
+
+
+def test_ranks_that_differ_in_state_keep_their_weights(ranks):
+    assert ranks.run(2, state_on_one_rank) == [[[0, 0]], [[1, 1]]]
+
+
 def test_a_weight_that_is_the_transpose_of_another_is_refused(alone):
     model = Net()
     model.second.weight.data = model.first.weight.data.t()

@@ -323,6 +323,63 @@ def test_a_meta_model_that_was_refused_does_not_pass_for_filled(ranks, stage):
         assert_same_bits(outcome.masters, expected.masters)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_meta_model_that_was_never_loaded_does_not_become_zeros(stage, closes):
+    with torch.device("meta"):
+        model = nn.Linear(2, 2)
+    optimizer = sw.shard(model, sw.optim.SGD, stage=stage, verbose=False)
+    if closes:
+        optimizer.close()
+    del optimizer
+    optimizer = sw.shard(model, sw.optim.SGD, stage=stage, verbose=False)
+    assert "no values yet" in message_of(sw.InvalidInput, model, torch.ones(2))
+    optimizer.close()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_meta_model_and_its_hooks_outlast_an_interrupted_init_fn(stage):
+    def interrupted(_module):
+        raise KeyboardInterrupt
+
+    with torch.device("meta"):
+        model, seen = nn.Linear(2, 1, bias=False), []
+    model.weight.register_hook(lambda gradient: seen.append(gradient.tolist()))
+    model.weight.register_post_accumulate_grad_hook(lambda _: seen.append("accumulated"))
+    with pytest.raises(KeyboardInterrupt):
+        sw.shard(model, sw.optim.SGD, stage=stage, init_fn=interrupted)
+    optimizer = sw.shard(model, sw.optim.SGD, stage=stage, init_fn=nn.Linear.reset_parameters)
+    model(torch.ones(2)).backward()
+    assert seen == [[[1, 1]], "accumulated"]
+    assert "after shard()" in message_of(sw.InvalidInput, model.weight.grad.sum)
+    optimizer.close()
+
+
+class HalfSquare(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.save_for_backward(weight)
+        return weight.square().sum() / 2
+
+    @staticmethod
+    def backward(ctx, _loss):
+        return ctx.saved_tensors[0].detach()
+
+
+def test_a_gradient_may_be_the_weight_itself():
+    class Penalty(nn.Linear):
+        def forward(self):
+            return HalfSquare.apply(self.weight)
+
+    model = Penalty(512, 512)
+    before = model.weight.detach().clone()
+    optimizer = sw.shard(model, sw.optim.SGD(model.parameters(), lr=0.5), stage=3, verbose=False)
+    model().backward()
+    optimizer.step()
+    optimizer.close()
+    assert model.weight.equal(before / 2)
+
+
 def test_what_cannot_start_on_the_meta_device_is_refused():
     model = tower("meta")
     assert "makes its state" in message_of(
