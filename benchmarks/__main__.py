@@ -10,9 +10,9 @@ from benchmarks.machine import describe_machine
 from benchmarks.report import print_comparison
 
 BENCHMARKS = {
+    "scaling": scaling,  # First, while this process leaves the machine its memory.
     "optimizer_step": optimizer_step,
     "mixed_step": mixed_step,
-    "scaling": scaling,
     "training_step": training_step,
     "checkpoint": checkpoint,
 }

@@ -3,6 +3,7 @@
 import argparse
 import gc
 from collections.abc import Iterator
+from functools import partial
 from statistics import median
 
 import torch
@@ -13,6 +14,7 @@ from benchmarks.machine import available_bytes, peak_resident_bytes, reset_peak,
 from benchmarks.optimizer_step import SHAPE, THREADS
 from benchmarks.report import Comparison, Target
 from benchmarks.timing import milliseconds
+from shardwise._launch import run_on_ranks
 from shardwise._native import core
 
 MILLIONS = (10, 100, 1000)
@@ -21,13 +23,14 @@ FLAT = 1.25  # The largest model's cost per parameter, as a multiple of the chea
 
 
 def run(_args: argparse.Namespace) -> Iterator[Comparison]:
-    torch.set_num_threads(THREADS)
     times, peaks = {}, {}
     for millions in MILLIONS:
         if millions * 1e6 * BYTES_PER_PARAMETER * 1.1 > available_bytes():
             print(f"{millions}M parameters are left out: they do not fit this machine's memory")
             continue
-        times[f"{millions}M"], peaks[f"{millions}M"] = _measure(millions)
+        # In a new process, where no memory that was freed before can hide a part of the peak.
+        [measured] = run_on_ranks(partial(_measure, millions), 1)
+        times[f"{millions}M"], peaks[f"{millions}M"] = measured
     for title, unit, samples in (
         ("Time", "ms per billion", times),
         ("Peak memory", "bytes per parameter", peaks),
@@ -48,12 +51,14 @@ def run(_args: argparse.Namespace) -> Iterator[Comparison]:
 
 
 def _measure(millions: int) -> tuple[list[float], list[float]]:
+    torch.set_num_threads(THREADS)
+    torch.optim.SGD([nn.Parameter(torch.zeros(1))]).step()  # PyTorch imports much of itself here.
     gradient = torch.randn(SHAPE).bfloat16() * 1e-3  # Shared, to leave the memory to the model.
     gc.collect()
     reset_peak()
     idle = resident_bytes()
     model = nn.ParameterList(torch.full_like(gradient, 0.02) for _ in range(millions))
-    optimizer = sw.shard(model, sw.optim.AdamW, clip_norm=1.0, verbose=False)
+    optimizer = sw.shard(model, sw.optim.AdamW, clip_norm=1.0, threads=THREADS, verbose=False)
 
     def step() -> None:
         for parameter in model:
