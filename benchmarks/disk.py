@@ -102,12 +102,13 @@ def compare(millions: int, side: int, repeats: int, folder: Path) -> Comparison:
 
     use = opt.memory
     best = max(median(samples) for name, samples in rates.items() if name != STEP)
-    beyond = (peak - at_rest - use.weights - use.gradients) / 1e6
+    gradients = use.weights  # A lone micro-batch's stay in bf16, and their sums are never touched.
+    beyond = (peak - at_rest - use.weights - gradients) / 1e6
     return Comparison(
         f"LAMB step: {use.weights / 2e6:.0f}M bf16 parameters, {use.state / 1e9:.1f} GB on disk. "
         f"It reads {read / 1e9:.1f} GB and writes {written / 1e9:.1f} GB. Python and PyTorch take "
         f"{at_rest / 1e6:.0f} MB, weights {use.weights / 1e6:.0f} MB and gradients "
-        f"{use.gradients / 1e6:.0f} MB",
+        f"{gradients / 1e6:.0f} MB",
         "seconds for that traffic",
         {name: [(read + written) / rate for rate in samples] for name, samples in rates.items()},
         [
