@@ -42,9 +42,20 @@ def test_same_bits_when_accumulation_starts_and_stops(ranks, stage):
     assert_as_on_two_ranks(ranks, Net().bfloat16(), LAMB, [1, 3, 1], stage=stage)
 
 
+@pytest.mark.parametrize("offload", ["cpu", "disk"])
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_same_bits_with_offload_as_on_three_ranks(ranks, tmp_path, stage, offload):
+    options = {"offload": offload, "offload_dir": tmp_path if offload == "disk" else None}
+    args = (Net().bfloat16(), LAMB, [1, 1, 1])
+    [kept] = ranks.run(1, train_pruned, *args, stage=stage, **options)
+    for summed in ranks.run(3, train_pruned, *args):
+        assert_same_bits(kept.masters, summed.masters)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize("rule", [SGD, ADAMW], ids=repr)
-def test_same_maths_as_torch(ranks, rule):
-    assert_matches(ranks, 1, train, Net().bfloat16(), rule, window=1)
+def test_same_maths_as_torch(ranks, rule, stage):
+    assert_matches(ranks, 1, train, Net().bfloat16(), rule, window=1, stage=stage)
 
 
 @pytest.fixture
