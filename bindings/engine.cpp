@@ -12,6 +12,10 @@ void bind_engine(nb::module_& module) {
 
   nb::enum_<Call>(module, "Call").value("step", Call::kStep).value("method", Call::kMethod);
 
+  nb::enum_<StateDictUse>(module, "StateDictUse")
+      .value("taken", StateDictUse::kTaken)
+      .value("pickled", StateDictUse::kPickled);
+
   using Verdict = EngineCore::Verdict;
   nb::class_<Verdict>(module, "Verdict")
       .def_ro("finite", &Verdict::finite)
@@ -37,6 +41,8 @@ void bind_engine(nb::module_& module) {
            [](EngineCore& engine, std::vector<Hyperparameters> groups) {
              engine.groups() = std::move(groups);
            })
+      .def("set_host_terms", &EngineCore::set_host_terms)
+      .def("report_state_dict", &EngineCore::report_state_dict)
       .def("rebind", &EngineCore::rebind)
       .def("add_gradient", &EngineCore::add_gradient, nb::arg("tensor"), nb::arg("gradient"),
            nb::arg("given"), WithoutGil())
@@ -47,6 +53,13 @@ void bind_engine(nb::module_& module) {
       .def("rescale_gradient", &EngineCore::rescale_gradient, WithoutGil())
       .def("discard_gradient", &EngineCore::discard_gradient, WithoutGil())
       .def("discard_gradients", &EngineCore::discard_gradients, nb::arg("keep_zeros"), WithoutGil())
+      .def("add_zero_gradient", &EngineCore::add_zero_gradient)
+      .def("forget_consumed_gradients",
+           [](EngineCore& engine, const std::vector<std::size_t>& tensors) {
+             engine.forget_consumed_gradients(tensors);
+           })
+      .def("consumed", &EngineCore::consumed)
+      .def("present", &EngineCore::present)
       .def("report_fault", &EngineCore::report_fault)
       .def("report_scaling", &EngineCore::report_scaling)
       .def("check", &EngineCore::check, WithoutGil())

@@ -19,6 +19,7 @@ void bind_hosted(nb::module_& module) {
   module.def(
       "hand_over", [](EngineCore& engine) { return HostedUpdater::of(engine).hand_over(); },
       WithoutGil());
+  module.def("masters", [](EngineCore& engine) { return HostedUpdater::of(engine).masters(); });
   module.def(
       "follow_shards", [](EngineCore& engine) { HostedUpdater::of(engine).follow_shards(); },
       WithoutGil());
@@ -26,7 +27,7 @@ void bind_hosted(nb::module_& module) {
     HostedUpdater::of(engine).rebind_master(tensor, std::move(master));
   });
   module.def("publish", &HostedUpdater::publish, nb::arg("engine"), nb::arg("failure"),
-             nb::arg("discarded"), WithoutGil());
+             nb::arg("changes"), WithoutGil());
 }
 
 }  // namespace shardwise::bindings

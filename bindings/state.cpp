@@ -1,3 +1,5 @@
+#include <nanobind/stl/set.h>
+
 #include "bindings.h"
 #include "engine/local_state.h"
 
@@ -18,15 +20,30 @@ void bind_state(nb::module_& module) {
       .def_ro("clock", &TensorState::clock)
       .def_ro("arrays", &TensorState::arrays);
 
+  using Names = std::set<std::string>;
   nb::class_<LocalState>(module, "LocalState")
-      .def(nb::init<std::string, TensorStates, Guard, Scalars>())
+      .def(nb::init<std::string, TensorStates, Guard, Scalars, std::string, Names, Names>())
       .def_ro("layout", &LocalState::layout)
       .def_ro("tensors", &LocalState::tensors)
       .def_ro("guard", &LocalState::guard)
-      .def_ro("scalars", &LocalState::scalars);
+      .def_ro("scalars", &LocalState::scalars)
+      .def_ro("signature", &LocalState::signature)
+      .def_ro("trained", &LocalState::trained)
+      .def_ro("elsewhere", &LocalState::elsewhere);
+
+  nb::class_<StateEdit>(module, "StateEdit")
+      .def(nb::init<std::size_t, bool, std::optional<std::int64_t>, decltype(StateEdit::values),
+                    decltype(StateEdit::factors)>(),
+           nb::arg("tensor"), nb::arg("reset"), nb::arg("updates").none(), nb::arg("values"),
+           nb::arg("factors"));
 
   module.def("local_state", &local_state);
   module.def("restore_local_state", &restore_local_state, WithoutGil());
+  module.def("state_outline", &state_outline);
+  module.def(
+      "edit_state",
+      [](EngineCore& engine, const std::vector<StateEdit>& edits) { edit_state(engine, edits); },
+      WithoutGil());
   module.def("adopt_state", &adopt_state, WithoutGil());
 }
 

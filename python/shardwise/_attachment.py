@@ -2,7 +2,8 @@
 
 import operator
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import SupportsIndex
 
 import torch
@@ -14,7 +15,7 @@ from shardwise._meta import LoadGuard
 from shardwise._native import core
 from shardwise._stage3.gathering import Gathering
 from shardwise._stage3.units import Units
-from shardwise._tensors import ModelTensor, ModelTensors, overwritten, rebind
+from shardwise._tensors import ModelTensor, ModelTensors, note_overwritten, rebind
 from shardwise._tied import lower_tied_peaks
 
 
@@ -27,6 +28,7 @@ class Attachment:
         tensors: ModelTensors,
         units: Units | None,
         empty: list[torch.Tensor],
+        communicates: bool,
     ) -> None:
         self._open: tuple[core.Engine, GradientHooks] | None = (engine, GradientHooks(engine))
         self._module_hooks = lower_tied_peaks(tensors.model)
@@ -34,6 +36,7 @@ class Attachment:
         self.trained: list[tuple[int, ModelTensor]] = []
         self.loss_was_scaled = False
         self.has_stepped = False
+        _claims.open_optimizers[self] = communicates
         self.watch_new_parameters()
         self.gathering = Gathering(engine, tensors, units) if units else None
         self.load_guard = LoadGuard(tensors.model, empty)
@@ -76,6 +79,7 @@ class Attachment:
 
     def before_reading(self) -> None:
         """Collective. Brings the engine up to date with edits that are under way."""
+        self.hooks.notice_edits()
         if self.gathering:
             self.gathering.keep_edits()
         self._require_values()
@@ -96,13 +100,22 @@ class Attachment:
         with self.hooks.sweeping():
             return self.engine.check(call, self.count_of(micro_batches), loss)
 
-    def writing_weights(self) -> AbstractContextManager[None]:
-        return overwritten([entry for _, entry in self.trained if entry.tensor.requires_grad])
+    @contextmanager
+    def writing_weights(self) -> Iterator[None]:
+        """A frozen weight may be part of a graph that outlasts the step, so its version stays,
+        unless it was frozen only after it got a gradient."""
+        present = self.engine.present()
+        yield
+        stepped = [e for index, e in self.trained if present[index] or e.tensor.requires_grad]
+        if len(stepped) < len(self.trained):
+            for _, entry in self.trained:
+                entry.write_back()
+        note_overwritten(stepped)
 
     def finish_step(self) -> None:
-        self.hooks.clear()
+        self.hooks.finish_step()
         self.has_stepped = True
-        self.loss_was_scaled = self.hooks.saw_backward = False
+        self.loss_was_scaled = False
         self.engine.finish_step()
         if warning := self.engine.last_step.warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=5)
@@ -115,4 +128,5 @@ class Attachment:
                 handle.remove()
             for _, entry in self.trained:
                 _claims.release(entry)
+            del _claims.open_optimizers[self]
             self._open = self.gathering = None

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+# Only the pass holds what is queued, so one that raises takes its entries with it.
+_queued: WeakValueDictionary[Callable[[], None], Any] = WeakValueDictionary()
 
 
 def current_backward() -> int | None:
@@ -16,11 +19,18 @@ def current_backward() -> int | None:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Runs `callback` once the pass under way has ended, and every pass that encloses it."""
-    _queue_callback(partial(_ended, callback))
+    """Runs `callback` once, after the pass under way and every pass that encloses it."""
+    if not is_queued(callback):
+        _queued[callback] = ending = partial(_ended, callback)
+        _queue_callback(ending)
+
+
+def is_queued(callback: Callable[[], None]) -> bool:
+    return callback in _queued
 
 
 def _ended(callback: Callable[[], None]) -> None:
+    del _queued[callback]
     outer = torch._C._current_autograd_node()
     if outer is None:
         callback()

@@ -3,21 +3,25 @@
 import gc
 import warnings
 from collections.abc import Iterable
-from typing import NoReturn
-from weakref import WeakSet, WeakValueDictionary
+from functools import cache
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
+from torch import nn
 
 from shardwise._errors import InvalidInput
-from shardwise._tensors import ModelTensor
+from shardwise._tensors import ModelTensor, wrapper_of
 
 # By id: an entry keeps its tensor alive, so the id cannot be reused while it is listed.
 _claimed: WeakValueDictionary[int, ModelTensor] = WeakValueDictionary()
 _scaled: WeakSet[ModelTensor] = WeakSet()
+# The sharded optimizers of this process, and whether each has other data-parallel ranks.
+open_optimizers: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 def require_unclaimed(entries: Iterable[ModelTensor]) -> None:
-    if taken := _claims_on(entries):
+    if taken := _claims_on(entry.tensor for entry in entries):
         raise InvalidInput(
             f"parameter '{taken[0].name}' already belongs to a sharded optimizer; "
             "call close() on that one first"
@@ -25,36 +29,55 @@ def require_unclaimed(entries: Iterable[ModelTensor]) -> None:
 
 
 def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: bool) -> None:
-    """One backward pass feeds all optimizers of a model, and none of them knows of the others."""
-    others = _claims_on(model)
-    for other in others:
+    """One backward pass may feed several optimizers, and none of them knows of the others."""
+    for other in _claims_on(entry.tensor for entry in model):
         if scaled or other in _scaled:
             raise InvalidInput(
                 f"another sharded optimizer trains '{other.name}' of this model, and two cannot "
                 "share a loss scale; use bfloat16, or one optimizer with several groups"
             )
-    if others and communicates:
+    if communicates and any(open_optimizers.values()):
+        gc.collect()
+    if communicates and any(open_optimizers.values()):
         warnings.warn(
-            f"another sharded optimizer trains '{others[0].name}' of this model. With two, all "
-            "ranks must run equally many backward passes, through the same parameters, or they "
-            "wait for each other until the timeout. If yours may differ, use one optimizer with "
-            "several groups",
+            "another sharded optimizer is open in this process. With two, all ranks must run "
+            "equally many backward passes, through the same parameters, or they wait for each "
+            "other until the timeout. If yours may differ, use one optimizer with several groups",
             RuntimeWarning,
             stacklevel=4,
         )
 
 
-def _claims_on(entries: Iterable[ModelTensor]) -> list[ModelTensor]:
-    keys = [id(entry.tensor) for entry in entries if id(entry.tensor) in _claimed]
+def _claims_on(tensors: Iterable[torch.Tensor]) -> list[ModelTensor]:
+    keys = [id(tensor) for tensor in tensors if id(tensor) in _claimed]
     if keys:
         gc.collect()  # Their optimizer may be unreachable, but part of a cycle with a scheduler.
     return [_claimed[key] for key in keys if key in _claimed]
 
 
 def claim(entry: ModelTensor, scaled: bool) -> None:
+    _watch_for_wrappers()
     _claimed[id(entry.tensor)] = entry
     if scaled:
         _scaled.add(entry)
+
+
+@cache
+def _watch_for_wrappers() -> None:
+    nn.modules.module.register_module_module_registration_hook(_refuse_wrapper)
+
+
+def _refuse_wrapper(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+    """Runs when a module becomes another's child, which is before DDP has touched a weight."""
+    wrapper = wrapper_of(parent)
+    if wrapper in (None, "DataParallel") or child is None:
+        return
+    ignored = getattr(parent, "parameters_to_ignore", ())
+    if taken := _claims_on(p for name, p in child.named_parameters() if name not in ignored):
+        raise InvalidInput(
+            f"{wrapper} cannot wrap a model that is already sharded: '{taken[0].name}' belongs to "
+            "a sharded optimizer. shard() takes the place of DDP and FSDP, so use the plain model"
+        )
 
 
 def release(entry: ModelTensor) -> None:

@@ -9,15 +9,20 @@ from shardwise._attachment import Attachment
 from shardwise._compressed import adopt_scalars, send_masks
 from shardwise._native import core
 from shardwise._rules import AnyRule, clock_of, restore_group, settings_of, whole_state
+from shardwise._state_dict import Part
+from shardwise._state_view import StateView, as_stub
 from shardwise._tensors import ModelTensor
 from shardwise._update import Closure, Update
 from shardwise.optim._base import evaluate
+from shardwise.optim._lookahead import Lookahead
 
 
 class FusedUpdate(Update):
     def __init__(self, optimizer: torch.optim.Optimizer, rule: AnyRule) -> None:
         super().__init__(optimizer)
         self.rule = rule
+        self._view: StateView | None = None
+        self._was_filled = False
 
     def updater(self) -> core.Updater:
         return core.built_in_updater(self.rule.name)
@@ -25,23 +30,60 @@ class FusedUpdate(Update):
     def settings(self, groups: list[dict[str, Any]]) -> list[dict[str, float]]:
         return settings_of(self.rule, groups)
 
-    def existing_state(self, entries: list[ModelTensor]) -> dict[str, core.TensorState]:
+    def existing_state(
+        self, entries: list[ModelTensor], is_loaded: bool
+    ) -> dict[str, core.TensorState]:
         states = {}
-        for entry in entries:
+        for entry in () if is_loaded else entries:
             state = self.optimizer.state.get(entry.tensor, {})
             clock = clock_of(state, self.optimizer.param_groups[entry.group])
             if clock.updates > 0 or clock.steps > 0:
                 states[entry.name] = whole_state(self.rule, entry.name, entry.tensor, state, clock)
         return states
 
-    def take_over(self, attachment: Attachment) -> None:
-        self.optimizer.state.clear()
+    def take_over(self, attachment: Attachment, loaded: Part | None = None) -> None:
+        if self._view is None:
+            holder = self.optimizer
+            holder = holder.optimizer if isinstance(holder, Lookahead) else holder
+            self._view = StateView(holder, attachment, self.rule.state)
+            if loaded is None:
+                holder.state.clear()
+                self._view.install()
+        if loaded is not None:
+            # What was loaded stays in `state` for now, since the user may have edited it.
+            self._view.empty()
+
+    def send_state_edits(self) -> None:
+        if self._view is not None:
+            self._view.send_edits()
+
+    def follow_engine(self) -> None:
+        if self._view is not None:
+            self._view.install()
+            self._view.refresh()
+
+    def before_state_dict(self) -> None:
+        self._was_filled = self._view is not None and self._view.is_filled
+
+    def after_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state_dict["state"] = {
+            number: {name: as_stub(value) for name, value in state.items()}
+            for number, state in state_dict["state"].items()
+        }
+        if self._view is not None and not self._was_filled:
+            self._view.empty()
+
+    def close(self) -> None:
+        if self._view is not None:
+            self._view.remove()
+        self._view = None
 
     def step(self, attachment: Attachment, closure: Closure | None, micro_batches: int) -> Any:
         loss = evaluate(closure)
         if attachment.check(core.Call.step, micro_batches).finite:
             with attachment.writing_weights():
                 attachment.engine.update()
+            self.follow_engine()
         attachment.finish_step()
         return loss
 
@@ -49,14 +91,15 @@ class FusedUpdate(Update):
         pairs = zip(self.optimizer.param_groups, state_dict["param_groups"], strict=True)
         for group, saved in pairs:
             restore_group(group, copy.deepcopy(saved))
+        self.follow_engine()
 
 
 class CompressedUpdate(FusedUpdate):
-    def take_over(self, attachment: Attachment) -> None:
-        if self.optimizer.state:
+    def take_over(self, attachment: Attachment, loaded: Part | None = None) -> None:
+        if self._view is None and loaded is None and self.optimizer.state:
             adopt_scalars(attachment.engine, attachment.trained, self.optimizer.state)
         vars(self.optimizer).pop("_worker", None)
-        super().take_over(attachment)
+        super().take_over(attachment, loaded)
 
     def step(self, attachment: Attachment, closure: Closure | None, micro_batches: int) -> Any:
         send_masks(attachment.engine, attachment.trained, self.optimizer.param_groups)

@@ -7,7 +7,14 @@ from functools import partial
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._autograd import after_backward, current_backward, is_sole_owner, will_reach
+from shardwise import _scaled_losses
+from shardwise._autograd import (
+    after_backward,
+    current_backward,
+    is_queued,
+    is_sole_owner,
+    will_reach,
+)
 from shardwise._errors import InvalidInput
 from shardwise._native import core, lend
 from shardwise._placeholder import GradientPlaceholder
@@ -18,7 +25,8 @@ class GradientHooks:
     """Moves gradients from `p.grad` to the engine, and notices what the user does to `p.grad`.
 
     From the first gradient to the step, every trainable parameter has a placeholder, even one that
-    this rank did not use: the rank holds part of its sum, and must see it being discarded.
+    this rank did not use: the rank holds part of its sum, and must see it being discarded. After
+    the step, those that had a gradient keep one, because in torch it is still there to be zeroed.
     """
 
     def __init__(self, engine: core.Engine) -> None:
@@ -32,6 +40,12 @@ class GradientHooks:
         self._idle: set[int] = set()
         self._reached: set[int] = set()
         self._covered: set[int] = set()
+        # The tensors that still show the gradient which the last step consumed, and with what.
+        self._consumed: set[int] = set()
+        self._after_step: dict[int, GradientPlaceholder] = {}
+        # The tensors whose gradient is known to be zero, and those that carry another's loss scale.
+        self._zeroed: set[int] = set()
+        self._foreign_scales: dict[int, float] = {}
         self._handles: list[RemovableHandle] = []
         self._has_gradients = False
         self._graph_task: int | None = None
@@ -64,27 +78,39 @@ class GradientHooks:
     def sweeping(self) -> Iterator[None]:
         """`sweep`, for a step. That would only clear the placeholders, so it gets none unless it
         fails."""
-        self._notice_edits()
-        for index, entry in self._watched.items():
-            if index not in self._covered and (gradient := entry.tensor.grad) is not None:
-                self._take(index, gradient)
-                entry.tensor.grad = None
+        self.notice_edits()
+        for index, gradient in self._assigned():
+            self._take(index, gradient)
+            self._watched[index].tensor.grad = None
+        self._refuse_foreign_scales()
         try:
             yield
         except BaseException:
             self._cover_if_any()
             raise
 
-    def _cover_if_any(self) -> None:
-        if self._has_gradients:
-            self.cover()
-
     def cover(self) -> None:
         """Marks that there are gradients, if perhaps only from other ranks."""
         self._has_gradients = True
         for index, entry in self._watched.items():
-            if index not in self._frozen and entry.tensor.grad is None:
+            if index in self._frozen or index in self._covered:
+                continue
+            if index in self._consumed or entry.tensor.grad is None:
                 self._cover(index)
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        assigned = []
+        if not set_to_none:
+            self.notice_edits()
+            assigned = [index for index, _ in self._assigned()]
+        self._engine.discard_gradients(keep_zeros=not set_to_none)
+        had_any = bool(assigned or self._covered or self._consumed)
+        self.clear()
+        if had_any and not set_to_none:
+            for index in assigned:
+                self._engine.add_zero_gradient(index)
+            self.cover()
+            self._zeroed = set(self._covered)
 
     def clear(self) -> None:
         """Leaves every `p.grad` None, without telling the engine."""
@@ -92,42 +118,133 @@ class GradientHooks:
             entry.tensor.grad = None
         self._forget()
 
+    def finish_step(self) -> None:
+        self._show_only(self._engine.present())
+        self.saw_backward = False
+
+    def follow_engine(self) -> None:
+        """After a check, and whatever a user's optimizer then did to the gradients."""
+        self._show_only(self._engine.consumed())
+        if any(self._engine.present()):
+            self.cover()
+
+    def _show_only(self, consumed: list[bool]) -> None:
+        self._forget()
+        for index, entry in self._watched.items():
+            if consumed[index]:
+                self._show_consumed(index)
+            else:
+                entry.tensor.grad = None
+
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        for index in self._covered:
-            if self._watched[index].tensor.grad is self._placeholders[index]:
-                self._watched[index].tensor.grad = None
+        for entry in self._watched.values():
+            if isinstance(entry.tensor.grad, GradientPlaceholder):
+                entry.tensor.grad = None
         self._forget()
+        self._after_step.clear()
+
+    def rescale(self, placeholder: GradientPlaceholder, factor: float) -> None:
+        index = placeholder.position
+        # As in torch, a gradient that was since replaced or cleared is of no account.
+        is_gone = self._watched[index].tensor.grad is not placeholder
+        if is_gone or (index in self._consumed and factor != 0):
+            return
+        self._engine.rescale_gradient(index, factor)
+        if factor == 0:
+            self._foreign_scales.pop(index, None)
+            self._zeroed.add(index)
+            self._cover(index)
+
+    def give_values(self, placeholder: GradientPlaceholder) -> None:
+        """A gradient that is known to be zero gets real memory, and then counts as assigned."""
+        index = placeholder.position
+        if index in self._zeroed and placeholder is self._placeholders[index]:
+            placeholder.memory = torch.zeros_like(placeholder)
+
+    def follow_parameter(self, placeholder: GradientPlaceholder) -> None:
+        index = placeholder.position
+        parameter = self._watched[index].tensor
+        if (parameter.dtype, parameter.device) == (placeholder.dtype, placeholder.device):
+            return
+        self._after_step.pop(index, None)
+        if placeholder.memory is not None:
+            parameter.grad = placeholder.memory.to(parameter.device, parameter.dtype)
+        elif index in self._consumed:
+            self._show_consumed(index)
+        elif self._placeholders.pop(index, None) is not None:
+            self._cover(index)
+
+    def _assigned(self) -> list[tuple[int, torch.Tensor]]:
+        """The gradients that were written to `p.grad` without a hook."""
+        covered, consumed = self._covered, self._consumed
+        return [
+            (index, gradient)
+            for index, entry in self._watched.items()
+            if index not in covered
+            and index not in consumed
+            and (gradient := entry.tensor.grad) is not None
+        ]
+
+    def _refuse_foreign_scales(self) -> None:
+        for index, scale in self._foreign_scales.items():
+            self._engine.refuse_next_call(
+                f"the gradient of '{self._watched[index].name}' comes from a loss that another "
+                f"sharded optimizer multiplied by its loss scale of {scale:g}, and two cannot "
+                "share a scale; use bfloat16, or one optimizer with several groups"
+            )
+            return
+
+    def _cover_if_any(self) -> None:
+        if self._has_gradients:
+            self.cover()
 
     def _forget(self) -> None:
         self._covered.clear()
         self._placeholders.clear()
+        self._consumed.clear()
+        self._zeroed.clear()
+        self._foreign_scales.clear()
         self._has_gradients = False
         self._graph_task = None
 
     def _cover(self, index: int) -> None:
         parameter = self._watched[index].tensor
         if index not in self._placeholders:
-            rescale = partial(self._engine.rescale_gradient, index)
-            self._placeholders[index] = GradientPlaceholder(parameter, rescale)
+            self._placeholders[index] = GradientPlaceholder(parameter, self, index)
         parameter.grad = self._placeholders[index]
         self._covered.add(index)
+        self._consumed.discard(index)
 
-    def _notice_edits(self) -> None:
-        cleared = [
-            index
-            for index in self._covered
-            if self._watched[index].tensor.grad is not self._placeholders[index]
-        ]
-        if cleared and len(cleared) == len(self._covered):
+    def _show_consumed(self, index: int) -> None:
+        parameter = self._watched[index].tensor
+        if index not in self._after_step:
+            self._after_step[index] = GradientPlaceholder(parameter, self, index)
+        parameter.grad = self._after_step[index]
+        self._consumed.add(index)
+
+    def notice_edits(self) -> None:
+        """Tells the engine of gradients that were cleared, and of weights that were unfrozen."""
+        watched = self._watched
+        if gone := [i for i in self._consumed if watched[i].tensor.grad is not self._after_step[i]]:
+            self._engine.forget_consumed_gradients(gone)
+            self._consumed.difference_update(gone)
+        for index in self._zeroed:
+            placeholder = self._placeholders[index]
+            if placeholder.memory is not None and watched[index].tensor.grad is placeholder:
+                watched[index].tensor.grad = placeholder.memory
+        cleared = [i for i in self._covered if watched[i].tensor.grad is not self._placeholders[i]]
+        if cleared and len(cleared) == len(self._covered) and not self._consumed:
             self._engine.discard_gradients(keep_zeros=False)
             self._forget()
         else:
             for index in cleared:
                 self._engine.discard_gradient(index)
                 del self._placeholders[index]
+                self._foreign_scales.pop(index, None)
             self._covered.difference_update(cleared)
+            self._zeroed.difference_update(cleared)
         for index in [i for i in self._frozen if self._watched[i].tensor.requires_grad]:
             self._engine.unfreeze(index)
             self._frozen.remove(index)
@@ -137,14 +254,18 @@ class GradientHooks:
             raise InvalidInput("an optimizer that runs a backward pass itself cannot be sharded")
         task = current_backward()
         if task != self._graph_task:
-            self._notice_edits()
-            if self._graph_task is None:
+            # Each segment of reentrant checkpointing is a task of its own, within the same pass.
+            if not is_queued(self._after_backward):
+                self.notice_edits()
+                self._zeroed.clear()
                 self._pass_over_idle_tensors()
+                after_backward(self._after_backward)
             self._graph_task = task
-            after_backward(self._after_backward)
-        if index in self._covered:
-            self._covered.remove(index)
+        if index in self._covered or index in self._consumed:
+            self._covered.discard(index)
+            self._consumed.discard(index)
             self._watched[index].tensor.grad = None
+            self._has_gradients = True
 
     def _pass_over_idle_tensors(self) -> None:
         """Waiting for one would keep all later gradients here until the backward pass ends.
@@ -159,6 +280,8 @@ class GradientHooks:
     def _after_accumulation(self, index: int, parameter: torch.Tensor) -> None:
         self._reached.add(index)
         self.saw_backward = True
+        if _scaled_losses.under_way and (scale := _scaled_losses.foreign_scale(parameter, self)):
+            self._foreign_scales[index] = scale
         if (gradient := parameter.grad) is not None:
             if type(gradient) is torch.Tensor:
                 gradient = gradient.detach()  # Whoever still has p.grad now counts as an owner.
@@ -174,6 +297,7 @@ class GradientHooks:
 
     def _take(self, index: int, gradient: torch.Tensor, from_autograd: bool = False) -> None:
         entry = self._watched[index]
+        self._zeroed.discard(index)
         if type(gradient) is GradientPlaceholder:
             self._engine.report_fault(
                 f"the gradient of '{entry.name}' was set to an earlier p.grad, which is only a "

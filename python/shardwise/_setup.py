@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from shardwise import _claims
+from shardwise import _claims, _state_dict
 from shardwise._attachment import Attachment
 from shardwise._holdings import parameters_of
 from shardwise._meta import MetaTensors
@@ -44,11 +44,16 @@ def attach(
         for entry in sharded:
             if entry.tensor in meta:
                 entry.become_sharded()
-        state = update.existing_state(trained)
+        part = _state_dict.loaded_part(_state_dict.optimizers_in(update.optimizer))
+        loaded = None if part is None else _state_dict.unpack(part)
+        state = update.existing_state(trained, is_loaded=loaded is not None)
         has_state = {name for name, tensor in state.items() if tensor.clock.updates > 0}
+        has_state |= loaded.trained if loaded else set()
         parameters = [e.describe(e.group, e.name in has_state) for e in tensors.entries]
         settings = update.settings(groups)
-        terms = _state_terms(update.optimizer)
+        terms = ["the state_dict of a sharded optimizer"]
+        if loaded is None:
+            terms = _state_terms(update.optimizer) + update.changed_options()
 
     partition = core.Partition(
         [
@@ -65,11 +70,13 @@ def attach(
     del parameters  # They hold on to the whole weights.
     if state:
         core.adopt_state(engine, state)
-    _claims.check_sharing(
-        tensors.entries, scaled=engine.loss_scale != 1, communicates=ranks.size > pipeline.stages
-    )
+    if loaded is not None:
+        with together(ranks):
+            core.restore_local_state(engine, loaded)
+    communicates = ranks.size > pipeline.stages
+    _claims.check_sharing(tensors.entries, scaled=engine.loss_scale != 1, communicates=communicates)
 
-    attachment = Attachment(engine, tensors, units, meta.awaiting_load())
+    attachment = Attachment(engine, tensors, units, meta.awaiting_load(), communicates)
     if meta.awaits_fill and units and attachment.gathering:
         try:
             _fill_by_units(meta, units, attachment.gathering, engine)

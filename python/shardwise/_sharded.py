@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from shardwise import _claims, _state_dict
+from shardwise import _claims, _scaled_losses
 from shardwise._attachment import Attachment
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.save import save
 from shardwise._errors import Error, InvalidInput
 from shardwise._hosted.update import HostedUpdate
 from shardwise._native import core
+from shardwise._optimizer_watch import OptimizerWatch
 from shardwise._overlap import require_disjoint
 from shardwise._reports import MemoryUse, StepReport, copy_report
 from shardwise._stage3.gathering import Parameters, parameters_in
@@ -36,10 +37,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def __init__(self, update: Update, attachment: Attachment) -> None:
         self._update = update
         self._attachment = attachment
-        self._group_count = len(update.optimizer.param_groups)
         self._syncing = True
-        self._abandon = weakref.finalize(self, _abandon, self._attachment, update.optimizer)
-        update.take_over(self._attachment)
+        self._watch = OptimizerWatch(update, attachment)
+        self._abandon = weakref.finalize(self, _abandon, attachment, self._watch, update.optimizer)
         # This is how torch sets an optimizer up without making new groups.
         self.__setstate__(_take_step_hooks(update.optimizer))
 
@@ -59,8 +59,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @property
     def state(self) -> Any:  # type: ignore[override]
-        """For the tensors that this rank owns. A built-in rule's state is not here."""
+        """A user's optimizer has that of the tensors which this rank owns. A built-in rule has
+        placeholders, which every rank can zero, scale, replace or remove."""
         return self.unwrapped.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.unwrapped.state = state
 
     def step(self, closure: Closure | None = None, *, micro_batches: int = 1) -> Any:
         """Updates the weights, and consumes the gradients. Every rank must call.
@@ -68,7 +73,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         The gradient is the sum of all backward calls since the last step, divided by the ranks'
         total of `micro_batches`. The default is DDP's mean over ranks.
         """
-        self._send_settings()
+        self._watch.send_changes()
         loss = self._update.step(self._attachment, closure, micro_batches)
         # A scheduler that was made before shard() looks here to see that a step came first.
         self.unwrapped._opt_called = True  # type: ignore[attr-defined]
@@ -76,13 +81,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients since the last step. If there are any, every rank must call."""
-        self._engine.discard_gradients(keep_zeros=not set_to_none)
-        self._attachment.hooks.clear()
+        self._attachment.hooks.zero_grad(set_to_none)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """`loss` times the loss scale, for `backward`. The step divides it out again."""
         self._attachment.loss_was_scaled = True
-        return loss if self.loss_scale == 1 else loss.float() * self.loss_scale
+        if (scale := self.loss_scale) == 1:
+            return loss
+        scaled = loss.float() * scale
+        if len(_claims.open_optimizers) > 1:
+            _scaled_losses.watch(scaled, self._attachment.hooks, scale)
+        return scaled
 
     @property
     def loss_scale(self) -> float:
@@ -101,7 +110,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. Every rank must call; parameters from outside the model become rank 0's."""
-        engine, number = self._engine, self._group_count
+        engine, number = self._engine, self._watch.group_count
         members: list[ModelTensor] = []
         settings, parameters = {}, []
         try:
@@ -125,29 +134,24 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 entry.forget_memory()
             raise
         self._attachment.tensors.add(members, number)
-        self._group_count += 1
         self._attachment.watch_new_parameters()
-        self._update.take_over(self._attachment)
+        self._watch.add_group(self.param_groups[number])
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part, stamped with its layout. As in torch, tensors are not copied."""
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
-        state = {**self.unwrapped.state_dict(), "shardwise": _state_dict.pack(self._engine)}
+        state = self._watch.state_dict()
         for after in self._optimizer_state_dict_post_hooks.values():
             state = after(self, state) or state
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores this rank's `state_dict`, with no communication. Another layout is refused."""
+        """Restores a `state_dict` that holds all that this rank needs, with no communication."""
         state_dict = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
-        if "param_groups" in state_dict:
-            _state_dict.check_groups(self.param_groups, state_dict["param_groups"])
-        _state_dict.restore(self._engine, state_dict)
-        own = {key: value for key, value in state_dict.items() if key != "shardwise"}
-        self._update.load_state_dict(self._attachment, own)
+        self._watch.load_state_dict(state_dict)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -158,7 +162,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         plain Python data, such as a scheduler's `state_dict()`. It and the buffers are rank 0's.
         """
         self._attachment.before_reading()
-        self._send_settings()
+        self._watch.send_changes()
         save(self._update, self._attachment, path, extra)
 
     def load(self, path: str | os.PathLike[str]) -> Any:
@@ -167,7 +171,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         Every rank must call. Gradients since the last step are dropped. A checkpoint that is
         damaged, or is of another model or optimizer, raises InvalidInput and changes nothing.
         """
-        return load(self._update, self._attachment, path)
+        extra = load(self._update, self._attachment, path)
+        self._watch.follow_load()
+        return extra
 
     def full_parameters(self) -> dict[str, torch.Tensor]:
         """Whole fp32 copies by name; of 16-bit weights, their masters. Every rank must call."""
@@ -187,6 +193,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """At stage 3, makes these parameters or modules whole; by default, all. Every rank must
         call. Rank 0's edits are kept. At other stages weights are always whole."""
         if gathering := self._attachment.gathering:
+            self._attachment.hooks.notice_edits()
             with gathering.opened(gathering.units_of(params)):
                 yield
         else:
@@ -238,6 +245,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if gathering:
             gathering.remove()
         self._abandon.detach()
+        self._watch.close()
         self._attachment.close()
 
     def __getattr__(self, name: str) -> Any:
@@ -252,7 +260,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         @wraps(found)
         def on_owners(*args: Any, **kwargs: Any) -> Any:
-            self._send_settings()
+            self._watch.send_changes()
             return update.call(self._attachment, lambda: found(*args, **kwargs))
 
         return on_owners
@@ -274,15 +282,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _engine(self) -> core.Engine:
         return self._attachment.engine
 
-    def _send_settings(self) -> None:
-        if len(self.param_groups) == self._group_count:
-            self._engine.set_groups(self._update.settings(self.param_groups))
-        else:
-            self._engine.refuse_next_call(
-                "parameter groups were added or removed behind the sharded optimizer's back; "
-                "call add_param_group() on what shard() returned"
-            )
-
     def _by_name(self, wholes: Sequence[torch.Tensor | None]) -> dict[str, torch.Tensor]:
         tensors = self._attachment.tensors
         names = {id(tensor): plain_name(name) for name, tensor in tensors.model.named_parameters()}
@@ -293,7 +292,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         }
 
 
-def _abandon(attachment: Attachment, optimizer: torch.optim.Optimizer) -> None:
+def _abandon(
+    attachment: Attachment, watch: OptimizerWatch, optimizer: torch.optim.Optimizer
+) -> None:
     """Without `close`, the result of `shard` was probably just not assigned. Each rank would then
     train on its own, and nothing would show it. At stage 3 the model keeps the hooks that gather
     its weights: ranks do not collect garbage together, so only the next `shard` can take them."""
@@ -301,6 +302,7 @@ def _abandon(attachment: Attachment, optimizer: torch.optim.Optimizer) -> None:
         gathering.is_abandoned = True
         if attachment.load_guard.is_up():
             gathering.remove()  # There are no weights to gather.
+    watch.close()
     attachment.close()
     _claims.retire(optimizer)
 

@@ -11,6 +11,8 @@ from torch import nn
 from shardwise._errors import InvalidInput
 from shardwise._native import FLOATING, core, lend
 
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
+
 
 @dataclass
 class Names:
@@ -176,20 +178,33 @@ def as_one_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
         model = nn.ModuleList(model)
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"model must be a module or a list of them, not {type(model).__name__}")
-    wrappers = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
     for name, module in model.named_modules():
         where = f"module '{name}'" if name else "the model"
-        for wrapper in wrappers.intersection(base.__name__ for base in type(module).__mro__):
+        if wrapper := wrapper_of(module):
             raise InvalidInput(
                 f"{where} is wrapped in {wrapper}; shard() takes the place of DDP and FSDP, "
                 "so pass it the plain model"
             )
-        embeds = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        if embeds and module.sparse and module.weight.requires_grad:
+        is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and vars(module).get(
+            "sparse"
+        )
+        if is_sparse and (weight := own_weight(module)) is not None and weight.requires_grad:
             raise InvalidInput(
                 f"{where} makes sparse gradients, which cannot be sharded; use sparse=False"
             )
     return model
+
+
+def wrapper_of(module: nn.Module) -> str | None:
+    """The name of its class, if that is one of torch's data-parallel wrappers."""
+    return next(
+        (base.__name__ for base in type(module).__mro__ if base.__name__ in _WRAPPERS), None
+    )
+
+
+def own_weight(module: nn.Module) -> torch.Tensor | None:
+    """Reading `module.weight` may run a parametrization, or any property of a subclass."""
+    return module._parameters.get("weight")
 
 
 def plain_name(name: str) -> str:

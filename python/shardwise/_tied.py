@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from shardwise._tensors import own_weight
+
 # glibc maps a tensor of this size afresh, however much free heap it holds.
 _ALWAYS_MAPPED = 32 << 20
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -20,11 +22,12 @@ def lower_tied_peaks(model: nn.Module) -> list[RemovableHandle]:
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     handles = []
     for module in model.modules():
-        if not isinstance(module, nn.Linear | nn.Embedding) or uses[id(module.weight)] < 2:
+        if (weight := own_weight(module)) is None or uses[id(weight)] < 2:
             continue
         if isinstance(module, nn.Linear):
             handles.append(module.register_forward_hook(_after_linear))
-        elif _malloc_trim and module.weight.is_cpu and module.weight.nbytes >= _ALWAYS_MAPPED:
+        is_large = weight.is_cpu and weight.nbytes >= _ALWAYS_MAPPED
+        if isinstance(module, nn.Embedding) and is_large and _malloc_trim:
             handles.append(module.register_forward_hook(_after_embedding))
     return handles
 
@@ -49,7 +52,7 @@ def _after_linear(module: nn.Module, _inputs: Any, output: Any) -> None:
     for _ in range(3):
         nodes = [child for node in nodes for child, _ in node.next_functions if child is not None]
         for node in nodes:
-            if node.name() == "TBackward0" and _leaf_of(node) is module.weight:
+            if node.name() == "TBackward0" and _leaf_of(node) is own_weight(module):
                 node.register_hook(_without_base)
                 return
 

@@ -49,6 +49,7 @@ void Collector::add(std::size_t tensor, TensorView gradient, bool given) {
   const bool needs_roll_call = !space_.table.is_placed(tensor) && !is_paced();
   if (arrived_[tensor] || needs_roll_call) finish_round();
   if (!open_) open_round(tensor);
+  in_backward_ = true;
   if (local_[tensor].in_use) {
     add_locally(tensor, gradient);
     gradient = local_[tensor].values;
@@ -59,17 +60,19 @@ void Collector::add(std::size_t tensor, TensorView gradient, bool given) {
 }
 
 void Collector::add_zero(std::size_t tensor) {
-  if (space_.table.is_placed(tensor)) present_[tensor] = true;
+  present_[tensor] = true;
+  unfreeze(tensor);
 }
 
 void Collector::unfreeze(std::size_t tensor) {
   const TensorTable& table = space_.table;
   unfrozen_[tensor] = !table.is_placed(tensor) && table[tensor].group != Parameter::kNoGroup;
+  has_unfrozen_ = has_unfrozen_ || unfrozen_[tensor];
 }
 
 void Collector::add_locally(std::size_t tensor, const TensorView& gradient) {
   // An open round may still be reading this sum, or may have promised to send 16 bits.
-  if (!sync_) finish_round();
+  if (!sync_) finish_backward();
   LocalSum& local = local_[tensor];
   if (local.values.owner == nullptr) {
     local.values = space_.backend->allocate(DType::kFloat32, gradient.size);
@@ -99,13 +102,14 @@ std::size_t Collector::ready_buckets() {
 }
 
 RollCall Collector::call_roll(Header header) {
-  if (std::ranges::any_of(factors_, [](float factor) { return factor != 1; })) {
+  const auto is_one = [](float factor) { return factor == 1; };
+  if (std::exchange(has_factors_, false) && !std::ranges::all_of(factors_, is_one)) {
     edits_ = digest(concat(rounds_, ": ", join(factors_)), edits_);
     reducer_.rescale(factors_);
     std::ranges::fill(factors_, 1);
   }
   header.edits = edits_;
-  header.unfreezing = std::ranges::count(unfrozen_, true) > 0;
+  header.unfreezing = std::exchange(has_unfrozen_, false);
   RollCall roll(*space_.world, header);
   if (roll.any(&Header::unfreezing)) {
     space_.place(any_of_ranks(*space_.world, unfrozen_));
@@ -161,25 +165,38 @@ void Collector::finish_round() {
   close_round();
 }
 
+void Collector::finish_backward() {
+  finish_round();
+  // Leaving earlier would let this rank enter a collective of the user's, and wait there for a rank
+  // that waits for it in another round.
+  if (std::exchange(in_backward_, false)) call_roll_past_passes({.call = Call::kEndOfBackward});
+}
+
 void Collector::flush() {
   if (!open_ && has_local_sums()) open_round(std::nullopt);
-  finish_round();
+  finish_backward();
 }
 
 RollCall Collector::call_roll_past_rounds(Header header) {
   for (;;) {
     header.ready_buckets = ready_buckets();
     RollCall roll = call_roll(header);
-    if (!roll.has_round()) return roll;
+    if (!roll.has(Call::kRound)) return roll;
     count_round(roll);
     close_round();
   }
 }
 
-RollCall Collector::meet(Header header) {
-  finish_round();
+RollCall Collector::call_roll_past_passes(Header header) {
   RollCall roll = call_roll_past_rounds(header);
   for (; roll.has_unit(); roll = call_roll_past_rounds(header)) serve_gathers(roll);
+  return roll;
+}
+
+RollCall Collector::meet(Header header) {
+  finish_backward();
+  RollCall roll = call_roll_past_passes(header);
+  while (roll.has(Call::kEndOfBackward)) roll = call_roll_past_passes(header);
   return roll;
 }
 
@@ -213,8 +230,9 @@ void Collector::require_one_unit(const RollCall& roll) {
 }
 
 void Collector::rescale(std::size_t tensor, float factor) {
-  finish_round();
+  finish_backward();
   if (rounds_ > 0) factors_[tensor] = factor == 0 ? 0 : factors_[tensor] * factor;
+  has_factors_ = true;
   LocalSum& local = local_[tensor];
   if (factor == 0) {
     local.in_use = false;
@@ -229,7 +247,7 @@ void Collector::discard(std::size_t tensor) {
 }
 
 void Collector::discard_all() {
-  finish_round();
+  finish_backward();
   const std::int64_t rounds = rounds_;
   reset();
   rounds_ = rounds;
@@ -241,6 +259,7 @@ void Collector::reset() {
   present_.assign(present_.size(), false);
   std::ranges::fill(factors_, 1);
   for (LocalSum& local : local_) local.in_use = false;
+  in_backward_ = false;
   rounds_ = 0;
   edits_ = 0;
   fault_.clear();

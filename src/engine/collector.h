@@ -15,7 +15,8 @@ namespace shardwise {
 ///
 /// A round sends every bucket once, in one fixed order, each as soon as it is complete. It ends
 /// with the backward pass, or when a tensor gets a second gradient; what is missing then counts as
-/// zeros.
+/// zeros. So one backward pass can take more rounds on one rank than on another, and every rank
+/// stays in the pass until all have sent their last.
 ///
 /// At stage 3 gathers come between the buckets, and all ranks must interleave the two alike. There
 /// a bucket leaves only at a roll call that shows it complete on every rank.
@@ -39,7 +40,8 @@ class Collector {
   /// Asks for a place in the layout, which all ranks make at the next round.
   void unfreeze(std::size_t tensor);
 
-  void finish_round();
+  /// Collective among the ranks that are in a backward pass.
+  void finish_backward();
   void set_sync(bool sync) { sync_ = sync; }
 
   /// Sends all that is still held here, local sums too.
@@ -58,6 +60,9 @@ class Collector {
   void rescale(std::size_t tensor, float factor);
   void discard(std::size_t tensor);
   void discard_all();
+
+  /// The sums were written without a round, and the edits above must reach them all the same.
+  void note_sums_written() { ++rounds_; }
 
   /// Starts afresh, after a step.
   void reset();
@@ -88,11 +93,14 @@ class Collector {
   RollCall call_roll(Header header);
   /// Joins the rounds that other ranks start, until a roll call shows none.
   RollCall call_roll_past_rounds(Header header);
+  /// As that, but also serves their gathers, until a roll call shows neither.
+  RollCall call_roll_past_passes(Header header);
   void require_one_unit(const RollCall& roll);
   void serve_gathers(const RollCall& roll);
   void open_round(std::optional<std::size_t> first);
   void count_round(const RollCall& roll);
   void send_buckets_before(std::size_t end);
+  void finish_round();
   void close_round();
   void forget_round();
 
@@ -105,11 +113,17 @@ class Collector {
   std::vector<bool> unfrozen_;
   std::vector<float> factors_;  ///< Not yet applied to the reducer's sums.
   std::vector<LocalSum> local_;
+  /// These spare each roll call a walk over all tensors.
+  bool has_unfrozen_ = false;
+  bool has_factors_ = false;
 
   // Since the last step.
   std::int64_t rounds_ = 0;
   std::uint64_t edits_ = 0;
   std::string fault_;
+
+  /// The backward pass under way has begun a round.
+  bool in_backward_ = false;
 
   // The round under way.
   bool open_ = false;

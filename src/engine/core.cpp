@@ -63,6 +63,7 @@ void EngineCore::reviving(const std::function<void()>& work) {
 void EngineCore::restart(const std::vector<bool>& placed) {
   collector_.reset();
   stepped_.assign(stepped_.size(), false);
+  updater_->state().forget_edits();
   space_.place(placed);
   collector_.grow();
   updater_->prepare(groups_);
@@ -124,6 +125,7 @@ void EngineCore::enrol(std::vector<Hyperparameters> groups, std::span<const Para
   space_.shards.follow_layout();
 
   groups_ = std::move(groups);
+  present_.resize(space_.table.size());
   stepped_.resize(space_.table.size());
   collector_.grow();
   updater_->prepare(groups_);
@@ -164,23 +166,49 @@ void EngineCore::pass_over(std::size_t tensor) {
 }
 
 void EngineCore::finish_backward() {
-  guarded([&] { collector_.finish_round(); });
+  guarded([&] { collector_.finish_backward(); });
 }
 
 void EngineCore::rescale_gradient(std::size_t tensor, float factor) {
   require_tensor(tensor);
   guarded([&] { collector_.rescale(tensor, factor); });
+  // In torch the last step's gradient is still there to be zeroed.
+  if (factor == 0 && stepped_[tensor]) collector_.add_zero(tensor);
 }
 
 void EngineCore::discard_gradient(std::size_t tensor) {
   require_tensor(tensor);
   guarded([&] { collector_.discard(tensor); });
+  present_[tensor] = stepped_[tensor] = false;
+}
+
+void EngineCore::add_zero_gradient(std::size_t tensor) {
+  require_tensor(tensor);
+  collector_.add_zero(tensor);
+}
+
+void EngineCore::forget_consumed_gradients(std::span<const std::size_t> tensors) {
+  for (const std::size_t tensor : tensors) stepped_.at(tensor) = false;
+}
+
+void EngineCore::edit_gradient(const std::vector<bool>& tensors,
+                               const std::function<void(const CheckedGradient&)>& edit) {
+  for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
+    if (!tensors[tensor]) continue;
+    collector_.add_zero(tensor);
+    present_[tensor] = true;
+  }
+  collector_.note_sums_written();
+  reducer_.sum_all_kept();
+  reducer_.spread();
+  edit({reducer_, gradient_scale_, present_});
 }
 
 void EngineCore::discard_gradients(bool keep_zeros) {
   guarded([&] {
     const std::vector<bool> present = collector_.present();
     collector_.discard_all();
+    if (!keep_zeros) present_.assign(present_.size(), false);
     for (std::size_t tensor = 0; tensor < present.size(); ++tensor) {
       stepped_[tensor] = keep_zeros && (stepped_[tensor] || present[tensor]);
       if (stepped_[tensor]) collector_.add_zero(tensor);
@@ -219,7 +247,10 @@ RollCall EngineCore::finish_gradient(Header header) {
     if (header.micro_batches < 0) {
       throw InvalidInput(concat("micro_batches must be at least 0, but is ", header.micro_batches));
     }
-    if (header.call != Call::kFullGradients) terms = updater_->check(groups_);
+    if (header.call == Call::kFullGradients) return;
+    terms = updater_->check(groups_);
+    terms.insert(terms.end(), host_terms_.begin(), host_terms_.end());
+    terms.push_back(updater_->state().history(space_.table.size()));
   });
   const int stages = space_.partition.stages;
   const std::vector<std::string> shared =
@@ -228,6 +259,7 @@ RollCall EngineCore::finish_gradient(Header header) {
   header.shared_settings = digest(join(shared));
   header.saw_backward = std::exchange(saw_backward_, false);
   header.scaled = scaled_;
+  header.state_dict_use = state_dict_use_;
   RollCall roll = meet(header, fault);
   if (!roll.all_equal(&Header::settings, stages)) require_agreement_by_stage(space_, terms);
   if (!roll.all_equal(&Header::shared_settings)) require_agreement(*space_.everyone, shared);
@@ -239,6 +271,7 @@ RollCall EngineCore::finish_gradient(Header header) {
   if (roll.total_micro_batches(stages) == 0) {
     throw InvalidInput("micro_batches is 0 on every rank, so there is no mean gradient");
   }
+  lone_savers_ = roll.lone_savers();
   share_tied_presence();
   return roll;
 }
@@ -318,10 +351,19 @@ void EngineCore::finish_step() {
   stepped_ = present_;
   report_ = std::move(checked_);
   report_.bytes_sent = std::exchange(*space_.bytes_sent, 0);
+  state_dict_use_ = StateDictUse::kNone;
+  updater_->state().forget_edits();
   if (std::isfinite(report_.grad_norm)) {
     guard_.record_clean_step();
   } else {
     guard_.record_skipped_step(report_);
+  }
+  if (!lone_savers_.empty() && (space_.is_pipelined() || !updater_->state().is_whole())) {
+    report_.warning += concat(
+        report_.warning.empty() ? "" : ". ", "the optimizer's state_dict() was taken or saved on ",
+        lone_savers_.size() == 1 ? "rank " : "ranks ", join(lone_savers_), " only, but it holds ",
+        "just one rank's part of the state, so the run cannot resume from it. Call opt.save(path) ",
+        "on every rank, or save every rank's state_dict() to a file of its own");
   }
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/collector.h"
@@ -41,6 +43,12 @@ class EngineCore {
   std::vector<Hyperparameters>& groups() { return groups_; }
   void rebind(std::size_t tensor, TensorView weight);
 
+  /// Lines on which the ranks of a pipeline stage must agree at the next step, besides the groups.
+  void set_host_terms(std::vector<std::string> terms) { host_terms_ = std::move(terms); }
+
+  /// The next step warns if the ranks differ in this, unless each holds all of the state.
+  void report_state_dict(StateDictUse use) { state_dict_use_ = std::max(state_dict_use_, use); }
+
   // See Collector.
   void add_gradient(std::size_t tensor, TensorView gradient, bool given = false);
   void unfreeze(std::size_t tensor);
@@ -66,6 +74,22 @@ class EngineCore {
 
   /// With `keep_zeros`, the tensors that had a gradient now have one of zero, and so still decay.
   void discard_gradients(bool keep_zeros);
+
+  /// The tensor has a gradient, if only one of zero.
+  void add_zero_gradient(std::size_t tensor);
+
+  /// The gradients that the last step consumed were cleared, so zeroing cannot bring them back.
+  void forget_consumed_gradients(std::span<const std::size_t> tensors);
+
+  /// After a check: whether each tensor has a gradient on any rank.
+  [[nodiscard]] const std::vector<bool>& present() const { return present_; }
+
+  /// Whether each tensor had a gradient at the last step, which has not been cleared since.
+  [[nodiscard]] const std::vector<bool>& consumed() const { return stepped_; }
+
+  /// Collective, after a check. Lets `edit` write the sums of `tensors`, alike on all replicas.
+  void edit_gradient(const std::vector<bool>& tensors,
+                     const std::function<void(const CheckedGradient&)>& edit);
 
   /// Collective: check(), then update() if the gradient is finite, then finish_step().
   const StepReport& step(std::int64_t micro_batches);
@@ -147,6 +171,9 @@ class EngineCore {
   OverflowGuard guard_{space_.plan};
   std::unique_ptr<Updater> updater_;
   std::vector<Hyperparameters> groups_;
+  std::vector<std::string> host_terms_;
+  StateDictUse state_dict_use_ = StateDictUse::kNone;
+  std::vector<int> lone_savers_;
   /// The tensors that had a gradient on any rank, at the last check and at the last step.
   std::vector<bool> present_;
   std::vector<bool> stepped_;

@@ -11,47 +11,44 @@ namespace shardwise {
 Gatherer::Gatherer(Workspace& space, Collector& collector)
     : space_(space), collector_(collector), states_(space.partition.units.size()) {}
 
+bool Gatherer::is_in_use(std::size_t unit) const {
+  return states_.at(unit).pins > 0 || in_backward_.contains(unit);
+}
+
 void Gatherer::enter_forward(std::size_t unit, bool recomputing, UnitHost& host) {
-  State& state = states_.at(unit);
-  if (!state.is_in_use()) bring(Call::kForward, {unit, recomputing}, host);
-  ++state.pins;
-  ++state.forwards;
+  if (!is_in_use(unit)) bring(Call::kForward, {unit, recomputing}, host);
+  ++states_[unit].pins;
+  in_forward_.insert(unit);
   update_access(unit, host);
 }
 
 std::vector<std::size_t> Gatherer::leave_forward(std::size_t unit, bool expects_backward,
                                                  UnitHost& host) {
   --states_.at(unit).pins;
-  --states_[unit].forwards;
+  in_forward_.extract(unit);
   update_access(unit, host);
   if (!expects_backward) release_if_idle(unit, host);
-
-  std::vector<std::size_t> enclosing;
-  for (std::size_t other = 0; other < states_.size(); ++other) {
-    if (states_[other].forwards > 0) enclosing.push_back(other);
-  }
-  return enclosing;
+  return {in_forward_.begin(), in_forward_.end()};
 }
 
 void Gatherer::enter_backward(std::size_t unit, std::span<const std::size_t> enclosing,
                               UnitHost& host) {
-  for (std::size_t other = 0; other < states_.size(); ++other) {
-    if (!states_[other].in_backward || encloses(other, unit)) continue;
-    states_[other].in_backward = std::ranges::count(enclosing, other) > 0;
+  for (const std::size_t other : std::set(in_backward_)) {
+    if (encloses(other, unit) || std::ranges::count(enclosing, other) > 0) continue;
+    in_backward_.erase(other);
     update_access(other, host);
   }
-  State& state = states_.at(unit);
-  if (!state.is_in_use()) bring(Call::kBackward, {unit, true}, host);
-  state.in_backward = true;
+  if (!is_in_use(unit)) bring(Call::kBackward, {unit, true}, host);
+  in_backward_.insert(unit);
   update_access(unit, host);
 }
 
 void Gatherer::bring(Call call, Turn turn, UnitHost& host) {
   const std::size_t unit = turn.first;
-  for (std::size_t other = 0; other < states_.size(); ++other) {
+  for (const std::size_t other : std::set(in_memory_)) {
     if (!encloses(other, unit) && !encloses(unit, other)) release_if_idle(other, host);
   }
-  const bool is_missing = !states_[unit].in_memory;
+  const bool is_missing = !in_memory_.contains(unit);
   const bool is_on_its_way = prefetch_ && prefetch_->unit == unit;
   const RollCall roll = collector_.reach({.call = call,
                                           .wants_unit = is_missing && !is_on_its_way,
@@ -63,7 +60,7 @@ void Gatherer::bring(Call call, Turn turn, UnitHost& host) {
     space_.shards.finish_gather(std::exchange(prefetch_, std::nullopt)->arrivals, wholes);
   }
   if (roll.any(&Header::wants_unit)) space_.shards.gather(unit, wholes);
-  states_[unit].in_memory = true;
+  in_memory_.insert(unit);
   if (const std::size_t next = roll.leader().prefetch; next != kNoUnit) {
     drop_prefetch();
     prefetch_ = {next, space_.shards.start_gather(next)};
@@ -79,7 +76,7 @@ std::optional<std::size_t> Gatherer::predict_after(Turn turn) {
   const std::size_t next = found->second;
   // The root starts a new call of the model, which may never come.
   const bool is_pointless =
-      next == 0 || states_[next].in_memory || space_.plan.mesh.group_size == 1;
+      next == 0 || in_memory_.contains(next) || space_.plan.mesh.group_size == 1;
   if (is_pointless || (prefetch_ && prefetch_->unit == next)) return std::nullopt;
   return next;
 }
@@ -106,15 +103,13 @@ Wholes Gatherer::memory_of(std::size_t unit, UnitHost& host) const {
 }
 
 void Gatherer::update_access(std::size_t unit, UnitHost& host) {
-  State& state = states_[unit];
-  if (std::exchange(state.readable, state.is_in_use()) != state.is_in_use()) {
-    host.set_readable(unit, state.readable);
-  }
+  const bool readable = is_in_use(unit);
+  if (std::exchange(states_[unit].readable, readable) != readable)
+    host.set_readable(unit, readable);
 }
 
 void Gatherer::release_if_idle(std::size_t unit, UnitHost& host) {
-  State& state = states_[unit];
-  if (!state.is_in_use() && std::exchange(state.in_memory, false)) host.release(unit);
+  if (!is_in_use(unit) && in_memory_.erase(unit) > 0) host.release(unit);
 }
 
 void Gatherer::drop_prefetch() {
@@ -122,8 +117,8 @@ void Gatherer::drop_prefetch() {
 }
 
 void Gatherer::release_idle(UnitHost& host) {
-  for (std::size_t unit = 0; unit < states_.size(); ++unit) {
-    states_[unit].in_backward = false;
+  in_backward_.clear();
+  for (const std::size_t unit : std::set(in_memory_)) {
     update_access(unit, host);
     release_if_idle(unit, host);
   }
@@ -135,8 +130,8 @@ void Gatherer::open(std::span<const std::size_t> units, UnitHost& host) {
   drop_prefetch();
   for (const std::size_t unit : units) {
     State& state = states_.at(unit);
-    space_.shards.gather(unit, state.in_memory ? Wholes{} : memory_of(unit, host));
-    state.in_memory = true;
+    space_.shards.gather(unit, in_memory_.contains(unit) ? Wholes{} : memory_of(unit, host));
+    in_memory_.insert(unit);
     ++state.pins;
     update_access(unit, host);
   }
@@ -160,7 +155,5 @@ void Gatherer::close(std::span<const std::size_t> units, UnitHost& host) {
     release_if_idle(unit, host);
   }
 }
-
-bool Gatherer::has_whole_units() const { return std::ranges::any_of(states_, &State::in_memory); }
 
 }  // namespace shardwise

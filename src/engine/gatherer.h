@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <utility>
 #include <vector>
@@ -55,18 +56,13 @@ class Gatherer {
   void close(std::span<const std::size_t> units, UnitHost& host);
 
   /// Whether a unit is in memory, where a change of the shards would not show.
-  [[nodiscard]] bool has_whole_units() const;
+  [[nodiscard]] bool has_whole_units() const { return !in_memory_.empty(); }
 
  private:
   struct State {
     /// Running forwards and open contexts.
     int pins = 0;
-    int forwards = 0;
-    bool in_backward = false;
-    bool in_memory = false;
     bool readable = false;
-
-    [[nodiscard]] bool is_in_use() const { return pins > 0 || in_backward; }
   };
 
   struct Prefetch {
@@ -77,6 +73,7 @@ class Gatherer {
   /// A unit, and whether it was entered during a backward pass.
   using Turn = std::pair<std::size_t, bool>;
 
+  [[nodiscard]] bool is_in_use(std::size_t unit) const;
   void bring(Call call, Turn turn, UnitHost& host);
   [[nodiscard]] std::optional<std::size_t> predict_after(Turn turn);
   [[nodiscard]] bool encloses(std::size_t outer, std::size_t inner) const;
@@ -88,6 +85,10 @@ class Gatherer {
   Workspace& space_;
   Collector& collector_;
   std::vector<State> states_;
+  // These hold a few units each, so the cost of a turn does not grow with the model.
+  std::multiset<std::size_t> in_forward_;
+  std::set<std::size_t> in_backward_;
+  std::set<std::size_t> in_memory_;
   std::optional<Prefetch> prefetch_;
   /// The unit that followed each turn, the last time.
   std::map<Turn, std::size_t> successors_;

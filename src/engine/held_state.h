@@ -57,6 +57,16 @@ class HeldState {
   /// it is per group, once in each group.
   [[nodiscard]] virtual bool is_first_copy(std::string_view array) const = 0;
 
+  /// Catches up with the tensors that were placed since the last step, where that takes no
+  /// settings.
+  virtual void grow() {}
+
+  /// Whether every rank holds all of it.
+  [[nodiscard]] virtual bool is_whole() const = 0;
+
+  /// Whether another rank has the state that a user's optimizer keeps for this tensor.
+  [[nodiscard]] virtual bool is_elsewhere(std::size_t /*tensor*/) const { return false; }
+
   /// Shows all that is held, a bounded part at a time. Throws Error if some of it is lost.
   /// A master counts only where it rounds to its weight; elsewhere the weight does.
   virtual void visit(Access access, const StateVisitor& visitor) = 0;
@@ -79,7 +89,15 @@ class HeldState {
   /// The same on all ranks.
   Scalars& scalars() { return scalars_; }
 
+  /// Every rank must make the same edits, in the same order, between the same steps.
+  void note_edit(std::string_view edit);
+  void forget_edits() { edits_ = 0; }
+
+  /// A line for require_agreement(), which differs if some ranks alone loaded or edited their part.
+  [[nodiscard]] std::string history(std::size_t tensors);
+
  private:
+  std::uint64_t edits_ = 0;
   Scalars scalars_;
   std::vector<Clock> clocks_;
 };

@@ -1,8 +1,11 @@
 #include "engine/hosted_updater.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
+#include "comm/messages.h"
 #include "engine/publisher.h"
 #include "util/text.h"
 
@@ -197,10 +200,65 @@ void HostedUpdater::rebind_master(std::size_t tensor, TensorView master) {
   if (master.data != kept.data) kept = std::move(master);
 }
 
-bool HostedUpdater::publish(EngineCore& engine, const std::string& failure, bool discarded) {
-  return engine.guarded([&] {
+const std::vector<TensorView>& HostedUpdater::masters() {
+  state_.grow();
+  return state_.masters();
+}
+
+void HostedUpdater::follow_gradients(EngineCore& engine, const GradientChanges& changes) {
+  std::vector<bool> cleared(space_.table.size());
+  std::vector<bool> edited(space_.table.size());
+  for (const auto& [tensor, values] : changes) {
+    // As with the weights, the result of one owner counts.
+    if (state_.has_owner().at(tensor) && state_.owners()[tensor] == space_.plan.mesh.rank) {
+      (values ? edited : cleared)[tensor] = true;
+    }
+  }
+  cleared = any_of_ranks(*space_.world, cleared);
+  edited = any_of_ranks(*space_.world, edited);
+  if (std::ranges::count(edited, true) > 0) {
+    engine.edit_gradient(
+        edited, [&](const CheckedGradient& sums) { overwrite_sums(sums, changes, edited); });
+  }
+  for (std::size_t tensor = 0; tensor < cleared.size(); ++tensor) {
+    if (cleared[tensor]) engine.discard_gradient(tensor);
+  }
+  // This saves a pass that would zero the sums.
+  const auto none = [](const std::vector<bool>& flags) {
+    return std::ranges::count(flags, true) == 0;
+  };
+  if (none(engine.present()) && none(engine.consumed())) engine.discard_gradients(false);
+}
+
+// One tensor is whole at a time, which is slow but rare.
+void HostedUpdater::overwrite_sums(const CheckedGradient& gradient, const GradientChanges& changes,
+                                   const std::vector<bool>& edited) {
+  Backend& backend = *space_.backend;
+  for (std::size_t tensor = 0; tensor < edited.size(); ++tensor) {
+    if (!edited[tensor]) continue;
+    const TensorView whole =
+        backend.allocate_state(DType::kFloat32, space_.table[tensor].weight.size);
+    const int owner = state_.owners()[tensor];
+    if (owner == space_.plan.mesh.rank) {
+      backend.copy(std::array{Copy{whole, changes.at(tensor).value_or(TensorView{})}});
+    }
+    broadcast_tensors(*space_.world, {&whole, 1}, {&owner, 1});
+    backend.scale({&whole, 1}, 1 / gradient.scale);
+    for (const std::size_t bucket : space_.table.buckets_of(tensor)) {
+      for (const Segment& s : space_.table.slice_segments(bucket)) {
+        if (s.tensor != tensor) continue;
+        backend.copy(std::array{Copy{gradient.sums.sum_of(bucket, s), elements_of(whole, s)}});
+      }
+    }
+  }
+}
+
+void HostedUpdater::publish(EngineCore& engine, const std::string& failure,
+                            const GradientChanges& changes) {
+  engine.guarded([&] {
     const RollCall roll = engine.meet(
-        {.call = Call::kPublish, .fatal = !failure.empty(), .discarded = discarded}, failure);
+        {.call = Call::kPublish, .fatal = !failure.empty(), .changed_gradients = !changes.empty()},
+        failure);
     HostedUpdater& self = of(engine);
     Workspace& space = self.space_;
     space.backend->copy(reversed(self.masters_from_weights()));
@@ -210,8 +268,7 @@ bool HostedUpdater::publish(EngineCore& engine, const std::string& failure, bool
                       self.state_.owners());
     self.publish_to_shards();
     space.equalise_tied_weights();
-    if (roll.any(&Header::discarded)) engine.discard_gradients(/*keep_zeros=*/false);
-    return roll.any(&Header::discarded);
+    if (roll.any(&Header::changed_gradients)) self.follow_gradients(engine, changes);
   });
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +30,10 @@ class HostedUpdater final : public Updater {
     std::vector<bool> elsewhere;
   };
 
+  /// By tensor, the gradients that the optimizer did not leave as it got them: their new values, or
+  /// nothing for those that it set to None.
+  using GradientChanges = std::map<std::size_t, std::optional<TensorView>>;
+
   static UpdaterFactory factory(Optimizer optimizer);
 
   /// Throws Error if the engine runs a built-in rule.
@@ -38,16 +44,19 @@ class HostedUpdater final : public Updater {
   /// The masters, up to date, and the gradients of the last update(), which are handed out once.
   Handover hand_over();
 
+  /// By tensor, as they are: a master may not have followed its weight yet.
+  const std::vector<TensorView>& masters();
+
   /// Collective, before a hand_over() to an optimizer that will read its masters.
   void follow_shards();
 
   /// For a master that the host's optimizer replaced rather than changed in place.
   void rebind_master(std::size_t tensor, TensorView master);
 
-  /// Collective. Gives all ranks the owners' weights, and drops the engine's gradient if the
-  /// optimizer `discarded` it on any. A `failure` on any rank is thrown on all.
-  /// Returns whether the gradient was dropped.
-  static bool publish(EngineCore& engine, const std::string& failure, bool discarded);
+  /// Collective. Gives all ranks the owners' weights, and makes the engine's gradient follow the
+  /// owners' `changes`. A `failure` on any rank is thrown on all.
+  static void publish(EngineCore& engine, const std::string& failure,
+                      const GradientChanges& changes);
 
   [[nodiscard]] std::vector<std::string> check(
       std::span<const Hyperparameters> groups) const override;
@@ -66,6 +75,9 @@ class HostedUpdater final : public Updater {
   void exchange(std::size_t bucket, const TensorView& slice, const std::vector<TensorView>& wholes,
                 const std::vector<bool>& chosen, Towards direction, TransferWindow& window);
   void publish_to_shards();
+  void follow_gradients(EngineCore& engine, const GradientChanges& changes);
+  void overwrite_sums(const CheckedGradient& gradient, const GradientChanges& changes,
+                      const std::vector<bool>& edited);
 
   /// `{master, weight}` for each master whose weight is whole.
   std::vector<Copy> masters_from_weights();

@@ -4,7 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
+#include <set>
+#include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/core.h"
@@ -19,12 +23,30 @@ struct TensorState {
 
 using TensorStates = std::map<std::string, TensorState>;
 
-/// A rank's part of the state, which fits only a rank with the same `layout`.
+/// A rank's part of the state. It fits a rank with the same `layout`, and any other with the same
+/// `signature` that needs no more than it holds.
 struct LocalState {
   std::string layout;
   TensorStates tensors;
   OverflowGuard::State guard;
   Scalars scalars;
+  /// Of the optimizer and its parameters, whatever the ranks.
+  std::string signature;
+  /// The tensors that have been trainable, and those of them whose state another rank has, in a
+  /// user's optimizer.
+  std::set<std::string> trained;
+  std::set<std::string> elsewhere;
+};
+
+/// What a user did to one tensor's entry in a built-in optimizer's `state`.
+struct StateEdit {
+  std::size_t tensor = 0;
+  /// The entry was removed, so the tensor starts anew. The other edits follow this one.
+  bool reset = false;
+  std::optional<std::int64_t> updates;
+  /// By array: whole fp32 values that replace it, or a number that multiplies it.
+  std::map<std::string, TensorView, std::less<>> values;
+  std::map<std::string, float, std::less<>> factors;
 };
 
 /// The views share memory with the engine, but are copies of state that is on disk.
@@ -32,6 +54,14 @@ LocalState local_state(EngineCore& engine);
 
 /// Throws InvalidInput, before it changes anything, unless `saved` fits this rank.
 void restore_local_state(EngineCore& engine, const LocalState& saved);
+
+/// By tensor: the updates that its state has seen, and the names of the rule's arrays for it.
+std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> state_outline(
+    EngineCore& engine);
+
+/// Every rank must make the same edits before its next step, which checks that they did.
+/// Throws InvalidInput, before it changes anything, for one that cannot be made.
+void edit_state(EngineCore& engine, std::span<const StateEdit> edits);
 
 /// Replaces the rule's state by this rank's part of `states`, whose runs may cover more than that.
 /// Throws InvalidInput, before it changes anything, if they cover less.

@@ -61,6 +61,10 @@ bool OwnedState::is_first_copy(std::string_view /*array*/) const {
   return space_.plan.mesh.rank < static_cast<int>(loads_.size());
 }
 
+bool OwnedState::is_elsewhere(std::size_t tensor) const {
+  return tensor < has_owner_.size() && has_owner_[tensor] && !owns(tensor);
+}
+
 void OwnedState::visit(Access /*access*/, const StateVisitor& visitor) {
   for (std::size_t tensor = 0; tensor < masters_.size(); ++tensor) {
     const StatePiece piece{tensor, kMasterName, 0, masters_[tensor]};

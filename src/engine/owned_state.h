@@ -19,7 +19,7 @@ class OwnedState final : public HeldState {
   OwnedState(Workspace& space, bool replicated);
 
   /// Finds owners for the tensors that were placed since the last call.
-  void grow();
+  void grow() override;
 
   [[nodiscard]] bool is_replicated() const { return replicated_; }
   [[nodiscard]] bool owns(std::size_t tensor) const;
@@ -36,6 +36,8 @@ class OwnedState final : public HeldState {
   void require(std::size_t /*tensor*/, std::string_view /*array*/) override {}
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
   [[nodiscard]] bool is_first_copy(std::string_view array) const override;
+  [[nodiscard]] bool is_whole() const override { return loads_.size() == 1; }
+  [[nodiscard]] bool is_elsewhere(std::size_t tensor) const override;
   void visit(Access access, const StateVisitor& visitor) override;
   [[nodiscard]] std::int64_t bytes() const override;
 

@@ -229,6 +229,7 @@ ExactSum Reducer::sum_squares(bool across_groups) const {
 }
 
 void Reducer::spread() {
+  if (space_.replicas->size() == 1) return;
   spread_ = true;
   for (const BucketSum& sum : sums_) window_.push(space_.replicas->all_gather(sum.values));
   window_.drain();
@@ -273,11 +274,15 @@ void Reducer::preserving_groups(const std::function<void()>& look) {
   spread_ = false;
 }
 
+void Reducer::sum_all_kept() {
+  for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) sum_kept(bucket);
+}
+
 void Reducer::rescale(std::span<const float> factors) {
+  sum_all_kept();
   std::vector<Copy> cleared;
   std::map<float, std::vector<TensorView>> scaled;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
-    sum_kept(bucket);
     for (const Segment& segment : space_.table.slice_segments(bucket)) {
       const float factor = factors[segment.tensor];
       if (factor == 0) {

@@ -53,6 +53,9 @@ class Reducer {
   /// All sums of a bucket. Only where no gradient is kept: on several ranks, or to be compressed.
   [[nodiscard]] const TensorView& slice(std::size_t bucket) const;
 
+  /// Turns the gradients that were kept into sums, so that slice() has them.
+  void sum_all_kept();
+
   /// Runs `look`, which may settle and spread, and then gives each group its own sums back.
   void preserving_groups(const std::function<void()>& look);
 

@@ -13,6 +13,7 @@ std::string_view name_of(Call call) {
   switch (call) {
     case Call::kRound:
     case Call::kBackward:
+    case Call::kEndOfBackward:
       return "backward";
     case Call::kForward:
       return "forward";
@@ -62,8 +63,8 @@ bool RollCall::all_equal(std::uint64_t Header::*field, int stages) const {
   return true;
 }
 
-bool RollCall::has_round() const {
-  return std::ranges::find(headers_, Call::kRound, &Header::call) != headers_.end();
+bool RollCall::has(Call call) const {
+  return std::ranges::find(headers_, call, &Header::call) != headers_.end();
 }
 
 bool RollCall::has_unit() const { return std::ranges::any_of(headers_, &Header::is_at_unit); }
@@ -94,6 +95,15 @@ bool RollCall::has_unscaled_loss(int stages) const {
     if (headers_[rank].saw_backward && !scaled[rank % run]) return true;
   }
   return false;
+}
+
+std::vector<int> RollCall::lone_savers() const {
+  const StateDictUse least = std::ranges::min(headers_, {}, &Header::state_dict_use).state_dict_use;
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(headers_); ++rank) {
+    if (headers_[rank].state_dict_use != least) ranks.push_back(rank);
+  }
+  return ranks;
 }
 
 const Header& RollCall::leader() const {

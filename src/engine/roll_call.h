@@ -28,7 +28,12 @@ enum class Call : std::uint8_t {
   kLoad,
   kOpen,
   kKeep,
+  /// This rank's backward pass is over, but another's may need more rounds.
+  kEndOfBackward,
 };
+
+/// How far the frontend has taken this rank's state_dict since the last step.
+enum class StateDictUse : std::uint8_t { kNone, kTaken, kPickled };
 
 inline constexpr std::size_t kNoUnit = -1;
 
@@ -44,8 +49,9 @@ struct Header {
   bool fault = false;
   /// That fault struck halfway through an update.
   bool fatal = false;
-  /// The host's optimizer threw away the gradient that it was given.
-  bool discarded = false;
+  /// The host's optimizer cleared or changed a gradient that it was given.
+  bool changed_gradients = false;
+  StateDictUse state_dict_use = StateDictUse::kNone;
   /// The ranks of this pipeline stage differ in `edits`.
   bool diverged = false;
   /// This rank ran a backward pass, and it multiplied a loss by the loss scale.
@@ -75,7 +81,7 @@ class RollCall {
   RollCall(Communicator& ranks, const Header& mine);
 
   [[nodiscard]] bool any(bool Header::*flag) const;
-  [[nodiscard]] bool has_round() const;
+  [[nodiscard]] bool has(Call call) const;
   [[nodiscard]] bool has_unit() const;
 
   /// Within each of `stages` equal runs of ranks.
@@ -87,6 +93,9 @@ class RollCall {
 
   /// Whether some rank ran a backward pass that neither it nor a counterpart has scaled.
   [[nodiscard]] bool has_unscaled_loss(int stages) const;
+
+  /// The ranks that did more with their state_dict than some other rank.
+  [[nodiscard]] std::vector<int> lone_savers() const;
 
   /// Of the ranks that are at a unit: the first, and the buckets that all of them could send.
   [[nodiscard]] const Header& leader() const;

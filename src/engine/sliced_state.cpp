@@ -42,6 +42,11 @@ bool SlicedState::is_first_copy(std::string_view array) const {
   return space_.plan.mesh.group() == 0 || is_divided(array) || is_per_group(array);
 }
 
+bool SlicedState::is_whole() const {
+  const Plan& plan = space_.plan;
+  return plan.compressed ? plan.mesh.ranks == 1 : plan.mesh.group_size == 1;
+}
+
 void SlicedState::require(std::size_t tensor, std::string_view array) {
   StateMask arrays;
   if (array != kMasterName) arrays.set(std::ranges::find(names_, array) - names_.begin());

@@ -49,6 +49,7 @@ class SlicedState : public HeldState {
   void require(std::size_t tensor, std::string_view array) override;
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
   [[nodiscard]] bool is_first_copy(std::string_view array) const override;
+  [[nodiscard]] bool is_whole() const override;
   void visit(Access access, const StateVisitor& visitor) override;
   void reserve() override;
   [[nodiscard]] std::string failure() const override { return store_->failure(); }

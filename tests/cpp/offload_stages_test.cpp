@@ -128,7 +128,7 @@ class Job final : private UnitHost {
       for (const double value : values_of(weight)) values.push_back(value - slopes[values.size()]);
       overwrite(weight, std::as_bytes(std::span(values)));
     }
-    HostedUpdater::publish(engine_, "", false);
+    HostedUpdater::publish(engine_, "", {});
     engine_.finish_step();
   }
 

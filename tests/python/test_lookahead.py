@@ -156,3 +156,24 @@ def test_the_benchmark_compares_like_with_like():
         for model, rule in zip(models, (ours, plain), strict=True)
     )
     assert distance(first, second, start) < TOLERANCE
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_slow_weights_of_16_bit_weights_are_fp32_even_after_a_load(dtype):
+    weight = torch.nn.Parameter(torch.ones(4, dtype=dtype))
+    pull = torch.tensor([0.0, 0.125, 0.25, 0.5])
+
+    def make():
+        return sw.optim.Lookahead(torch.optim.SGD([weight], lr=1), alpha=2**-12, k=1)
+
+    opt, slow = make(), None
+    for step in range(40):
+        if step == 20:
+            saved, opt = copy.deepcopy(opt.state_dict()), make()
+            opt.load_state_dict(saved)
+        fast = (weight.detach() - pull.to(dtype)).double()
+        slow = fast if slow is None else slow + 2**-12 * (fast - slow)
+        weight.grad = pull.to(dtype)
+        opt.step()
+    torch.testing.assert_close(opt.state[weight]["lookahead_slow"], slow.float())
+    assert slow[3] < 0.5 - 0.004

@@ -16,8 +16,12 @@ import torch
 from shardwise import _holdings
 from shardwise._attachment import Attachment
 from shardwise._errors import Error, InvalidInput
+from shardwise._hosted.gradients import LentGradients
+from shardwise._hosted.numbers import numbers_of
+from shardwise._hosted.options import Options
 from shardwise._hosted.probe import Finding, probe
 from shardwise._native import core, lend
+from shardwise._state_dict import Part
 from shardwise._tensors import ModelTensor
 from shardwise._update import Closure, Update
 from shardwise.optim._base import evaluate
@@ -26,16 +30,19 @@ _HALF = (torch.bfloat16, torch.float16)
 
 
 class HostedUpdate(Update):
+    reads_its_groups = True
+
     def __init__(self, optimizer: torch.optim.Optimizer, finding: Finding) -> None:
         super().__init__(optimizer)
         self.finding = finding
         self._name = type(optimizer).__name__
         self._dropped: set[int] = set()
+        self._options = Options(optimizer)
         # While the optimizer has the parameters: their 16-bit weights, and who got a gradient.
         self._weights: dict[int, torch.Tensor] = {}
         self._mastered: list[int] = []
         self._unguarded = ExitStack()
-        self._given: list[torch.Tensor] = []
+        self._lent = LentGradients({}, outlasts=False)
 
     def updater(self) -> core.Updater:
         replicated = self.finding.needs == "all"
@@ -48,11 +55,43 @@ class HostedUpdate(Update):
         )
 
     def settings(self, groups: list[dict[str, Any]]) -> list[dict[str, float]]:
-        # Other keys may be the optimizer's working notes, which differ from owner to owner.
         rates = [group.get("lr") for group in groups]
         return [{"lr": float(lr)} if isinstance(lr, int | float) else {} for lr in rates]
 
-    def existing_state(self, entries: list[ModelTensor]) -> dict[str, core.TensorState]:
+    def changed_options(self) -> list[str]:
+        return self._options.changed()
+
+    def follow_engine(self) -> None:
+        self._options.accept()
+
+    def exact_state(self) -> dict[str, Any]:
+        parameters = _holdings.parameters_of(self.optimizer)
+        if not any(parameter.dtype in _HALF for parameter in parameters):
+            return {}
+        return {
+            "fp32": {k: t for k, t in self._state_by_path().items() if t.dtype == torch.float32}
+        }
+
+    def _state_by_path(self) -> dict[str, torch.Tensor]:
+        return {
+            repr(path): value
+            for path, number in numbers_of(self.optimizer).items()
+            if "state" in path and type(value := number.holder[number.key]) is torch.Tensor
+        }
+
+    def _undo_rounding(self, exact: dict[str, torch.Tensor]) -> None:
+        """torch loads state in its parameter's dtype. What is unchanged gets its bits back."""
+        for path, tensor in self._state_by_path().items():
+            if (
+                tensor.dtype in _HALF
+                and path in exact
+                and torch.equal(exact[path].to(tensor), tensor)
+            ):
+                tensor.data = exact[path].to(tensor.device, copy=True)
+
+    def existing_state(
+        self, entries: list[ModelTensor], is_loaded: bool
+    ) -> dict[str, core.TensorState]:
         halves = [entry for entry in entries if entry.tensor.dtype in _HALF]
         if name := self._viewed(halves):
             raise InvalidInput(
@@ -83,8 +122,11 @@ class HostedUpdate(Update):
                     f"{finding.reason}; pass needs='all' to shard()"
                 )
 
-    def take_over(self, attachment: Attachment) -> None:
-        """Also for a new group."""
+    def take_over(self, attachment: Attachment, loaded: Part | None = None) -> None:
+        if loaded is not None:
+            self._undo_rounding(loaded.get("fp32", {}))
+            self._options.accept_notes()
+            self._dropped.clear()
         if core.offloads(attachment.engine):
             self._move_state_to_host([e for _, e in attachment.trained if not e.is_sharded])
         if any(entry.tensor.dtype in _HALF for _, entry in attachment.trained):
@@ -92,7 +134,7 @@ class HostedUpdate(Update):
             for tensor in _holdings.state_tensors(self.optimizer):
                 if tensor.dtype in _HALF:
                     tensor.data = tensor.data.float()
-        self._drop_state_of_others(attachment, core.hand_over(attachment.engine).elsewhere)
+        self._drop_state_of_others(attachment, core.ownership(attachment.engine).elsewhere)
 
     def _move_state_to_host(self, entries: list[ModelTensor]) -> None:
         if name := self._viewed(entries):
@@ -132,13 +174,13 @@ class HostedUpdate(Update):
         earlier = attachment.check(core.Call.step, micro_batches)
 
         def evaluate_everywhere() -> Any:
-            self._publish(attachment, has_gradient=earlier.has_gradient or bool(losses))
+            self._publish(attachment)
             losses.append(evaluate(closure))
             verdict = attachment.check(core.Call.step, micro_batches, _as_float(losses[-1]))
             if not verdict.finite and not earlier.has_gradient and len(losses) == 1:
                 raise _Skipped
             engine.update()
-            self._lend(attachment)
+            self._lend(attachment, outlasts=True)
             return _shared_loss(losses[-1], verdict)
 
         def step() -> None:
@@ -149,19 +191,23 @@ class HostedUpdate(Update):
 
         if earlier.finite:
             engine.update()
-            self._run(attachment, step)
+            self._run(attachment, step, outlasts=True)
         attachment.finish_step()
         return losses[0] if losses else None
 
     def call(self, attachment: Attachment, method: Callable[[], Any]) -> Any:
         """Collective. Runs a method of the optimizer's own as a step would be run.
 
-        It sees the gradient so far, which stays unless the method clears it.
+        It sees the gradient so far, which stays as the method leaves it.
         """
-        has_gradient = attachment.check(core.Call.method, 1).has_gradient
-        if has_gradient:
+        if attachment.check(core.Call.method, 1).has_gradient:
             attachment.engine.update()
-        result = self._run(attachment, method, has_gradient)
+
+        def run() -> Any:
+            self._lent.give_consumed(attachment.engine.consumed())
+            return method()
+
+        result = self._run(attachment, run, outlasts=True)
         if isinstance(result, AbstractContextManager):
             return _ContextOnOwners(result, partial(self.call, attachment))
         return result
@@ -169,59 +215,63 @@ class HostedUpdate(Update):
     def load_state_dict(self, attachment: Attachment, state_dict: dict[str, Any]) -> None:
         attachment.follow_weights()
         # torch casts the state to its parameter's dtype.
-        self._swap_in(attachment, core.hand_over(attachment.engine).masters)
+        self._swap_in(attachment, core.masters(attachment.engine))
         try:
             self.optimizer.load_state_dict(state_dict)
         finally:
             self._swap_out(attachment)
+        self._options.accept_notes()
+        self._dropped.clear()
+        self._drop_state_of_others(attachment, core.ownership(attachment.engine).elsewhere)
 
-    def _run(
-        self, attachment: Attachment, work: Callable[[], Any], has_gradient: bool = False
-    ) -> Any:
+    def _run(self, attachment: Attachment, work: Callable[[], Any], outlasts: bool = False) -> Any:
         try:
-            self._lend(attachment)
+            self._lend(attachment, outlasts)
             result = work()
         except Exception as error:
             # This raises on every rank; here, with the original error as its context.
-            self._publish(attachment, False, f"{self._name} raised {type(error).__name__}: {error}")
+            self._publish(attachment, f"{self._name} raised {type(error).__name__}: {error}")
             raise
         except BaseException:
             self._take_back(attachment)
             raise
-        self._publish(attachment, has_gradient)
+        self._publish(attachment)
         return result
 
-    def _lend(self, attachment: Attachment) -> None:
+    def _lend(self, attachment: Attachment, outlasts: bool = False) -> None:
+        """With `outlasts`, the gradients are still there when the optimizer has run."""
         core.follow_shards(attachment.engine)
         handover = core.hand_over(attachment.engine)
+        gradients, elsewhere = handover.gradients, handover.elsewhere
         attachment.hooks.clear()
         attachment.hooks.suspended = True
-        self._drop_state_of_others(attachment, handover.elsewhere)
+        self._drop_state_of_others(attachment, elsewhere)
         self._swap_in(attachment, handover.masters)
-        gradients = handover.gradients
-        for index, entry in attachment.trained:
+        owned = {index: entry.tensor for index, entry in attachment.trained if not elsewhere[index]}
+        self._lent = LentGradients(owned, outlasts)
+        for index in owned:
             if gradients[index] is not None:
-                entry.tensor.grad = gradients[index].view(entry.tensor.shape)
-                self._given.append(entry.tensor)
+                self._lent.give(index, gradients[index])
 
     def _take_back(self, attachment: Attachment) -> None:
-        self._given.clear()
+        self._lent = LentGradients({}, outlasts=False)
+        self._options.accept()
         attachment.hooks.suspended = False
         attachment.hooks.clear()
         self._swap_out(attachment)
 
-    def _publish(self, attachment: Attachment, has_gradient: bool, failure: str = "") -> None:
-        cleared = (p.grad is None or not p.grad.any() for p in self._given)
-        discarded = has_gradient and bool(self._given) and all(cleared)
+    def _publish(self, attachment: Attachment, failure: str = "") -> None:
+        changes = {} if failure else self._lent.changes()
+        outlasts = self._lent.outlasts
         try:
             self._take_back(attachment)
         except Error as error:
             failure = failure or str(error)
         attachment.follow_weights()
         with attachment.writing_weights():
-            discarded = core.publish(attachment.engine, failure, discarded)
-        if has_gradient and not discarded:
-            attachment.hooks.cover()
+            core.publish(attachment.engine, failure, changes)
+        if outlasts:
+            attachment.hooks.follow_engine()
 
     def _swap_in(self, attachment: Attachment, masters: list[Any]) -> None:
         if attachment.gathering:

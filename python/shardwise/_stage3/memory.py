@@ -40,12 +40,24 @@ class _Weight:
             self._move_out()
         _released.free(self.storage)
 
-    def adopt_assignment(self) -> None:
-        """After `p.data = ...`."""
+    def _take_assigned(self) -> torch.Tensor | None:
+        """After `p.data = ...`, points the parameter at our storage again."""
         parameter, values = self.parameter, self.values
         if parameter.is_set_to(values) and parameter.dtype == values.dtype:
-            return
+            return None
         assigned, parameter.data = parameter.data, values
+        return assigned
+
+    def undo_assignment(self) -> bool:
+        """Returns whether that changed the weight's values."""
+        if (assigned := self._take_assigned()) is None:
+            return False
+        return not torch.equal(assigned.to(self.values.device), self.values)
+
+    def adopt_assignment(self) -> None:
+        values = self.values
+        if (assigned := self._take_assigned()) is None:
+            return
         if (assigned.shape, assigned.dtype) != (values.shape, values.dtype):
             raise InvalidInput(
                 f"'{self.name}' changed its shape or dtype after it was sharded, which was undone"
@@ -73,10 +85,11 @@ class UnitMemory:
                 _released.set_readable(weight.parameter, True)
                 weight.version = weight.parameter._version
                 continue
-            if weight.parameter._version != weight.version:
-                self._engine.report_fault(
-                    f"'{weight.name}' was changed in place during a forward or backward pass, "
-                    "which stage 3 cannot keep; change it inside `with opt.gathered():`"
+            if weight.undo_assignment() or weight.parameter._version != weight.version:
+                # Not a fault of the gradient, so zero_grad must not clear it.
+                self._engine.refuse_next_call(
+                    f"'{weight.name}' was changed during a forward or backward pass, and stage 3 "
+                    "has lost that change; change it inside `with opt.gathered():`, or use stage 2"
                 )
             _released.set_readable(weight.parameter, False)
 

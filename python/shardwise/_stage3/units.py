@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from inspect import getattr_static
 
 import torch
 from torch import nn
@@ -86,7 +87,8 @@ def _has_weights(module: nn.Module) -> bool:
 def _instances(model: nn.Module, classes: BlockClasses) -> Collection[nn.Module]:
     given = list(classes) if isinstance(classes, Iterable) else [classes]
     # MultiheadAttention reads the weights of its out_proj without calling it.
-    uncalled = {m.out_proj for m in model.modules() if isinstance(m, nn.MultiheadAttention)}
+    attentions = (m for m in model.modules() if isinstance(m, nn.MultiheadAttention))
+    uncalled = {attention._modules.get("out_proj") for attention in attentions}
     blocks: set[nn.Module] = set()
     for kind in given:
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
@@ -97,12 +99,13 @@ def _instances(model: nn.Module, classes: BlockClasses) -> Collection[nn.Module]
         if not _has_forward(found[0]):
             raise InvalidInput(f"units has {kind.__name__}, which has no forward to gather in")
         blocks.update(filter(_has_weights, found))
-    return blocks - uncalled
+    return {block for block in blocks if block not in uncalled}
 
 
 def _default_blocks(model: nn.Module) -> Collection[nn.Module]:
     """A Transformers model's own block classes, or else the outermost children of module lists."""
-    names = {n for m in model.modules() for n in getattr(m, "_no_split_modules", None) or ()}
+    listed = (getattr_static(module, "_no_split_modules", None) for module in model.modules())
+    names = {name for some in listed if isinstance(some, Collection) for name in some}
     named = {m for m in model.modules() if type(m).__name__ in names and _has_weights(m)}
     return named or set(_listed(model))
 

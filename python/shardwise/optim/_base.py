@@ -16,6 +16,7 @@ from shardwise._rules import (
     syncs_of,
     updates_of,
 )
+from shardwise._state_dict import KEY, require_no_loaded_part
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 Rate = float | torch.Tensor
@@ -75,22 +76,24 @@ class BuiltIn(torch.optim.Optimizer):
 def load_in_fp32(
     optimizer: torch.optim.Optimizer, names: list[str], state_dict: dict[str, Any]
 ) -> None:
-    if "shardwise" in state_dict:
+    if KEY in state_dict and KEY not in state_dict["param_groups"][0]:
         raise InvalidInput("this state is one rank's part; load it into what shard() returns")
     # torch would cast the arrays to each parameter's dtype, and so round them to 16 bits.
     arrays = (MASTER, *names)
     states = state_dict["state"]
     counts = {n: {k: v for k, v in s.items() if k not in arrays} for n, s in states.items()}
     # torch would replace the groups by the saved ones, which lack options if they are timm's.
-    groups = [dict(group) for group in optimizer.param_groups]
+    groups = [{k: v for k, v in group.items() if k != KEY} for group in optimizer.param_groups]
     torch.optim.Optimizer.load_state_dict(optimizer, {**state_dict, "state": counts})
     optimizer.param_groups[:] = groups
     for group, saved in zip(groups, state_dict["param_groups"], strict=True):
         restore_group(group, copy.deepcopy(saved))
         for parameter, number in zip(group["params"], saved["params"], strict=True):
             for key, value in states.get(number, {}).items():
-                if key in arrays and value is not None:
+                if key in arrays and isinstance(value, torch.Tensor):
                     optimizer.state[parameter][key] = _zeros(parameter, value.shape).copy_(value)
+                elif key in arrays and value is not None:  # It stands for sharded state.
+                    optimizer.state[parameter][key] = value
 
 
 def evaluate(closure: Callable[[], Any] | None) -> Any:
@@ -103,6 +106,7 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
 def step_alone(
     rule: core.Rule, groups: list[dict[str, Any]], states: dict[torch.Tensor, Any]
 ) -> None:
+    require_no_loaded_part(groups)
     settings = settings_of(rule, groups)
     looks_ahead = "lookahead_k" in rule.settings
 

@@ -10,6 +10,7 @@ from shardwise._compressed import SoleWorker
 from shardwise._errors import InvalidInput
 from shardwise._native import core
 from shardwise._rules import settings_of
+from shardwise._state_dict import require_no_loaded_part
 from shardwise.optim._base import Params, Rate, arguments, evaluate, load_in_fp32
 
 _REFUSED = {
@@ -58,6 +59,7 @@ class Compressed(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = evaluate(closure)
         if self._worker is None:
+            require_no_loaded_part(self.param_groups)
             self._worker = SoleWorker(self._rule, self.param_groups, self.state)
         self._worker.step()
         return loss

@@ -7,6 +7,7 @@ import torch
 
 from shardwise._errors import InvalidInput
 from shardwise._native import core
+from shardwise._rules import MASTER
 from shardwise.optim._base import BuiltIn, evaluate, step_alone
 
 
@@ -49,6 +50,10 @@ class Lookahead(torch.optim.Optimizer):
     def state(self) -> Any:  # type: ignore[override]
         return self.optimizer.state
 
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.optimizer.state = state
+
     def __getstate__(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "_prefix": self._prefix}
 
@@ -60,6 +65,14 @@ class Lookahead(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state_dict)
+        # torch has cast the slow weights to each parameter's dtype.
+        slow, states = f"{self._prefix}slow", state_dict.get("state", {})
+        for group, saved in zip(
+            self.param_groups, state_dict.get("param_groups", ()), strict=False
+        ):
+            for parameter, number in zip(group["params"], saved["params"], strict=True):
+                if isinstance(values := states.get(number, {}).get(slow), torch.Tensor):
+                    self.state[parameter][slow] = _widened(values.to(parameter.device))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if isinstance(self.optimizer, BuiltIn) and (rule := fused_rule(self)):
@@ -83,10 +96,23 @@ class Lookahead(torch.optim.Optimizer):
             if parameter.grad is None:
                 continue
             state = self.state[parameter]
+            fast = _widened(parameter)
+            if (
+                master := state.get(MASTER)
+            ) is not None:  # It counts where it rounds to the weight.
+                fast = master.where(master.to(parameter.dtype) == parameter, fast)
             if slow in state:
-                parameter.copy_(state[slow].lerp_(parameter, group[f"{self._prefix}alpha"]))
+                fast = state[slow].lerp_(fast, group[f"{self._prefix}alpha"])
+                parameter.copy_(fast)
+                if master is not None:
+                    master.copy_(fast)
             else:
-                state[slow] = parameter.detach().clone()
+                state[slow] = fast
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in at least fp32. In 16 bits, the small moves of a slow weight would round to none."""
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 
 _TORCH_RULES = {torch.optim.Adam: "adam", torch.optim.AdamW: "adamw", torch.optim.SGD: "sgd"}

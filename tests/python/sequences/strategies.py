@@ -1,0 +1,192 @@
+"""Draws a job and a sequence of calls for it. What can be drawn depends on the calls so far."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from hypothesis import strategies as st
+
+from sequences import calls
+from sequences.jobs import OPTIMIZERS, Setup
+from sequences.model import BLOCKS, Batch
+
+BUILT_IN = ("AdamW", "SGD", "Lars", "Adagrad")
+METHODS = (
+    "look",
+    "swap",
+    "halve_gradients",
+    "clear_gradients",
+    "zero_gradients",
+    "shrink_those_with_gradients",
+)
+NAMES = ["gain", *(f"blocks.{i}.{name}" for i in range(BLOCKS) for name in ("weight", "bias"))]
+
+# The documented refusals, by a part of their message.
+UNEQUAL_DISCARDS = "discarded or rescaled different gradients"
+DIFFERENT_UNITS = "must run the same units"
+OTHER_LAYOUT = "another layout"
+
+choice = st.sampled_from
+blocks = st.integers(0, BLOCKS - 1)
+
+
+def rarely(odds=5):
+    return choice([False] * odds + [True])
+
+
+@dataclass
+class Sequence:
+    setup: Setup
+    calls: list = field(default_factory=list)
+    excuses: set[str] = field(default_factory=set)
+    """The refusals that these calls give cause for. Any other is a failure."""
+
+
+@st.composite
+def options(draw, optimizer):
+    offloads = [None, None, "cpu", "disk"] if optimizer in BUILT_IN else [None, None, "cpu"]
+    return {
+        "stage": draw(choice([0, 1, 2, 3])),
+        "offload": draw(choice(offloads)),
+        "bucket_size": draw(choice([384, 100_000])),
+        "shared_memory": not draw(rarely()),
+    }
+
+
+@st.composite
+def setups(draw):
+    optimizer = draw(choice(list(OPTIMIZERS)))
+    dtype = draw(choice([torch.float32, torch.bfloat16, torch.float16]))
+    return Setup(
+        ranks=draw(choice([1, 2, 3])),
+        optimizer=optimizer,
+        dtypes=(dtype, dtype, draw(choice([dtype, torch.float32])), dtype),
+        frozen=tuple(draw(st.sets(blocks, max_size=1))),
+        clip_norm=draw(choice([None, None, 0.5])),
+        options=draw(options(optimizer)),
+    )
+
+
+class Script:
+    """Each `draw_` method appends calls, or none if its kind makes no sense at this point."""
+
+    def __init__(self, draw, setup):
+        self.draw, self.sequence = draw, Sequence(setup)
+        self.setup, self.options = setup, setup.options
+        self.has_late_group = self.can_load = False
+        self.was_frozen = bool(setup.frozen)
+        self.seed = 0
+
+    def add(self, call):
+        self.sequence.calls.append(call)
+
+    def excuse(self, refusal):
+        if self.setup.ranks > 1:
+            self.sequence.excuses.add(refusal)
+
+    def batch(self, like=None):
+        self.seed += 1
+        some = st.lists(blocks, max_size=BLOCKS + 1).map(tuple)
+        every = st.just(tuple(range(BLOCKS)))
+        if like is None:
+            order = self.draw(st.one_of(every, some))
+            like = Batch(0, order, reentrant=self.draw(choice([None, None, True, False])))
+        factor = torch.inf if self.draw(rarely(40)) else 1
+        return replace(like, seed=self.seed, biases=self.draw(every | some), factor=factor)
+
+    def draw_backward(self):
+        ranks = range(self.setup.ranks)
+        # Stage 3 refuses ranks that run different blocks, which would end most of its sequences.
+        differ = self.draw(rarely(15 if self.options["stage"] == 3 else 1))
+        first = None if differ else self.batch()
+        counts = [1 for _ in ranks]
+        if self.draw(rarely(8)):
+            counts = [self.draw(st.integers(0, 2)) for _ in ranks]
+            self.excuse(UNEQUAL_DISCARDS)
+        if self.options["stage"] == 3 and (differ or len(set(counts)) > 1):
+            self.excuse(DIFFERENT_UNITS)
+        batches = tuple(tuple(self.batch(first) for _ in range(count)) for count in counts)
+        self.add(calls.Backward(batches, no_sync=self.draw(rarely(3))))
+
+    def draw_step(self):
+        self.add(calls.Step(tuple(self.draw(choice([1, 2])) for _ in range(self.setup.ranks))))
+
+    def draw_iteration(self):
+        self.draw_backward()
+        self.draw_step()
+        if not self.draw(rarely(3)):
+            self.draw_zero_grad()
+
+    def draw_zero_grad(self):
+        on = self.draw(choice(["opt", "model", "original", "block"]))
+        self.add(calls.ZeroGrad(on, set_to_none=self.draw(st.booleans())))
+
+    def draw_gradient_edit(self):
+        how = self.draw(choice(["clear", "halve", "assign"]))
+        self.add(calls.EditGradient(self.draw(choice(NAMES)), how))
+
+    def draw_freeze(self):
+        self.was_frozen = True
+        self.add(calls.Freeze(self.draw(choice(NAMES)), frozen=self.draw(st.booleans())))
+
+    def draw_group(self):
+        if not self.has_late_group:
+            self.has_late_group, self.can_load = True, False
+            self.add(calls.AddGroup())
+
+    def draw_rate(self):
+        self.add(calls.SetRate(self.draw(choice([0, 1])), self.draw(choice([0.5, 0]))))
+
+    def draw_weight_edit(self):
+        how = self.draw(choice(["in place", "through data", "assign data", "load_state_dict"]))
+        self.add(calls.EditWeight(self.draw(choice(NAMES)), how))
+
+    def draw_state_edit(self):
+        if self.setup.optimizer != "Adagrad":  # torch's own cannot step without its first state.
+            self.add(
+                calls.EditState(self.draw(choice(["clear", "replace", "pop", "zero", "assign"])))
+            )
+
+    def draw_method(self):
+        if self.setup.optimizer in ("PerTensor", "AcrossTensors"):
+            self.add(calls.Method(self.draw(choice(METHODS))))
+
+    def draw_reading(self):
+        self.add(self.draw(choice([calls.ReadGradients(), calls.ReadWeights()])))
+
+    def draw_evaluation(self):
+        self.add(calls.Evaluate(Batch(self.seed)))
+
+    def draw_save_or_load(self):
+        self.add(calls.Load() if self.can_load and not self.draw(rarely(3)) else calls.Save())
+        self.can_load = True
+
+    def draw_restart(self):
+        route = self.draw(
+            choice(["checkpoint", "state_dict, then shard", "shard, then state_dict"])
+        )
+        before = self.options
+        if route == "checkpoint" or self.draw(rarely(2)):
+            self.options = self.draw(options(self.setup.optimizer))
+        # Ranks hold other parts under other options, or if tensors joined in another order.
+        moved = before != self.options or self.was_frozen or self.has_late_group
+        if route != "checkpoint" and before["stage"] > 0 and moved:
+            self.excuse(OTHER_LAYOUT)
+        if route == "shard, then state_dict" and self.was_frozen:
+            self.sequence.excuses.add(OTHER_LAYOUT)
+        self.add(calls.Restart(route, self.options))
+
+
+KINDS = [name for name in vars(Script) if name.startswith("draw_")]
+KINDS += ["draw_iteration", "draw_backward", "draw_zero_grad", "draw_method", "draw_step"]
+
+
+@st.composite
+def sequences(draw):
+    script = Script(draw, draw(setups()))
+    for kind in draw(st.lists(choice(KINDS), min_size=6, max_size=20)):
+        getattr(script, kind)()
+    # What went wrong in a gradient or in the state shows only in the weights of later steps.
+    for _ in range(2):
+        script.draw_iteration()
+    script.add(calls.ReadWeights())
+    return script.sequence
