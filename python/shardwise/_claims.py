@@ -30,7 +30,8 @@ def require_unclaimed(entries: Iterable[ModelTensor]) -> None:
 
 def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: bool) -> None:
     """One backward pass may feed several optimizers, and none of them knows of the others."""
-    for other in _claims_on(entry.tensor for entry in model):
+    others = _claims_on(entry.tensor for entry in model)
+    for other in others:
         if scaled or other in _scaled:
             raise InvalidInput(
                 f"another sharded optimizer trains '{other.name}' of this model, and two cannot "
@@ -39,10 +40,11 @@ def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: b
     if communicates and any(open_optimizers.values()):
         gc.collect()
     if communicates and any(open_optimizers.values()):
+        does = f"trains '{others[0].name}' of this model" if others else "is open in this process"
         warnings.warn(
-            "another sharded optimizer is open in this process. With two, all ranks must run "
-            "equally many backward passes, through the same parameters, or they wait for each "
-            "other until the timeout. If yours may differ, use one optimizer with several groups",
+            f"another sharded optimizer {does}. With two, all ranks must run equally many backward "
+            "passes, through the same parameters, or they wait for each other until the timeout. "
+            "If yours may differ, use one optimizer with several groups",
             RuntimeWarning,
             stacklevel=4,
         )

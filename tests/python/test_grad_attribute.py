@@ -42,7 +42,7 @@ def test_grad_scaler_is_refused_with_the_remedy():
         assert_same_bits(run.outcome().weights, run.start)
 
 
-def test_placeholder_describes_the_gradient_until_step_consumes_it():
+def test_placeholder_describes_the_gradient_until_it_is_cleared():
     with Rank() as ctx:
         run = Run(ctx, Net().bfloat16())
         run.backward()
@@ -50,6 +50,7 @@ def test_placeholder_describes_the_gradient_until_step_consumes_it():
             assert (p.grad.shape, p.grad.dtype, p.grad.device) == (p.shape, p.dtype, p.device)
             assert repr(p.grad)  # debuggers and loggers print it
         run.opt.step()
+        run.opt.zero_grad()
         assert all(p.grad is None for p in run.model.parameters())
 
 

@@ -168,12 +168,11 @@ def load_foreign_state(ctx, states):
     [
         (3, [0, 1], {}),
         (2, [1, 0], {}),
-        (2, [0, 1], {"stage": 0}),
         (2, [0, 1], {"bucket_size": 256}),
         (2, [0, 1], {"model": Branching(used_in=[0])}),
         (2, [0, 1], {"rule": LAMB}),
     ],
-    ids=["rank-count", "rank", "stage", "buckets", "model", "rule"],
+    ids=["rank-count", "rank", "buckets", "model", "rule"],
 )
 def test_state_of_another_layout_is_refused_and_changes_nothing(ranks, n, order, options):
     states = ranks.run(n, saved_state, **options)

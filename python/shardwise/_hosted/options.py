@@ -10,7 +10,7 @@ import torch
 from shardwise._state_dict import optimizers_in
 
 # These are meant to differ from rank to rank.
-_PER_RANK = re.compile("device|rank|seed")
+_PER_RANK = re.compile("device|rank|seed|verbose|debug|log_")
 
 
 class Options:
@@ -40,7 +40,11 @@ class Options:
     def _read(self) -> Iterator[tuple[tuple[str, str], str]]:
         arguments = getattr(self._optimizer, "defaults", {})
         tables = {f"group {n}": group for n, group in enumerate(self._optimizer.param_groups)}
-        tables |= {type(optimizer).__name__: vars(optimizer) for optimizer in self._optimizers}
+        for optimizer in self._optimizers:
+            # Wrappers keep their options as attributes. Only numbers can be told from switches
+            # that need not be equal, such as whether to print.
+            numbers = {k: v for k, v in vars(optimizer).items() if type(v) in (int, float)}
+            tables[type(optimizer).__name__] = numbers
         for where, table in tables.items():
             for name, value in table.items():
                 if not isinstance(name, str) or name in ("params", "param_names"):
