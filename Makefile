@@ -30,7 +30,7 @@ install = $(USE_CCACHE) scripts/install-editable.sh $(PYTHON) $(1)
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test test-cpp test-sanitized test-python test-deepspeed test-threads \
+.PHONY: help demo test test-cpp test-sanitized test-python test-sequences test-deepspeed test-threads \
 	test-cross test-gpu lint lint-python lint-cpp \
 	format bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu soak sweep \
 	fuzz clean gpu build-tools test-tools environment
@@ -61,6 +61,11 @@ test-sanitized: test-tools ## Run the C++ tests under AddressSanitizer and UBSan
 test-python: build-tools environment ## Run the Python tests
 	@$(call install,test)
 	$(PYTHON) -m pytest $(ARGS)
+
+test-sequences: export SHARDWISE_SEQUENCES ?= 2000
+test-sequences: build-tools environment ## Compare many random sequences of calls with plain PyTorch
+	@$(call install,test)
+	$(PYTHON) -m pytest -s tests/python/test_sequences.py $(ARGS)
 
 test-deepspeed: build-tools environment ## Compare with the real DeepSpeed and the stock Trainer
 	@$(call install,test-deepspeed)

@@ -1,4 +1,4 @@
-"""The sharded step from 10M to 1B parameters, and the plan for 1,024 ranks."""
+"""The sharded step from 10M to 1B parameters, stage 3 by depth, and the plan for 1,024 ranks."""
 
 import argparse
 import gc
@@ -18,6 +18,7 @@ from shardwise._launch import run_on_ranks
 from shardwise._native import core
 
 MILLIONS = (10, 100, 1000)
+UNITS = (250, 1000, 4000)
 BYTES_PER_PARAMETER = 18
 FLAT = 1.25  # The largest model's cost per parameter, as a multiple of the cheapest's.
 
@@ -41,6 +42,15 @@ def run(_args: argparse.Namespace) -> Iterator[Comparison]:
             f"{title} by model size: bf16, AdamW with clipping, one rank", unit, samples, [growth]
         )
 
+    passes = {f"{units:,}": _microseconds_per_unit(units) for units in UNITS}
+    medians = [median(values) for values in passes.values()]
+    yield Comparison(
+        "A forward and backward pass at stage 3 by number of units, one rank",
+        "µs per unit",
+        passes,
+        [Target("Largest over cheapest", medians[-1] / min(medians), FLAT, "x", True)],
+    )
+
     plans = {"shardwise": [milliseconds(_plan) for _ in range(5)]}
     yield Comparison(
         "Laying out a transformer of 70B parameters on 1,024 ranks",
@@ -48,6 +58,14 @@ def run(_args: argparse.Namespace) -> Iterator[Comparison]:
         plans,
         [Target("Slowest", max(plans["shardwise"]), 1000, " ms", at_most=True)],
     )
+
+
+def _microseconds_per_unit(units: int) -> list[float]:
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(units)))
+    opt = sw.shard(model, sw.optim.SGD, stage=3, verbose=False)
+    times = [milliseconds(lambda: model(torch.ones(4)).sum().backward()) for _ in range(6)]
+    opt.close(keep_weights=False)
+    return [1000 * time / units for time in times[1:]]
 
 
 def _measure(millions: int) -> tuple[list[float], list[float]]:

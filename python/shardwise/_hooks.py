@@ -109,6 +109,7 @@ class GradientHooks:
         if had_any and not set_to_none:
             for index in assigned:
                 self._engine.add_zero_gradient(index)
+                self._frozen.discard(index)
             self.cover()
             self._zeroed = set(self._covered)
 
@@ -161,7 +162,7 @@ class GradientHooks:
         """A gradient that is known to be zero gets real memory, and then counts as assigned."""
         index = placeholder.position
         if index in self._zeroed and placeholder is self._placeholders[index]:
-            placeholder.memory = torch.zeros_like(placeholder)
+            placeholder.memory = torch.zeros_like(self._watched[index].tensor)
 
     def follow_parameter(self, placeholder: GradientPlaceholder) -> None:
         index = placeholder.position
@@ -298,6 +299,7 @@ class GradientHooks:
     def _take(self, index: int, gradient: torch.Tensor, from_autograd: bool = False) -> None:
         entry = self._watched[index]
         self._zeroed.discard(index)
+        self._frozen.discard(index)
         if type(gradient) is GradientPlaceholder:
             self._engine.report_fault(
                 f"the gradient of '{entry.name}' was set to an earlier p.grad, which is only a "

@@ -1,10 +1,14 @@
 """Models that compute, change or wrap their own weights."""
 
+import itertools
+import sys
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from support.checks import assert_matches, message_of
@@ -143,3 +147,27 @@ def wrap_afterwards(ctx, stage):
 def test_ddp_around_a_sharded_model_is_refused_by_name(ranks, stage):
     for message in ranks.run(2, wrap_afterwards, stage):
         assert "DistributedDataParallel cannot wrap a model that is already sharded" in message
+
+
+class Deep(Tower):
+    def body(self, x, batch):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True)
+        return x
+
+
+def python_calls_per_pass(depth):
+    calls = itertools.count()
+    with Rank() as ctx:
+        run = Run(ctx, Deep(depth), stage=3).train(window=1)
+        run.backward(1)
+        sys.setprofile(lambda *_: next(calls))
+        try:
+            run.backward(1)
+        finally:
+            sys.setprofile(None)
+    return next(calls)
+
+
+def test_the_work_of_a_stage_3_pass_grows_no_faster_than_its_units():
+    assert python_calls_per_pass(40) < 4.1 * python_calls_per_pass(10)

@@ -51,7 +51,7 @@ class EditGradient:
         if self.how == "clear":
             p.grad = None
         elif self.how == "assign":
-            p.grad = (coarse(p.shape, 7) * job.scale * len(job.ranks)).to(p.dtype)
+            p.grad = torch.empty_like(p).copy_(coarse(p.shape, 7) * job.scale * len(job.ranks))
         elif p.grad is not None:
             p.grad.data.mul_(0.5)
 

@@ -194,6 +194,7 @@ class Sharded(Job):
         if route == "checkpoint":
             self.opt.save(self.folder / "restart")
         else:
+            self.opt.full_parameters()  # A rank's extra backward pass waits for such a call.
             file = io.BytesIO()
             with self.opt.gathered():
                 weights = copy.deepcopy(self.model.state_dict())
@@ -212,4 +213,15 @@ class Sharded(Job):
         if route == "checkpoint":
             self.opt.load(self.folder / "restart")
         elif route == "shard, then state_dict":
+            self._load_on_all_or_none(state)
+
+    def _load_on_all_or_none(self, state):
+        """`load_state_dict` does not communicate, so it may refuse on some ranks only."""
+        refusals, mine = [None] * self.ctx.size, None
+        try:
             self.opt.load_state_dict(state)
+        except sw.InvalidInput as refusal:
+            mine = refusal
+        torch.distributed.all_gather_object(refusals, mine, group=self.ctx.group)
+        for refusal in filter(None, refusals):
+            raise refusal
