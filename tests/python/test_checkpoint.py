@@ -289,7 +289,11 @@ def version_1_steps(model, opt, steps):
     return opt.full_parameters()
 
 
-VERSION_1_OPTIMIZERS = {"adamw": sw.optim.AdamW, "adafactor": torch.optim.Adafactor}
+VERSION_1_OPTIMIZERS = {
+    "adamw": sw.optim.AdamW,
+    "adafactor": torch.optim.Adafactor,  # From before documents had `ran_on_cpu`.
+    "adafactor-released": torch.optim.Adafactor,
+}
 VERSION_1_EXTRA = {"step": 2, 3: (float("inf"), b"\0"), "rng": [0, 1, 2]}
 
 
