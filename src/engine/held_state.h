@@ -29,6 +29,9 @@ struct StatePiece {
 /// What a rule keeps besides arrays and clocks, under names of its own.
 using Scalars = std::map<std::string, std::vector<double>, std::less<>>;
 
+/// What each rank holds of an array: whole tensors, or its slice or its part of every bucket.
+enum class Cut : std::uint8_t { kWholeTensors, kSlices, kParts };
+
 using StateVisitor = std::function<void(std::span<const StatePiece>)>;
 
 /// The optimizer state that the engine holds on this rank, by tensor and logical index, however it
@@ -49,6 +52,8 @@ class HeldState {
   /// The elements of `array` that are on this rank, if their tensor has it. Offsets mean nothing.
   [[nodiscard]] virtual std::vector<Segment> held(std::string_view array) const = 0;
 
+  [[nodiscard]] virtual Cut cut_of(std::string_view array) const = 0;
+
   /// Whether each shard group has values of its own in `array`, as with a compression error.
   /// Restored on another number of groups, each gets the mean of the saved ones.
   [[nodiscard]] virtual bool is_per_group(std::string_view /*array*/) const { return false; }
@@ -60,6 +65,9 @@ class HeldState {
   /// Shows all that is held, a bounded part at a time. Throws Error if some of it is lost.
   /// A master counts only where it rounds to its weight; elsewhere the weight does.
   virtual void visit(Access access, const StateVisitor& visitor) = 0;
+
+  /// The pieces that visit() shows, in its order. Their values have a size, but may lack data.
+  [[nodiscard]] virtual std::vector<StatePiece> pieces() const = 0;
 
   /// As in Store.
   virtual void reserve() {}

@@ -62,10 +62,16 @@ bool OwnedState::is_first_copy(std::string_view /*array*/) const {
 }
 
 void OwnedState::visit(Access /*access*/, const StateVisitor& visitor) {
+  for (const StatePiece& piece : pieces()) visitor({&piece, 1});
+}
+
+std::vector<StatePiece> OwnedState::pieces() const {
+  std::vector<StatePiece> all;
   for (std::size_t tensor = 0; tensor < masters_.size(); ++tensor) {
-    const StatePiece piece{tensor, kMasterName, 0, masters_[tensor]};
-    if (piece.values.size > 0 && !arrays_of(tensor).empty()) visitor({&piece, 1});
+    if (masters_[tensor].size == 0 || arrays_of(tensor).empty()) continue;
+    all.push_back({tensor, kMasterName, 0, masters_[tensor]});
   }
+  return all;
 }
 
 std::int64_t OwnedState::bytes() const {

@@ -36,7 +36,9 @@ class OwnedState final : public HeldState {
   void require(std::size_t /*tensor*/, std::string_view /*array*/) override {}
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
   [[nodiscard]] bool is_first_copy(std::string_view array) const override;
+  [[nodiscard]] Cut cut_of(std::string_view /*array*/) const override { return Cut::kWholeTensors; }
   void visit(Access access, const StateVisitor& visitor) override;
+  [[nodiscard]] std::vector<StatePiece> pieces() const override;
   [[nodiscard]] std::int64_t bytes() const override;
 
  private:

@@ -156,25 +156,41 @@ std::vector<UpdateSpan> SlicedState::spans(std::size_t bucket, const Arrays& arr
   return spans;
 }
 
+Cut SlicedState::cut_of(std::string_view array) const {
+  return is_divided(array) ? Cut::kParts : Cut::kSlices;
+}
+
+std::vector<StatePiece> SlicedState::pieces_in(std::size_t bucket, const Arrays& arrays) const {
+  const std::vector<std::string_view> names = array_names();
+  std::vector<StatePiece> pieces;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const TensorView& flat = i == 0 ? arrays.master : arrays.state[i - 1];
+    for (const Segment& s :
+         space_.table.buckets()[bucket].segments_in(range_of(bucket, names[i]))) {
+      if (std::ranges::count(arrays_of(s.tensor), names[i]) == 0) continue;
+      const TensorView unopened{nullptr, s.size(), DType::kFloat32};
+      pieces.push_back(
+          {s.tensor, names[i], s.begin, flat.data == nullptr ? unopened : place_of(flat, s)});
+    }
+  }
+  return pieces;
+}
+
 void SlicedState::visit(Access access, const StateVisitor& visitor) {
   if (access == Access::kOverwrite) store_->forget_failure();
-  const std::vector<std::string_view> names = array_names();
   sweep(StateUse::everything(), access, [&](std::size_t bucket, const Arrays& arrays) {
     require_no_failure();
-    std::vector<StatePiece> pieces;
-    for (std::size_t i = 0; i < names.size(); ++i) {
-      const TensorView& flat = i == 0 ? arrays.master : arrays.state[i - 1];
-      if (flat.data == nullptr) continue;
-      for (const Segment& s :
-           space_.table.buckets()[bucket].segments_in(range_of(bucket, names[i]))) {
-        const std::optional<StateMask>& has = tensors_[s.tensor];
-        if (!has || (i > 0 && !(*has)[i - 1])) continue;
-        pieces.push_back({s.tensor, names[i], s.begin, place_of(flat, s)});
-      }
-    }
-    visitor(pieces);
+    visitor(pieces_in(bucket, arrays));
   });
   require_no_failure();
+}
+
+std::vector<StatePiece> SlicedState::pieces() const {
+  std::vector<StatePiece> all;
+  for (std::size_t bucket = 0; bucket < space_.table.buckets().size(); ++bucket) {
+    std::ranges::move(pieces_in(bucket, {}), std::back_inserter(all));
+  }
+  return all;
 }
 
 void SlicedState::gather_masters(const std::vector<TensorView>& wholes) {

@@ -49,7 +49,9 @@ class SlicedState : public HeldState {
   void require(std::size_t tensor, std::string_view array) override;
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
   [[nodiscard]] bool is_first_copy(std::string_view array) const override;
+  [[nodiscard]] Cut cut_of(std::string_view array) const override;
   void visit(Access access, const StateVisitor& visitor) override;
+  [[nodiscard]] std::vector<StatePiece> pieces() const override;
   void reserve() override;
   [[nodiscard]] std::string failure() const override { return store_->failure(); }
   [[nodiscard]] std::int64_t bytes() const override { return bytes_; }
@@ -67,6 +69,7 @@ class SlicedState : public HeldState {
   void sweep(const StateUse& use, Access writing, const BucketWork& work);
   void require_no_failure() const;
   [[nodiscard]] Range range_of(std::size_t bucket, std::string_view array) const;
+  [[nodiscard]] std::vector<StatePiece> pieces_in(std::size_t bucket, const Arrays& arrays) const;
 
   /// Numbers in the store.
   struct BucketEntry {

@@ -93,6 +93,14 @@ std::vector<WeightPiece> WeightShards::pieces_of(std::size_t tensor) const {
   return pieces;
 }
 
+std::vector<Bucket> WeightShards::layouts() const {
+  std::vector<Bucket> all;
+  for (const std::vector<Shard>& unit : shards_) {
+    for (const Shard& shard : unit) all.push_back(shard.layout);
+  }
+  return all;
+}
+
 WeightShards::Arrival WeightShards::start(const Shard& shard) {
   if (shard_group_.size() == 1) return {shard.layout, shard.values, nullptr};
   const TensorView message = staging_.take(shard.layout.dtype, shard.layout.size);

@@ -46,6 +46,9 @@ class WeightShards {
 
   [[nodiscard]] std::vector<WeightPiece> pieces_of(std::size_t tensor) const;
 
+  /// The buckets of all units, those of frozen tensors included.
+  [[nodiscard]] std::vector<Bucket> layouts() const;
+
   /// Collective. Fills `wholes`, which may lack any of the unit's tensors, through a few buffers.
   void gather(std::size_t unit, const Wholes& wholes);
 
