@@ -60,10 +60,6 @@ def _dynamic_loss_scale(given: DynamicLossScale) -> core.LossScale:
             raise InvalidInput(
                 f"the {name} of loss_scale must be {kind}, but is {value!r}"
             ) from None
-    if scale.minimum > scale.initial:
-        raise InvalidInput(
-            f"loss_scale starts at {scale.initial:g}, below its minimum of {scale.minimum:g}"
-        )
     return scale
 
 

@@ -52,6 +52,11 @@ std::optional<LossScale> loss_scale_of(const Options& options,
     require_positive("the window of loss_scale", options.loss_scale->window);
     require_positive("the hysteresis of loss_scale", options.loss_scale->hysteresis);
     require_positive("the minimum of loss_scale", options.loss_scale->minimum);
+    if (const LossScale& scale = *options.loss_scale;
+        scale.dynamic && scale.minimum > scale.initial) {
+      throw InvalidInput(
+          concat("loss_scale starts at ", scale.initial, ", below its minimum of ", scale.minimum));
+    }
     return options.loss_scale;
   }
   const bool trains_fp16 = std::ranges::any_of(parameters, [](const Parameter& p) {

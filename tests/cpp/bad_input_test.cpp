@@ -48,6 +48,9 @@ const std::vector<SetUpMistake> kSetUpMistakes = {
     {"empty_buckets", [](Arguments& a) { a.options.bucket_size = 0; }, "bucket_size"},
     {"no_threads", [](Arguments& a) { a.options.threads = 0; }, "threads"},
     {"zero_loss_scale", [](Arguments& a) { a.options.loss_scale = {.initial = 0}; }, "loss_scale"},
+    {"loss_scale_below_its_minimum",
+     [](Arguments& a) { a.options.loss_scale = {.initial = 4, .minimum = 8}; },
+     "starts at 4, below its minimum of 8"},
     {"missing_tensor", [](Arguments& a) { a.parameters.pop_back(); }, "head"},
     {"another_shape",
      [](Arguments& a) {
