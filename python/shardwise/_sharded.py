@@ -19,6 +19,7 @@ from shardwise._errors import Error, InvalidInput
 from shardwise._hosted.update import HostedUpdate
 from shardwise._native import core
 from shardwise._overlap import require_disjoint
+from shardwise._rates import tensor_rates_kept
 from shardwise._reports import MemoryUse, StepReport, copy_report
 from shardwise._stage3.gathering import Parameters, parameters_in
 from shardwise._tensors import ModelTensor, overwritten, plain_name, rebind
@@ -147,7 +148,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             _state_dict.check_groups(self.param_groups, state_dict["param_groups"])
         _state_dict.restore(self._engine, state_dict)
         own = {key: value for key, value in state_dict.items() if key != "shardwise"}
-        self._update.load_state_dict(self._attachment, own)
+        with tensor_rates_kept(self.unwrapped):
+            self._update.load_state_dict(self._attachment, own)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

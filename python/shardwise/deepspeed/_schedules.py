@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardwise._errors import InvalidInput
+from shardwise._rates import tensor_rates_kept
 
 
 class Schedule(ABC):
@@ -46,6 +47,10 @@ class Schedule(ABC):
         if last_batch_iteration is None:
             last_batch_iteration = self.last_batch_iteration + 1
         self.last_batch_iteration: int = last_batch_iteration
+        with tensor_rates_kept(self.optimizer):
+            self._set_groups()
+
+    def _set_groups(self) -> None:
         # A group that was added later has no schedule.
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=False):
             group["lr"] = rate
@@ -130,8 +135,8 @@ class OneCycle(Schedule):
             betas.append((momentum * (1 + periods * p["decay_mom_rate"]), *group["betas"][1:]))
         return betas
 
-    def step(self, last_batch_iteration: int | None = None) -> None:
-        super().step(last_batch_iteration)
+    def _set_groups(self) -> None:
+        super()._set_groups()
         for group, betas in zip(self.optimizer.param_groups, self.get_mom() or [], strict=False):
             group["betas"] = betas
 

@@ -8,6 +8,7 @@ import torch
 
 from shardwise._errors import InvalidInput
 from shardwise._native import borrowed, core
+from shardwise._rates import tensor_rates_kept
 from shardwise._rules import (
     MASTER,
     check_steppable,
@@ -64,7 +65,8 @@ class BuiltIn(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        load_in_fp32(self, self._rule.state, state_dict)
+        with tensor_rates_kept(self):
+            load_in_fp32(self, self._rule.state, state_dict)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = evaluate(closure)

@@ -9,6 +9,7 @@ import torch
 from shardwise._compressed import SoleWorker
 from shardwise._errors import InvalidInput
 from shardwise._native import core
+from shardwise._rates import tensor_rates_kept
 from shardwise._rules import settings_of
 from shardwise.optim._base import Params, Rate, arguments, evaluate, load_in_fp32
 
@@ -52,7 +53,8 @@ class Compressed(torch.optim.Optimizer):
         self._worker = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        load_in_fp32(self, self._rule.state, state_dict)
+        with tensor_rates_kept(self):
+            load_in_fp32(self, self._rule.state, state_dict)
         self._worker = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
