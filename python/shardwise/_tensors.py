@@ -194,7 +194,9 @@ def as_one_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
 
 def plain_name(name: str) -> str:
     """Without the wrappers that leave no trace in a model's weights."""
-    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+    *modules, leaf = name.split(".")
+    wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
+    return ".".join([*(module for module in modules if module not in wrappers), leaf])
 
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:

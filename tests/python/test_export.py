@@ -167,3 +167,13 @@ def test_damage_is_found_by_verify_and_stops_an_export(tmp_path, capsys):
         assert main([str(word) for word in command]) == 1
         assert f"error: '{part}' is damaged: elements 0 to" in capsys.readouterr().err
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_only_a_wrappers_own_name_is_left_out(tmp_path):
+    names = ["my_orig_mod", "not_checkpoint_wrapped_module", "compiled"]
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in names})
+    expected = model.state_dict()
+    model["compiled"] = torch.compile(model["compiled"])
+    with Rank() as ctx:
+        ctx.shard(model, torch.optim.SGD(model.parameters())).save(tmp_path / "saved")
+    assert_same_bits(export(tmp_path), expected)
