@@ -43,18 +43,35 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def state_tensors(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    """The tensors that it holds, but for those of a model."""
+    """The tensors that it holds, but for those of a model. A wrapper gives those inside it."""
     items = list(reachable(optimizer))
     foreign = {id(parameter) for parameter in parameters_of(optimizer)}
     for item in items:
         if isinstance(item, torch.nn.Module):
             foreign.update(map(id, (*item.parameters(False), *item.buffers(False))))
-    return [item for item in items if isinstance(item, torch.Tensor) and id(item) not in foreign]
+    own = (item for item in items if isinstance(item, torch.Tensor) and id(item) not in foreign)
+    return list({id(plain): plain for tensor in own for plain in plain_tensors(tensor)}.values())
+
+
+def is_wrapper(value: object) -> bool:
+    """Whether it is a tensor subclass whose data is in other tensors, as quantized state is."""
+    return isinstance(value, torch.Tensor) and hasattr(type(value), "__tensor_flatten__")
+
+
+def plain_tensors(tensor: Any) -> list[torch.Tensor]:
+    """The tensor, or those that a wrapper has its data in."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    names, _ = tensor.__tensor_flatten__()
+    inner = (getattr(tensor, name) for name in names)
+    return [plain for i in inner if isinstance(i, torch.Tensor) for plain in plain_tensors(i)]
 
 
 def storage_of(tensor: torch.Tensor) -> int | None:
     """The same for tensors that share memory, even while a sharded weight has none."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
+        return None
+    if is_wrapper(tensor):
         return None
     with torch._C.DisableTorchFunctionSubclass():
         storage = tensor.untyped_storage()

@@ -115,6 +115,15 @@ class GraphEncoder(Encoder):
         place = {"offset": offset, "shape": list(tensor.shape), "stride": list(tensor.stride())}
         return {"type": "view", "of": base, **place}
 
+    def _wrapped(self, tensor: Any, where: str) -> dict[str, Node]:
+        names, context = tensor.__tensor_flatten__()
+        return {
+            "items": self.fields({name: getattr(tensor, name) for name in names}, where),
+            "context": self.encode(context, f"{where}.__tensor_flatten__()[1]"),
+            "shape": list(tensor.shape),
+            "stride": list(tensor.stride()),
+        }
+
     def _other(self, value: Any, where: str) -> Node:
         kind = type(value)
         if kind is torch.Generator:
@@ -124,6 +133,8 @@ class GraphEncoder(Encoder):
             return {"type": "Random", "value": self.encode(value.getstate(), where)}
         is_program = isinstance(value, (*_PROGRAM, torch.optim.Optimizer))
         if not is_program and (name := self._marks.classes.name_of(kind)):
+            if _holdings.is_wrapper(value):
+                return {"type": "wrapper", "class": name, **self._wrapped(value, where)}
             if isinstance(value, Enum):
                 return {"type": "enum", "class": name, "value": self.encode(value.value, where)}
             if isinstance(value, tuple) and hasattr(kind, "_fields"):
@@ -236,6 +247,13 @@ class GraphDecoder(Decoder):
                 base = self.decode(node["of"]).data
                 offset = base.storage_offset() + node["offset"]
                 return base.as_strided(node["shape"], node["stride"], offset)
+            case "wrapper":
+                return marks.classes.named(node["class"]).__tensor_unflatten__(
+                    dict(self.decode(node["items"])),
+                    self.decode(node["context"]),
+                    torch.Size(node["shape"]),
+                    tuple(node["stride"]),
+                )
             case "enum":
                 members = marks.classes.named(node["class"])
                 return Enum.__new__(members, self.decode(node["value"]))

@@ -1,7 +1,8 @@
 """Objects of an optimizer's own classes, such as preconditioners, rebuilt without pickle.
 
 A file names a class and gives its fields. It can name only classes from the packages of the
-optimizer that is loading it, imports nothing, and none of the class's constructors run.
+optimizer that is loading it, imports nothing, and none of the class's constructors run. Only a
+tensor subclass is made by its own code, its `__tensor_unflatten__`.
 """
 
 import sys

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardwise._holdings import OPAQUE, parameters_of
+from shardwise._holdings import OPAQUE, is_wrapper, parameters_of, plain_tensors
 
 Path = tuple[Hashable, ...]
 
@@ -29,6 +29,8 @@ class Number:
     @property
     def value(self) -> torch.Tensor:
         value = self.holder[self.key]
+        if is_wrapper(value):
+            return torch.cat([t.detach().flatten().double() for t in plain_tensors(value)])
         if isinstance(value, torch.Tensor):
             return value.detach().to_dense()
         return torch.tensor(float(value), dtype=torch.float64)
@@ -38,7 +40,7 @@ class Number:
         """Its value, if it could be a counter that `add` can move."""
         value = self.holder[self.key]
         if isinstance(value, torch.Tensor):
-            return value.item() if value.numel() == 1 else None
+            return value.item() if value.numel() == 1 and not is_wrapper(value) else None
         return None if isinstance(self.holder, tuple) or isinstance(value, bool) else value
 
     def add(self, amount: int) -> None:
