@@ -3,10 +3,13 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 
+#include <cmath>
+
 #include "bindings.h"
 #include "checkpoint/export.h"
 #include "checkpoint/inspect.h"
 #include "engine/owned_state.h"
+#include "store/scratch_file.h"
 
 namespace shardwise::bindings {
 namespace {
@@ -45,6 +48,14 @@ Ownership ownership_of(EngineCore& engine) {
   return ownership;
 }
 
+/// For the state of another library's scaler.
+void resume_loss_scale(EngineCore& engine, double scale, std::int64_t clean_steps) {
+  if (!std::isfinite(scale) || scale <= 0 || clean_steps < 0) {
+    throw InvalidInput("its scale must be finite and above 0, and its count of steps at least 0");
+  }
+  engine.guard().restore({scale, engine.guard().state().credit, clean_steps, 0});
+}
+
 void read_into(Reader& reader, std::string_view key, const TensorView& host) {
   if (host.device != Device::kCpu || host.bytes() != reader.array(key).bytes()) {
     throw InvalidInput("an array must be read into host memory of its own size");
@@ -52,18 +63,10 @@ void read_into(Reader& reader, std::string_view key, const TensorView& host) {
   reader.read(key, 0, std::span(static_cast<char*>(host.data), host.bytes()));
 }
 
-std::vector<std::uint64_t> checksums_of(const Array& array) {
-  std::vector<std::uint64_t> checksums;
-  checksums.reserve(array.pieces.size());
-  for (const Piece& piece : array.pieces) checksums.push_back(piece.checksum);
-  return checksums;
-}
-
 void bind_reader(nb::module_& module) {
   nb::class_<Array>(module, "SavedArray")
       .def_prop_ro("dtype", [](const Array& array) { return array.type->name; })
-      .def_ro("shape", &Array::shape)
-      .def_prop_ro("checksums", &checksums_of);
+      .def_ro("shape", &Array::shape);
 
   nb::class_<SavedTensor>(module, "SavedTensor")
       .def_ro("name", &SavedTensor::name)
@@ -83,6 +86,7 @@ void bind_reader(nb::module_& module) {
       .def_prop_ro("manifest", &Reader::manifest)
       .def("has", &Reader::has)
       .def("array", &Reader::array, nb::rv_policy::reference_internal)
+      .def("checksums", &Reader::checksums)
       .def("verify", nb::overload_cast<std::string_view>(&Reader::verify), WithoutGil())
       .def("verify_all", &Reader::verify_all, WithoutGil())
       .def("read_into", &read_into, WithoutGil())
@@ -92,6 +96,8 @@ void bind_reader(nb::module_& module) {
 
   module.def("state_key", &state_key);
   module.def("attachment_key", &attachment_key);
+  module.def("replace_file", &replace_file, WithoutGil());
+  module.def("takes_writes_at_offsets", &takes_writes_at_offsets, WithoutGil());
 }
 
 }  // namespace
@@ -122,6 +128,7 @@ void bind_checkpoint(nb::module_& module) {
     return Place{space.pipeline->rank(), space.pipeline->size(), space.world->rank()};
   });
 
+  module.def("resume_loss_scale", &resume_loss_scale);
   module.def("save", &save, WithoutGil());
   module.def(
       "load",

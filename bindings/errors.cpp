@@ -6,7 +6,12 @@ namespace {
 
 // The classes are Python's own, so that the command line can catch them without loading the core.
 void raise_as(const char* name, const Error& error) {
-  PyErr_SetString(nb::module_::import_("shardwise._errors").attr(name).ptr(), error.what());
+  // A message may quote bytes that are not UTF-8, and must not be lost over them.
+  const std::string_view what = error.what();
+  const nb::object message =
+      nb::steal(PyUnicode_DecodeUTF8(what.data(), std::ssize(what), "backslashreplace"));
+  if (!message.is_valid()) return;
+  PyErr_SetObject(nb::module_::import_("shardwise._errors").attr(name).ptr(), message.ptr());
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shardwise._errors import InvalidInput
+from shardwise._native import core
 
 
 def as_folder(path: object) -> Path:
@@ -21,10 +22,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once all of it is on the disk."""
     unfinished = path.with_name(f"{path.name}.new")
     try:
-        with unfinished.open("wb") as file:
+        # An object store writes only new files.
+        unfinished.unlink(missing_ok=True)
+        with unfinished.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
+    except BaseException:
         unfinished.unlink(missing_ok=True)
+        raise
+    core.replace_file(unfinished, path)

@@ -1,6 +1,7 @@
 #include "checkpoint/export.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 
 #include "checkpoint/bytes.h"
@@ -43,8 +44,9 @@ void read_widened(Reader& reader, const SavedTensor& tensor, DType dtype,
   }
 }
 
-std::vector<Entry> entries_of(const Reader& reader, bool widen) {
+void write_model(Reader& reader, const Path& path, bool widen) {
   std::vector<Entry> entries;
+  std::map<std::string_view, const SavedTensor*> sources;
   for (const SavedTensor& tensor : reader.manifest().tensors) {
     const Array& weight = reader.array(weight_key(tensor.name));
     const ElementType* type =
@@ -54,33 +56,25 @@ std::vector<Entry> entries_of(const Reader& reader, bool widen) {
         throw InvalidInput(concat("'", name, "' is ", type->name, ", which safetensors lacks"));
       }
       entries.push_back({name, type, weight.shape});
+      sources[name] = &tensor;
     }
   }
-  return entries;
-}
-
-void write_model(Reader& reader, const Path& path, bool widen) {
-  std::vector<Entry> entries = entries_of(reader, widen);
   const std::string header = lay_out(entries);
-  const File file = File::create(path);
-  file.write(0, header);
+  std::ranges::sort(entries, {}, &Entry::offset);
 
-  std::span<const Entry> left = entries;
-  for (const SavedTensor& tensor : reader.manifest().tensors) {
-    const std::span<const Entry> places = left.first(tensor.exported_as.size());
-    left = left.subspan(places.size());
-    if (places.empty()) continue;
-    const auto write = [&](std::int64_t offset, std::string_view bytes) {
-      for (const Entry& place : places) file.write(place.offset + offset, bytes);
-    };
+  File file = File::create(path);
+  file.append(header);
+  const auto append = [&](std::int64_t /*offset*/, std::string_view bytes) { file.append(bytes); };
+  for (const Entry& entry : entries) {
+    const SavedTensor& tensor = *sources.at(entry.name);
     const Array& weight = reader.array(weight_key(tensor.name));
     if (const std::optional<DType> half = half_type(weight); widen && half) {
-      read_widened(reader, tensor, *half, write);
+      read_widened(reader, tensor, *half, append);
     } else {
-      reader.read(weight_key(tensor.name), {0, weight.size()}, write);
+      reader.read(weight_key(tensor.name), {0, weight.size()}, append);
     }
   }
-  file.sync();
+  file.finish();
 }
 
 }  // namespace
@@ -91,11 +85,11 @@ void export_model(Reader& reader, const Path& file, bool widen) {
   make_folders(folder);
   try {
     write_model(reader, unfinished, widen);
-    rename_file(unfinished, file);
   } catch (const std::exception&) {
     remove_quietly(unfinished);
     throw;
   }
+  replace_file(unfinished, file);
   File::open_folder(folder).sync();
 }
 

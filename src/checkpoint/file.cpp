@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
@@ -17,6 +18,22 @@ namespace {
 [[noreturn]] void fail_on(const Path& path, std::string_view verb) {
   const std::string cause = last_error();
   throw InvalidInput(concat("cannot ", verb, " ", in_quotes(path), ": ", cause));
+}
+
+/// Whether the last call failed because the file system has no such thing.
+bool is_unsupported() { return errno == ENOSYS || errno == EOPNOTSUPP; }
+
+void copy_in_order(const Path& from, const Path& to) {
+  const File source = File::open(from);
+  File copy = File::create(to);
+  std::string buffer;
+  const std::int64_t size = source.size();
+  for (std::int64_t at = 0; at < size; at += std::ssize(buffer)) {
+    buffer.resize(std::min<std::int64_t>(size - at, 4 << 20));
+    source.read(at, buffer);
+    copy.append(buffer);
+  }
+  copy.finish();
 }
 
 }  // namespace
@@ -43,6 +60,17 @@ File File::create(const Path& path) {
 
 File File::open_folder(const Path& path) { return {path, O_RDONLY | O_DIRECTORY, "open"}; }
 
+File File::open_for_locking(const Path& path) {
+  try {
+    // NFS locks only files that are open for writing.
+    return {path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_NONBLOCK, "create"};
+  } catch (const InvalidInput&) {
+    // An object store does not open what a killed job has left for writing.
+    if (std::error_code unreachable; !std::filesystem::exists(path, unreachable)) throw;
+    return open(path);
+  }
+}
+
 void File::fail(std::string_view verb) const { fail_on(path_, verb); }
 
 std::int64_t File::size() const {
@@ -58,32 +86,57 @@ void File::read(std::int64_t offset, std::span<char> bytes) const {
 }
 
 void File::reserve(std::int64_t bytes) const {
-  if (descriptor_.allocate(0, bytes)) return;
+  // Without growing the file, so that every write is still at its end.
+  const auto claim = [&] {
+    return ::fallocate(descriptor_.number(), FALLOC_FL_KEEP_SIZE, 0, bytes);
+  };
+  if (uninterrupted(claim) == 0) return;
   if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG) fail("write");
 }
 
-void File::write(std::int64_t offset, std::string_view bytes) const {
-  if (!descriptor_.write(offset, std::as_bytes(std::span(bytes)))) fail("write");
+void File::append(std::string_view bytes) {
+  if (!descriptor_.write(end_, std::as_bytes(std::span(bytes)))) fail("write");
   // Small writes share pages with their neighbours, which would go to the disk again and again.
   constexpr std::size_t kWorthStarting = 256 << 10;
   if (bytes.size() >= kWorthStarting) {
-    ::sync_file_range(descriptor_.number(), offset, std::ssize(bytes), SYNC_FILE_RANGE_WRITE);
+    ::sync_file_range(descriptor_.number(), end_, std::ssize(bytes), SYNC_FILE_RANGE_WRITE);
   }
+  end_ += std::ssize(bytes);
 }
 
 void File::sync() const {
   if (uninterrupted([&] { return ::fsync(descriptor_.number()); }) == 0) return;
-  // EINVAL: some network file systems have nothing to sync in a folder.
-  if (errno != EINVAL) fail("sync");
+  // Some network file systems have nothing to sync in a folder.
+  if (errno != EINVAL && !is_unsupported()) fail("sync");
+}
+
+void File::finish() {
+  sync();
+  if (!descriptor_.close()) fail("write");
 }
 
 bool File::try_lock() const {
   // A file system without locks is no reason to refuse.
-  return ::flock(descriptor_.number(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+  if (::flock(descriptor_.number(), LOCK_EX | LOCK_NB) != 0) return errno != EWOULDBLOCK;
+  struct stat held {};
+  struct stat named {};
+  return ::fstat(descriptor_.number(), &held) == 0 && ::stat(path_.c_str(), &named) == 0 &&
+         held.st_ino == named.st_ino;
 }
 
-void rename_file(const Path& from, const Path& to) {
-  if (::rename(from.c_str(), to.c_str()) != 0) fail_on(to, "replace");
+void replace_file(const Path& from, const Path& to) {
+  if (::rename(from.c_str(), to.c_str()) == 0) return;
+  if (!is_unsupported()) {
+    const std::string cause = last_error();
+    remove_quietly(from);
+    throw InvalidInput(concat("cannot replace ", in_quotes(to), ": ", cause));
+  }
+  try {
+    copy_in_order(from, to);
+  } catch (const InvalidInput& error) {
+    throw InvalidInput(concat(error.what(), "; all that it should hold is in ", in_quotes(from)));
+  }
+  remove_quietly(from);
 }
 
 void remove_quietly(const Path& path) { ::unlink(path.c_str()); }
@@ -99,7 +152,5 @@ void make_folders(const Path& folder) {
   }
   File::open_folder(parent).sync();
 }
-
-std::string in_quotes(const Path& path) { return concat("'", path.string(), "'"); }
 
 }  // namespace shardwise::checkpoint

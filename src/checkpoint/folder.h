@@ -2,6 +2,7 @@
 //
 // Each save has a generation, which is in the names of its parts, so it overwrites nothing. The
 // manifest names the parts that count, and is replaced in one step once they are all on the disk.
+// Where that takes a copy, the new manifest counts under its own name until the copy is whole.
 #pragma once
 
 #include <cstdint>
@@ -16,11 +17,30 @@ namespace shardwise::checkpoint {
 
 std::string part_name(std::int64_t generation, int rank);
 
+struct PartName {
+  std::int64_t generation = 0;
+  int rank = 0;
+};
+
 /// Nothing, unless part_name() could have made `name`.
-std::optional<std::int64_t> generation_of(std::string_view name);
+std::optional<PartName> parse_part_name(std::string_view name);
 
 /// Throws InvalidInput if the folder has none, or one beyond the limit.
 std::string read_manifest_text(const Path& folder);
+
+/// Keeps other jobs from saving to a folder. It is on a file, as NFS shares no locks on folders.
+class FolderLock {
+ public:
+  /// Throws InvalidInput if another job has it.
+  explicit FolderLock(const Path& folder);
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+  ~FolderLock() { remove_quietly(path_); }
+
+ private:
+  Path path_;
+  File file_;
+};
 
 /// One rank's hold on a folder, for the time of a save.
 class Replacement {
@@ -43,6 +63,7 @@ class Replacement {
 
   Path folder_;
   File handle_;
+  FolderLock lock_;
   std::int64_t generation_ = 1;
   std::vector<Part> proposed_;
 };

@@ -85,8 +85,8 @@ void add_sizes(const Reader& reader, std::vector<Row>& rows) {
 std::string summary(const Reader& reader) {
   const Manifest& manifest = reader.manifest();
   std::vector<Row> rows = {
-      {"checkpoint", reader.folder().string()},
-      {"format", concat("version ", kFormatVersion, ", written by ", manifest.written_by)},
+      {"checkpoint", path_text(reader.folder())},
+      {"format", concat("version ", manifest.version, ", written by ", manifest.written_by)},
       {"saved on", concat(counted(manifest.ranks, "rank"), " at stage ", manifest.stage)},
       {"optimizer", manifest.optimizer},
   };

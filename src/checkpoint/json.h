@@ -2,8 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
-#include <nlohmann/json_fwd.hpp>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -11,19 +10,27 @@
 
 namespace shardwise::checkpoint {
 
-/// A value in a parsed document. Each accessor throws InvalidInput, saying where in the document,
-/// unless the value is of its kind and in its range.
+/// A value in a document. Each accessor throws InvalidInput, saying where in the document, unless
+/// the value is of its kind and in its range.
+///
+/// It is a view of the text and builds no tree, which could take 35 times the text's memory.
 class Json {
  public:
+  /// `text` must outlive all values.
   static Json parse(std::string_view text);
 
   Json operator[](std::string_view key) const;
-  [[nodiscard]] std::vector<Json> items() const;
-  [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
+  void for_each_item(const std::function<void(const Json&)>& use) const;
+  void for_each_member(const std::function<void(const std::string&, const Json&)>& use) const;
+
+  /// Of a list that may have at most `most`.
+  [[nodiscard]] std::vector<Json> items(std::size_t most) const;
 
   [[nodiscard]] std::string text() const;
   [[nodiscard]] bool flag() const;
   [[nodiscard]] std::int64_t integer(std::int64_t least, std::int64_t most) const;
+
+  /// Of a list that is no longer than a shape can be.
   [[nodiscard]] std::vector<std::int64_t> integers(std::int64_t least, std::int64_t most) const;
 
   /// As written by json_bits and json_number.
@@ -34,11 +41,10 @@ class Json {
   [[noreturn]] void refuse(std::string_view why) const;
 
  private:
-  Json(std::shared_ptr<const nlohmann::json> document, const nlohmann::json& value)
-      : document_(std::move(document)), value_(&value) {}
+  Json(std::string_view document, std::string_view value) : document_(document), value_(value) {}
 
-  std::shared_ptr<const nlohmann::json> document_;
-  const nlohmann::json* value_;
+  std::string_view document_;
+  std::string_view value_;
 };
 
 /// Throws InvalidInput unless `text` is UTF-8.

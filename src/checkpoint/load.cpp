@@ -125,6 +125,7 @@ void load_together(EngineCore& engine, const Path& folder, const Model& model,
   std::string fault = attempt([&] {
     if (!reader) reader.emplace(folder, std::move(text));
     restorer.emplace(engine, *reader, model).verify();
+    reader->verify_headers(everyone.rank(), everyone.size());
   });
   if (fault.empty()) fault = host.check(*reader);
   raise_together(everyone, fault);

@@ -1,5 +1,7 @@
 #include "checkpoint/manifest.h"
 
+#include <charconv>
+
 #include "checkpoint/json.h"
 #include "util/digest.h"
 
@@ -10,6 +12,7 @@ using std::to_string;
 
 /// One line per file, tensor and array, so that grep and diff are of use.
 constexpr std::string_view kLines = ",\n ";
+constexpr std::string_view kStatePrefix = "state/";
 
 template <class Items, class ToText>
 std::string list_of(const Items& items, const ToText& to_text, std::string_view separator = ",") {
@@ -26,21 +29,38 @@ std::string object_of(const Map& map, const ToText& to_text, std::string_view se
   return json_object(members, separator);
 }
 
-std::string piece_text(const Piece& piece) {
-  return json_list({to_string(piece.file), to_string(piece.elements.begin),
-                    to_string(piece.elements.size), json_bits(piece.checksum)});
-}
+/// Numbers the different lists of ranks, so that each is written once.
+class RankLists {
+ public:
+  std::int64_t number_of(const RankList& ranks) {
+    const auto [entry, is_new] = numbers_.try_emplace(*ranks, std::ssize(texts_));
+    if (is_new) texts_.push_back(json_integers({ranks->begin(), ranks->end()}));
+    return entry->second;
+  }
 
-std::string array_text(const Array& array) {
+  [[nodiscard]] std::string text() const { return json_list(texts_); }
+
+ private:
+  std::map<std::vector<int>, std::int64_t> numbers_;
+  std::vector<std::string> texts_;
+};
+
+std::string array_text(const Array& array, RankLists& lists) {
+  const auto stripe_text = [&](const Stripe& s) {
+    return json_integers({s.elements.size, lists.number_of(s.ranks), s.chunk, s.skip});
+  };
   return json_object({{"dtype", json_text(array.type->name)},
                       {"shape", json_integers(array.shape)},
-                      {"pieces", list_of(array.pieces, piece_text)}});
+                      {"copies", to_string(array.copies)},
+                      {"stripes", list_of(array.stripes, stripe_text)}});
 }
 
 std::string part_text(const Part& part) {
   return json_object({{"name", json_text(part.name)},
                       {"bytes", to_string(part.bytes)},
-                      {"header_checksum", json_bits(part.header_checksum)}});
+                      {"header_checksum", json_bits(part.header_checksum)},
+                      {"pieces", to_string(part.pieces)},
+                      {"index_checksum", json_bits(part.index_checksum)}});
 }
 
 std::string tensor_text(const SavedTensor& tensor) {
@@ -64,8 +84,12 @@ std::string guard_text(const OverflowGuard::State& guard) {
 }
 
 JsonMembers members_of(const Contents& contents) {
+  RankLists lists;
+  const std::string arrays = object_of(
+      contents.arrays, [&](const Array& array) { return array_text(array, lists); }, kLines);
   return {{"files", list_of(contents.files, part_text, kLines)},
-          {"arrays", object_of(contents.arrays, array_text, kLines)}};
+          {"rank_lists", lists.text()},
+          {"arrays", arrays}};
 }
 
 }  // namespace
@@ -73,7 +97,22 @@ JsonMembers members_of(const Contents& contents) {
 std::string weight_key(std::string_view tensor) { return "weight/" + std::string(tensor); }
 
 std::string state_key(std::string_view tensor, std::string_view array, int copy) {
-  return "state/" + std::string(array) + "/" + to_string(copy) + "/" + std::string(tensor);
+  return std::string(kStatePrefix).append(array) + "/" + to_string(copy) + "/" +
+         std::string(tensor);
+}
+
+FoundArray find_array(const Arrays& arrays, std::string_view key) {
+  if (const auto found = arrays.find(key); found != arrays.end()) return {&found->second};
+  if (!key.starts_with(kStatePrefix)) return {};
+  const std::size_t before = key.find('/', kStatePrefix.size());
+  const std::size_t after = key.find('/', before + 1);
+  if (before == std::string_view::npos || after == std::string_view::npos) return {};
+  int copy = 0;
+  std::from_chars(key.data() + before + 1, key.data() + after, copy);
+  const auto first =
+      arrays.find(std::string(key.substr(0, before)).append("/0").append(key.substr(after)));
+  if (first == arrays.end() || copy < 1 || copy >= first->second.copies) return {};
+  return {&first->second, copy};
 }
 
 std::string attachment_key(std::string_view name) {
@@ -99,9 +138,9 @@ std::string manifest_text(const Manifest& manifest) {
 
 std::string contents_text(const Contents& contents) { return json_object(members_of(contents)); }
 
-std::string sealed(std::string_view body) {
+std::string sealed(std::string_view body, int version) {
   std::string text = json_object({{"format", json_text(kFormatName)},
-                                  {"version", to_string(kFormatVersion)},
+                                  {"version", to_string(version)},
                                   {"checksum", json_bits(digest(body))}});
   text.pop_back();
   return text.append(",\n").append(body);

@@ -1,48 +1,59 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "backend/backend.h"
 #include "checkpoint/file.h"
-#include "checkpoint/manifest.h"
+#include "checkpoint/part_layout.h"
 
 namespace shardwise::checkpoint {
 
-/// Writes one rank's file, through one small buffer. The header comes first in the file, so all
-/// elements are announced before any are written. They may then come in any order and any cuts.
+/// Writes one rank's file from its start to its end, through one small buffer. The header comes
+/// first, so all elements are announced before any are written.
 class PartWriter {
  public:
-  /// `writers` ranks each write about as much as this one.
-  PartWriter(Backend& backend, int writers) : backend_(backend), writers_(writers) {}
+  /// `rank` counts over all pipeline stages, as those in stripes do.
+  PartWriter(Backend& backend, int rank) : backend_(backend), rank_(rank) {}
 
-  /// `elements` may be empty, to record only that the array exists.
-  void announce(const std::string& key, const ElementType& type, const Shape& shape,
-                Range elements);
+  /// Every rank that its stripes name must describe it alike.
+  void describe(const std::string& key, Array array);
+
+  /// Elements of a described array from `begin` on. `values` may be a view of their bytes, and must
+  /// last until finish().
+  void add(const std::string& key, std::int64_t begin, const TensorView& values);
+
+  /// For an array that this rank has whole.
+  void add_whole(const std::string& key, const ElementType& type, const Shape& shape,
+                 const TensorView& values);
+
+  /// For elements that are in memory only for a moment. They all have one width.
+  void announce(const std::string& key, Range elements);
 
   /// Makes no file if there is nothing to write.
   void open(const Path& path);
 
-  /// `begin` counts elements of the announced type. `values` may be a view of their bytes.
+  /// The values of the announced elements, in the order of their announcement.
   void write(const std::string& key, std::int64_t begin, const TensorView& values);
 
-  /// Returns once the file is on the disk.
+  /// Returns this rank's share of the manifest, once the file is on the disk.
   Contents finish();
 
  private:
-  /// Elements that lie one after another in the file, as one safetensors entry.
-  struct Run {
-    Range elements;
-    std::int64_t offset = 0;
-  };
+  /// Up to the first piece whose values are not at hand.
+  void write_ready();
 
   Backend& backend_;
-  int writers_;
-  Contents contents_;
-  std::map<std::string, std::vector<Run>> runs_;
+  int rank_;
+  Arrays arrays_;
+  std::vector<Run> runs_;
+  /// By run.
+  std::vector<std::optional<TensorView>> values_;
+  std::optional<PartLayout> layout_;
+  std::size_t next_slot_ = 0;
   Path path_;
   std::optional<File> file_;
   std::vector<char> buffer_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "checkpoint/bounds.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/safetensors.h"
 #include "shardwise/error.h"
@@ -15,7 +16,7 @@ namespace {
 /// Well below the usual limit on descriptors, however many ranks wrote the checkpoint.
 constexpr std::size_t kMaxOpenFiles = 128;
 
-std::vector<Entry> read_header(const File& file, const Part& part) {
+std::string read_header(const File& file, const Part& part) {
   std::string start(kSizeFieldBytes, '\0');
   file.read(0, start);
   start.resize(header_end(start, part.bytes));
@@ -23,7 +24,7 @@ std::vector<Entry> read_header(const File& file, const Part& part) {
   if (digest(start) != part.header_checksum) {
     throw InvalidInput("its header does not match its checksum");
   }
-  return parse_header(start, part.bytes);
+  return start;
 }
 
 }  // namespace
@@ -39,26 +40,17 @@ Reader::Reader(Path folder, std::string manifest_text)
   } catch (const InvalidInput& error) {
     throw InvalidInput(concat(in_quotes(folder_ / kManifestName), " ", error.what()));
   }
+  const std::vector<Part>& files = manifest_.contents.files;
+  for (std::size_t file = 0; file < files.size(); ++file) file_of_rank_[files[file].rank] = file;
 }
 
-bool Reader::has(std::string_view key) const { return manifest_.contents.arrays.contains(key); }
+bool Reader::has(std::string_view key) const {
+  return find_array(manifest_.contents.arrays, key).array != nullptr;
+}
 
 const Array& Reader::array(std::string_view key) const {
-  const auto found = manifest_.contents.arrays.find(key);
-  if (found != manifest_.contents.arrays.end()) return found->second;
+  if (const Array* found = find_array(manifest_.contents.arrays, key).array) return *found;
   throw InvalidInput(concat(in_quotes(folder_ / kManifestName), " lacks the array '", key, "'"));
-}
-
-std::span<const Piece> Reader::pieces_with(std::string_view key, Range elements) const {
-  const Array& whole = array(key);
-  const std::int64_t end = elements.begin + elements.size;
-  if (elements.begin < 0 || elements.size < 0 || end > whole.size()) {
-    throw InvalidInput(concat("'", key, "' has no elements ", elements.begin, " to ", end));
-  }
-  if (elements.size == 0) return {};
-  const auto begin_of = [](const Piece& piece) { return piece.elements.begin; };
-  return {std::ranges::upper_bound(whole.pieces, elements.begin, {}, begin_of) - 1,
-          std::ranges::lower_bound(whole.pieces, end, {}, begin_of)};
 }
 
 Path Reader::path_of(std::size_t file) const {
@@ -78,12 +70,49 @@ const File& Reader::open(std::size_t file) {
   return open_.emplace(file, std::move(opened)).first->second;
 }
 
-const Reader::Index& Reader::index_of(std::size_t file) {
-  if (const auto found = indexes_.find(file); found != indexes_.end()) return found->second;
+void Reader::examine(std::size_t file, const std::function<void(const File&, const Part&)>& work) {
   const File& opened = open(file);
-  Index index;
   try {
-    for (const Entry& entry : read_header(opened, manifest_.contents.files[file])) {
+    work(opened, manifest_.contents.files[file]);
+  } catch (const InvalidInput& error) {
+    throw InvalidInput(concat(in_quotes(path_of(file)), " is damaged: ", error.what()));
+  }
+}
+
+void Reader::refuse_missing(std::size_t file, std::string_view key, std::int64_t element) const {
+  throw InvalidInput(concat(in_quotes(path_of(file)), " lacks '", key, "' from element ", element));
+}
+
+Reader::Place Reader::find_in_index(std::string_view key, std::int64_t element) {
+  const FoundArray found = find_array(manifest_.contents.arrays, key);
+  const int rank = found.rank_with(element);
+  if (!file_of_rank_.contains(rank)) {
+    throw InvalidInput(concat(in_quotes(folder_ / kManifestName), " lacks the file of rank ", rank,
+                              ", which has a part of '", key, "'"));
+  }
+  const std::size_t file = file_of_rank_.at(rank);
+  std::optional<PieceRecord> record;
+  examine(file, [&](const File& opened, const Part& part) {
+    PieceIndex& index = indexes_.try_emplace(file, opened, part).first->second;
+    record = index.find(opened, digest(key), element);
+  });
+  if (!record) refuse_missing(file, key, element);
+
+  const auto [begin, size] = record->elements;
+  const std::int64_t width = found.array->type->bytes;
+  if (begin < 0 || begin > element || size <= element - begin ||
+      size > std::min(found.array->size() - begin, kMaxPieceBytes / width) || record->offset < 0 ||
+      record->offset > manifest_.contents.files[file].bytes - size * width) {
+    refuse_missing(file, key, element);
+  }
+  return {{file, record->elements, record->checksum}, record->offset};
+}
+
+const Reader::Header& Reader::header_of(std::size_t file) {
+  if (const auto found = headers_.find(file); found != headers_.end()) return found->second;
+  Header header;
+  examine(file, [&](const File& opened, const Part& part) {
+    for (const Entry& entry : parse_header(read_header(opened, part), part.bytes)) {
       const std::string& name = entry.name;
       const std::size_t mark = name.rfind('@');
       std::int64_t begin = -1;
@@ -91,65 +120,110 @@ const Reader::Index& Reader::index_of(std::size_t file) {
         std::from_chars(name.data() + mark + 1, name.data() + name.size(), begin);
       }
       if (begin < 0) throw InvalidInput(concat("'", name, "' is no part of an array"));
-      index[{name.substr(0, mark), begin}] = {entry.offset, entry.bytes()};
+      header[{name.substr(0, mark), begin}] = {entry.offset, entry.bytes()};
     }
-  } catch (const InvalidInput& error) {
-    throw InvalidInput(concat(in_quotes(path_of(file)), " is damaged: ", error.what()));
-  }
-  return indexes_.emplace(file, std::move(index)).first->second;
+  });
+  return headers_.emplace(file, std::move(header)).first->second;
 }
 
-std::int64_t Reader::offset_of(std::string_view key, const Piece& piece) {
-  const Index& index = index_of(piece.file);
-  const std::int64_t width = array(key).type->bytes;
-  auto entry = index.upper_bound({std::string(key), piece.elements.begin});
-  if (entry != index.begin() && (--entry)->first.first == key) {
+Reader::Place Reader::find_in_header(std::string_view key, std::int64_t element) {
+  const Array& whole = array(key);
+  const auto begin_of = [](const Piece& piece) { return piece.elements.begin; };
+  const Piece& piece = *(std::ranges::upper_bound(whole.pieces, element, {}, begin_of) - 1);
+  const Header& header = header_of(piece.file);
+  const std::int64_t width = whole.type->bytes;
+  auto entry = header.upper_bound({std::string(key), piece.elements.begin});
+  if (entry != header.begin() && (--entry)->first.first == key) {
     const std::int64_t skipped = (piece.elements.begin - entry->first.second) * width;
-    const Extent& extent = entry->second;
-    if (skipped + piece.elements.size * width <= extent.bytes) return extent.offset + skipped;
+    const auto [offset, bytes] = entry->second;
+    if (skipped + piece.elements.size * width <= bytes) return {piece, offset + skipped};
   }
-  throw InvalidInput(concat(in_quotes(path_of(piece.file)), " lacks '", key, "' from element ",
-                            piece.elements.begin));
+  refuse_missing(piece.file, key, piece.elements.begin);
 }
 
-std::string_view Reader::fetch(std::string_view key, const Piece& piece) {
+void Reader::for_each_piece(std::string_view key, Range elements,
+                            const std::function<void(const Place&)>& use) {
+  const std::int64_t end = elements.begin + elements.size;
+  if (end > array(key).size() || elements.begin < 0 || elements.size < 0) {
+    throw InvalidInput(concat("'", key, "' has no elements ", elements.begin, " to ", end));
+  }
+  for (std::int64_t at = elements.begin; at < end;) {
+    const Place place = manifest_.version == 1 ? find_in_header(key, at) : find_in_index(key, at);
+    const Range has = place.piece.elements;
+    if (at > elements.begin && has.begin != at) refuse_missing(place.piece.file, key, at);
+    use(place);
+    at = has.begin + has.size;
+  }
+}
+
+std::string_view Reader::fetch(std::string_view key, const Place& place) {
+  const Piece& piece = place.piece;
   const std::size_t size = piece.elements.size * array(key).type->bytes;
-  if (buffered_ == &piece) return {buffer_.data(), size};
-  buffered_ = nullptr;
-  const std::int64_t offset = offset_of(key, piece);
-  if (buffer_.size() < size) buffer_.resize(size);
-  open(piece.file).read(offset, std::span(buffer_).first(size));
+  if (buffered_ && buffered_->identity() == place.identity() && buffer_.size() == size &&
+      buffered_->piece.checksum == piece.checksum) {
+    return {buffer_.data(), size};
+  }
+  buffered_.reset();
+  buffer_.resize(size);
+  open(piece.file).read(place.offset, buffer_);
   const std::string_view bytes(buffer_.data(), size);
   if (digest(bytes) != piece.checksum) {
     throw InvalidInput(concat(
         in_quotes(path_of(piece.file)), " is damaged: elements ", piece.elements.begin, " to ",
         piece.elements.begin + piece.elements.size, " of '", key, "' do not match their checksum"));
   }
-  buffered_ = &piece;
-  verified_.insert(&piece);
+  buffered_ = place;
   return bytes;
 }
 
 void Reader::verify(std::string_view key, Range elements) {
-  for (const Piece& piece : pieces_with(key, elements)) {
-    if (!verified_.contains(&piece)) fetch(key, piece);
+  for_each_piece(key, elements, [&](const Place& place) {
+    if (verified_.contains(place.identity())) return;
+    fetch(key, place);
+    verified_.insert(place.identity());
+  });
+}
+
+void Reader::verify_headers(std::size_t first, std::size_t step) {
+  for (std::size_t file = first; file < manifest_.contents.files.size(); file += step) {
+    examine(file, read_header);
   }
 }
 
 void Reader::verify_all() {
-  for (std::size_t file = 0; file < manifest_.contents.files.size(); ++file) index_of(file);
-  for (const auto& [key, whole] : manifest_.contents.arrays) verify(key);
+  verify_headers(0, 1);
+  for (std::size_t file = 0; file < manifest_.contents.files.size(); ++file) {
+    if (manifest_.version == 1) continue;
+    examine(file, [](const File& in, const Part& part) { PieceIndex(in, part).verify(in); });
+  }
+  const auto check = [&](const std::string& key) {
+    read(key, {0, array(key).size()}, [](std::int64_t /*offset*/, std::string_view /*bytes*/) {});
+  };
+  for (const auto& [key, whole] : manifest_.contents.arrays) check(key);
+  for (const SavedTensor& tensor : manifest_.tensors) {
+    for (const auto& [name, copies] : tensor.state) {
+      const bool listed_once = array(state_key(tensor.name, name, 0)).copies > 1;
+      for (int i = 1; listed_once && i < copies; ++i) check(state_key(tensor.name, name, i));
+    }
+  }
+}
+
+std::vector<std::uint64_t> Reader::checksums(std::string_view key) {
+  std::vector<std::uint64_t> all;
+  for_each_piece(key, {0, array(key).size()},
+                 [&](const Place& place) { all.push_back(place.piece.checksum); });
+  return all;
 }
 
 void Reader::read(std::string_view key, Range elements, const Sink& sink) {
   const std::int64_t width = array(key).type->bytes;
-  for (const Piece& piece : pieces_with(key, elements)) {
-    const Range has = piece.elements;
+  for_each_piece(key, elements, [&](const Place& place) {
+    const Range has = place.piece.elements;
     const std::int64_t begin = std::max(has.begin, elements.begin);
     const std::int64_t end = std::min(has.begin + has.size, elements.begin + elements.size);
     sink((begin - elements.begin) * width,
-         fetch(key, piece).substr((begin - has.begin) * width, (end - begin) * width));
-  }
+         fetch(key, place).substr((begin - has.begin) * width, (end - begin) * width));
+  });
 }
 
 void Reader::read(std::string_view key, std::int64_t begin, std::span<char> host) {

@@ -4,14 +4,17 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_set>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/file.h"
 #include "checkpoint/manifest.h"
+#include "checkpoint/piece_index.h"
 
 namespace shardwise::checkpoint {
 
@@ -28,7 +31,6 @@ class Reader {
   /// For a manifest that another rank has done that for.
   Reader(Path folder, std::string manifest_text);
 
-  // It remembers pieces by their addresses.
   Reader(const Reader&) = delete;
   Reader& operator=(const Reader&) = delete;
 
@@ -44,6 +46,12 @@ class Reader {
   void verify(std::string_view key) { verify(key, {0, array(key).size()}); }
   void verify_all();
 
+  /// Checks the headers of every `step`-th file from `first` on, so that ranks can share them out.
+  void verify_headers(std::size_t first, std::size_t step);
+
+  /// Equal for arrays that were written whole, and have the same bytes.
+  std::vector<std::uint64_t> checksums(std::string_view key);
+
   void read(std::string_view key, Range elements, const Sink& sink);
 
   /// As many elements from `begin` on as fill `host`.
@@ -51,29 +59,47 @@ class Reader {
   std::string read_all(std::string_view key);
 
  private:
+  /// A piece, and where it starts in its file.
+  struct Place {
+    Piece piece;
+    std::int64_t offset = 0;
+
+    [[nodiscard]] auto identity() const { return std::pair(piece.file, offset); }
+  };
+
   /// Where a safetensors entry lies in its file.
   struct Extent {
     std::int64_t offset = 0;
     std::int64_t bytes = 0;
   };
   /// By the array's key and the entry's first element.
-  using Index = std::map<std::pair<std::string, std::int64_t>, Extent>;
+  using Header = std::map<std::pair<std::string, std::int64_t>, Extent>;
 
-  [[nodiscard]] std::span<const Piece> pieces_with(std::string_view key, Range elements) const;
+  void for_each_piece(std::string_view key, Range elements,
+                      const std::function<void(const Place&)>& use);
+  Place find_in_index(std::string_view key, std::int64_t element);
+  /// Format version 1 has the pieces in the manifest, and their offsets in the headers.
+  Place find_in_header(std::string_view key, std::int64_t element);
+  std::string_view fetch(std::string_view key, const Place& place);
+
   [[nodiscard]] Path path_of(std::size_t file) const;
+  [[noreturn]] void refuse_missing(std::size_t file, std::string_view key,
+                                   std::int64_t element) const;
   const File& open(std::size_t file);
-  const Index& index_of(std::size_t file);
-  std::int64_t offset_of(std::string_view key, const Piece& piece);
-  std::string_view fetch(std::string_view key, const Piece& piece);
+  /// Names the file in whatever `work` finds wrong with it.
+  void examine(std::size_t file, const std::function<void(const File&, const Part&)>& work);
+  const Header& header_of(std::size_t file);
 
   Path folder_;
   std::string text_;
   Manifest manifest_;
+  std::map<int, std::size_t> file_of_rank_;
   std::map<std::size_t, File> open_;
-  std::map<std::size_t, Index> indexes_;
-  std::unordered_set<const Piece*> verified_;
+  std::map<std::size_t, PieceIndex> indexes_;
+  std::map<std::size_t, Header> headers_;
+  std::set<std::pair<std::size_t, std::int64_t>> verified_;
   /// The next read often starts in the piece where the last one ended.
-  const Piece* buffered_ = nullptr;
+  std::optional<Place> buffered_;
   std::vector<char> buffer_;
 };
 

@@ -52,7 +52,8 @@ std::string lay_out(std::vector<Entry>& entries) {
   std::string header = json_object(members);
   const std::int64_t size = round_up(std::ssize(header), kSizeFieldBytes);
   if (size > kMaxHeaderBytes) {
-    throw InvalidInput(concat(entries.size(), " tensors are too many for one safetensors file"));
+    throw InvalidInput(concat(entries.size(), " tensors or slices of tensors are too many for one ",
+                              "safetensors file; a larger bucket_size makes fewer slices"));
   }
   header.resize(size, ' ');
   header.insert(0, reinterpret_cast<const char*>(&size), kSizeFieldBytes);
@@ -75,10 +76,10 @@ std::vector<Entry> parse_header(std::string_view start, std::int64_t file_bytes)
 
   std::vector<Entry> entries;
   const Json header = Json::parse(start.substr(kSizeFieldBytes, data - kSizeFieldBytes));
-  for (const auto& [name, json] : header.members()) {
-    if (name == kMetadata) continue;
+  header.for_each_member([&](const std::string& name, const Json& json) {
+    if (name == kMetadata) return;
     entries.emplace_back(parse_entry(name, json, file_bytes - data)).offset += data;
-  }
+  });
 
   std::ranges::sort(entries, {}, [](const Entry& e) { return std::pair(e.offset, e.bytes()); });
   std::int64_t end = data;

@@ -13,79 +13,119 @@
 namespace shardwise::checkpoint {
 namespace {
 
+int copies_of(EngineCore& engine, std::string_view array) {
+  return engine.updater().state().is_per_group(array) ? engine.workspace().plan.mesh.groups() : 1;
+}
+
+/// The numbers that a mesh's ranks have in a checkpoint, which count over all pipeline stages.
+class MeshRanks {
+ public:
+  /// Collective.
+  explicit MeshRanks(const Workspace& space)
+      : mesh_(space.plan.mesh), numbers_(gather_values(*space.world, space.everyone->rank())) {}
+
+  [[nodiscard]] int mine() const { return numbers_[mesh_.rank]; }
+
+  /// Of the first `groups` shard groups.
+  [[nodiscard]] RankList by_slice(std::int64_t groups) const {
+    return std::make_shared<const std::vector<int>>(numbers_.begin(),
+                                                    numbers_.begin() + groups * mesh_.group_size);
+  }
+
+  [[nodiscard]] RankList by_part() const {
+    std::vector<int> ordered(numbers_.size());
+    for (int rank = 0; rank < mesh_.ranks; ++rank) ordered[mesh_.part_of(rank)] = numbers_[rank];
+    return std::make_shared<const std::vector<int>>(std::move(ordered));
+  }
+
+ private:
+  Mesh mesh_;
+  std::vector<int> numbers_;
+};
+
 /// The engine's state, as far as it is this rank's to write.
 class StateShare {
  public:
   explicit StateShare(EngineCore& engine)
-      : space_(engine.workspace()), state_(engine.updater().state()) {}
+      : engine_(engine), space_(engine.workspace()), state_(engine.updater().state()) {}
 
-  [[nodiscard]] int copies_of(std::string_view array) const {
-    return state_.is_per_group(array) ? space_.plan.mesh.groups() : 1;
-  }
-
-  void announce(PartWriter& writer) const {
-    const auto announce = [&](std::size_t tensor, std::string_view array, Range elements) {
-      if (!state_.is_first_copy(array) || space_.is_later_copy(tensor)) return;
-      writer.announce(key_of(tensor, array), ElementType::of(DType::kFloat32),
-                      space_.table[tensor].shape, elements);
-    };
-    // No rank holds any element of an empty tensor, but its arrays exist all the same.
-    for (std::size_t tensor = 0; tensor < space_.table.size(); ++tensor) {
-      if (space_.table[tensor].weight.size > 0) continue;
-      for (const std::string_view array : state_.arrays_of(tensor)) announce(tensor, array, {});
-    }
+  void announce(PartWriter& writer, const MeshRanks& ranks) const {
     for (const std::string_view array : state_.array_names()) {
-      for (const Segment& s : state_.held(array)) {
-        if (std::ranges::count(state_.arrays_of(s.tensor), array) == 0) continue;
-        announce(s.tensor, array, {s.begin, s.size()});
-      }
+      if (state_.is_first_copy(array)) describe(writer, array, ranks);
+    }
+    for (const StatePiece& piece : state_.pieces()) {
+      if (is_mine(piece)) writer.announce(key_of(piece), {piece.begin, piece.values.size});
     }
   }
 
   void write(PartWriter& writer) const {
-    const auto is_mine = [&](std::string_view array) { return state_.is_first_copy(array); };
-    if (std::ranges::none_of(state_.array_names(), is_mine)) return;
+    const auto is_first = [&](std::string_view array) { return state_.is_first_copy(array); };
+    if (std::ranges::none_of(state_.array_names(), is_first)) return;
     state_.visit(Access::kRead, [&](std::span<const StatePiece> pieces) {
       for (const StatePiece& piece : pieces) {
-        if (!is_mine(piece.array) || space_.is_later_copy(piece.tensor)) continue;
-        writer.write(key_of(piece.tensor, piece.array), piece.begin, piece.values);
+        if (is_mine(piece)) writer.write(key_of(piece), piece.begin, piece.values);
       }
     });
   }
 
  private:
-  [[nodiscard]] std::string key_of(std::size_t tensor, std::string_view array) const {
-    const int copy = state_.is_per_group(array) ? space_.plan.mesh.group() : 0;
-    return state_key(space_.table[tensor].name, array, copy);
+  /// By tensor. Of whole tensors, a rank knows only its own.
+  [[nodiscard]] std::map<std::size_t, Stripes> stripes(std::string_view array,
+                                                       const MeshRanks& ranks) const {
+    const Cut cut = state_.cut_of(array);
+    if (cut == Cut::kParts) return stripes_of(space_.table.buckets(), ranks.by_part());
+    if (cut == Cut::kSlices) {
+      const int copies = copies_of(engine_, array);
+      return stripes_of(space_.table.buckets(), ranks.by_slice(copies), copies);
+    }
+    std::map<std::size_t, Stripes> owned;
+    for (const Segment& s : state_.held(array)) owned[s.tensor] = on_one_rank(s.end, ranks.mine());
+    return owned;
   }
 
+  void describe(PartWriter& writer, std::string_view array, const MeshRanks& ranks) const {
+    std::map<std::size_t, Stripes> known = stripes(array, ranks);
+    for (std::size_t tensor = 0; tensor < space_.table.size(); ++tensor) {
+      const Parameter& p = space_.table[tensor];
+      // No rank holds any element of an empty tensor, but its arrays exist all the same.
+      if ((p.weight.size > 0 && !known.contains(tensor)) || space_.is_later_copy(tensor)) continue;
+      if (std::ranges::count(state_.arrays_of(tensor), array) == 0) continue;
+      writer.describe(state_key(p.name, array, 0), {&ElementType::of(DType::kFloat32), p.shape,
+                                                    known[tensor], copies_of(engine_, array)});
+    }
+  }
+
+  [[nodiscard]] bool is_mine(const StatePiece& piece) const {
+    return state_.is_first_copy(piece.array) && !space_.is_later_copy(piece.tensor);
+  }
+
+  [[nodiscard]] std::string key_of(const StatePiece& piece) const {
+    const int copy = state_.is_per_group(piece.array) ? space_.plan.mesh.group() : 0;
+    return state_key(space_.table[piece.tensor].name, piece.array, copy);
+  }
+
+  EngineCore& engine_;
   Workspace& space_;
   HeldState& state_;
 };
 
-Contents write_part(EngineCore& engine, const Path& path, const Weights& weights,
-                    const std::vector<HostArray>& attachments) {
+Contents write_part(EngineCore& engine, const Path& path, const MeshRanks& ranks,
+                    const Weights& weights, const std::vector<HostArray>& attachments) {
   const StateShare state(engine);
-  PartWriter writer(*engine.workspace().backend, engine.workspace().plan.mesh.group_size);
-  weights.announce(writer);
-  state.announce(writer);
+  PartWriter writer(*engine.workspace().backend, ranks.mine());
   for (const HostArray& array : attachments) {
-    writer.announce(attachment_key(array.name), checked_type(array), array.shape,
-                    {0, element_count(array.shape)});
+    writer.add_whole(attachment_key(array.name), checked_type(array), array.shape, array.memory);
   }
+  weights.add_to(writer, ranks.by_slice(1));
+  state.announce(writer, ranks);
   writer.open(path);
-  weights.write(writer);
   state.write(writer);
-  for (const HostArray& a : attachments) writer.write(attachment_key(a.name), 0, a.memory);
   return writer.finish();
 }
 
 Contents merged(const std::vector<std::string>& shares) {
   Contents whole;
   for (const std::string& text : shares) append(whole, parse_contents(text));
-  for (auto& [key, array] : whole.arrays) {
-    std::ranges::sort(array.pieces, {}, [](const Piece& piece) { return piece.elements.begin; });
-  }
   return whole;
 }
 
@@ -101,7 +141,7 @@ SavedTensor describe(EngineCore& engine, const Model& model, const Weights::Weig
   saved.placed = engine.workspace().table.is_placed(*weight.tensor);
   saved.clock = state.clock(*weight.tensor);
   for (const std::string_view array : state.arrays_of(*weight.tensor)) {
-    saved.state.emplace(array, StateShare(engine).copies_of(array));
+    saved.state.emplace(array, copies_of(engine, array));
   }
   return saved;
 }
@@ -147,6 +187,7 @@ void save_together(EngineCore& engine, const Path& folder, const Model& model,
   const std::int64_t generation =
       gather_values(everyone, replacement ? replacement->generation() : 0).front();
   const Path part = folder / part_name(generation, everyone.rank());
+  const MeshRanks ranks(space);
 
   try {
     std::string share;
@@ -155,7 +196,7 @@ void save_together(EngineCore& engine, const Path& folder, const Model& model,
         throw InvalidInput(concat(in_quotes(folder), " does not exist here, although rank 0 has ",
                                   "made its folder; all ranks must save to one shared folder"));
       }
-      share = contents_text(write_part(engine, part, *weights, attachments));
+      share = contents_text(write_part(engine, part, ranks, *weights, attachments));
     });
     const std::vector<std::string> shares = gather_texts_on_first(*space.world, share);
     std::optional<Manifest> manifest;  // Of each stage, on its first rank.
@@ -166,7 +207,7 @@ void save_together(EngineCore& engine, const Path& folder, const Model& model,
     const auto parts =
         gather_texts_on_first(*space.pipeline, is_part ? manifest_text(*manifest) : "");
     together([&] {
-      if (replacement) replacement->propose(is_part ? join_stages(parts) : *manifest);
+      if (replacement) replacement->propose(is_part ? join_stages(folder, parts) : *manifest);
     });
   } catch (const InvalidInput&) {
     // All ranks are here. After a CommunicationError, rank 0 may have gone on to commit this part.
@@ -176,6 +217,7 @@ void save_together(EngineCore& engine, const Path& folder, const Model& model,
   }
   together([&] {
     if (replacement) replacement->commit();
+    replacement.reset();
   });
 }
 

@@ -1,47 +1,48 @@
 #include "checkpoint/stages.h"
 
-#include <algorithm>
+#include <map>
+#include <memory>
+#include <utility>
 
+#include "checkpoint/reader.h"
 #include "shardwise/error.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
 namespace {
 
-bool have_same_values(const Array& a, const Array& b) {
-  return a.type == b.type && a.shape == b.shape &&
-         std::ranges::equal(a.pieces, b.pieces, {}, &Piece::checksum, &Piece::checksum);
+bool have_same_values(Reader& a, Reader& b, std::string_view key) {
+  return a.array(key).type == b.array(key).type && a.array(key).shape == b.array(key).shape &&
+         a.checksums(key) == b.checksums(key);
 }
 
 }  // namespace
 
-void append(Contents& whole, const Contents& share) {
-  for (const auto& [key, array] : share.arrays) {
-    Array& joined = whole.arrays.try_emplace(key, Array{array.type, array.shape}).first->second;
-    for (Piece piece : array.pieces) {
-      piece.file += whole.files.size();
-      joined.pieces.push_back(piece);
-    }
-  }
+void append(Contents& whole, Contents share) {
+  whole.arrays.merge(share.arrays);
   whole.files.insert(whole.files.end(), share.files.begin(), share.files.end());
 }
 
-Manifest join_stages(const std::vector<std::string>& texts) {
+Manifest join_stages(const Path& folder, const std::vector<std::string>& texts) {
+  std::vector<std::unique_ptr<Reader>> stages;
+  std::map<std::string_view, Reader*> first_with;
   Manifest whole = parse_manifest(texts.front());
-  for (std::size_t stage = 1; stage < texts.size(); ++stage) {
-    Manifest part = parse_manifest(texts[stage]);
-    for (SavedTensor& tensor : part.tensors) {
-      const std::string key = weight_key(tensor.name);
-      const auto earlier = whole.contents.arrays.find(key);
-      if (earlier == whole.contents.arrays.end()) {
-        whole.tensors.push_back(std::move(tensor));
-      } else if (!have_same_values(earlier->second, part.contents.arrays.extract(key).mapped())) {
+  whole.tensors.clear();
+  whole.contents = {};
+  for (const std::string& text : texts) {
+    Reader& stage = *stages.emplace_back(std::make_unique<Reader>(folder, text));
+    const Manifest& part = stage.manifest();
+    for (const SavedTensor& tensor : part.tensors) {
+      const auto [first, is_new] = first_with.try_emplace(tensor.name, &stage);
+      if (is_new) {
+        whole.tensors.push_back(tensor);
+      } else if (!have_same_values(*first->second, stage, weight_key(tensor.name))) {
         throw InvalidInput(concat("two pipeline stages have different tensors named '", tensor.name,
                                   "'; give them names of their own"));
       }
     }
     append(whole.contents, part.contents);
-    whole.scalars.merge(part.scalars);
+    whole.scalars.insert(part.scalars.begin(), part.scalars.end());
   }
   return whole;
 }

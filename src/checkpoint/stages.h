@@ -4,15 +4,16 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/file.h"
 #include "checkpoint/manifest.h"
 
 namespace shardwise::checkpoint {
 
-/// Adds `share`'s files and pieces to `whole`.
-void append(Contents& whole, const Contents& share);
+/// Adds `share`'s files and arrays to `whole`.
+void append(Contents& whole, Contents share);
 
-/// From the text of each stage's own manifest. Throws InvalidInput if two stages have different
-/// tensors of one name.
-Manifest join_stages(const std::vector<std::string>& texts);
+/// From the text of each stage's own manifest, whose parts are in `folder`. Throws InvalidInput if
+/// two stages have different tensors of one name.
+Manifest join_stages(const Path& folder, const std::vector<std::string>& texts);
 
 }  // namespace shardwise::checkpoint

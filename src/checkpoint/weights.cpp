@@ -75,24 +75,18 @@ bool Weights::writes(const Weight& weight) const {
   return !weight.is_copy && (weight.writer ? *weight.writer == mesh.rank : mesh.group() == 0);
 }
 
-void Weights::announce(PartWriter& writer) const {
+void Weights::add_to(PartWriter& writer, const RankList& first_group) const {
+  std::map<std::size_t, Stripes> stripes = stripes_of(space_.shards.layouts(), first_group);
   for (const Weight& weight : weights_) {
     if (!writes(weight)) continue;
     const HostArray& array = weight.array;
-    const auto announce = [&](Range elements) {
-      writer.announce(weight_key(array.name), checked_type(array), array.shape, elements);
-    };
-    announce({});
-    for (const WeightPiece& piece : weight.pieces) announce(elements_in(weight, piece));
-  }
-}
-
-void Weights::write(PartWriter& writer) const {
-  for (const Weight& weight : weights_) {
-    if (!writes(weight)) continue;
-    for (const WeightPiece& piece : weight.pieces) {
-      writer.write(weight_key(weight.array.name), piece.begin, piece.values);
+    const std::string key = weight_key(array.name);
+    if (weight.writer) {
+      writer.add_whole(key, checked_type(array), array.shape, array.memory);
+      continue;
     }
+    writer.describe(key, {&checked_type(array), array.shape, stripes[weight.tensor.value()]});
+    for (const WeightPiece& piece : weight.pieces) writer.add(key, piece.begin, piece.values);
   }
 }
 

@@ -32,8 +32,8 @@ class Weights {
 
   [[nodiscard]] std::span<const Weight> all() const { return weights_; }
 
-  void announce(PartWriter& writer) const;
-  void write(PartWriter& writer) const;
+  /// Sharded weights lie on `first_group`.
+  void add_to(PartWriter& writer, const RankList& first_group) const;
 
   void verify(Reader& reader) const;
   void read(Reader& reader) const;

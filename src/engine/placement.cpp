@@ -3,6 +3,7 @@
 #include "backend/gpu/gpu_backend.h"
 #include "shardwise/error.h"
 #include "store/scratch_file.h"
+#include "util/path_text.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -49,7 +50,7 @@ std::vector<std::string> Placement::terms() const {
 
 std::string Placement::describe_offload() const {
   if (offload == Offload::kDisk) {
-    return concat("state on disk in '", offload_dir.string(), "', ", disk_access);
+    return concat("state on disk in ", in_quotes(offload_dir), ", ", disk_access);
   }
   if (offload == Offload::kNone) return "";
   return device == Device::kCpu ? "state in host memory, where the weights are anyway"

@@ -5,22 +5,44 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <tuple>
 
 #include "shardwise/error.h"
+#include "util/path_text.h"
 #include "util/text.h"
 
 namespace shardwise {
 
+bool takes_writes_at_offsets(const std::filesystem::path& folder) {
+  std::string name = folder / "shardwise-XXXXXX";
+  Descriptor probe(::mkostemp(name.data(), O_CLOEXEC));
+  // A folder that is missing or full is another fault, which its user will meet and name.
+  if (!probe.is_open()) return true;
+  std::array<std::byte, 1> byte{};
+  const bool works = probe.write(1, byte) && probe.write(0, byte) && probe.read(1, byte) == 1;
+  const bool is_full = !works && (errno == ENOSPC || errno == EDQUOT || errno == EFBIG);
+  // An object store deletes no file that is still open.
+  std::ignore = probe.close();
+  ::unlink(name.c_str());
+  return works || is_full;
+}
+
 ScratchFile::ScratchFile(std::filesystem::path folder) : folder_(std::move(folder)) {
+  if (!takes_writes_at_offsets(folder_)) {
+    throw InvalidInput(concat("offload_dir ", in_quotes(folder_), " is on a file system that ",
+                              "writes files only from start to end, as a mounted object store ",
+                              "does; use a folder on a local disk"));
+  }
   std::string name = folder_ / "shardwise-XXXXXX";
   descriptor_ = Descriptor(::mkostemp(name.data(), O_CLOEXEC));
   if (!descriptor_.is_open()) {
     const std::string cause = last_error();
     throw InvalidInput(
         concat("offload_dir must be a folder that exists and can be written, but no ",
-               "file can be made in '", folder_.string(), "': ", cause));
+               "file can be made in ", in_quotes(folder_), ": ", cause));
   }
   ::unlink(name.c_str());
   direct_ = ::fcntl(descriptor_.number(), F_SETFL, O_DIRECT) == 0;
@@ -39,7 +61,7 @@ void ScratchFile::reserve(std::int64_t bytes) {
   if (bytes <= reserved_) return;
   const std::int64_t more = bytes - reserved_;
   const auto refuse = [&](const std::string& cause) {
-    throw InvalidInput(concat("offload_dir '", folder_.string(), "' has too little space: the ",
+    throw InvalidInput(concat("offload_dir ", in_quotes(folder_), " has too little space: the ",
                               "optimizer's state needs ", bytes_text(more),
                               reserved_ > 0 ? " more" : "", " on this rank, but ", cause));
   };
@@ -68,7 +90,7 @@ void ScratchFile::write(std::int64_t offset, std::span<const std::byte> bytes) c
 }
 
 void ScratchFile::fail(std::string_view verb, std::string_view cause) const {
-  throw Error(concat(verb, " the optimizer's state in '", folder_.string(), "' failed: ", cause));
+  throw Error(concat(verb, " the optimizer's state in ", in_quotes(folder_), " failed: ", cause));
 }
 
 }  // namespace shardwise

@@ -46,4 +46,6 @@ bool Descriptor::allocate(std::int64_t offset, std::int64_t bytes) const {
   return uninterrupted([&] { return ::fallocate(number_, 0, offset, bytes); }) == 0;
 }
 
+bool Descriptor::close() { return ::close(std::exchange(number_, -1)) == 0 || errno == EINTR; }
+
 }  // namespace shardwise

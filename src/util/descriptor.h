@@ -41,6 +41,9 @@ class Descriptor {
   /// Claims the disk's space for these bytes. False also where the file system cannot do that.
   [[nodiscard]] bool allocate(std::int64_t offset, std::int64_t bytes) const;
 
+  /// Whether that went well. Some file systems send a file only now.
+  [[nodiscard]] bool close();
+
  private:
   int number_;
 };

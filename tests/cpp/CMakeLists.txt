@@ -29,7 +29,7 @@ gtest_discover_tests(shardwise_tests
 string(JOIN ":" engine_suite
   -Kernels* RuleKernels.* SignKernels.* ScalarConversion.* *AcrossInstructionSets* ExactSum.* Layout.*
   Mesh.* Owners.* ThreadRanks.* Transports/* *SharedMemory* DiskStore.* CheckpointCrash.* CheckpointDamage.*
-  SafetensorsHeader.* Cpu/* Simulated*)
+  CheckpointScale.* SafetensorsHeader.* Cpu/* Simulated*)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/engine-suite.txt ${engine_suite})
 if(NOT SHARDWISE_SANITIZE)  # There it would take minutes, and the offload tests cover the same code.
   foreach(shard 0 1)

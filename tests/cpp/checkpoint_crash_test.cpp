@@ -124,16 +124,18 @@ TEST_F(CheckpointCrash, EachStepIsOnTheDiskBeforeTheNextBegins) {
   // What was synced, and the files at that moment, less their last extension.
   const std::vector<std::string> expected = {
       "..:",
-      ".:",
-      "save1-rank0.safetensors: save1-rank0",
-      ".: save1-rank0",
-      "manifest.json.new: manifest.json save1-rank0",
-      ".: manifest save1-rank0",
-      ".: manifest save1-rank0",
-      "save2-rank0.safetensors: manifest save1-rank0 save2-rank0",
-      ".: manifest save1-rank0 save2-rank0",
-      "manifest.json.new: manifest manifest.json save1-rank0 save2-rank0",
-      ".: manifest save1-rank0 save2-rank0",
+      "save.lock: save",
+      ".: save",
+      "save1-rank0.safetensors: save save1-rank0",
+      ".: save save1-rank0",
+      "manifest.json.new: manifest.json save save1-rank0",
+      ".: manifest save save1-rank0",
+      "save.lock: manifest save save1-rank0",
+      ".: manifest save save1-rank0",
+      "save2-rank0.safetensors: manifest save save1-rank0 save2-rank0",
+      ".: manifest save save1-rank0 save2-rank0",
+      "manifest.json.new: manifest manifest.json save save1-rank0 save2-rank0",
+      ".: manifest save save1-rank0 save2-rank0",
   };
   EXPECT_EQ(syncs, expected);
 }

@@ -4,12 +4,15 @@
 
 #include "checkpoint/bounds.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/json.h"
 #include "checkpoint/safetensors.h"
 #include "engine/fused_updater.h"
 #include "support/scratch_folder.h"
 #include "support/thread_ranks.h"
 #include "support/thrown.h"
 #include "support/toy_model.h"
+#include "util/digest.h"
+#include "util/text.h"
 
 namespace shardwise::test {
 namespace {
@@ -92,8 +95,8 @@ TEST_F(CheckpointDamage, AFileThatIsShorterLongerMissingOrNoFile) {
 }
 
 TEST_F(CheckpointDamage, ANewerFormat) {
-  write_file(path(kManifest), R"({"format":"shardwise-checkpoint","version":2 and who knows)");
-  EXPECT_THAT(refusal(), HasSubstr("manifest.json' is in format version 2"));
+  write_file(path(kManifest), R"({"format":"shardwise-checkpoint","version":3 and who knows)");
+  EXPECT_THAT(refusal(), HasSubstr("manifest.json' is in format version 3"));
 }
 
 TEST_F(CheckpointDamage, AManifestBeyondTheLimitIsNotRead) {
@@ -108,7 +111,10 @@ TEST_F(CheckpointDamage, AManifestThatLies) {
     std::string message;
   };
   const std::string part(kSecondPart);
-  const std::string pieces = R"("shape":[3],"pieces":[[1,0,3,)";
+  const std::string stripes = R"("shape":[3],"copies":1,"stripes":[[3,1,3,0]])";
+  const auto with = [](std::string_view copies, std::string_view stripe) {
+    return concat(R"("shape":[3],"copies":)", copies, R"(,"stripes":[[)", stripe, "]]");
+  };
   const std::vector<Lie> lies = {
       {part, "../" + part, R"(["files"][1]["name"] must be a file in the checkpoint's own)"},
       {part, path(part).string(), "must be a file in the checkpoint's own folder"},
@@ -120,11 +126,18 @@ TEST_F(CheckpointDamage, AManifestThatLies) {
       {"[130]", "[0,281474976710656,2]", "is beyond the limit"},
       {"[130]", "[-130]", "must be a whole number from 0 to"},
       {"[130]", "[1000000000000]", "ends at element 130"},
-      {pieces, R"("shape":[3],"pieces":[[2,0,3,)", "must be a whole number from 0 to 1"},
-      {pieces, R"("shape":[3],"pieces":[[1,1,2,)", "has a gap or an overlap at element 0"},
-      {pieces, R"("shape":[3],"pieces":[[1,0,18446744073709551615,)", "from 1 to 3"},
-      {pieces, R"("shape":[99999],"pieces":[[1,0,99999,)", "does not fit into"},
-      {pieces, R"("shape":[3],"pieces":[[0,0,3,)", "lacks 'weight/b' from element 0"},
+      {stripes, with("1", "3,9,3,0"), "must be a whole number from 0 to 2"},
+      {stripes, with("1", "2,1,3,0"), "ends at element 2"},
+      {stripes, with("1", "18446744073709551615,1,3,0"), "from 1 to 3"},
+      {stripes, with("1", "3,1,0,0"), "must be a whole number from 1 to"},
+      {stripes, with("1", "3,1,3"), "must be [size, rank list, chunk, skip]"},
+      {stripes, with("2", "3,1,3,0"), "lacks ranks for some copies"},
+      {stripes, with("1", "3,0,3,0"), "lacks 'weight/b' from element 0"},
+      {stripes, R"("shape":[99999],"copies":1,"stripes":[[99999,1,3,0]])", "does not fit into"},
+      {R"("rank_lists":[[0])", R"("rank_lists":[[7])", "lacks the file of rank 7"},
+      {R"("rank_lists":[[0])", R"("rank_lists":[[])", "must not be empty"},
+      {R"("pieces":)", R"("pieces":9999)", "is too small for its index"},
+      {R"("pieces":)", R"("pieces":1,"was":)", "its index does not match its checksum"},
       {R"("float32")", R"("float33")", "no dtype 'float33'"},
       {R"("name":"b")", R"("name":"a")", "repeats the name 'a'"},
       {R"("group":0)", R"("group":1)", R"(["tensors"][0]["group"] must be)"},
@@ -141,10 +154,53 @@ TEST_F(CheckpointDamage, AManifestThatLies) {
   }
 }
 
+TEST_F(CheckpointDamage, AnIndexThatLies) {
+  checkpoint::Manifest manifest = checkpoint::Reader(folder_.path()).manifest();
+  checkpoint::Part& part = manifest.contents.files[1];
+  const std::string original = read_file(path(kSecondPart));
+  const std::size_t start = original.size() - checkpoint::index_bytes(part.pieces);
+  std::vector<checkpoint::PieceRecord> records(part.pieces);
+  original.copy(reinterpret_cast<char*>(records.data()), records.size() * sizeof records[0], start);
+
+  const auto at = std::ranges::find(records, digest("weight/b"), &checkpoint::PieceRecord::array);
+  const std::int64_t offset = at->offset;
+  constexpr std::int64_t kMost = std::numeric_limits<std::int64_t>::max();
+  const std::vector<std::array<std::int64_t, 3>> lies = {
+      {-1, 4, offset}, {-kMost, 3, offset}, {1, 2, offset}, {0, 0, offset},
+      {0, 4, offset},  {0, kMost, offset},  {0, 3, -1},     {0, 3, kMost},
+  };
+  for (const auto& [begin, size, place] : lies) {
+    at->elements = {begin, size};
+    at->offset = place;
+    write_file(path(kSecondPart), original.substr(0, start) + make_index(records, part));
+    write_file(path(kManifest), manifest_text(manifest));
+    EXPECT_THAT(refusal(), HasSubstr("lacks 'weight/b' from element 0")) << begin << " " << size;
+  }
+}
+
+TEST_F(CheckpointDamage, AManifestOfVersion1ThatLies) {
+  const auto refusal_of = [&](std::string_view shape, std::string_view piece) {
+    const std::string body = concat(
+        R"("written_by":"","ranks":1,"stage":0,"optimizer":"","groups":[],"scalars":{},)",
+        R"("loss_scale":{"scale":1,"credit":0,"clean_in_a_row":0,"skipped_in_a_row":0},)",
+        R"("tensors":[],"files":[{"name":"save1-rank0.safetensors","bytes":99,"header_checksum":)",
+        checkpoint::json_bits(0), R"(}],"arrays":{"a":{"dtype":"float32","shape":[)", shape,
+        R"(],"pieces":[[)", piece, ",", checkpoint::json_bits(0), "]]}}}");
+    return thrown<InvalidInput>([&] { checkpoint::parse_manifest(checkpoint::sealed(body, 1)); });
+  };
+  EXPECT_EQ(refusal_of("3", "0,0,3"), "nothing was thrown");
+  EXPECT_THAT(refusal_of("3", "1,0,3"), HasSubstr("must be a whole number from 0 to 0"));
+  EXPECT_THAT(refusal_of("3", "0,1,2"), HasSubstr("has a gap or an overlap at element 0"));
+  EXPECT_THAT(refusal_of("3", "0,0,2"), HasSubstr("ends at element 2"));
+  EXPECT_THAT(refusal_of("3", "0,0,18446744073709551615"), HasSubstr("from 1 to 3"));
+  EXPECT_THAT(refusal_of("99", "0,0,99"), HasSubstr("does not fit into"));
+}
+
 TEST_F(CheckpointDamage, WhatOneRankFindsStopsAll) {
-  // The end of the second part is state that only the second of two ranks reads.
+  // Before the second part's index is state that only the second of two ranks reads.
+  const checkpoint::Part part = checkpoint::Reader(folder_.path()).manifest().contents.files[1];
   std::string bytes = read_file(path(kSecondPart));
-  bytes[bytes.size() - 13] ^= 1;
+  bytes[bytes.size() - checkpoint::index_bytes(part.pieces) - 1] ^= 1;
   write_file(path(kSecondPart), bytes);
   for_each_rank(2, [&](const Ranks& ranks) {
     const ToyModel model(two_tensors(), 1);

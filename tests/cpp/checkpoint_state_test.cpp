@@ -17,13 +17,14 @@ namespace {
 using ::testing::Each;
 using ::testing::ElementsAre;
 
-constexpr std::int64_t kSize = 12;
+constexpr std::int64_t kSize = 1500;
 
 /// One tensor with three arrays, each laid out in its own way:
 /// "error" is per shard group, "server" is cut over all ranks, and "late" is whole on each rank.
+/// The tensor fills one bucket.
 class FakeUpdater final : public Updater, public HeldState {
  public:
-  explicit FakeUpdater(const Workspace& space) : mesh_(space.plan.mesh) {}
+  explicit FakeUpdater(const Workspace& space) : mesh_(space.plan.mesh), table_(space.table) {}
 
   std::map<std::string_view, std::vector<float>> values = {
       {"error", std::vector<float>(kSize)},
@@ -48,11 +49,12 @@ class FakeUpdater final : public Updater, public HeldState {
     in_use.insert(values.find(array)->first);
   }
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override {
-    const auto share = [](int index, int count) {
-      return Segment{.begin = kSize * index / count, .end = kSize * (index + 1) / count};
-    };
-    if (array == "error") return {share(mesh_.position(), mesh_.group_size)};
-    return {array == "server" ? share(mesh_.rank, mesh_.ranks) : share(0, 1)};
+    if (array == "late") return {{.end = kSize}};
+    return table_.buckets()[0].segments_in(array == "error" ? table_.slice(0) : table_.part(0));
+  }
+  [[nodiscard]] Cut cut_of(std::string_view array) const override {
+    if (array == "late") return Cut::kWholeTensors;
+    return array == "error" ? Cut::kSlices : Cut::kParts;
   }
   [[nodiscard]] bool is_per_group(std::string_view array) const override {
     return array == "error";
@@ -61,12 +63,20 @@ class FakeUpdater final : public Updater, public HeldState {
     return array != "late" || mesh_.rank == mesh_.ranks - 1;
   }
   /// An element at a time and backwards, which a visit is free to do.
-  void visit(Access /*access*/, const StateVisitor& visitor) override {
+  [[nodiscard]] std::vector<StatePiece> pieces() const override {
+    std::vector<StatePiece> all;
     for (const std::string_view array : in_use) {
       const Segment s = held(array)[0];
       for (std::int64_t at = s.end; at-- > s.begin;) {
-        visitor(std::array{StatePiece{0, array, at, TensorView::of(values[array]).slice(at, 1)}});
+        all.push_back({0, array, at, {nullptr, 1, DType::kFloat32}});
       }
+    }
+    return all;
+  }
+  void visit(Access /*access*/, const StateVisitor& visitor) override {
+    for (StatePiece piece : pieces()) {
+      piece.values = TensorView::of(values[piece.array]).slice(piece.begin, 1);
+      visitor({&piece, 1});
     }
   }
   void after_load() override { on_load(); }
@@ -84,12 +94,13 @@ class FakeUpdater final : public Updater, public HeldState {
 
  private:
   Mesh mesh_;
+  const TensorTable& table_;
 };
 
 struct Job {
   Job(const Ranks& ranks, int group_size)
       : engine([](Workspace& space) { return std::make_unique<FakeUpdater>(space); },
-               std::array{Parameter{"w", {3, 4}, TensorView::of(weight)}}, {{}},
+               std::array{Parameter{"w", {3, 500}, TensorView::of(weight)}}, {{}},
                {.shard_group_size = group_size, .threads = 1}, ranks) {}
 
   void save(const ScratchFolder& folder) { checkpoint::save(engine, folder.path(), {}, {}); }

@@ -15,7 +15,8 @@ namespace shardwise::checkpoint {
 namespace {
 
 /// Mutated manifests are read against these real files. run.sh starts in the repository's root.
-constexpr std::string_view kFolder = "tests/data/checkpoint-v1/adamw";
+constexpr std::string_view kVersion1 = "tests/data/checkpoint-v1/adamw";
+constexpr std::string_view kVersion2 = "tests/data/checkpoint-v2/onebitlamb";
 
 void require(bool holds) {
   if (!holds) std::abort();
@@ -45,11 +46,13 @@ std::string as_safetensors(std::string_view input) {
   return std::string(reinterpret_cast<const char*>(&size), sizeof size).append(input);
 }
 
-void read_manifest(const std::string& text) {
+void read_manifest(std::string_view folder, const std::string& text) {
   std::optional<Reader> reader;
-  if (!accepted([&] { reader.emplace(kFolder, text); })) return;
-  const std::string rewritten = manifest_text(reader->manifest());
-  require(manifest_text(parse_manifest(rewritten)) == rewritten);
+  if (!accepted([&] { reader.emplace(folder, text); })) return;
+  if (reader->manifest().version == kFormatVersion) {
+    const std::string rewritten = manifest_text(reader->manifest());
+    require(manifest_text(parse_manifest(rewritten)) == rewritten);
+  }
   require(!summary(*reader).empty() && !tensor_list(*reader).empty());
 
   for (const auto& item : reader->manifest().contents.arrays) {
@@ -74,8 +77,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const std::string_view input(reinterpret_cast<const char*>(data), size);
   read_header(input);
   read_header(as_safetensors(input));
-  read_manifest(std::string(input));
+  read_manifest(kVersion2, std::string(input));
   // No mutation would get past the checksum.
-  read_manifest(sealed(input));
+  read_manifest(kVersion1, sealed(input, 1));
+  read_manifest(kVersion2, sealed(input, 2));
   return 0;
 }

@@ -16,22 +16,22 @@ mkdir -p $out/corpus $out/seeds
 compiler=(${CXX_FUZZ:-clang++} -std=c++20 -O1 -gline-tables-only -Iinclude -Isrc
   -D_GLIBCXX_ASSERTIONS -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 objects=()
-for source in tests/fuzz/checkpoint_fuzzer.cpp src/util/{descriptor,digest,text}.cpp \
+for source in tests/fuzz/checkpoint_fuzzer.cpp src/util/{descriptor,digest,path_text,text}.cpp \
   src/checkpoint/{element_type,file,folder,inspect,json,manifest,manifest_parser}.cpp \
-  src/checkpoint/{reader,safetensors}.cpp; do
+  src/checkpoint/{piece_index,reader,safetensors,stripes}.cpp src/layout/layout.cpp; do
   objects+=("$out/$(basename "$source" .cpp).o")
   $(command -v ccache) "${compiler[@]}" -c "$source" -o "${objects[-1]}"
 done
 "${compiler[@]}" "${objects[@]}" -o $out/checkpoint_fuzzer
 
-for folder in tests/data/checkpoint-v1/*; do
-  seed=$out/seeds/$(basename "$folder")
+for folder in tests/data/checkpoint-v*/*/; do
+  seed=$out/seeds/${folder//\//-}
   cp "$folder/manifest.json" "$seed.whole"
   tail -n +2 "$folder/manifest.json" > "$seed.body"
-  cp "$folder/save1-rank1.safetensors" "$seed.part"
+  cp "$folder/save1-rank0.safetensors" "$seed.part"
 done
 printf '{"a@0":{"dtype":"U8","shape":[1,2],"data_offsets":[0,2]}}\0\1' > $out/seeds/header
 
 exec $out/checkpoint_fuzzer $out/corpus $out/seeds -dict=tests/fuzz/checkpoint.dict \
-  -max_total_time="$seconds" -max_len=8192 -timeout=10 -malloc_limit_mb=256 \
+  -max_total_time="$seconds" -max_len=16384 -timeout=10 -malloc_limit_mb=256 \
   -artifact_prefix=$out/ -print_final_stats=1

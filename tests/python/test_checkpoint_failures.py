@@ -180,7 +180,7 @@ def test_paths_that_cannot_be_saved_to(tmp_path):
     (tmp_path / "manifest.json").write_text("someone else's")
     (tmp_path / "busy").mkdir()
     with Rank() as ctx:
-        lock = os.open(tmp_path / "busy", os.O_RDONLY)
+        lock = os.open(tmp_path / "busy" / "save.lock", os.O_WRONLY | os.O_CREAT)
         ctx.callback(os.close, lock)
         fcntl.flock(lock, fcntl.LOCK_EX)
         opt = Run(ctx).opt

@@ -145,12 +145,12 @@ def test_progress_and_plain_client_state_are_kept(source, tmp_path):
 
 
 def test_a_dynamic_loss_scale_is_kept(source, tmp_path):
-    scaler = argparse.Namespace(cur_scale=1024, cur_hysteresis=2)
+    scaler = argparse.Namespace(cur_scale=1024, cur_hysteresis=2, cur_iter=9, last_overflow_iter=3)
     dynamic = {"dynamic_loss_scale": True, "loss_scaler": scaler}
     edit(source / TAG / STATE(0), lambda rank: rank["optimizer_state_dict"].update(dynamic))
     assert run(source, tmp_path) == 0
     saved = json.loads((tmp_path / TAG / "manifest.json").read_text())["loss_scale"]
-    assert (saved["scale"], saved["credit"]) == (1024, 2)
+    assert (saved["scale"], saved["credit"], saved["clean_in_a_row"]) == (1024, 2, 5)
 
 
 def cut_short(path):

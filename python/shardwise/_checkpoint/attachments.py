@@ -70,4 +70,13 @@ def has_attachment(checkpoint: core.Checkpoint, name: str) -> bool:
 def read_document(checkpoint: core.Checkpoint, document: str) -> Any:
     """None if the checkpoint has no such document."""
     name = f"{document}.json"
-    return json.loads(read_bytes(checkpoint, name)) if has_attachment(checkpoint, name) else None
+    if not has_attachment(checkpoint, name):
+        return None
+    return json.loads(read_bytes(checkpoint, name), object_hook=_require_known)
+
+
+def _require_known(node: dict[str, Any]) -> dict[str, Any]:
+    """While parsing, since an object takes far more memory than text."""
+    if "type" not in node and "classes" not in node:
+        raise InvalidInput("one of its documents holds an object without a type")
+    return node

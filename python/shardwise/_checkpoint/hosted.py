@@ -84,6 +84,9 @@ def read_documents(checkpoint: core.Checkpoint) -> list[Any]:
     for rank in count():
         if (document := read_document(checkpoint, _document_of(rank))) is None:
             break
+        # Every rank lists every parameter, which is too much to keep once for each of them.
+        if documents and document["members"] == documents[-1]["members"]:
+            document["members"] = documents[-1]["members"]
         documents.append(document)
     return documents
 

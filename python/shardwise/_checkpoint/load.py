@@ -20,7 +20,9 @@ from shardwise._errors import InvalidInput
 from shardwise._files import as_folder
 from shardwise._hosted.update import HostedUpdate
 from shardwise._native import core
+from shardwise._rates import tensor_rates_kept
 from shardwise._tensors import note_overwritten
+from shardwise._text import printable
 from shardwise._transport import fault_text
 from shardwise._update import Update
 
@@ -32,7 +34,7 @@ def load(update: Update, attachment: Attachment, path: str | os.PathLike[str]) -
         folder = as_folder(path)
         model = steps.describe_model()
     except Exception as error:
-        engine.refuse_next_call(fault_text(error))
+        engine.refuse_next_call(printable(fault_text(error)))
     core.load(engine, folder, model, partial(_fault, steps.check), partial(_fault, steps.restore))
     if steps.conflicts:
         warnings.warn(
@@ -46,14 +48,14 @@ def load(update: Update, attachment: Attachment, path: str | os.PathLike[str]) -
 
 
 def _fault(step: Callable[[core.Checkpoint], None], checkpoint: core.Checkpoint) -> str:
+    folder = printable(checkpoint.folder)
     try:
         step(checkpoint)
-    except InvalidInput as error:
-        if str(checkpoint.folder) in str(error):
-            return str(error)
-        return f"the checkpoint at '{checkpoint.folder}' cannot be loaded: {error}"
     except Exception as error:
-        return f"the checkpoint at '{checkpoint.folder}' cannot be loaded: {fault_text(error)}"
+        fault = printable(fault_text(error))
+        if isinstance(error, InvalidInput) and folder in fault:
+            return fault
+        return f"the checkpoint at '{folder}' cannot be loaded: {fault}"
     return ""
 
 
@@ -95,4 +97,5 @@ class _Load:
         note_overwritten([entry for _, entry in self._attachment.trained] + self._model.untrained)
         for module, state in self._module_states:
             module.set_extra_state(state)
-        self.conflicts = self._optimizer.restore()
+        with tensor_rates_kept(self._update.optimizer):
+            self.conflicts = self._optimizer.restore()

@@ -118,9 +118,10 @@ class Merger:
         if not isinstance(node, dict):
             return node
         if node["type"] in ("Tensor", "Parameter"):
-            array = self._checkpoint.array(core.attachment_key(node["name"]))
-            return array.dtype, array.shape, array.checksums
-        return {key: self._content(value) for key, value in node.items()}
+            key = core.attachment_key(node["name"])
+            array = self._checkpoint.array(key)
+            return array.dtype, array.shape, self._checkpoint.checksums(key)
+        return {name: self._content(value) for name, value in node.items()}
 
 
 def _outline(node: Node) -> object:

@@ -12,6 +12,7 @@ from shardwise._checkpoint.model import ModelNow
 from shardwise._files import as_folder
 from shardwise._hosted.update import HostedUpdate
 from shardwise._native import core
+from shardwise._text import printable
 from shardwise._transport import fault_text
 from shardwise._update import Update
 
@@ -34,5 +35,5 @@ def save(update: Update, attachment: Attachment, path: str | os.PathLike[str], e
         if place.is_first:
             attachments.add_document(EXTRA, Encoder(attachments, EXTRA).encode(extra, EXTRA))
     except Exception as error:
-        engine.refuse_next_call(fault_text(error))
+        engine.refuse_next_call(printable(fault_text(error)))
     core.save(engine, folder, model, attachments.arrays)

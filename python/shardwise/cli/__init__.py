@@ -5,12 +5,14 @@ docstring is its help. It imports torch only inside ``run``, so that ``--help`` 
 """
 
 import argparse
+import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
 import shardwise
+from shardwise._text import printable
 from shardwise.cli import check, demo, doctor, explain, export, import_, inspect
 from shardwise.cli.arguments import Parser
 
@@ -27,6 +29,9 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As on stderr, since a path may hold what the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _build_parser()
     args = parser.parse_args(argv)
     if args.command is None:
@@ -63,7 +68,7 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _one_line(error: Exception) -> str:
-    message = " ".join(str(error).split())
+    message = " ".join(printable(error).split())
     if isinstance(error, shardwise.Error):
         return message
     return f"{type(error).__name__}: {message} (--traceback shows where)"

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from shardwise._text import printable
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="the folder that save() wrote")
@@ -21,4 +23,4 @@ def run(args: argparse.Namespace) -> None:
     from shardwise._checkpoint.export import export
 
     for path in export(args.checkpoint, args.folder, widen=args.fp32, optimizer=args.optimizer):
-        print(f"wrote {path}")
+        print(f"wrote {printable(path)}")

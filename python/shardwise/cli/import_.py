@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from shardwise._text import printable
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, help="the folder that was given to save_checkpoint")
@@ -21,6 +23,6 @@ def run(args: argparse.Namespace) -> None:
     from shardwise.deepspeed._import import import_checkpoint
 
     imported = import_checkpoint(args.source, args.folder, args.tag, args.rule)
-    print(f"wrote {imported.folder}: {imported.summary}")
+    print(f"wrote {printable(imported.folder)}: {imported.summary}")
     for note in imported.notes:
-        print(f"note: {note}")
+        print(f"note: {printable(note)}")

@@ -17,6 +17,7 @@ from shardwise._errors import InvalidInput
 from shardwise._files import as_folder, replacing
 from shardwise._native import core
 from shardwise._sharded import ShardedOptimizer
+from shardwise._text import printable
 from shardwise._whole_model import read_weights, whole_state_dict
 from shardwise.deepspeed._job import device, from_all_ranks, on_first_rank
 
@@ -56,15 +57,15 @@ def save(
 
 def write_latest(root: Path, tag: str) -> None:
     with replacing(root / LATEST) as file:
-        file.write(tag.encode())
+        file.write(os.fsencode(tag))
 
 
 def read_latest(root: Path) -> str | None:
     if not (root / LATEST).is_file():
         return None
-    with (root / LATEST).open(encoding="utf-8-sig", errors="replace") as file:
+    with (root / LATEST).open(encoding="utf-8-sig", errors="surrogateescape") as file:
         tag = file.read(_LONGEST_TAG).strip()
-    if not tag or not tag.isprintable():
+    if not tag or not printable(tag).isprintable():
         raise InvalidInput(f"'{root / LATEST}' does not hold a tag")
     return tag
 

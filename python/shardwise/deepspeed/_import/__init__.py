@@ -9,6 +9,7 @@ from shardwise._checkpoint.attachments import Attachments
 from shardwise._checkpoint.codec import Encoder
 from shardwise._errors import InvalidInput
 from shardwise._loss_scale import DynamicLossScale
+from shardwise._native import core
 from shardwise._shard import shard
 from shardwise._text import counted
 from shardwise._transport import is_launched
@@ -44,7 +45,10 @@ def import_checkpoint(source: Path, root: Path, tag: str | None, rule: str | Non
         decoupled = _is_decoupled(shards, notes) if rule is None else rule == "adamw"
         target = root / folder.name
         root.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=root, prefix=".importing-") as scratch:
+        near = root if core.takes_writes_at_offsets(root) else Path(tempfile.gettempdir())
+        if near != root:
+            notes.append(f"'{root}' writes only in order, so scratch files went to TMPDIR, {near}")
+        with tempfile.TemporaryDirectory(dir=near, prefix=".importing-") as scratch:
             summary = _convert(shards, Path(scratch), target, notes, decoupled=decoupled)
         if read_latest(root) is None or read_latest(source) == folder.name:
             write_latest(root, folder.name)
@@ -99,6 +103,8 @@ def _convert(
         model, optimizer, loss_scale=scale, offload="disk", offload_dir=folder, verbose=False
     )
     try:
+        if isinstance(scale, DynamicLossScale):
+            core.resume_loss_scale(sharded._engine, scale.initial, _clean_steps(shards))
         sharded.save(target, vars(progress))
     finally:
         sharded.close()
@@ -117,6 +123,12 @@ def _loss_scale(shards: Shards) -> DynamicLossScale | float:
     scale = float(scaler.fields["cur_scale"])
     credit = max(1, int(scaler.fields.get("cur_hysteresis", 1)))
     return DynamicLossScale(initial=scale, hysteresis=credit, minimum=min(1, scale))
+
+
+def _clean_steps(shards: Shards) -> int:
+    """Since the last overflow. They decide when a dynamic scale doubles."""
+    scaler = shards.first["loss_scaler"].fields
+    return max(0, int(scaler.get("cur_iter", 0)) - int(scaler.get("last_overflow_iter", -1)) - 1)
 
 
 def _progress(saved: dict[str, Any], notes: list[str]) -> Progress:

@@ -1,6 +1,7 @@
 """A DeepSpeed checkpoint as a model and an optimizer of one process."""
 
 import math
+import mmap
 import os
 import shutil
 from pathlib import Path
@@ -42,9 +43,9 @@ class Scratch:
         path = self._folder / str(self._bytes)
         self._bytes += size
         # A disk that fills up under a mapping would kill the process.
-        with path.open("wb") as file:
+        with path.open("w+b") as file:
             os.posix_fallocate(file.fileno(), 0, size)
-        return torch.from_file(str(path), shared=True, size=size, dtype=torch.uint8)
+            return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
 
 
 def rebuild_model(shards: Shards, scratch: Scratch, notes: list[str]) -> nn.Module:

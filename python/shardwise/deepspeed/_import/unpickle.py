@@ -60,8 +60,11 @@ def read(path: Path) -> dict[str, Any]:
             raise InvalidInput("it is cut short, or torch.save did not write it")
         _verify(path)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        with torch.serialization.safe_globals([(_stand_in(name), name) for name in names]):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        stand_ins = [(_stand_in(name), name) for name in names]
+        with torch.serialization.safe_globals(stand_ins), path.open("rb") as file:
+            # torch maps a file only by its name, and only if that is UTF-8.
+            alias = f"/proc/self/fd/{file.fileno()}"
+            content = torch.load(alias, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         # torch's text goes on to suggest loading without the restriction.
         detail = re.search(r"(Trying to load|WeightsUnpickler error:)[^\n]*", str(error))
