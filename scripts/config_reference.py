@@ -20,7 +20,8 @@ names the nearest one, unless it starts with `_comment`, `#` or `//`.
 
 A file may have comments, trailing commas, a byte-order mark, UTF-16, any line ending, and `5e8` for
 a whole number. A key that is given twice is an error, and so is a config with more than
-{source.MAX_BYTES // 1024} KiB, {source.MAX_VALUES:,} values or {source.MAX_DEPTH} levels.
+{source.MAX_BYTES // 1024} KiB, {source.MAX_VALUES:,} values or {source.MAX_DEPTH} levels,
+or with an unquoted value of over {source.MAX_UNQUOTED} characters.
 Only [the Trainer](trainer.md) fills in `"auto"`, but a key without effect may always have it."""
 
 

@@ -92,7 +92,9 @@ def test_a_file_reads_the_same_however_it_was_saved(content, saved):
         ('{"train_batch_size": 1 /* never closed', "middle of a value or a comment"),
         ('{"fp16": {"enabled": true, "enabled": true}}', "'enabled' is given twice"),
         ('{"gradient_clipping": 1e999}', "out of range"),
-        ('{"train_batch_size": ' + "9" * 5000 + "}", "out of range"),
+        ('{"train_batch_size": ' + "9" * 5000 + "}", "without quotes is longer than 1024"),
+        ('{"train_batch_size": ' + "9" * 125_000 + "x" + "," * 125_000, "line 1, column 22: a v"),
+        ('{"aio": [' + "'''a'''," * 30_000 + "]}\n", "triple quotes starts past column 1024"),
         ('{"gradient_clipping": NaN\n}', "gradient_clipping must be a number"),
         ('{"optimizer": {"type": "Adäm"}}'.encode("cp1252"), "not UTF-8"),
         (" " * source.MAX_BYTES + "{}", "larger than 256 KiB"),
@@ -100,7 +102,7 @@ def test_a_file_reads_the_same_however_it_was_saved(content, saved):
         ('{"a":' * 40_000, "more than 16 deep"),
         ('{"aio": [' + "0," * 100_000 + "]}", "more than 10,000 values"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_bad_file_is_refused_quickly_by_name_and_cause(content, cause, saved):
     start = time.process_time()
@@ -317,3 +319,8 @@ def test_a_flag_of_torchs_own_class_is_read_as_a_flag():
     assert centered("false") is False
     with pytest.raises(sw.InvalidInput, match="centered must be true or false"):
         centered("maybe")
+
+
+def test_a_long_line_of_short_values_is_read(saved):
+    comments = {f"_comment{number}": number for number in range(2000)}
+    assert Config(saved(json.dumps(comments | PLAIN))).given == Config(PLAIN).given

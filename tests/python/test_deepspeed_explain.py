@@ -1,5 +1,7 @@
 """`shardwise explain` and `shardwise doctor`."""
 
+import contextlib
+import io
 import json
 import subprocess
 import sys
@@ -167,3 +169,23 @@ def test_doctor_reports_what_a_run_then_uses(capsys):
     assert "Gloo yes" in findings["transports"]
     assert {"threads", "cuda"} < findings.keys()
     optimizer.close()
+
+
+def test_it_says_when_clipping_is_only_the_default(explained):
+    note = "clipped to 1, the default. Before DeepSpeed 0.19.3 such a config did not clip"
+    assert note in explained({"train_batch_size": 8})
+    for given in (0, 1.0, "auto"):
+        assert "0.19.3" not in explained({"train_batch_size": 8, "gradient_clipping": given})
+
+
+def printed_by_initialize(ctx, config):
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        engines.start(ctx, config, sharding={"verbose": True})
+    return printed.getvalue()
+
+
+def test_initialize_says_so_once(ranks):
+    config = engines.config()
+    assert "0.19.3" not in "".join(ranks.run(3, printed_by_initialize, config))
+    del config["gradient_clipping"]
+    assert "".join(ranks.run(3, printed_by_initialize, config)).count("0.19.3") == 1

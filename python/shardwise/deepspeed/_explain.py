@@ -63,6 +63,8 @@ def explain(config: Config, job: Job) -> Explanation:
     estimate, rule = _estimate(config, job, ranks, batch[BATCH_KEYS[2]], assumptions)
     if config.auto:
         assumptions.append('the figures take the default for each "auto" value')
+    if clipping := config.assumed_clipping():
+        assumptions.append(clipping)
     memory = estimate.memory
     return Explanation(
         optimizer=config["optimizer.type"],

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise._errors import InvalidInput
 from shardwise._loss_scale import DynamicLossScale
+from shardwise._text import printable
 from shardwise.deepspeed._config.batch import BATCH_KEYS, Batch
 from shardwise.deepspeed._config.keys import AUTO, REQUIRED, Fate
 from shardwise.deepspeed._config.source import Source, read
@@ -31,7 +32,7 @@ class Config:
 
     def __init__(self, source: Source) -> None:
         is_file = isinstance(source, str | os.PathLike)
-        self.title = f"the config {str(source)[:200]!r}" if is_file else "the config"
+        self.title = f"the config '{printable(source)[:200]}'" if is_file else "the config"
         with self.blamed():
             self.document = read(source)
             findings = walk(self.document)
@@ -167,9 +168,22 @@ class Config:
         notes = []
         if self.optimizer and self.optimizer.name == "Adam" and self.rule == "adamw":
             notes.append('the type "Adam" means AdamW, since adam_w_mode is true')
+        if clipping := self.assumed_clipping():
+            notes.append(clipping)
         if self.no_effect:
             notes.append("these keys have no effect here: " + ", ".join(self.no_effect))
         return notes
+
+    def assumed_clipping(self) -> str | None:
+        """A config that is silent on clipping may well have been written to have none."""
+        if "gradient_clipping" in self.document or not (limit := self["gradient_clipping"]):
+            return None
+        origin = "max_grad_norm" if "gradient_clipping" in self.given else "the default"
+        remedy = "set max_grad_norm to 0" if "gradient_clipping" in self.given else "write 0"
+        return (
+            f"gradient_clipping is left out, so gradients are clipped to {limit:g}, {origin}. "
+            f"Before DeepSpeed 0.19.3 such a config did not clip; for that, {remedy}"
+        )
 
     def _check(self) -> None:
         """What no single key shows."""

@@ -48,7 +48,12 @@ _TOP = [
     honoured("train_micro_batch_size_per_gpu", COUNT, note="Samples per forward pass and rank"),
     honoured("gradient_accumulation_steps", COUNT, note="Micro-batches per update and rank"),
     honoured("managed_gradient_accumulation", FLAG, True, "If false, every `step()` updates"),
-    honoured("gradient_clipping", AMOUNT, 1.0, "Limit on the global norm; 0 for none"),
+    honoured(
+        "gradient_clipping",
+        AMOUNT,
+        1.0,
+        "Limit on the global norm; 0 for none, which was the default before DeepSpeed 0.19.3",
+    ),
     honoured("steps_per_print", COUNT, note="Updates between two lines of progress"),
     honoured("dataloader_drop_last", FLAG, False, "For `training_data`"),
     *no_effect(

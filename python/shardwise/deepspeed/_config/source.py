@@ -3,16 +3,19 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import hjson
+from hjson.decoder import make_scanner, mlscanstring, scantfnns
 
 from shardwise._errors import InvalidInput
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
+MAX_UNQUOTED = 1024
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -47,7 +50,7 @@ def _text_of(path: Path) -> str:
 
 def _parse(text: str) -> Any:
     try:
-        return hjson.loads(text, object_pairs_hook=_without_duplicates)
+        return _Decoder().decode(text)
     except hjson.HjsonDecodeError as error:
         # Its messages may quote a whole line, and lack the argument of their own format.
         cause = error.msg.replace(" %r", "").removesuffix(" at")[:200]
@@ -60,6 +63,34 @@ def _parse(text: str) -> Any:
         raise InvalidInput("it has a number that is out of range") from None
     except IndexError:
         raise InvalidInput("it ends in the middle of a value or a comment") from None
+
+
+class _Decoder(hjson.HjsonDecoder):  # type: ignore[misc]
+    """Bounds the two places where hjson's time is quadratic in the length of a line."""
+
+    def __init__(self) -> None:
+        super().__init__(object_pairs_hook=_without_duplicates)
+        self.parse_tfnns, self.parse_mlstring = _unquoted, _multiline
+        self.scan_once, self.scan_object_once = make_scanner(self)
+
+
+def _unquoted(context: Any, text: str, start: int) -> Any:
+    """At each comma or bracket in such a value, hjson reads it again from its start."""
+    end = 0
+    with suppress(hjson.HjsonDecodeError):  # It comes again below, with its true position.
+        _, end = scantfnns(context, text[start : start + MAX_UNQUOTED + 1], 0)
+    if end > MAX_UNQUOTED:
+        cause = f"a value without quotes is longer than {MAX_UNQUOTED} characters"
+        raise hjson.HjsonDecodeError(cause, text, start)
+    return scantfnns(context, text, start)
+
+
+def _multiline(text: str, start: int) -> Any:
+    """For each such string, hjson walks back to the start of its line."""
+    if start > MAX_UNQUOTED and "\n" not in text[start - MAX_UNQUOTED : start]:
+        cause = f"a string in triple quotes starts past column {MAX_UNQUOTED}"
+        raise hjson.HjsonDecodeError(cause, text, start)
+    return mlscanstring(text, start)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
