@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from shardwise._errors import InvalidInput
+from shardwise._native import core
 from shardwise._shard import shard
 from shardwise._sharded import ShardedOptimizer
 from shardwise._stage3.gathering import gathering_of
@@ -117,6 +118,8 @@ class Trainer(transformers.Trainer):
                 stock = Path(checkpoint, transformers.trainer.SCHEDULER_NAME)
                 scheduler = torch.load(stock, weights_only=True)
             self.lr_scheduler.load_state_dict(scheduler)
+        elif checkpoint:
+            self._load_scaler(checkpoint)
 
     def _load_stock_state(self, checkpoint: str) -> None:
         """Before `shard`, which keeps it."""
@@ -165,6 +168,17 @@ class Trainer(transformers.Trainer):
 
     def _save_scaler(self, output_dir: str) -> None:
         """The loss scale is saved with the optimizer."""
+
+    def _load_scaler(self, checkpoint: str) -> None:
+        """From the stock Trainer's GradScaler. A fixed scale stays as it was given."""
+        assert self._sharded is not None
+        path = Path(checkpoint, transformers.trainer.SCALER_NAME)
+        if not path.is_file() or not (saved := torch.load(path, weights_only=True)):
+            return
+        try:
+            core.resume_loss_scale(self._sharded._engine, saved["scale"], saved["_growth_tracker"])
+        except (InvalidInput, LookupError, TypeError) as error:
+            raise InvalidInput(f"'{path}' is not a GradScaler's state: {error}") from error
 
     def _load_from_checkpoint(
         self, resume_from_checkpoint: str, model: nn.Module | None = None

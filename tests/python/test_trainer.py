@@ -1,6 +1,7 @@
 """The Trainer on 3 ranks, against the stock one in one process with the same total batch."""
 
 import os
+import shutil
 import sys
 from contextlib import contextmanager
 from unittest import mock
@@ -196,6 +197,41 @@ def test_a_skipped_step_holds_the_schedule_back(stock, tmp_path):
     expected = stock[1][0]["learning_rate"]
     assert curves["learning_rate"] == [expected[0], *expected[:-1]]
     assert curves["grad_norm"][1] < 10
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"extra": {"sharding": {"loss_scale": "dynamic"}}},
+        {"kind": "config", "deepspeed": CONFIG | {"fp16": {"enabled": "auto"}}, "fp16": True},
+    ],
+    ids=["ours", "config"],
+)
+def test_the_loss_scale_resumes_from_the_stock_checkpoint_and_ours(arguments, stock, tmp_path):
+    def resumed(name, checkpoint):
+        trainer = make(tmp_path / name, save_steps=1, **arguments)
+        trainer.train(resume_from_checkpoint=str(checkpoint))
+        scale = trainer.optimizer.loss_scale
+        trainer.optimizer.close()
+        return scale
+
+    # The stock Trainer has a scaler only on a GPU. This one doubles two steps after the resume.
+    checkpoint = shutil.copytree(stock[0] / "checkpoint-3", tmp_path / "checkpoint-3")
+    scaler = torch.amp.GradScaler("cpu", init_scale=16).state_dict() | {"_growth_tracker": 999}
+    torch.save(scaler, checkpoint / "scaler.pt")
+    assert resumed("first", checkpoint) == 32
+    assert resumed("second", tmp_path / "first" / "checkpoint-4") == 32
+
+    torch.save(scaler | {"scale": torch.inf}, checkpoint / "scaler.pt")
+    assert "scaler.pt' is not a GradScaler's" in message_of(
+        sw.InvalidInput, resumed, "", checkpoint
+    )
+
+
+def test_it_says_when_it_clips_for_a_config_that_is_silent_on_that(tmp_path, capsys):
+    config = {key: value for key, value in CONFIG.items() if key != "gradient_clipping"}
+    outcome(make(tmp_path, "config", deepspeed=config, max_steps=1))
+    assert "clipped to 0.5, max_grad_norm. Before DeepSpeed 0.19.3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
