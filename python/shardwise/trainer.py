@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -129,7 +130,8 @@ class Trainer(transformers.Trainer):
             )
         elif self.optimizer is self._sharded:
             raise InvalidInput("only a new Trainer can resume from the stock Trainer's checkpoint")
-        self._load_optimizer_and_scheduler(checkpoint)
+        with _passing_for_fp32(self.model):
+            self._load_optimizer_and_scheduler(checkpoint)
 
     def _sharded_folder(self, checkpoint: str) -> Path | None:
         folder = Path(checkpoint, _FOLDER)
@@ -197,6 +199,20 @@ class Trainer(transformers.Trainer):
                 super()._load_best_model()
         # Rank 0 may go on to delete checkpoints.
         self.accelerator.wait_for_everyone()
+
+
+@contextmanager
+def _passing_for_fp32(model: nn.Module) -> Iterator[None]:
+    """torch rounds loaded state to its parameter's dtype, and Adam's variance is 0 in fp16."""
+    halves = (torch.float16, torch.bfloat16)
+    weights = {p: p.data for p in model.parameters() if p.dtype in halves and not gathering_of(p)}
+    try:
+        for parameter, weight in weights.items():
+            parameter.data = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
+        yield
+    finally:
+        for parameter, weight in weights.items():
+            parameter.data = weight
 
 
 class _ForAccelerate:

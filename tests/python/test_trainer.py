@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shardwise as sw
+from shardwise.cli import main
 from support.checks import assert_same_bits, distance, message_of
 from support.training import weights_of
 
@@ -208,8 +209,8 @@ def test_a_skipped_step_holds_the_schedule_back(stock, tmp_path):
     ids=["ours", "config"],
 )
 def test_the_loss_scale_resumes_from_the_stock_checkpoint_and_ours(arguments, stock, tmp_path):
-    def resumed(name, checkpoint):
-        trainer = make(tmp_path / name, save_steps=1, **arguments)
+    def resumed(name, checkpoint, steps=STEPS):
+        trainer = make(tmp_path / name, max_steps=steps, **arguments)
         trainer.train(resume_from_checkpoint=str(checkpoint))
         scale = trainer.optimizer.loss_scale
         trainer.optimizer.close()
@@ -219,13 +220,27 @@ def test_the_loss_scale_resumes_from_the_stock_checkpoint_and_ours(arguments, st
     checkpoint = shutil.copytree(stock[0] / "checkpoint-3", tmp_path / "checkpoint-3")
     scaler = torch.amp.GradScaler("cpu", init_scale=16).state_dict() | {"_growth_tracker": 999}
     torch.save(scaler, checkpoint / "scaler.pt")
-    assert resumed("first", checkpoint) == 32
+    assert resumed("first", checkpoint, steps=4) == 16
     assert resumed("second", tmp_path / "first" / "checkpoint-4") == 32
 
     torch.save(scaler | {"scale": torch.inf}, checkpoint / "scaler.pt")
     assert "scaler.pt' is not a GradScaler's" in message_of(
         sw.InvalidInput, resumed, "", checkpoint
     )
+
+
+def test_the_stock_trainers_moments_are_not_rounded_to_a_configs_fp16(stock, tmp_path):
+    config = CONFIG | {"fp16": {"enabled": True}}
+    trainer = make(tmp_path, "config", deepspeed=config, fp16=True, max_steps=3)
+    trainer._prepare_for_training(3, None, str(stock[0] / "checkpoint-3"))
+    trainer.optimizer.save(tmp_path / "saved")
+    trainer.optimizer.close()
+    assert main(["export", str(tmp_path / "saved"), str(tmp_path), "--optimizer"]) == 0
+    actual, expected = (
+        {number: state["exp_avg_sq"] for number, state in torch.load(path)["state"].items()}
+        for path in (tmp_path / "optimizer.pt", stock[0] / "checkpoint-3" / "optimizer.pt")
+    )
+    assert_same_bits(actual, expected)
 
 
 def test_it_says_when_it_clips_for_a_config_that_is_silent_on_that(tmp_path, capsys):
