@@ -111,7 +111,7 @@ TEST_F(CheckpointDamage, AManifestThatLies) {
     std::string message;
   };
   const std::string part(kSecondPart);
-  const std::string stripes = R"("shape":[3],"copies":1,"stripes":[[3,1,3,0]])";
+  const std::string stripes = R"("shape":[3],"copies":1,"stripes":[[3,2,3,0]])";
   const auto with = [](std::string_view copies, std::string_view stripe) {
     return concat(R"("shape":[3],"copies":)", copies, R"(,"stripes":[[)", stripe, "]]");
   };
@@ -127,13 +127,13 @@ TEST_F(CheckpointDamage, AManifestThatLies) {
       {"[130]", "[-130]", "must be a whole number from 0 to"},
       {"[130]", "[1000000000000]", "ends at element 130"},
       {stripes, with("1", "3,9,3,0"), "must be a whole number from 0 to 2"},
-      {stripes, with("1", "2,1,3,0"), "ends at element 2"},
-      {stripes, with("1", "18446744073709551615,1,3,0"), "from 1 to 3"},
-      {stripes, with("1", "3,1,0,0"), "must be a whole number from 1 to"},
-      {stripes, with("1", "3,1,3"), "must be [size, rank list, chunk, skip]"},
-      {stripes, with("2", "3,1,3,0"), "lacks ranks for some copies"},
+      {stripes, with("1", "2,2,3,0"), "ends at element 2"},
+      {stripes, with("1", "18446744073709551615,2,3,0"), "from 1 to 3"},
+      {stripes, with("1", "3,2,0,0"), "must be a whole number from 1 to"},
+      {stripes, with("1", "3,2,3"), "must be [size, rank list, chunk, skip]"},
+      {stripes, with("2", "3,2,3,0"), "lacks ranks for some copies"},
       {stripes, with("1", "3,0,3,0"), "lacks 'weight/b' from element 0"},
-      {stripes, R"("shape":[99999],"copies":1,"stripes":[[99999,1,3,0]])", "does not fit into"},
+      {stripes, R"("shape":[99999],"copies":1,"stripes":[[99999,2,3,0]])", "does not fit into"},
       {R"("rank_lists":[[0])", R"("rank_lists":[[7])", "lacks the file of rank 7"},
       {R"("rank_lists":[[0])", R"("rank_lists":[[])", "must not be empty"},
       {R"("pieces":)", R"("pieces":9999)", "is too small for its index"},

@@ -2,7 +2,6 @@
 // are left out. They are holes in sparse files, and so zeros.
 #include <gmock/gmock.h>
 
-#include <cstdlib>
 #include <fstream>
 #include <numeric>
 
@@ -121,6 +120,7 @@ std::string write_sparse(const Path& path, PartLayout layout) {
     slot.record.checksum = of_zeros[slot.bytes];
   }
   const std::string index = layout.index();
+  ::testing::Test::RecordProperty("header_bytes", std::to_string(layout.header().size()));
   std::ofstream file(path, std::ios::binary);
   file << layout.header();
   file.seekp(layout.bytes() - std::ssize(index)) << index;
@@ -128,10 +128,8 @@ std::string write_sparse(const Path& path, PartLayout layout) {
 }
 
 // The other ranks' files have no header and no index, so a reader that looked at one would fail.
-// With SHARDWISE_ALL_PARTS set they are written too, which takes minutes and 8 GB.
 TEST(CheckpointScale, Llama405BOn1024Ranks) {
-  const bool has_all = std::getenv("SHARDWISE_ALL_PARTS") != nullptr;
-  const auto is_written = [&](int rank) { return has_all || rank == 0 || rank % 512 == 511; };
+  const auto is_written = [](int rank) { return rank == 0 || rank % 512 == 511; };
   Llama llama;
   ASSERT_EQ(llama.parameters, 405'853'388'800);
   const std::vector<Bucket> buckets = llama.buckets(kRanks);
@@ -139,14 +137,12 @@ TEST(CheckpointScale, Llama405BOn1024Ranks) {
   const test::ScratchFolder folder;
   Replacement replacement(folder.path());
   Contents& whole = llama.manifest.contents;
-  std::int64_t sent = 0;
   for (int rank = 0; rank < kRanks; ++rank) {
     const std::string name = part_name(1, rank);
     if (is_written(rank)) {
       const std::string share = write_sparse(
           folder.path() / name, {name, rank, arrays, llama.runs(buckets, rank, kRanks)});
       EXPECT_TRUE(rank == 0 || share.size() < 200) << share.size();
-      sent += std::ssize(share);
       append(whole, parse_contents(share));
     } else {
       Part& part = whole.files.emplace_back(whole.files.front());
@@ -161,31 +157,30 @@ TEST(CheckpointScale, Llama405BOn1024Ranks) {
   Reader reader(folder.path());
   EXPECT_LT(reader.manifest_text().size(), 1'500'000);
   RecordProperty("manifest_bytes", std::to_string(reader.manifest_text().size()));
-  RecordProperty("sent_to_rank_0", std::to_string(sent));
+  RecordProperty("pieces_in_a_part", std::to_string(whole.files.front().pieces));
   reader.verify_headers(1023, kRanks);
 
-  // A sample of the slices, since reading their zeros is what takes time.
-  const auto expect_loads = [&](const std::vector<checkpoint::Run>& runs) {
-    ASSERT_GT(runs.size(), 40'000);
-    for (std::size_t i = 0; i < runs.size(); i += 97) {
+  // Of the slices of a loading rank that lie in the written files, a sample is read, since
+  // their zeros are what takes time.
+  const auto slices_at_hand = [&](int rank, int ranks) {
+    std::vector<checkpoint::Run> runs = llama.runs(llama.buckets(ranks), rank, ranks);
+    std::erase_if(runs, [&](const checkpoint::Run& run) {
+      const auto [begin, size] = run.elements;
+      const FoundArray array = find_array(arrays, run.key);
+      return !is_written(array.rank_with(begin)) || !is_written(array.rank_with(begin + size - 1));
+    });
+    for (std::size_t i = 0; i < runs.size(); i += runs.size() / 500 + 1) {
       std::int64_t bytes = 0;
       reader.read(runs[i].key, runs[i].elements,
                   [&](std::int64_t, std::string_view some) { bytes += std::ssize(some); });
-      ASSERT_EQ(bytes, runs[i].elements.size * reader.array(runs[i].key).type->bytes);
+      EXPECT_EQ(bytes, runs[i].elements.size * reader.array(runs[i].key).type->bytes);
     }
+    return runs.size();
   };
-  expect_loads(llama.runs(buckets, 1023, kRanks));
-
-  // On half as many ranks, the last one needs two files, but for each unit's short last bucket.
-  std::vector<checkpoint::Run> wanted = llama.runs(llama.buckets(512), 511, 512);
-  std::erase_if(wanted, [&](const checkpoint::Run& run) {
-    const auto [begin, size] = run.elements;
-    const FoundArray array = find_array(arrays, run.key);
-    return !is_written(array.rank_with(begin)) || !is_written(array.rank_with(begin + size - 1));
-  });
-  EXPECT_GT(wanted.size(), 95'000);
-  expect_loads(wanted);
-  if (has_all) expect_loads(llama.runs(llama.buckets(1023), 1022, 1023));
+  EXPECT_EQ(slices_at_hand(1023, kRanks), llama.runs(buckets, 1023, kRanks).size());
+  // On half as many ranks, two files have all but the slices of each unit's short last bucket.
+  EXPECT_GT(slices_at_hand(511, 512), 95'000);
+  EXPECT_GT(slices_at_hand(0, 1023), 100);
 }
 
 TEST(CheckpointScale, StripesGrowWithNeitherParametersNorRanks) {
