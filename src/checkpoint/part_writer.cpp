@@ -10,7 +10,7 @@
 namespace shardwise::checkpoint {
 
 void PartWriter::describe(const std::string& key, Array array) {
-  arrays_.try_emplace(key, std::move(array));
+  arrays_[key] = std::move(array);
 }
 
 void PartWriter::add(const std::string& key, std::int64_t begin, const TensorView& values) {

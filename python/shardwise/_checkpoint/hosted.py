@@ -80,7 +80,7 @@ def attach(optimizer: torch.optim.Optimizer, attachment: Attachment, into: Attac
 
 def read_documents(checkpoint: core.Checkpoint) -> list[Any]:
     """One for each rank that saved. None for a built-in rule."""
-    documents = []
+    documents: list[Any] = []
     for rank in count():
         if (document := read_document(checkpoint, _document_of(rank))) is None:
             break

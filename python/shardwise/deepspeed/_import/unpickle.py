@@ -60,7 +60,7 @@ def read(path: Path) -> dict[str, Any]:
             raise InvalidInput("it is cut short, or torch.save did not write it")
         _verify(path)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins = [(_stand_in(name), name) for name in names]
+        stand_ins: list[Any] = [(_stand_in(name), name) for name in names]
         with torch.serialization.safe_globals(stand_ins), path.open("rb") as file:
             # torch maps a file only by its name, and only if that is UTF-8.
             alias = f"/proc/self/fd/{file.fileno()}"
