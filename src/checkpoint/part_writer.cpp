@@ -9,9 +9,7 @@
 
 namespace shardwise::checkpoint {
 
-void PartWriter::describe(const std::string& key, Array array) {
-  arrays_[key] = std::move(array);
-}
+void PartWriter::describe(const std::string& key, Array array) { arrays_[key] = std::move(array); }
 
 void PartWriter::add(const std::string& key, std::int64_t begin, const TensorView& values) {
   if (values.size == 0) return;
