@@ -20,6 +20,7 @@ from shardwise._hosted.update import HostedUpdate
 from shardwise._native import core
 from shardwise._optimizer_watch import OptimizerWatch
 from shardwise._overlap import require_disjoint
+from shardwise._rates import tensor_rates_kept
 from shardwise._reports import MemoryUse, StepReport, copy_report
 from shardwise._stage3.gathering import Parameters, parameters_in
 from shardwise._tensors import ModelTensor, overwritten, plain_name, rebind
@@ -151,7 +152,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = before(self, state_dict) or state_dict
-        self._watch.load_state_dict(state_dict)
+        with tensor_rates_kept(self.unwrapped):
+            self._watch.load_state_dict(state_dict)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import transformers
 from torch import nn
 
 from shardwise._errors import InvalidInput
+from shardwise._native import core
 from shardwise._shard import shard
 from shardwise._sharded import ShardedOptimizer
 from shardwise._stage3.gathering import gathering_of
@@ -117,6 +119,8 @@ class Trainer(transformers.Trainer):
                 stock = Path(checkpoint, transformers.trainer.SCHEDULER_NAME)
                 scheduler = torch.load(stock, weights_only=True)
             self.lr_scheduler.load_state_dict(scheduler)
+        elif checkpoint:
+            self._load_scaler(checkpoint)
 
     def _load_stock_state(self, checkpoint: str) -> None:
         """Before `shard`, which keeps it."""
@@ -126,7 +130,8 @@ class Trainer(transformers.Trainer):
             )
         elif self.optimizer is self._sharded:
             raise InvalidInput("only a new Trainer can resume from the stock Trainer's checkpoint")
-        self._load_optimizer_and_scheduler(checkpoint)
+        with _passing_for_fp32(self.model):
+            self._load_optimizer_and_scheduler(checkpoint)
 
     def _sharded_folder(self, checkpoint: str) -> Path | None:
         folder = Path(checkpoint, _FOLDER)
@@ -166,6 +171,17 @@ class Trainer(transformers.Trainer):
     def _save_scaler(self, output_dir: str) -> None:
         """The loss scale is saved with the optimizer."""
 
+    def _load_scaler(self, checkpoint: str) -> None:
+        """From the stock Trainer's GradScaler. A fixed scale stays as it was given."""
+        assert self._sharded is not None
+        path = Path(checkpoint, transformers.trainer.SCALER_NAME)
+        if not path.is_file() or not (saved := torch.load(path, weights_only=True)):
+            return
+        try:
+            core.resume_loss_scale(self._sharded._engine, saved["scale"], saved["_growth_tracker"])
+        except (InvalidInput, LookupError, TypeError) as error:
+            raise InvalidInput(f"'{path}' is not a GradScaler's state: {error}") from error
+
     def _load_from_checkpoint(
         self, resume_from_checkpoint: str, model: nn.Module | None = None
     ) -> None:
@@ -183,6 +199,20 @@ class Trainer(transformers.Trainer):
                 super()._load_best_model()
         # Rank 0 may go on to delete checkpoints.
         self.accelerator.wait_for_everyone()
+
+
+@contextmanager
+def _passing_for_fp32(model: nn.Module) -> Iterator[None]:
+    """torch rounds loaded state to its parameter's dtype, and Adam's variance is 0 in fp16."""
+    halves = (torch.float16, torch.bfloat16)
+    weights = {p: p.data for p in model.parameters() if p.dtype in halves and not gathering_of(p)}
+    try:
+        for parameter, weight in weights.items():
+            parameter.data = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
+        yield
+    finally:
+        for parameter, weight in weights.items():
+            parameter.data = weight
 
 
 class _ForAccelerate:

@@ -38,7 +38,9 @@ class OwnedState final : public HeldState {
   [[nodiscard]] bool is_first_copy(std::string_view array) const override;
   [[nodiscard]] bool is_whole() const override { return loads_.size() == 1; }
   [[nodiscard]] bool is_elsewhere(std::size_t tensor) const override;
+  [[nodiscard]] Cut cut_of(std::string_view /*array*/) const override { return Cut::kWholeTensors; }
   void visit(Access access, const StateVisitor& visitor) override;
+  [[nodiscard]] std::vector<StatePiece> pieces() const override;
   [[nodiscard]] std::int64_t bytes() const override;
 
  private:
