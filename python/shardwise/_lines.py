@@ -1,6 +1,6 @@
 """The ways between ranks. For GPU memory a wait holds up the current stream, not the host."""
 
-import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from itertools import count
 from typing import Any, Protocol
@@ -8,6 +8,10 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
+
+from shardwise import _nccl
+from shardwise._errors import CommunicationError
+from shardwise._peers import Peers
 
 
 class Work(Protocol):
@@ -51,19 +55,46 @@ class BackendLine:
         send_counts: list[int],
         receive_counts: list[int],
     ) -> Works:
-        return [self.backend.alltoall_base(receive, send, receive_counts, send_counts)]
+        return self._start(self.backend.alltoall_base, receive, send, receive_counts, send_counts)
 
     def all_gather(self, data: torch.Tensor) -> Works:
         if data.numel() == 0:
             return []
         mine = data.chunk(self.backend.size())[self.backend.rank()]
-        return [self.backend._allgather_base(data, mine)]
+        return self._start(self.backend._allgather_base, data, mine)
 
     def reduce_scatter(self, send: torch.Tensor, receive: torch.Tensor) -> Works:
-        return [self.backend._reduce_scatter_base(receive, send)] if send.numel() else []
+        return self._start(self.backend._reduce_scatter_base, receive, send) if send.numel() else []
 
     def broadcast(self, data: torch.Tensor, root: int) -> Works:
-        return [self.backend.broadcast(data, root)] if data.numel() else []
+        return self._start(self.backend.broadcast, data, root) if data.numel() else []
+
+    def _start(self, collective: Callable[..., Work], *arguments: Any) -> Works:
+        return [collective(*arguments)]
+
+
+class NcclLine(BackendLine):
+    def __init__(self, backend: Any, timeout: timedelta) -> None:
+        super().__init__("NCCL, and Gloo for host memory", backend)
+        self._timeout = timeout
+        self._closer = _nccl.Closer(self, backend, timeout)
+
+    def require_intact(self) -> None:
+        """A collective that failed has let the GPU go on, with whatever its buffer held."""
+        error = self.backend.get_error().name
+        if error == "TIMEOUT":
+            raise CommunicationError(
+                f"an NCCL collective timed out after {self._timeout.total_seconds():g} s"
+            )
+        if error != "SUCCESS":
+            raise CommunicationError(
+                "NCCL lost its connection to another rank; NCCL_DEBUG=WARN shows the reason"
+            )
+
+    def _start(self, collective: Callable[..., Work], *arguments: Any) -> Works:
+        self.require_intact()
+        self._closer.last_work = work = collective(*arguments)
+        return [work]
 
 
 class GlooLine(BackendLine):
@@ -129,21 +160,15 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", copy=True)
 
 
-def open_gpu_line(
-    host: Line, gpu: str, store: Store, rank: int, size: int, timeout: timedelta
-) -> Line:
-    """Collective. `gpu` tells this rank's GPU from all others in the world."""
-    store.set(f"gpu/{rank}", gpu)
-    keys = [f"gpu/{peer}" for peer in range(size)]
-    store.wait(keys, timeout)
-    if len({store.get(key) for key in keys}) < size:
-        return ThroughHost(host, "ranks share a GPU, which NCCL refuses")
-    if not dist.is_nccl_available():
-        return ThroughHost(host, "this PyTorch has no NCCL")
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, size, options)
-    line = BackendLine(f"NCCL, and {host.name} for host memory", nccl)
-    # PyTorch 2.6 has the call under its private name only.
-    weakref.finalize(line, getattr(nccl, "shutdown", None) or nccl._shutdown)  # type: ignore[attr-defined]
-    return line
+def open_nccl(
+    store: Store, rank: int, size: int, device: torch.device, timeout: timedelta
+) -> NcclLine:
+    """Collective."""
+    return NcclLine(_nccl.connect(PrefixStore("nccl", store), rank, size, device, timeout), timeout)
+
+
+def open_gpu_line(host: Line, peers: Peers, device: torch.device) -> Line:
+    """Collective."""
+    if why := _nccl.obstacle(peers.exchange("gpu", _nccl.gpu_identity(device))):
+        return ThroughHost(host, why)
+    return open_nccl(peers.store, peers.rank, peers.size, device, peers.timeout)

@@ -94,7 +94,7 @@ def shard(
         verbose: Whether rank 0 prints the plan to stderr.
     """
     patience = make_timeout(timeout)
-    ranks, stages = _connect(group, model_group, patience)
+    ranks, stages = _connect(model, group, model_group, patience)
     ranks.require_agreement([f"shared_memory={bool(shared_memory)}"])
     if shared_memory:
         ranks = ranks.with_shared_memory(patience.total_seconds())
@@ -141,10 +141,12 @@ def shard(
     return sharded
 
 
-def _connect(group: Any, model_group: Any, timeout: timedelta) -> tuple[core.Ranks, int]:
+def _connect(
+    model: Any, group: Any, model_group: Any, timeout: timedelta
+) -> tuple[core.Ranks, int]:
     """All ranks, one pipeline stage after the other, and the number of stages."""
     if model_group is None:
-        return connect(group, timeout), 1
+        return connect(group, timeout, model), 1
     stages = members_by_stage(group, model_group)
     members = [rank for stage in stages for rank in stage]
     return connect_members(lambda: members, timeout), len(stages)

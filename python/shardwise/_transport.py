@@ -1,22 +1,18 @@
 """The core's Communicator, on torch.distributed."""
 
-import atexit
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
+from shardwise._default_group import start_default_group
 from shardwise._errors import CommunicationError, InvalidInput
 from shardwise._lines import GlooLine, Line, Works, open_gpu_line
 from shardwise._native import core
-
-# The members of a group make their transports in one order, so a count names each for all of them.
-_made: Counter[tuple[int, ...]] = Counter()
+from shardwise._peers import Peers
 
 
 class Transport:
@@ -27,15 +23,9 @@ class Transport:
     """
 
     def __init__(self, members: Sequence[int], timeout: timedelta) -> None:
-        self._members = tuple(members)
-        self._timeout = timeout
-        self.rank = self._members.index(dist.get_rank())
-        self.size = len(members)
-        _made[self._members] += 1
-        # Hashes of integers are the same in every process.
-        prefix = f"shardwise/{hash(self._members)}/{_made[self._members]}"
-        self._store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-        self._host = GlooLine(self._store, self.rank, self.size, timeout)
+        self._peers = peers = Peers.in_job(members, timeout)
+        self.rank, self.size = peers.rank, peers.size
+        self._host = GlooLine(peers.store, self.rank, self.size, timeout)
         self._gpu: Line | None = None
 
     @property
@@ -43,7 +33,7 @@ class Transport:
         return (self._gpu or self._host).name
 
     def split(self, members: list[int]) -> "Transport":
-        return Transport([self._members[rank] for rank in members], self._timeout)
+        return Transport([self._peers.members[rank] for rank in members], self._peers.timeout)
 
     def all_to_all(
         self,
@@ -70,10 +60,7 @@ class Transport:
         if not buffer.is_cuda:
             return self._host
         if self._gpu is None:
-            gpu = str(torch.cuda.get_device_properties(buffer.device).uuid)
-            self._gpu = open_gpu_line(
-                self._host, gpu, self._store, self.rank, self.size, self._timeout
-            )
+            self._gpu = open_gpu_line(self._host, self._peers, buffer.device)
         return self._gpu
 
 
@@ -82,19 +69,22 @@ def is_launched() -> bool:
     return dist.is_available() and (dist.is_initialized() or "WORLD_SIZE" in os.environ)
 
 
-def connect(group: "dist.ProcessGroup | None", timeout: timedelta) -> core.Ranks:
+def connect(
+    group: "dist.ProcessGroup | None", timeout: timedelta, model: object = None
+) -> core.Ranks:
     """The ranks of `group`, of the whole job, or this process alone."""
-    return connect_members(lambda: _members_of(group), timeout)
+    return connect_members(lambda: _members_of(group), timeout, model)
 
 
-def connect_members(find: Callable[[], list[int]], timeout: timedelta) -> core.Ranks:
+def connect_members(
+    find: Callable[[], list[int]], timeout: timedelta, model: object = None
+) -> core.Ranks:
     """The ranks that `find` lists, in its order, once this process has joined the job."""
     if not is_launched():
         return core.Ranks.single()
     try:
         if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=timeout)
-            atexit.register(_leave_job)
+            start_default_group(_device_of(model), timeout)
         members = find()
         if len(members) == 1:
             return core.Ranks.single()
@@ -108,6 +98,16 @@ def connect_members(find: Callable[[], list[int]], timeout: timedelta) -> core.R
         ) from error
 
 
+def _device_of(model: object) -> torch.device:
+    """Where the model is or, from the meta device, will be. Nothing has checked it yet."""
+    parts = model if isinstance(model, list | tuple) else [model]
+    modules = [part for part in parts if isinstance(part, torch.nn.Module)]
+    devices = [t.device for m in modules for t in (*m.parameters(), *m.buffers()) if not t.is_meta]
+    if not devices and modules and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+
 def _members_of(group: "dist.ProcessGroup | None") -> list[int]:
     if group is None:
         return list(range(dist.get_world_size()))
@@ -116,11 +116,6 @@ def _members_of(group: "dist.ProcessGroup | None") -> list[int]:
             f"group must be a process group that rank {dist.get_rank()} is in, but is {group!r}"
         )
     return dist.get_process_group_ranks(group)
-
-
-def _leave_job() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def fault_text(error: Exception) -> str:

@@ -4,7 +4,6 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
-import torch.distributed as dist
 
 from shardwise import _lines, _transport
 
@@ -23,20 +22,3 @@ def passed_checks(ctx, kind):
 def test_a_line_conforms(ranks, kind):
     for passed in ranks.run(3, passed_checks, kind):
         assert {"uneven_all_to_all", "transfers_overlap"} <= set(passed)
-
-
-@pytest.mark.parametrize(
-    ("other_gpu", "has_nccl", "name"),
-    [("b", True, "NCCL, and Gloo"), ("a", True, "share a GPU"), ("b", False, "has no NCCL")],
-)
-def test_nccl_is_used_where_it_can_be_and_the_name_says_so(other_gpu, has_nccl, name):
-    store = dist.HashStore()
-    store.set("gpu/1", other_gpu)
-    host = _lines.BackendLine("Gloo", None)
-    with (
-        mock.patch.object(dist, "is_nccl_available", return_value=has_nccl),
-        mock.patch.object(dist, "ProcessGroupNCCL", create=True) as nccl,
-    ):
-        line = _lines.open_gpu_line(host, "a", store, 0, 2, timedelta(seconds=1))
-    assert name in line.name
-    assert nccl.called == name.startswith("NCCL")

@@ -1,0 +1,49 @@
+"""torch.distributed's default group, for a program that has not started it."""
+
+import atexit
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+
+from shardwise import _nccl
+from shardwise._peers import Peers
+
+
+def start_default_group(
+    device: torch.device,
+    timeout: timedelta,
+    *,
+    init_method: str | None = None,
+    rank: int = -1,
+    world_size: int = -1,
+    store: Store | None = None,
+) -> None:
+    """Collective. The user's own collectives get Gloo for host memory, and NCCL on `device` if
+    every rank has a GPU to itself."""
+    if store is None:
+        meetings = dist.rendezvous(init_method or "env://", rank, world_size, timeout=timeout)
+        store, rank, world_size = next(meetings)
+        store.set_timeout(timeout)
+    peers = Peers(PrefixStore("shardwise", store), range(world_size), rank, timeout)
+    has_nccl = not _nccl.obstacle(peers.exchange("gpu", _nccl.gpu_identity(device)))
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
+        timeout=timeout,
+        store=PrefixStore("default_pg", store),  # As torch does with a store that it has opened.
+        rank=rank,
+        world_size=world_size,
+        device_id=device if has_nccl else None,
+    )
+    atexit.unregister(_leave_job)
+    atexit.register(_leave_job, device if has_nccl else None)
+
+
+def _leave_job(nccl_device: torch.device | None) -> None:
+    if not dist.is_initialized():
+        return
+    if nccl_device is None:
+        dist.destroy_process_group()
+    else:
+        _nccl.abort_default_group(nccl_device)
