@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
+from shardwise._default_group import start_default_group
 from shardwise._errors import CommunicationError, InvalidInput
 
 # How other launchers say that there are several ranks.
@@ -53,8 +54,10 @@ def init_distributed(
         options = {"store": HashStore(), "rank": 0, "world_size": 1}
     elif init_method is None:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    backend = dist_backend or ("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
-    dist.init_process_group(backend, timeout=timeout, **options)
+    if dist_backend:
+        dist.init_process_group(dist_backend, timeout=timeout, **options)
+    else:
+        start_default_group(device(), timeout, **options)
 
 
 def from_all_ranks(value: Any) -> list[Any]:
