@@ -1,3 +1,4 @@
+#include <atomic>
 #include <cmath>
 
 #include "bindings.h"
@@ -5,26 +6,73 @@
 #include "comm/conformance.h"
 #include "comm/messages.h"
 #include "comm/shared_memory.h"
+#include "comm/wait.h"
 #include "engine/publisher.h"
 #include "python_ref.h"
 #include "shardwise/error.h"
+#include "signals.h"
 #include "util/text.h"
 
 namespace shardwise::bindings {
 namespace {
 
-/// Calls into the transport, whose every failure means that the ranks have lost each other.
+/// An exception of Python's on its way through the core, which comes out as it went in.
+class RaisedInPython final : public FailedWait {
+ public:
+  explicit RaisedInPython(const nb::python_error& error)
+      : FailedWait(summary_of(error)), error_(std::make_shared<nb::python_error>(error)) {}
+
+  void restore() const { nb::python_error(*error_).restore(); }
+
+ private:
+  static std::string summary_of(const nb::python_error& error) {
+    const nb::module_ errors = nb::module_::import_("shardwise._errors");
+    if (error.matches(errors.attr("CommunicationError"))) return nb::str(error.value()).c_str();
+    return concat("an exchange with other ranks was interrupted by ",
+                  nb::repr(error.value()).c_str());
+  }
+
+  std::shared_ptr<nb::python_error> error_;
+};
+
+/// Calls into Python in the middle of a collective, where any exception parts the ranks for good.
 template <class Call>
 auto in_transport(const Call& call) {
   const nb::gil_scoped_acquire gil;
+  const DeferredSignals deferred;
   try {
     return call();
-  } catch (nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;  // Ctrl-C stays Ctrl-C.
-    throw CommunicationError(concat("A rank died, or did not arrive within the timeout: ",
-                                    nb::str(error.value()).c_str()));
+  } catch (const nb::python_error& error) {
+    throw RaisedInPython(error);
   }
 }
+
+Patience patience_of(double timeout_seconds) {
+  const auto where = [] {
+    return in_transport([] {
+      const nb::module_ callers = nb::module_::import_("shardwise._caller");
+      return nb::cast<std::string>(callers.attr("where")(CurrentCall::name()));
+    });
+  };
+  return {.timeout = std::chrono::milliseconds(std::llround(timeout_seconds * 1000)),
+          .where = where};
+}
+
+/// For the waits that Python does itself.
+struct PythonWait {
+  PythonWait(int rank, double timeout_seconds, const nb::object& on_idle)
+      : patience(patience_of(timeout_seconds)), wait(patience, rank) {
+    patience.on_idle = on_idle;
+  }
+
+  Patience patience;
+  Wait wait;
+};
+
+/// Python sets it, and the core reads it without the GIL.
+struct Flag {
+  std::shared_ptr<std::atomic<bool>> is_set = std::make_shared<std::atomic<bool>>();
+};
 
 class PythonTransfer final : public Transfer {
  public:
@@ -83,6 +131,25 @@ class PythonCommunicator final : public Communicator {
     return start("broadcast", {data}, root);
   }
 
+  /// Collective. `self` is this.
+  std::shared_ptr<Communicator> over_shared_memory(std::shared_ptr<Communicator> self,
+                                                   double timeout_seconds) const {
+    const auto calling = [transport = transport_](const char* method) {
+      return [=] { in_transport([&] { transport->attr(method)(); }); };
+    };
+    Patience patience = patience_of(timeout_seconds);
+    patience.on_idle = calling("on_idle");
+    Job job;
+    in_transport([&] {
+      job.members = nb::cast<std::vector<int>>(transport_->attr("members"));
+      job.require_intact = [applies = nb::cast<Flag>(transport_->attr("has_nccl")),
+                            check = calling("require_intact")] {
+        if (*applies.is_set) check();
+      };
+    });
+    return with_shared_memory(std::move(self), patience, kSharedBytesPerRank, std::move(job));
+  }
+
  private:
   template <class T>
   static std::vector<T> listed(std::span<const T> values) {
@@ -111,17 +178,42 @@ class PythonCommunicator final : public Communicator {
 
 std::shared_ptr<Communicator> with_shared_memory_for(std::shared_ptr<Communicator> ranks,
                                                      double timeout_seconds) {
-  const auto run_signal_handlers = [] {
-    const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  };
-  const std::chrono::milliseconds timeout(std::llround(timeout_seconds * 1000));
-  return with_shared_memory(std::move(ranks), {timeout, run_signal_handlers});
+  const auto* python = dynamic_cast<const PythonCommunicator*>(ranks.get());
+  if (python == nullptr) return with_shared_memory(std::move(ranks), patience_of(timeout_seconds));
+  return python->over_shared_memory(std::move(ranks), timeout_seconds);
+}
+
+void bind_waits(nb::module_& module) {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const RaisedInPython& error) {
+      error.restore();
+    }
+  });
+  module.def("run_signal_handlers", &run_signal_handlers);
+  nb::class_<Flag>(module, "Flag").def(nb::init<>()).def("set", [](Flag& flag) {
+    *flag.is_set = true;
+  });
+  nb::class_<PythonWait>(module, "Wait")
+      .def(nb::init<int, double, const nb::object&>(), nb::arg("rank"), nb::arg("timeout"),
+           nb::arg("on_idle"))
+      .def("check",
+           [](PythonWait& self, double waited, const nb::callable& missing) {
+             self.wait.check(Wait::Duration(waited),
+                             [&] { return nb::cast<std::vector<int>>(missing()); });
+           })
+      .def("fail", [](const PythonWait& self, std::string_view cause) { self.wait.fail(cause); })
+      .def("fail_for_gone", [](const PythonWait& self, const std::vector<int>& ranks) {
+        self.wait.fail_for_gone(ranks);
+      });
 }
 
 }  // namespace
 
 void bind_ranks(nb::module_& module) {
+  bind_signals(module);
+  bind_waits(module);
   nb::class_<Communicator>(module, "Ranks")
       .def_static("single", &single_rank)
       .def_static("over",

@@ -1,5 +1,6 @@
 #include "units.h"
 
+#include "comm/wait.h"
 #include "engine/core.h"
 
 namespace shardwise::bindings {
@@ -56,8 +57,13 @@ std::size_t count_buckets(const std::vector<std::int64_t>& sizes, int ranks) {
   return table.buckets().size();
 }
 
+std::string_view name_of(EngineCore& engine, std::size_t unit) {
+  return engine.workspace().partition.units.at(unit).name;
+}
+
 void enter_forward(EngineCore& engine, nb::handle memory, std::size_t unit, bool recomputing) {
   PythonHost host(memory);
+  const CurrentCall call("forward", name_of(engine, unit));
   engine.guarded([&] { engine.gatherer().enter_forward(unit, recomputing, host); });
 }
 
@@ -76,6 +82,7 @@ void close_units(EngineCore& engine, nb::handle memory, const Units& units) {
 void enter_backward(EngineCore& engine, nb::handle memory, std::size_t unit,
                     const Units& enclosing) {
   PythonHost host(memory);
+  const CurrentCall call("backward", name_of(engine, unit));
   engine.guarded([&] { engine.gatherer().enter_backward(unit, enclosing, host); });
 }
 

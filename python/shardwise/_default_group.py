@@ -1,14 +1,17 @@
 """torch.distributed's default group, for a program that has not started it."""
 
 import atexit
+import os
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from shardwise import _nccl
-from shardwise._peers import Peers
+from shardwise._native import core
+from shardwise._peers import Peers, connecting
 
 
 def start_default_group(
@@ -24,20 +27,25 @@ def start_default_group(
     every rank has a GPU to itself."""
     if store is None:
         meetings = dist.rendezvous(init_method or "env://", rank, world_size, timeout=timeout)
-        store, rank, world_size = next(meetings)
+        me = rank if rank >= 0 else int(os.environ.get("RANK", "0"))
+        waiting = core.Wait(me, timeout.total_seconds(), core.run_signal_handlers)
+        store, rank, world_size = connecting(partial(next, meetings), waiting)
         store.set_timeout(timeout)
     peers = Peers(PrefixStore("shardwise", store), range(world_size), rank, timeout)
     has_nccl = not _nccl.obstacle(peers.exchange("gpu", _nccl.gpu_identity(device)))
-    dist.init_process_group(
+    nccl_device = device if has_nccl else None
+    start = partial(
+        dist.init_process_group,
         "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
         timeout=timeout,
         store=PrefixStore("default_pg", store),  # As torch does with a store that it has opened.
         rank=rank,
         world_size=world_size,
-        device_id=device if has_nccl else None,
+        device_id=nccl_device,
     )
+    peers.connect(start, nccl_device)
     atexit.unregister(_leave_job)
-    atexit.register(_leave_job, device if has_nccl else None)
+    atexit.register(_leave_job, nccl_device)
 
 
 def _leave_job(nccl_device: torch.device | None) -> None:

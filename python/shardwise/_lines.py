@@ -1,12 +1,12 @@
 """The ways between ranks. For GPU memory a wait holds up the current stream, not the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from itertools import count
+from functools import partial
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from shardwise import _nccl
@@ -93,27 +93,27 @@ class NcclLine(BackendLine):
 
     def _start(self, collective: Callable[..., Work], *arguments: Any) -> Works:
         self.require_intact()
-        self._closer.last_work = work = collective(*arguments)
-        return [work]
+        with self._failing():
+            self._closer.last_work = work = collective(*arguments)
+        return [_NcclWork(work, self._failing)]
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.require_intact()
+            raise CommunicationError(f"NCCL failed: {error}") from error
 
 
-class GlooLine(BackendLine):
-    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__("Gloo", dist.ProcessGroupGloo(store, rank, size, timeout))
-        self._tags = count()
+class _NcclWork:
+    def __init__(self, work: Work, failing: Callable[[], AbstractContextManager[None]]) -> None:
+        self._work = work
+        self._failing = failing
 
-    def all_gather(self, data: torch.Tensor) -> Works:
-        # Gloo's own all-gather allocates a second buffer, and copies everything twice.
-        if data.numel() == 0:
-            return []
-        rank, size = self.backend.rank(), self.backend.size()
-        shares = data.chunk(size)
-        tag = next(self._tags) % 2**31
-        peers = [(rank + step) % size for step in range(1, size)]
-        return [
-            *(self.backend.recv([shares[peer]], peer, tag) for peer in peers),
-            *(self.backend.send([shares[rank]], peer, tag) for peer in peers),
-        ]
+    def wait(self) -> None:
+        with self._failing():
+            self._work.wait()
 
 
 class ThroughHost:
@@ -171,4 +171,5 @@ def open_gpu_line(host: Line, peers: Peers, device: torch.device) -> Line:
     """Collective."""
     if why := _nccl.obstacle(peers.exchange("gpu", _nccl.gpu_identity(device))):
         return ThroughHost(host, why)
-    return open_nccl(peers.store, peers.rank, peers.size, device, peers.timeout)
+    connect = partial(open_nccl, peers.store, peers.rank, peers.size, device, peers.timeout)
+    return peers.connect(connect, device)

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from torch import nn
 
 from shardwise._errors import InvalidInput
 from shardwise._native import core
+from shardwise._peers import Peers
 from shardwise._tensors import ModelTensors, Names, plain_name
 from shardwise._transport import together
 
 Tied = Mapping[str, torch.Tensor] | Iterable[torch.Tensor] | torch.Tensor
 
 
-def members_by_stage(group: Any, model_group: Any) -> list[list[int]]:
+def members_by_stage(group: Any, model_group: Any, timeout: timedelta) -> list[list[int]]:
     """Collective. The data-parallel ranks of each stage, in the order of their pipelines."""
     if not isinstance(model_group, dist.ProcessGroup):
         raise InvalidInput(
@@ -29,9 +31,11 @@ def members_by_stage(group: Any, model_group: Any) -> list[list[int]]:
     if group is None and len(pipeline) == dist.get_world_size():
         return [[rank] for rank in pipeline]
 
-    pipelines = list(dict.fromkeys(map(tuple, _gathered(pipeline, group))))
+    pipelines = [
+        list(line) for line in dict.fromkeys(map(tuple, _gathered(pipeline, group, timeout)))
+    ]
     # Every stage learns what the others found, so that all refuse or none does.
-    found = _gathered(pipelines, model_group)
+    found = _gathered(pipelines, model_group, timeout)
     ranks = [rank for line in pipelines for rank in line]
     fits = len(ranks) == len(set(ranks)) == len(pipelines) * len(pipeline)
     crosses = group is None or len(pipelines) == group.size()
@@ -43,10 +47,9 @@ def members_by_stage(group: Any, model_group: Any) -> list[list[int]]:
     return [list(stage) for stage in zip(*pipelines, strict=True)]
 
 
-def _gathered(mine: Any, group: "dist.ProcessGroup | None") -> list[Any]:
-    everyones: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyones, mine, group=group)
-    return everyones
+def _gathered(mine: Any, group: "dist.ProcessGroup | None", timeout: timedelta) -> list[Any]:
+    peers = Peers.in_job(dist.get_process_group_ranks(group or dist.group.WORLD), timeout)
+    return [json.loads(text) for text in peers.exchange("pipeline", json.dumps(mine))]
 
 
 class Pipeline:

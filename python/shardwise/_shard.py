@@ -147,7 +147,7 @@ def _connect(
     """All ranks, one pipeline stage after the other, and the number of stages."""
     if model_group is None:
         return connect(group, timeout, model), 1
-    stages = members_by_stage(group, model_group)
+    stages = members_by_stage(group, model_group, timeout)
     members = [rank for stage in stages for rank in stage]
     return connect_members(lambda: members, timeout), len(stages)
 

@@ -4,15 +4,19 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 from shardwise._default_group import start_default_group
-from shardwise._errors import CommunicationError, InvalidInput
-from shardwise._lines import GlooLine, Line, Works, open_gpu_line
+from shardwise._errors import InvalidInput
+from shardwise._gloo import GlooLine
+from shardwise._lines import Line, NcclLine, Works, open_gpu_line
 from shardwise._native import core
-from shardwise._peers import Peers
+from shardwise._peers import Health, Peers
+
+_whole_jobs: WeakKeyDictionary[object, core.Ranks] = WeakKeyDictionary()
 
 
 class Transport:
@@ -22,18 +26,26 @@ class Transport:
     for good. A bare backend needs only its members, and goes away with its last reference.
     """
 
-    def __init__(self, members: Sequence[int], timeout: timedelta) -> None:
+    def __init__(
+        self, members: Sequence[int], timeout: timedelta, health: Health | None = None
+    ) -> None:
         self._peers = peers = Peers.in_job(members, timeout)
-        self.rank, self.size = peers.rank, peers.size
-        self._host = GlooLine(peers.store, self.rank, self.size, timeout)
+        self.members, self.rank, self.size = peers.members, peers.rank, peers.size
+        self._health = health or Health(peers)
+        self._host = GlooLine(peers, self._health)
         self._gpu: Line | None = None
+        # Shared memory uses these, so that its waits end as Gloo's do.
+        self.on_idle, self.require_intact = self._health.on_idle, self._health.require_intact
+        self.has_nccl = self._health.has_checks
 
     @property
     def name(self) -> str:
         return (self._gpu or self._host).name
 
     def split(self, members: list[int]) -> "Transport":
-        return Transport([self._peers.members[rank] for rank in members], self._peers.timeout)
+        return Transport(
+            [self.members[rank] for rank in members], self._peers.timeout, self._health
+        )
 
     def all_to_all(
         self,
@@ -51,16 +63,20 @@ class Transport:
         return self._line_for(send).reduce_scatter(send, receive)
 
     def sum_integers(self, data: torch.Tensor) -> Works:
-        return [self._host.backend.allreduce([data.view(torch.int64)])] if data.numel() else []
+        self.require_intact()
+        return self._host.sum_integers(data)
 
     def broadcast(self, data: torch.Tensor, root: int) -> Works:
         return self._line_for(data).broadcast(data, root)
 
     def _line_for(self, buffer: torch.Tensor) -> Line:
+        self.require_intact()
         if not buffer.is_cuda:
             return self._host
         if self._gpu is None:
             self._gpu = open_gpu_line(self._host, self._peers, buffer.device)
+            if isinstance(self._gpu, NcclLine):
+                self._health.add_check(self._gpu.require_intact)
         return self._gpu
 
 
@@ -82,20 +98,20 @@ def connect_members(
     """The ranks that `find` lists, in its order, once this process has joined the job."""
     if not is_launched():
         return core.Ranks.single()
-    try:
-        if not dist.is_initialized():
-            start_default_group(_device_of(model), timeout)
-        members = find()
-        if len(members) == 1:
-            return core.Ranks.single()
-        return core.Ranks.over(Transport(members, timeout))
-    except InvalidInput:
-        raise
-    except RuntimeError as error:
-        raise CommunicationError(
-            f"not every rank reached shard() within the timeout of {timeout.total_seconds():g} s, "
-            f"or one died: {error}"
-        ) from error
+    if not dist.is_initialized():
+        start_default_group(_device_of(model), timeout)
+    members = find()
+    if len(members) == 1:
+        return core.Ranks.single()
+    return core.Ranks.over(Transport(members, timeout))
+
+
+def wait_for_job() -> None:
+    """Collective. Before a call of torch.distributed's own, whose wait would say nothing."""
+    job = dist.group.WORLD
+    if job not in _whole_jobs:
+        _whole_jobs[job] = connect(None, dist.distributed_c10d._get_default_store().timeout)
+    _whole_jobs[job].gather_texts("")
 
 
 def _device_of(model: object) -> torch.device:

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "comm/wait.h"
 #include "shardwise/error.h"
 #include "util/text.h"
 
@@ -27,6 +28,12 @@ int as_count(std::int64_t count) {
     throw Error(concat("MPI cannot carry a message of ", count, " items; lower bucket_size"));
   }
   return static_cast<int>(count);
+}
+
+int rank_in_job() {
+  int rank = 0;
+  check(MPI_Comm_rank(MPI_COMM_WORLD, &rank), "MPI_Comm_rank");
+  return rank;
 }
 
 /// All that MPI may touch until a request completes.
@@ -59,16 +66,15 @@ class MpiTransfer final : public Transfer {
     }
   }
 
-  // MPI has no wait with a time-out.
+  // MPI has no wait with a time-out, and does not tell whom a collective is waiting for.
   void wait() override {
-    const auto deadline = std::chrono::steady_clock::now() + timeout_;
+    const auto start = std::chrono::steady_clock::now();
+    const Patience patience{timeout_};
+    Wait wait(patience, rank_in_job());
     for (int done = 0;; std::this_thread::yield()) {
       check(MPI_Test(&operands_->request, &done, MPI_STATUS_IGNORE), call_);
       if (done != 0) return;
-      if (std::chrono::steady_clock::now() > deadline) {
-        throw CommunicationError(concat(call_, " timed out after ", timeout_.count(),
-                                        " ms: a rank died, or did not make the same call"));
-      }
+      wait.check(std::chrono::steady_clock::now() - start, [] { return std::vector<int>{}; });
     }
   }
 
@@ -185,6 +191,7 @@ std::shared_ptr<Communicator> mpi_communicator(MPI_Comm comm, Timeout timeout) {
   int initialized = 0;
   MPI_Initialized(&initialized);
   if (initialized == 0) throw InvalidInput("call MPI_Init before mpi_communicator");
+  const CurrentCall call("mpi_communicator");
   MpiTransfer arrival("MPI_Comm_idup", timeout, {},
                       [&](Operands& o) { return MPI_Comm_idup(comm, &o.duplicate, &o.request); });
   arrival.wait();

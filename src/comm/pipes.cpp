@@ -9,9 +9,6 @@
 #include <cstring>
 #include <ctime>
 
-#include "shardwise/error.h"
-#include "util/text.h"
-
 namespace shardwise {
 namespace {
 
@@ -46,26 +43,28 @@ struct Pipes::Ring {
   std::byte* bytes() { return reinterpret_cast<std::byte*>(this + 1); }
 };
 
-std::shared_ptr<Pipes> Pipes::open(Communicator& ranks, std::int64_t bytes_per_rank,
-                                   Patience patience, std::string& obstacle) {
+std::shared_ptr<Pipes> Pipes::open(Communicator& ranks, std::vector<int> members,
+                                   std::int64_t bytes_per_rank, Patience patience,
+                                   std::string& obstacle) {
   const std::int64_t peers = ranks.size() - 1;
   const std::int64_t capacity =
       std::max(bytes_per_rank / peers / kCacheLine, std::int64_t{1}) * kCacheLine;
   const auto share = static_cast<std::int64_t>(sizeof(Bell) + peers * (sizeof(Ring) + capacity));
   auto segment = SharedSegment::open(ranks, share * ranks.size(), obstacle);
   if (segment == nullptr) return nullptr;
-  return std::make_shared<Pipes>(std::move(segment), ranks.rank(), ranks.size(), capacity,
+  return std::make_shared<Pipes>(std::move(segment), ranks.rank(), std::move(members), capacity,
                                  std::move(patience));
 }
 
-Pipes::Pipes(std::unique_ptr<SharedSegment> segment, int rank, int ranks, std::int64_t capacity,
-             Patience patience)
+Pipes::Pipes(std::unique_ptr<SharedSegment> segment, int rank, std::vector<int> members,
+             std::int64_t capacity, Patience patience)
     : segment_(std::move(segment)),
       rank_(rank),
-      ranks_(ranks),
+      ranks_(static_cast<int>(members.size())),
+      members_(std::move(members)),
       capacity_(capacity),
       patience_(std::move(patience)),
-      inboxes_(ranks) {}
+      inboxes_(ranks_) {}
 
 Pipes::Bell& Pipes::bell_of(int rank) const {
   return reinterpret_cast<Bell*>(segment_->data())[rank];
@@ -128,6 +127,14 @@ void Pipes::sleep(std::uint32_t rings_seen) const {
 
 void Pipes::drive(const std::function<bool(int)>& is_awaited,
                   const std::function<bool(int)>& advance) {
+  Wait wait(patience_, members_[rank_]);
+  const auto missing = [&] {
+    std::vector<int> ranks;
+    for (int peer = 0; peer < ranks_; ++peer) {
+      if (peer != rank_ && is_awaited(peer)) ranks.push_back(members_[peer]);
+    }
+    return ranks;
+  };
   Clock::time_point last_progress = Clock::now();
   for (;;) {
     const std::uint32_t rings_seen = bell_of(rank_).rings;
@@ -143,16 +150,15 @@ void Pipes::drive(const std::function<bool(int)>& is_awaited,
       const bool is_gone = stalled >= kNap && !segment_->is_held_by(peer);
       if (advance(peer)) {
         has_moved = true;
-      } else if (is_awaited(peer) && (is_gone || stalled > patience_.timeout)) {
-        throw CommunicationError(concat("A rank died, or did not arrive within the timeout: rank ",
-                                        peer, is_gone ? " is gone" : " timed out"));
+      } else if (is_gone && is_awaited(peer)) {
+        wait.fail_for_gone({members_[peer]});
       }
     }
     if (has_moved) {
       last_progress = Clock::now();
       continue;
     }
-    if (stalled >= kNap && patience_.on_idle) patience_.on_idle();
+    if (stalled >= kNap) wait.check(stalled, missing);
     sleep(rings_seen);
   }
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -10,14 +9,9 @@
 #include <vector>
 
 #include "comm/shared_segment.h"
+#include "comm/wait.h"
 
 namespace shardwise {
-
-struct Patience {
-  std::chrono::milliseconds timeout = std::chrono::minutes(30);
-  /// Called several times a second during a wait, which it may end by throwing.
-  std::function<void()> on_idle = {};
-};
 
 /// A stream of bytes from each rank of a host to each other, through rings in shared memory.
 ///
@@ -31,12 +25,14 @@ class Pipes {
   /// How far each peer's stream must have been read.
   using Ticket = std::vector<std::int64_t>;
 
-  /// Collective. Null on all ranks if SharedSegment::open() is.
-  static std::shared_ptr<Pipes> open(Communicator& ranks, std::int64_t bytes_per_rank,
-                                     Patience patience, std::string& obstacle);
+  /// Collective. Null on all ranks if SharedSegment::open() is. Errors call the ranks by
+  /// their numbers in the job, `members`.
+  static std::shared_ptr<Pipes> open(Communicator& ranks, std::vector<int> members,
+                                     std::int64_t bytes_per_rank, Patience patience,
+                                     std::string& obstacle);
 
-  Pipes(std::unique_ptr<SharedSegment> segment, int rank, int ranks, std::int64_t capacity,
-        Patience patience);
+  Pipes(std::unique_ptr<SharedSegment> segment, int rank, std::vector<int> members,
+        std::int64_t capacity, Patience patience);
 
   /// Returns once all of `outgoing` is written, and the peers have room for all of `incoming`.
   Ticket post(const Runs& outgoing, const Runs& incoming);
@@ -69,6 +65,7 @@ class Pipes {
   std::unique_ptr<SharedSegment> segment_;
   int rank_;
   int ranks_;
+  std::vector<int> members_;
   std::int64_t capacity_;
   Patience patience_;
   std::vector<Inbox> inboxes_;

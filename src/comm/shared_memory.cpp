@@ -1,6 +1,7 @@
 #include "comm/shared_memory.h"
 
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "util/text.h"
@@ -37,9 +38,16 @@ Pipes::Runs cut(const TensorView& data, std::span<const std::int64_t> counts) {
 class SharedMemoryCommunicator final : public Communicator {
  public:
   SharedMemoryCommunicator(std::shared_ptr<Communicator> inner, Patience patience,
-                           std::int64_t bytes_per_rank)
-      : inner_(std::move(inner)), patience_(std::move(patience)), bytes_per_rank_(bytes_per_rank) {
-    pipes_ = Pipes::open(*inner_, bytes_per_rank_, patience_, obstacle_);
+                           std::int64_t bytes_per_rank, Job job)
+      : inner_(std::move(inner)),
+        patience_(std::move(patience)),
+        bytes_per_rank_(bytes_per_rank),
+        job_(std::move(job)) {
+    if (job_.members.empty()) {
+      job_.members.resize(inner_->size());
+      std::iota(job_.members.begin(), job_.members.end(), 0);
+    }
+    pipes_ = Pipes::open(*inner_, job_.members, bytes_per_rank_, patience_, obstacle_);
   }
 
   [[nodiscard]] std::string name() const override {
@@ -52,7 +60,9 @@ class SharedMemoryCommunicator final : public Communicator {
   [[nodiscard]] int size() const override { return inner_->size(); }
 
   std::shared_ptr<Communicator> split(std::span<const int> members) override {
-    return with_shared_memory(inner_->split(members), patience_, bytes_per_rank_);
+    Job part{.require_intact = job_.require_intact};
+    for (const int member : members) part.members.push_back(job_.members[member]);
+    return with_shared_memory(inner_->split(members), patience_, bytes_per_rank_, std::move(part));
   }
 
   Pending all_to_all(const TensorView& send, std::span<const std::int64_t> send_counts,
@@ -104,6 +114,7 @@ class SharedMemoryCommunicator final : public Communicator {
 
   Pending start(const Pipes::Runs& outgoing, const Pipes::Runs& incoming,
                 std::function<void()> then = {}) {
+    if (job_.require_intact) job_.require_intact();
     return std::make_unique<PipedTransfer>(pipes_, pipes_->post(outgoing, incoming),
                                            std::move(then));
   }
@@ -111,6 +122,7 @@ class SharedMemoryCommunicator final : public Communicator {
   std::shared_ptr<Communicator> inner_;
   Patience patience_;
   std::int64_t bytes_per_rank_;
+  Job job_;
   std::shared_ptr<Pipes> pipes_;
   std::string obstacle_;
 };
@@ -119,9 +131,10 @@ class SharedMemoryCommunicator final : public Communicator {
 
 std::shared_ptr<Communicator> with_shared_memory(std::shared_ptr<Communicator> inner,
                                                  const Patience& patience,
-                                                 std::int64_t bytes_per_rank) {
+                                                 std::int64_t bytes_per_rank, Job job) {
   if (inner->size() == 1) return inner;
-  return std::make_shared<SharedMemoryCommunicator>(std::move(inner), patience, bytes_per_rank);
+  return std::make_shared<SharedMemoryCommunicator>(std::move(inner), patience, bytes_per_rank,
+                                                    std::move(job));
 }
 
 }  // namespace shardwise

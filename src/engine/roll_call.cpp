@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "comm/messages.h"
+#include "comm/wait.h"
 #include "shardwise/error.h"
 #include "util/text.h"
 
@@ -43,8 +44,11 @@ std::string_view name_of(Call call) {
 }  // namespace
 
 RollCall::RollCall(Communicator& ranks, const Header& mine) {
+  const CurrentCall call(name_of(mine.call));
   try {
     headers_ = gather_values(ranks, mine);
+  } catch (const FailedWait&) {
+    throw;
   } catch (const CommunicationError& error) {
     throw CommunicationError(concat("rank ", ranks.rank(), " waited in vain in ",
                                     name_of(mine.call), ", which every rank must call. ",

@@ -80,6 +80,26 @@ TEST(SharedMemory, AWaitEndsAtTheTimeoutOrWhenTheHostSaysSo) {
   });
 }
 
+TEST(Wait, SpeaksOnceAfterAMinuteAndNamesWhoIsMissing) {
+  const Patience patience;
+  const CurrentCall call("forward", "'blocks.1'");
+  const CurrentCall inner("backward");
+  Wait wait(patience, 3);
+  const auto missing = [] { return std::vector{1, 4}; };
+  const auto said_after = [&](Wait::Duration waited) {
+    testing::internal::CaptureStderr();
+    wait.check(waited, missing);
+    return testing::internal::GetCapturedStderr();
+  };
+  EXPECT_EQ(said_after(59s), "");
+  EXPECT_EQ(said_after(60s),
+            "shardwise: rank 3 has waited 60 s in the forward of 'blocks.1' for ranks 1, 4, and "
+            "gives up after 1800 s\n");
+  EXPECT_EQ(said_after(29min), "");
+  EXPECT_THAT(thrown<CommunicationError>([&] { wait.check(31min, missing); }),
+              HasSubstr("the wait for ranks 1, 4 timed out after 1800 s"));
+}
+
 TEST(SharedMemory, WithoutRoomForItTheTransportGoesOnAndSaysWhy) {
   rlimit before{};
   ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &before), 0);

@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import ErrorType
 
 import shardwise as sw
 from shardwise import deepspeed
+from shardwise._native import core
 from shardwise._transport import Transport
 from support.checks import message_of
 from support.fake_nccl import Nccl211, Nccl216, fake_nccl, on_gpu
@@ -103,6 +104,25 @@ def after_a_failure(ctx, error):
 def test_the_watchdog_leaves_the_process_alive_and_its_finding_is_raised(ranks, error, words):
     for message in ranks.run(2, after_a_failure, error):
         assert words in message
+
+
+def exchange_after_a_failure(ctx, shared_memory):
+    transport = Transport([0, 1], TIMEOUT)
+    everyone = core.Ranks.over(transport)
+    if shared_memory:
+        everyone = everyone.with_shared_memory(30)
+    with fake_nccl() as made:
+        part = transport.split([0, 1])
+        part.reduce_scatter(on_gpu(ctx.rank), on_gpu(ctx.rank))
+    everyone.gather_texts("")
+    made[0].error = ErrorType.TIMEOUT
+    return message_of(sw.CommunicationError, everyone.gather_texts, "")
+
+
+@pytest.mark.parametrize("shared_memory", [False, True])
+def test_no_norm_is_agreed_on_after_a_collective_on_the_gpu_has_failed(ranks, shared_memory):
+    for message in ranks.run(2, exchange_after_a_failure, shared_memory):
+        assert "NCCL collective timed out" in message
 
 
 kept = []

@@ -4,10 +4,10 @@ import contextlib
 import os
 import signal
 import stat
-import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import shardwise as sw
 from support.checks import assert_same_bits, message_of
@@ -68,11 +68,11 @@ def test_a_killed_rank_is_noticed_long_before_the_timeout(ranks):
 def interrupted(ctx):
     run = Run(ctx, timeout=600).train()
     if ctx.rank == 1:
-        time.sleep(1.5)
-        return None
+        return dist.barrier(ctx.group)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.setitimer(signal.ITIMER_REAL, 0.2)
     message_of(KeyboardInterrupt, run.opt.step)
+    dist.barrier(ctx.group)
     return message_of(sw.Error, run.opt.step)
 
 

@@ -1,10 +1,13 @@
 """Module hooks that tell the engine when a unit's turn begins and ends."""
 
 import gc
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,12 +17,15 @@ from shardwise._autograd import after_backward, current_backward
 from shardwise._errors import InvalidInput
 from shardwise._native import core
 from shardwise._released import Released, keepers, set_readable, why_released
+from shardwise._signals import uninterrupted, uninterrupted_context
 from shardwise._stage3.memory import UnitMemory
 from shardwise._stage3.units import Units
 from shardwise._tensors import ModelTensor, ModelTensors
 from shardwise._transport import fault_text
 
 Parameters = torch.Tensor | nn.Module | Iterable[torch.Tensor | nn.Module]
+
+_MODULE_CALL = nn.Module._call_impl.__code__
 
 
 class _Hook:
@@ -36,6 +42,32 @@ class _Hook:
         return _Hook, ()
 
 
+@dataclass
+class _Forward:
+    """A call of a module. Torch runs no hook for one that ends in KeyboardInterrupt or SystemExit,
+    so only the stack can tell that it is over."""
+
+    module: nn.Module
+    first_node: int
+    frame: FrameType | None
+    thread: int
+    entered: list[int] = field(default_factory=list)
+
+    def is_over(self) -> bool:
+        is_here = self.thread == threading.get_ident()
+        frame = sys._getframe() if is_here else sys._current_frames().get(self.thread)
+        while frame is not self.frame and frame is not None:
+            frame = frame.f_back
+        return frame is not self.frame
+
+
+def _frame_of_module_call() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return frame
+
+
 class Gathering:
     def __init__(self, engine: core.Engine, tensors: ModelTensors, units: Units) -> None:
         self._engine = engine
@@ -44,8 +76,7 @@ class Gathering:
         for entry in (entry for unit in entries for entry in unit):
             entry.become_sharded()
         self._memory = UnitMemory(engine, entries)
-        # The forwards under way: the module, the units it entered, and its first autograd node.
-        self._running: list[tuple[nn.Module, list[int], int]] = []
+        self._running: list[_Forward] = []
         self._open: list[int] = []
         self._backward: int | None = None
         self.is_abandoned = False
@@ -63,9 +94,10 @@ class Gathering:
         found = (self._units.of.get(parameter) for parameter in parameters_in(chosen))
         return sorted({unit for unit in found if unit is not None})
 
-    @contextmanager
+    @uninterrupted_context
     def opened(self, units: list[int]) -> Iterator[None]:
         """Collective, and so is leaving it."""
+        self._leave_interrupted()
         core.open_units(self._engine, self._memory, units)
         self._open += units
         try:
@@ -80,10 +112,13 @@ class Gathering:
 
     def keep_edits(self) -> None:
         """Collective. Brings the shards up to date with the units that are open."""
+        self._leave_interrupted()
         if self._open:
             self._keep(sorted(set(self._open)))
 
+    @uninterrupted
     def release_idle(self) -> None:
+        self._leave_interrupted()
         self._backward = None
         core.release_idle_units(self._engine, self._memory)
 
@@ -118,23 +153,34 @@ class Gathering:
                 self._engine.refuse_next_call(fault_text(error))
         core.keep_units(self._engine, self._memory, units)
 
+    def _leave_interrupted(self) -> None:
+        while self._running and self._running[-1].is_over():
+            for unit in reversed(self._running.pop().entered):
+                core.leave_forward(self._engine, self._memory, unit, False)
+
+    @uninterrupted
     def _enter(self, needed: list[int], module: nn.Module, _inputs: Any) -> None:
+        self._leave_interrupted()
         recomputing = current_backward() is not None
         if not recomputing and self._backward is not None:  # That pass ended in an error.
             self.release_idle()
-        running = {unit for _, units, _ in self._running for unit in units}
-        entered: list[int] = []
-        self._running.append((module, entered, torch._C._autograd._get_sequence_nr()))
+        running = {unit for forward in self._running for unit in forward.entered}
+        first_node = torch._C._autograd._get_sequence_nr()
+        forward = _Forward(module, first_node, _frame_of_module_call(), threading.get_ident())
+        self._running.append(forward)
         for unit in needed:
             if unit not in running:
                 core.enter_forward(self._engine, self._memory, unit, recomputing)
-                entered.append(unit)
+                forward.entered.append(unit)
 
+    @uninterrupted
     def _leave(self, module: nn.Module, _inputs: Any, output: Any) -> None:
+        self._leave_interrupted()
         # This also runs if another hook raised before ours had its turn.
-        if not self._running or self._running[-1][0] is not module:
+        if not self._running or self._running[-1].module is not module:
             return
-        _, entered, first_node = self._running.pop()
+        forward = self._running.pop()
+        entered, first_node = forward.entered, forward.first_node
         if not entered:
             return
         outputs = list(_tensors_in(output))
@@ -149,6 +195,7 @@ class Gathering:
                     node.register_prehook(partial(self._before_backward, turns))
                 node.metadata[self].insert(0, (unit, enclosing))
 
+    @uninterrupted
     def _before_backward(self, turns: list[tuple[int, list[int]]], _gradients: Any) -> None:
         if not self._handles:
             return
@@ -206,7 +253,7 @@ def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
     elif isinstance(output, list | tuple):
         items = output
     elif is_dataclass(output):
-        items = (getattr(output, field.name, None) for field in fields(output))
+        items = (getattr(output, member.name, None) for member in fields(output))
     elif isinstance(output, torch.distributions.Distribution):
         items = vars(output).values()
     elif hasattr(output, "__dict__") and not isinstance(output, nn.Module):

@@ -53,8 +53,10 @@ TEST(Mpi, TimesOutOnARankThatDoesNotStep) {
   const ToyModel model({{"w", 1}});
   Engine engine("sgd", model.parameters(), {{}}, {}, ranks);
   if (ranks->rank() != 1) {
-    EXPECT_THAT(thrown<CommunicationError>([&] { engine.step(); }),
-                AllOf(HasSubstr("step"), HasSubstr("timed out after 2000 ms")));
+    testing::internal::CaptureStderr();
+    const std::string message = thrown<CommunicationError>([&] { engine.step(); });
+    EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("has waited 1 s in step"));
+    EXPECT_THAT(message, AllOf(HasSubstr("in step"), HasSubstr("timed out after 2 s")));
   }
   MPI_Barrier(MPI_COMM_WORLD);
 }

@@ -85,4 +85,5 @@ def fake_nccl(kind=Nccl216, available=True):
         patch(dist, "ProcessGroupNCCL", kind)
         patch(dist, "ProcessGroupNCCL2", Nccl216)
         patch(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=gpu.index))
+        patch(torch.cuda, "set_device", str)
         yield Nccl211.made
