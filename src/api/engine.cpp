@@ -4,6 +4,7 @@
 #include "checkpoint/attempt.h"
 #include "checkpoint/bytes.h"
 #include "checkpoint/checkpoint.h"
+#include "comm/wait.h"
 #include "engine/core.h"
 #include "util/text.h"
 
@@ -28,20 +29,26 @@ checkpoint::Model model_of(EngineCore& core) {
 
 Engine::Engine(std::string_view rule, const std::vector<Parameter>& parameters,
                std::vector<Hyperparameters> groups, const Options& options,
-               const std::shared_ptr<Communicator>& ranks)
-    : core_(std::make_unique<EngineCore>(built_in_updater(rule), parameters, std::move(groups),
-                                         options, ranks ? ranks : single_rank())) {}
+               const std::shared_ptr<Communicator>& ranks) {
+  const CurrentCall call("Engine's constructor");
+  core_ = std::make_unique<EngineCore>(built_in_updater(rule), parameters, std::move(groups),
+                                       options, ranks ? ranks : single_rank());
+}
 
 Engine::Engine(Engine&& other) noexcept = default;
 Engine& Engine::operator=(Engine&& other) noexcept = default;
 Engine::~Engine() = default;
 
 void Engine::add_gradient(std::size_t tensor, TensorView gradient) {
+  const CurrentCall call("backward");
   core_->add_gradient(tensor, std::move(gradient));
 }
 
 void Engine::unfreeze(std::size_t tensor) { core_->unfreeze(tensor); }
-void Engine::finish_backward() { core_->finish_backward(); }
+void Engine::finish_backward() {
+  const CurrentCall call("backward");
+  core_->finish_backward();
+}
 void Engine::set_sync(bool sync) { core_->set_sync(sync); }
 void Engine::discard_gradients() { core_->discard_gradients(/*keep_zeros=*/false); }
 
@@ -54,11 +61,18 @@ void Engine::set(std::size_t group, const std::string& setting, double value) {
   groups[group][setting] = value;
 }
 
-const StepReport& Engine::step(std::int64_t micro_batches) { return core_->step(micro_batches); }
+const StepReport& Engine::step(std::int64_t micro_batches) {
+  const CurrentCall call("step");
+  return core_->step(micro_batches);
+}
 
-std::vector<TensorView> Engine::full_parameters() { return core_->full_parameters(); }
+std::vector<TensorView> Engine::full_parameters() {
+  const CurrentCall call("full_parameters");
+  return core_->full_parameters();
+}
 
 void Engine::save(const std::filesystem::path& folder, std::string_view extra) {
+  const CurrentCall call("save");
   std::vector<checkpoint::HostArray> attachments;
   if (core_->workspace().world->rank() == 0 && !extra.empty()) {
     attachments.push_back(
@@ -68,6 +82,7 @@ void Engine::save(const std::filesystem::path& folder, std::string_view extra) {
 }
 
 std::string Engine::load(const std::filesystem::path& folder) {
+  const CurrentCall call("load");
   const std::string key = checkpoint::attachment_key(kExtra);
   std::string extra;
   const auto read_extra = [&](checkpoint::Reader& reader) {
