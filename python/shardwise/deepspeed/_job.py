@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import HashStore
 
 from shardwise._default_group import start_default_group
 from shardwise._errors import CommunicationError, InvalidInput
+from shardwise._transport import wait_for_job
 
 # How other launchers say that there are several ranks.
 _FOREIGN_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -61,6 +62,7 @@ def init_distributed(
 
 
 def from_all_ranks(value: Any) -> list[Any]:
+    wait_for_job()
     values = [None] * dist.get_world_size()
     try:
         dist.all_gather_object(values, value)

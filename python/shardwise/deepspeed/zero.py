@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from shardwise._errors import InvalidInput
 from shardwise._stage3.gathering import gathering_of
+from shardwise._transport import wait_for_job
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source
@@ -87,6 +88,7 @@ def GatheredParameters(
             stack.enter_context(gathering.opened(gathering.units_of(chosen)))
         yield
         if modifier_rank is not None and dist.is_initialized():
+            wait_for_job()
             for parameter in chosen:
                 if not parameter.is_meta:
                     _broadcast(parameter.detach(), modifier_rank)
