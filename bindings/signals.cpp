@@ -132,7 +132,8 @@ struct Guarded {
     };
     nb::class_<Guarded>(module, name, nb::dynamic_attr())
         .def(nb::init<nb::object>())
-        .def("__call__", call)
+        .def("__call__", call,
+             nb::sig("def __call__(self, *args: object, **kwargs: object) -> object"))
         .def("__get__", as_method, nb::arg("instance").none(), nb::arg("owner") = nb::none());
   }
 };

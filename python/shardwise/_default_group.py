@@ -8,6 +8,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from shardwise import _nccl
 from shardwise._native import core
@@ -26,7 +27,7 @@ def start_default_group(
     """Collective. The user's own collectives get Gloo for host memory, and NCCL on `device` if
     every rank has a GPU to itself."""
     if store is None:
-        meetings = dist.rendezvous(init_method or "env://", rank, world_size, timeout=timeout)
+        meetings = rendezvous(init_method or "env://", rank, world_size, timeout=timeout)
         me = rank if rank >= 0 else int(os.environ.get("RANK", "0"))
         waiting = core.Wait(me, timeout.total_seconds(), core.run_signal_handlers)
         store, rank, world_size = connecting(partial(next, meetings), waiting)

@@ -47,10 +47,11 @@ def obstacle(identities: list[str]) -> str:
 def connect(store: Store, rank: int, size: int, device: torch.device, timeout: timedelta) -> Any:
     """Collective. A bare backend on `device`, which outlives its own failures."""
     kind: Any = dist.ProcessGroupNCCL
+    takes_device = kind is getattr(dist, "ProcessGroupNCCL2", None)
     options = kind.Options()
     options._timeout = timeout
     with _environment(_WATCHDOG):
-        if kind is getattr(dist, "ProcessGroupNCCL2", None):
+        if takes_device:
             # This one connects at once. Without a device, it would guess one from `rank`.
             return kind(store, rank, size, options, device)
         backend = kind(store, rank, size, options)

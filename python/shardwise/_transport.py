@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -110,7 +111,8 @@ def wait_for_job() -> None:
     """Collective. Before a call of torch.distributed's own, whose wait would say nothing."""
     job = dist.group.WORLD
     if job not in _whole_jobs:
-        _whole_jobs[job] = connect(None, dist.distributed_c10d._get_default_store().timeout)
+        store: Any = dist.distributed_c10d._get_default_store()
+        _whole_jobs[job] = connect(None, store.timeout)
     _whole_jobs[job].gather_texts("")
 
 
