@@ -7,6 +7,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from shardwise._signals import uninterrupted
+
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 # Only the pass holds what is queued, so one that raises takes its entries with it.
 _queued: WeakValueDictionary[Callable[[], None], Any] = WeakValueDictionary()
@@ -29,6 +31,7 @@ def is_queued(callback: Callable[[], None]) -> bool:
     return callback in _queued
 
 
+@uninterrupted
 def _ended(callback: Callable[[], None]) -> None:
     del _queued[callback]
     outer = torch._C._current_autograd_node()
@@ -36,6 +39,7 @@ def _ended(callback: Callable[[], None]) -> None:
         callback()
         return
 
+    @uninterrupted
     def resume(*_: Any) -> None:
         handle.remove()
         after_backward(callback)

@@ -18,6 +18,7 @@ from shardwise._autograd import (
 from shardwise._errors import InvalidInput
 from shardwise._native import core, lend
 from shardwise._placeholder import GradientPlaceholder
+from shardwise._signals import uninterrupted
 from shardwise._tensors import ModelTensor
 
 
@@ -145,6 +146,7 @@ class GradientHooks:
         self._forget()
         self._after_step.clear()
 
+    @uninterrupted
     def rescale(self, placeholder: GradientPlaceholder, factor: float) -> None:
         index = placeholder.position
         # As in torch, a gradient that was since replaced or cleared is of no account.
@@ -157,12 +159,14 @@ class GradientHooks:
             self._zeroed.add(index)
             self._cover(index)
 
+    @uninterrupted
     def give_values(self, placeholder: GradientPlaceholder) -> None:
         """A gradient that is known to be zero gets real memory, and then counts as assigned."""
         index = placeholder.position
         if index in self._zeroed and placeholder is self._placeholders[index]:
             placeholder.memory = torch.zeros_like(placeholder)
 
+    @uninterrupted
     def follow_parameter(self, placeholder: GradientPlaceholder) -> None:
         index = placeholder.position
         parameter = self._watched[index].tensor
@@ -249,6 +253,7 @@ class GradientHooks:
             self._engine.unfreeze(index)
             self._frozen.remove(index)
 
+    @uninterrupted
     def _before_accumulation(self, index: int, _gradient: torch.Tensor) -> None:
         if self.suspended:
             raise InvalidInput("an optimizer that runs a backward pass itself cannot be sharded")
@@ -277,6 +282,7 @@ class GradientHooks:
             if not parameter.requires_grad or (index in self._idle and not will_reach(parameter)):
                 self._engine.pass_over(index)
 
+    @uninterrupted
     def _after_accumulation(self, index: int, parameter: torch.Tensor) -> None:
         self._reached.add(index)
         self.saw_backward = True
@@ -288,6 +294,7 @@ class GradientHooks:
             self._cover(index)
             self._take(index, gradient, from_autograd=True)
 
+    @uninterrupted
     def _after_backward(self) -> None:
         self._graph_task = None
         if self._reached:

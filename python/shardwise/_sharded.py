@@ -4,7 +4,6 @@ import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
 from typing import Any, NoReturn
@@ -21,6 +20,7 @@ from shardwise._native import core
 from shardwise._optimizer_watch import OptimizerWatch
 from shardwise._overlap import require_disjoint
 from shardwise._reports import MemoryUse, StepReport, copy_report
+from shardwise._signals import interruptible, uninterrupted, uninterrupted_context
 from shardwise._stage3.gathering import Parameters, parameters_in
 from shardwise._tensors import ModelTensor, overwritten, plain_name, rebind
 from shardwise._transport import fault_text
@@ -67,6 +67,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def state(self, state: Any) -> None:
         self.unwrapped.state = state
 
+    @uninterrupted
     def step(self, closure: Closure | None = None, *, micro_batches: int = 1) -> Any:
         """Updates the weights, and consumes the gradients. Every rank must call.
 
@@ -74,11 +75,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         total of `micro_batches`. The default is DDP's mean over ranks.
         """
         self._watch.send_changes()
-        loss = self._update.step(self._attachment, closure, micro_batches)
+        loss = self._update.step(
+            self._attachment, closure and interruptible(closure), micro_batches
+        )
         # A scheduler that was made before shard() looks here to see that a step came first.
         self.unwrapped._opt_called = True  # type: ignore[attr-defined]
         return loss
 
+    @uninterrupted
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients since the last step. If there are any, every rank must call."""
         self._attachment.hooks.zero_grad(set_to_none)
@@ -97,7 +101,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def loss_scale(self) -> float:
         return self._engine.loss_scale
 
-    @contextmanager
+    @uninterrupted_context
     def no_sync(self) -> Iterator[None]:
         """At stages 0 and 1, backward calls in here add up locally in fp32 and send nothing."""
         before, self._syncing = self._syncing, False
@@ -108,6 +112,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self._syncing = before
             self._engine.set_sync(before)
 
+    @uninterrupted
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. Every rank must call; parameters from outside the model become rank 0's."""
         engine, number = self._engine, self._watch.group_count
@@ -137,6 +142,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._attachment.watch_new_parameters()
         self._watch.add_group(self.param_groups[number])
 
+    @uninterrupted
     def state_dict(self) -> dict[str, Any]:
         """This rank's part, stamped with its layout. As in torch, tensors are not copied."""
         for before in self._optimizer_state_dict_pre_hooks.values():
@@ -146,6 +152,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             state = after(self, state) or state
         return state
 
+    @uninterrupted
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores a `state_dict` that holds all that this rank needs, with no communication."""
         state_dict = dict(state_dict)
@@ -155,6 +162,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
+    @uninterrupted
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
         """Writes model and optimizer to a folder that all ranks share. Every rank must call.
 
@@ -165,6 +173,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._watch.send_changes()
         save(self._update, self._attachment, path, extra)
 
+    @uninterrupted
     def load(self, path: str | os.PathLike[str]) -> Any:
         """Restores what `save` wrote, on any number of ranks and at any stage, and returns `extra`.
 
@@ -175,12 +184,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._watch.follow_load()
         return extra
 
+    @uninterrupted
     def full_parameters(self) -> dict[str, torch.Tensor]:
         """Whole fp32 copies by name; of 16-bit weights, their masters. Every rank must call."""
         self._attachment.before_reading()
         rebind(self._engine, self._attachment.tensors.parameters())
         return self._by_name(self._engine.full_parameters())
 
+    @uninterrupted
     def full_gradients(self, *, micro_batches: int = 1) -> dict[str, torch.Tensor]:
         """Whole fp32 gradients by name, unscaled and not yet clipped. Every rank must call."""
         with self._attachment.hooks.sweeping():
@@ -188,7 +199,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._attachment.hooks.cover()
         return self._by_name(wholes)
 
-    @contextmanager
+    @uninterrupted_context
     def gathered(self, params: Parameters | None = None) -> Iterator[None]:
         """At stage 3, makes these parameters or modules whole; by default, all. Every rank must
         call. Rank 0's edits are kept. At other stages weights are always whole."""
@@ -227,6 +238,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             notes.append(f"'{idle[0]}'{more} trainable but in no group, so not kept in step here")
         return self._engine.describe(notes)
 
+    @uninterrupted
     def close(self, *, keep_weights: bool = True) -> None:
         """Removes the hooks and frees the state. The model keeps its weights.
 

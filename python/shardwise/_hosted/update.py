@@ -21,6 +21,7 @@ from shardwise._hosted.numbers import numbers_of
 from shardwise._hosted.options import Options
 from shardwise._hosted.probe import Finding, probe
 from shardwise._native import core, lend
+from shardwise._signals import uninterrupted
 from shardwise._state_dict import Part
 from shardwise._tensors import ModelTensor
 from shardwise._update import Closure, Update
@@ -160,6 +161,7 @@ class HostedUpdate(Update):
         attachment.finish_step()
         return loss
 
+    @uninterrupted
     def _step_with_evaluations(
         self, attachment: Attachment, closure: Closure, micro_batches: int
     ) -> Any:
@@ -195,6 +197,7 @@ class HostedUpdate(Update):
         attachment.finish_step()
         return losses[0] if losses else None
 
+    @uninterrupted
     def call(self, attachment: Attachment, method: Callable[[], Any]) -> Any:
         """Collective. Runs a method of the optimizer's own as a step would be run.
 
@@ -316,9 +319,11 @@ class _ContextOnOwners(AbstractContextManager[Any]):
         self._inner = inner
         self._call = call
 
+    @uninterrupted
     def __enter__(self) -> Any:
         return self._call(lambda: [self._inner.__enter__()])[0]
 
+    @uninterrupted
     def __exit__(self, *raised: Any) -> Any:
         return self._call(lambda: self._inner.__exit__(*raised))
 
