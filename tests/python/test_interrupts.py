@@ -220,6 +220,28 @@ def test_a_closure_is_interrupted_at_once_and_handlers_stay_as_they_were():
     assert not seen
 
 
+def line_search(ctx, is_signalled):
+    model = Tower(depth=1)
+    opt = ctx.shard(model, torch.optim.LBFGS(model.parameters(), max_iter=3), stage=3)
+    calls = itertools.count(1)
+
+    def closure():
+        if next(calls) == 2 and is_signalled:
+            signal.raise_signal(signal.SIGTERM)
+        opt.zero_grad()
+        (loss := model(0)).backward()
+        return loss
+
+    with pytest.raises(PreemptedError) if is_signalled else nullcontext():
+        opt.step(closure)
+    return opt.full_parameters()
+
+
+def test_a_step_that_tries_several_points_is_finished_first():
+    with Rank() as ctx, handling(signal.SIGTERM, PreemptedError):
+        assert_same_bits(line_search(ctx, True), line_search(ctx, False))
+
+
 def test_a_handler_may_save(tmp_path):
     with Rank() as ctx:
         run = trained(ctx, "own, bf16", 2, stage=3)
