@@ -1,22 +1,23 @@
 """The core's Communicator, on torch.distributed."""
 
-import atexit
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
-from shardwise._errors import CommunicationError, InvalidInput
-from shardwise._lines import GlooLine, Line, Works, open_gpu_line
+from shardwise._default_group import start_default_group
+from shardwise._errors import InvalidInput
+from shardwise._gloo import GlooLine
+from shardwise._lines import Line, NcclLine, Works, open_gpu_line
 from shardwise._native import core
+from shardwise._peers import Health, Peers
 
-# The members of a group make their transports in one order, so a count names each for all of them.
-_made: Counter[tuple[int, ...]] = Counter()
+_whole_jobs: WeakKeyDictionary[object, core.Ranks] = WeakKeyDictionary()
 
 
 class Transport:
@@ -26,24 +27,26 @@ class Transport:
     for good. A bare backend needs only its members, and goes away with its last reference.
     """
 
-    def __init__(self, members: Sequence[int], timeout: timedelta) -> None:
-        self._members = tuple(members)
-        self._timeout = timeout
-        self.rank = self._members.index(dist.get_rank())
-        self.size = len(members)
-        _made[self._members] += 1
-        # Hashes of integers are the same in every process.
-        prefix = f"shardwise/{hash(self._members)}/{_made[self._members]}"
-        self._store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-        self._host = GlooLine(self._store, self.rank, self.size, timeout)
+    def __init__(
+        self, members: Sequence[int], timeout: timedelta, health: Health | None = None
+    ) -> None:
+        self._peers = peers = Peers.in_job(members, timeout)
+        self.members, self.rank, self.size = peers.members, peers.rank, peers.size
+        self._health = health or Health(peers)
+        self._host = GlooLine(peers, self._health)
         self._gpu: Line | None = None
+        # Shared memory uses these, so that its waits end as Gloo's do.
+        self.on_idle, self.require_intact = self._health.on_idle, self._health.require_intact
+        self.has_nccl = self._health.has_checks
 
     @property
     def name(self) -> str:
         return (self._gpu or self._host).name
 
     def split(self, members: list[int]) -> "Transport":
-        return Transport([self._members[rank] for rank in members], self._timeout)
+        return Transport(
+            [self.members[rank] for rank in members], self._peers.timeout, self._health
+        )
 
     def all_to_all(
         self,
@@ -61,19 +64,20 @@ class Transport:
         return self._line_for(send).reduce_scatter(send, receive)
 
     def sum_integers(self, data: torch.Tensor) -> Works:
-        return [self._host.backend.allreduce([data.view(torch.int64)])] if data.numel() else []
+        self.require_intact()
+        return self._host.sum_integers(data)
 
     def broadcast(self, data: torch.Tensor, root: int) -> Works:
         return self._line_for(data).broadcast(data, root)
 
     def _line_for(self, buffer: torch.Tensor) -> Line:
+        self.require_intact()
         if not buffer.is_cuda:
             return self._host
         if self._gpu is None:
-            gpu = str(torch.cuda.get_device_properties(buffer.device).uuid)
-            self._gpu = open_gpu_line(
-                self._host, gpu, self._store, self.rank, self.size, self._timeout
-            )
+            self._gpu = open_gpu_line(self._host, self._peers, buffer.device)
+            if isinstance(self._gpu, NcclLine):
+                self._health.add_check(self._gpu.require_intact)
         return self._gpu
 
 
@@ -82,30 +86,44 @@ def is_launched() -> bool:
     return dist.is_available() and (dist.is_initialized() or "WORLD_SIZE" in os.environ)
 
 
-def connect(group: "dist.ProcessGroup | None", timeout: timedelta) -> core.Ranks:
+def connect(
+    group: "dist.ProcessGroup | None", timeout: timedelta, model: object = None
+) -> core.Ranks:
     """The ranks of `group`, of the whole job, or this process alone."""
-    return connect_members(lambda: _members_of(group), timeout)
+    return connect_members(lambda: _members_of(group), timeout, model)
 
 
-def connect_members(find: Callable[[], list[int]], timeout: timedelta) -> core.Ranks:
+def connect_members(
+    find: Callable[[], list[int]], timeout: timedelta, model: object = None
+) -> core.Ranks:
     """The ranks that `find` lists, in its order, once this process has joined the job."""
     if not is_launched():
         return core.Ranks.single()
-    try:
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=timeout)
-            atexit.register(_leave_job)
-        members = find()
-        if len(members) == 1:
-            return core.Ranks.single()
-        return core.Ranks.over(Transport(members, timeout))
-    except InvalidInput:
-        raise
-    except RuntimeError as error:
-        raise CommunicationError(
-            f"not every rank reached shard() within the timeout of {timeout.total_seconds():g} s, "
-            f"or one died: {error}"
-        ) from error
+    if not dist.is_initialized():
+        start_default_group(_device_of(model), timeout)
+    members = find()
+    if len(members) == 1:
+        return core.Ranks.single()
+    return core.Ranks.over(Transport(members, timeout))
+
+
+def wait_for_job() -> None:
+    """Collective. Before a call of torch.distributed's own, whose wait would say nothing."""
+    job = dist.group.WORLD
+    if job not in _whole_jobs:
+        store: Any = dist.distributed_c10d._get_default_store()
+        _whole_jobs[job] = connect(None, store.timeout)
+    _whole_jobs[job].gather_texts("")
+
+
+def _device_of(model: object) -> torch.device:
+    """Where the model is or, from the meta device, will be. Nothing has checked it yet."""
+    parts = model if isinstance(model, list | tuple) else [model]
+    modules = [part for part in parts if isinstance(part, torch.nn.Module)]
+    devices = [t.device for m in modules for t in (*m.parameters(), *m.buffers()) if not t.is_meta]
+    if not devices and modules and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 
 
 def _members_of(group: "dist.ProcessGroup | None") -> list[int]:
@@ -116,11 +134,6 @@ def _members_of(group: "dist.ProcessGroup | None") -> list[int]:
             f"group must be a process group that rank {dist.get_rank()} is in, but is {group!r}"
         )
     return dist.get_process_group_ranks(group)
-
-
-def _leave_job() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def fault_text(error: Exception) -> str:

@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
+from shardwise._default_group import start_default_group
 from shardwise._errors import CommunicationError, InvalidInput
+from shardwise._transport import wait_for_job
 
 # How other launchers say that there are several ranks.
 _FOREIGN_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -53,11 +55,14 @@ def init_distributed(
         options = {"store": HashStore(), "rank": 0, "world_size": 1}
     elif init_method is None:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    backend = dist_backend or ("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
-    dist.init_process_group(backend, timeout=timeout, **options)
+    if dist_backend:
+        dist.init_process_group(dist_backend, timeout=timeout, **options)
+    else:
+        start_default_group(device(), timeout, **options)
 
 
 def from_all_ranks(value: Any) -> list[Any]:
+    wait_for_job()
     values = [None] * dist.get_world_size()
     try:
         dist.all_gather_object(values, value)
