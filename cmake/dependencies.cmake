@@ -24,7 +24,9 @@ if(NOT hwy_FOUND)
     GIT_REPOSITORY https://github.com/google/highway.git GIT_TAG 1.0.3 GIT_SHALLOW ON SYSTEM)
   FetchContent_MakeAvailable(hwy)
   if(NOT TARGET hwy::hwy)
-    add_library(hwy::hwy ALIAS hwy)
+    # Not an alias, which install(EXPORT) would follow to a target that nothing exports.
+    add_library(hwy::hwy INTERFACE IMPORTED)
+    target_link_libraries(hwy::hwy INTERFACE hwy)
   endif()
 endif()
 

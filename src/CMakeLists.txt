@@ -9,8 +9,7 @@ target_include_directories(shardwise PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_include_directories(shardwise SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${JSON_INCLUDE_DIR})
 target_compile_definitions(shardwise PRIVATE SHARDWISE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(shardwise PRIVATE
-  $<BUILD_INTERFACE:hwy::hwy> $<INSTALL_INTERFACE:hwy::hwy> OpenMP::OpenMP_CXX Threads::Threads)
+target_link_libraries(shardwise PRIVATE hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
 
 if(SHARDWISE_HAS_CUDA)
   add_library(shardwise_kernels OBJECT backend/cuda/launch.cu)
