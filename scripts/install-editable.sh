@@ -13,4 +13,4 @@ echo "Installing shardwise$extra. The first time, this downloads PyTorch and com
 # An isolated build would get its tools at new paths every time, and so start from nothing.
 sed -n 's/^requires = \[\(.*\)\]$/\1/p' pyproject.toml | grep -o '"[^"]*"' | tr -d '"' |
   install --requirement /dev/stdin
-SKBUILD_BUILD_DIR=build/python install --no-build-isolation --editable ".$extra"
+SKBUILD_BUILD_DIR=${SKBUILD_BUILD_DIR:-build/python} install --no-build-isolation --editable ".$extra"

@@ -9,6 +9,15 @@ from shardwise import _core as core
 
 __all__ = ["FLOATING", "borrowed", "core", "lend"]
 
+OLDEST_TORCH = (2, 8)
+
+# Only two numbers count, so that a vendor's "2.8.0a0" is 2.8.
+if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
+    raise ImportError(
+        f"shardwise needs PyTorch {'.'.join(map(str, OLDEST_TORCH))} or later, but this is "
+        f"{torch.__version__}; upgrade it with `pip install --upgrade torch`"
+    )
+
 FLOATING = (torch.float32, torch.bfloat16, torch.float16)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from shardwise._errors import InvalidInput
+from shardwise._storage_guard import allow_access, forbid_access
 
 _REMEDY = (
     "at stage 3 a weight is whole only in the forward and backward of its own unit. "
@@ -36,10 +37,6 @@ _HARMLESS = re.compile(
 )
 _VIEWS = frozenset(["data", "H", "T", "imag", "mH", "mT", "real", "__cuda_array_interface__"])
 _CONVERSIONS = frozenset(["bfloat16", "cpu", "cuda", "float", "half", "to"])
-
-# Views, and what autograd has saved, share the storage but not the class. Where PyTorch can guard
-# a storage, they raise too.
-_lift_guard = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", None)
 
 
 class Released:
@@ -94,12 +91,12 @@ def set_readable(parameter: torch.Tensor, readable: bool) -> None:
 
 def free(storage: torch.UntypedStorage) -> None:
     storage.resize_(0)
-    if _lift_guard:
-        message = f"a sharded weight was read through a view or by autograd, but {_REMEDY}"
-        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    # Views, and what autograd has saved, share the storage but not the class.
+    forbid_access(
+        storage, f"a sharded weight was read through a view or by autograd, but {_REMEDY}"
+    )
 
 
 def allocate(storage: torch.UntypedStorage, size: int) -> None:
-    if _lift_guard:
-        _lift_guard(storage._cdata)
+    allow_access(storage)
     storage.resize_(size)

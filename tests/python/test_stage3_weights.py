@@ -9,6 +9,7 @@ from torch import nn
 
 import shardwise as sw
 from support.checks import (
+    FREED,
     TOLERANCE,
     assert_in_step,
     assert_matches,
@@ -72,7 +73,7 @@ def test_a_view_that_outlives_the_forward_raises_too():
         model, views = Run(ctx, Tower(), stage=3).model, []
         model.blocks[0].up.register_forward_hook(lambda m, *_: views.append(m.weight.t()))
         model(0).backward()
-        assert "gathered()" in message_of(RuntimeError, views[0].sum)
+        assert FREED in message_of(RuntimeError, views[0].sum)
 
 
 def test_an_edit_during_the_forward_is_not_lost_in_silence():

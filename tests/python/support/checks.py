@@ -9,6 +9,10 @@ from support.reference import PLAIN
 
 TOLERANCE = 1e-5
 
+# What reading a released weight's storage raises. Some builds cannot be given our own words.
+_TAKES_MESSAGE = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")
+FREED = "gathered()" if _TAKES_MESSAGE else "Storage that is invalid"
+
 
 def distance(actual, expected, start=None):
     """‖actual - expected‖ / ‖expected - start‖ over all tensors, with `start` zero by default.
