@@ -1,6 +1,8 @@
 # Every target does its own set-up: system packages, the Python environment and the build.
 
 VENV ?= .venv
+OLDEST_VENV ?= build/oldest/venv
+GPU_PYTHON ?= 3.12
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 BIN := $(abspath $(VENV))/bin
@@ -22,7 +24,8 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 USE_CCACHE = $(if $(shell command -v ccache),CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
 CONFIGURE = $(USE_CCACHE) cmake -S . --log-level=WARNING -DSHARDWISE_TESTS=ON
-ON_GPU = $(if $(SANITIZER),compute-sanitizer --error-exitcode 1 --target-processes all)
+GPU_CHECK = $(USE_CCACHE) $(PYTHON) scripts/gpu/check.py
+OLDEST_TORCH = $(shell sed -n 's/.*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
 # $(call install,EXTRA): an editable install, with that extra's dependencies.
@@ -31,7 +34,7 @@ install = $(USE_CCACHE) scripts/install-editable.sh $(PYTHON) $(1)
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help demo test test-cpp test-sanitized test-python test-deepspeed test-threads \
-	test-cross test-gpu lint lint-python lint-cpp \
+	test-cross test-oldest test-gpu gpu-bundle lint lint-python lint-cpp \
 	format bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu soak sweep \
 	fuzz clean gpu build-tools test-tools environment
 
@@ -78,14 +81,22 @@ test-threads: test-tools ## Run the C++ tests under ThreadSanitizer
 test-cross: ## Run the kernel tests for the other CPU architecture under qemu
 	tests/cross/run.sh $(ARGS)
 
+# The constraint also keeps the test's other packages from upgrading PyTorch.
+test-oldest: ## Run the Python tests on the oldest supported PyTorch, in OLDEST_VENV
+	@mkdir -p build/oldest
+	@echo 'torch==$(OLDEST_TORCH).*' >build/oldest/constraints.txt
+	PIP_CONSTRAINT=$(CURDIR)/build/oldest/constraints.txt SKBUILD_BUILD_DIR=build/oldest/python \
+		$(MAKE) test-python VENV=$(OLDEST_VENV)
+
 test-gpu: export SHARDWISE_CUDA := ON
-test-gpu: gpu test-tools environment ## Run the tests on a GPU; SANITIZER=1 adds compute-sanitizer
-	$(CONFIGURE) -B build/release -DCMAKE_BUILD_TYPE=Release -DSHARDWISE_CUDA=ON
-	cmake --build build/release
-	SHARDWISE_TEST_DEVICE=cuda $(ON_GPU) build/release/tests/cpp/shardwise_tests --gtest_brief=1 \
-		--gtest_filter="$$(cat build/release/tests/cpp/engine-suite.txt)"
+test-gpu: gpu build-tools environment ## Run the tests on a GPU; SANITIZER=1 adds compute-sanitizer
+	@scripts/require-packages.sh libgtest-dev libgmock-dev
 	@$(call install,test)
-	SHARDWISE_TEST_DEVICE=cuda $(ON_GPU) $(PYTHON) -m pytest tests/python/test_gpu.py $(ARGS)
+	$(GPU_CHECK) test $(if $(SANITIZER),--sanitizer) $(ARGS)
+
+gpu-bundle: environment ## Pack test-gpu and bench-gpu into dist/, for a machine without a network
+	@scripts/require-packages.sh git xz-utils
+	scripts/gpu/pack.sh $(PYTHON) $(GPU_PYTHON)
 
 lint: lint-python lint-cpp ## Check format, lints and types
 
@@ -137,9 +148,9 @@ bench-disk: build-tools environment ## Measure offload to disk against the disk'
 	$(PYTHON) -m benchmarks.disk $(ARGS)
 
 bench-gpu: export SHARDWISE_CUDA := ON
-bench-gpu: gpu build-tools environment ## Measure the CUDA kernels against a device copy and torch
+bench-gpu: gpu build-tools environment ## Measure the kernels and training steps on a GPU
 	@$(call install)
-	$(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(GPU_CHECK) bench $(ARGS)
 
 sweep: build-tools environment ## Shard every optimizer of torch, timm and pytorch-optimizer
 	@$(call install,sweep)

@@ -58,9 +58,10 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
     first = median(next(iter(comparison.samples.values())))
     for name, samples in comparison.samples.items():
         middle = median(samples)
-        spread = f"{min(samples):.1f} to {max(samples):.1f}"
+        digits = 1 if middle >= 10 else 2  # A GPU's step takes about a millisecond.
+        spread = f"{min(samples):.{digits}f} to {max(samples):.{digits}f}"
         ratio = f"{middle / first:.2f}" if first else "-"
-        table.add_row(name, f"{middle:.1f}", spread, str(len(samples)), ratio)
+        table.add_row(name, f"{middle:.{digits}f}", spread, str(len(samples)), ratio)
 
     console.print()
     console.print(comparison.title, style="bold", soft_wrap=True)

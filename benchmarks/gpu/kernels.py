@@ -1,21 +1,16 @@
 """Optimizer steps on a GPU, against a device copy, torch's fused AdamW and the CPU back end."""
 
 import argparse
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from statistics import median
 
 import torch
-from rich.console import Console
 from torch import nn
 
 import shardwise as sw
-from benchmarks.machine import describe_machine
-from benchmarks.report import Comparison, Target, print_comparison
+from benchmarks.report import Comparison, Target
 from benchmarks.timing import time_interleaved
-from shardwise._native import core
-from shardwise.cli.arguments import whole_number
 
 Step = Callable[[], object]
 
@@ -72,7 +67,8 @@ def time_steps(
     return {name: [t / STEPS_PER_SAMPLE for t in samples] for name, samples in times.items()}
 
 
-def compare(millions: int, repeats: int, device: torch.device) -> Iterator[Comparison]:
+def compare(args: argparse.Namespace) -> Iterator[Comparison]:
+    millions, repeats, device = args.millions, args.repeats, torch.device(args.device)
     count = millions * 10**6
     for rule, bytes_each in TRAFFIC.items():
         steps = {OURS: alone(rule, count, device), COPY: device_copy(count * bytes_each, device)}
@@ -95,29 +91,3 @@ def compare(millions: int, repeats: int, device: torch.device) -> Iterator[Compa
         "ms per step",
         time_steps(steps, device, repeats),
     )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument(
-        "--millions",
-        type=whole_number(1),
-        default=160,
-        help="of parameters; each takes 60 bytes of GPU memory",
-    )
-    parser.add_argument("--repeats", type=whole_number(1), default=9, help="samples of each")
-    args = parser.parse_args()
-    support = core.cuda_support()
-    if not support.devices or not torch.cuda.is_available():
-        sys.exit(f"This needs a GPU: {support.problem or 'PyTorch sees none'}")
-
-    device = torch.device("cuda", torch.cuda.current_device())
-    console = Console(highlight=False, markup=False)
-    console.print(describe_machine(), soft_wrap=True)
-    console.print(f"GPU       {support.devices[device.index]}, CUDA {support.runtime}")
-    for comparison in compare(args.millions, args.repeats, device):
-        print_comparison(console, comparison)
-
-
-if __name__ == "__main__":
-    main()

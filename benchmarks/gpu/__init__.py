@@ -1,0 +1,1 @@
+"""shardwise on a GPU, beside a device copy, plain PyTorch and DDP."""
