@@ -24,7 +24,7 @@ target_link_libraries(shardwise_tests PRIVATE shardwise_test_support GTest::gmoc
 gtest_discover_tests(shardwise_tests
   DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 
-# The engine's suite again, with its tensors on the simulated GPU. `make test-gpu` reads the file.
+# The engine's suite again, with its tensors on the simulated GPU. The GPU check reads the file.
 # Left out are the tests of parts below the engine, and those that choose a device themselves.
 string(JOIN ":" engine_suite
   -Kernels* RuleKernels.* SignKernels.* ScalarConversion.* *AcrossInstructionSets* ExactSum.* Layout.*

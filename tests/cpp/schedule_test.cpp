@@ -2,8 +2,7 @@
 // passes still match one process. The schedules are random; a failure names its seed.
 #include <gtest/gtest.h>
 
-#include <cmath>
-
+#include "support/devices.h"
 #include "support/training.h"
 #include "util/text.h"
 
@@ -121,7 +120,7 @@ void play(const Pass& pass, const ToyModel& model, Engine& engine) {
   engine.finish_backward();
   // The memory is the caller's again.
   for (const TensorView& gradient : gradients) {
-    for (std::int64_t i = 0; i < gradient.size; ++i) set_element(gradient, i, std::nan(""));
+    overwrite(gradient, std::vector(gradient.bytes(), std::byte{0xFF}));  // NaN in every dtype.
   }
 }
 

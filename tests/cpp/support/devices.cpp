@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 #include <stdexcept>
 
 #include "support/simulated_gpu.h"
@@ -35,6 +36,28 @@ std::unique_ptr<gpu::Accelerator> accelerator_of(const TensorView& view) {
   return gpu::platform().open(gpu::platform().device_of(view.data).value());
 }
 
+void upload(gpu::Accelerator& accelerator, void* to, void* pinned,
+            std::span<const std::byte> bytes) {
+  std::memcpy(pinned, bytes.data(), bytes.size());
+  accelerator.follow(Queue::kUpload, Queue::kWork);
+  accelerator.transfer(Queue::kUpload, to, pinned, std::ssize(bytes));
+  accelerator.follow(Queue::kWork, Queue::kUpload);
+}
+
+/// Through one stream and one buffer, since making them takes CUDA far longer than a small copy.
+void upload_with_cuda(const TensorView& view, std::span<const std::byte> bytes) {
+  constexpr std::size_t kPiece = 1 << 20;
+  static std::mutex mutex;
+  static const auto accelerator = accelerator_of(view);
+  static const std::shared_ptr<void> pinned = accelerator->allocate_pinned(kPiece);
+  const std::lock_guard lock(mutex);
+  for (std::size_t at = 0; at < bytes.size(); at += kPiece) {
+    upload(*accelerator, static_cast<std::byte*>(view.data) + at, pinned.get(),
+           bytes.subspan(at, std::min(kPiece, bytes.size() - at)));
+    accelerator->mark(Queue::kUpload)->wait();
+  }
+}
+
 }  // namespace
 
 TestDevice test_device() { return current(); }
@@ -64,14 +87,10 @@ void overwrite(const TensorView& view, std::span<const std::byte> bytes) {
     std::memcpy(view.data, bytes.data(), bytes.size());
     return;
   }
-  const auto accelerator = accelerator_of(view);
-  const std::shared_ptr<void> pinned = accelerator->allocate_pinned(view.bytes());
-  std::memcpy(pinned.get(), bytes.data(), bytes.size());
-  accelerator->follow(Queue::kUpload, Queue::kWork);
-  accelerator->transfer(Queue::kUpload, view.data, pinned.get(), view.bytes());
-  accelerator->follow(Queue::kWork, Queue::kUpload);
+  if (test_device() == TestDevice::kCuda) return upload_with_cuda(view, bytes);
   // In the simulation a wait here would hide one that the engine lacks.
-  if (test_device() == TestDevice::kCuda) accelerator->mark(Queue::kUpload)->wait();
+  const auto accelerator = accelerator_of(view);
+  upload(*accelerator, view.data, accelerator->allocate_pinned(view.bytes()).get(), bytes);
 }
 
 }  // namespace shardwise::test
