@@ -85,7 +85,7 @@ test-cross: ## Run the kernel tests for the other CPU architecture under qemu
 test-oldest: ## Run the Python tests on the oldest supported PyTorch, in OLDEST_VENV
 	@mkdir -p build/oldest
 	@echo 'torch==$(OLDEST_TORCH).*' >build/oldest/constraints.txt
-	PIP_CONSTRAINT=$(CURDIR)/build/oldest/constraints.txt SKBUILD_BUILD_DIR=build/oldest/python \
+	PIP_CONSTRAINT=$(CURDIR)/build/oldest/constraints.txt SKBUILD_BUILD_DIR=build/python-oldest \
 		$(MAKE) test-python VENV=$(OLDEST_VENV)
 
 test-gpu: export SHARDWISE_CUDA := ON

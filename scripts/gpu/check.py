@@ -22,6 +22,9 @@ BUILD = ROOT / "build" / "gpu-check"
 PYTHON = sys.executable
 SECONDS = 465  # For all parts together, which leaves some of 8 minutes for stopping them.
 SANITIZER = ["compute-sanitizer", "--error-exitcode", "1", "--target-processes", "all"]
+# These wait for the device six million times, about ten times as often as all the rest.
+MATRICES = "SameMaths/*:Rules/SameBits.AcrossRanks*:RandomSchedules.*:Checkpoint.EveryPlacement*"
+MATRICES_SECONDS = 3600
 
 MACHINE, CONFIGURE, DEVICE = "Machine", "Configure", "Device"
 EXTENSION, CPP_TESTS = "Build the extension", "Build the C++ tests"
@@ -42,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--patience", type=float, help="multiplies all time limits, which suit 16 cores"
     )
+    parser.add_argument("--full", action="store_true", help="add the slow C++ tests")
     parser.add_argument("--sanitizer", action="store_true", help="test under compute-sanitizer")
     args, args.others = parser.parse_known_args()
     if args.patience is None:
@@ -114,10 +118,10 @@ def test(check: Check, args: argparse.Namespace) -> None:
     wrapper = SANITIZER if args.sanitizer else []
     device = "cuda" if args.device == "cuda" else "simulated"
 
-    def cpp(name: str, chosen: str, **environment: str) -> Part:
+    def cpp(name: str, chosen: str, seconds: float = 150) -> Part:
         command = [*wrapper, BUILD / "tests/cpp/shardwise_tests", f"--gtest_filter={chosen}"]
-        environment["SHARDWISE_TEST_DEVICE"] = device
-        return Part(name, command, 150, [CPP_TESTS, DEVICE], environment, is_tests=True)
+        environment = {"SHARDWISE_TEST_DEVICE": device}
+        return Part(name, command, seconds, [CPP_TESTS, DEVICE], environment, is_tests=True)
 
     def python(name: str, file: str, chosen: str = "") -> Part:
         command = [*wrapper, PYTHON, "-m", "pytest", f"tests/python/{file}", "-k", chosen]
@@ -127,13 +131,12 @@ def test(check: Check, args: argparse.Namespace) -> None:
 
     listed = BUILD / "tests/cpp/engine-suite.txt"
     engine = f"{listed.read_text() if listed.exists() else ''}:Cuda/*"
-    halves = [{"GTEST_TOTAL_SHARDS": "2", "GTEST_SHARD_INDEX": str(half)} for half in (0, 1)]
     # A failed kernel spoils its process, so each subject gets its own.
     check.run(
         cpp("Kernels against the CPU's bits", f"{device.title()}/GpuKernels.*"),
         cpp("Stages and offload in C++", f"{device.title()}/*-*/GpuKernels.*"),
-        cpp("The engine's suite, first half", engine, **halves[0]),
-        cpp("The engine's suite, second half", engine, **halves[1]),
+        cpp("The engine's suite", f"{engine}:{MATRICES}"),
+        cpp("AdamW and LAMB against fp64", "*/EveryOption.*/adamw:*/EveryOption.*/lamb"),
         python("Stages, offload and checkpoints from PyTorch", "test_gpu.py"),
         python("Training beside plain PyTorch", "test_gpu_training.py"),
     )
@@ -142,6 +145,8 @@ def test(check: Check, args: argparse.Namespace) -> None:
         python("NCCL on one rank", "test_nccl.py", "one_rank"),
         python("NCCL on two ranks", "test_nccl.py", "not one_rank"),
     )
+    if args.full:
+        check.run(cpp("The engine's large matrices", MATRICES, MATRICES_SECONDS))
 
 
 def bench(check: Check, args: argparse.Namespace) -> None:
@@ -159,8 +164,9 @@ def main() -> None:
     args = parse_arguments()
     if IS_BUNDLE:
         use_bundled_packages()
+    seconds = SECONDS + (MATRICES_SECONDS if args.full else 0)
     try:
-        check = Check(args.what, args.out.resolve(), SECONDS, args.patience)
+        check = Check(args.what, args.out.resolve(), seconds, args.patience)
     except OSError as error:
         sys.exit(f"Cannot write the report: {error}")
     os.chdir(ROOT)
