@@ -16,6 +16,7 @@ BENCHMARKS = {
     "kernels": kernels.compare,
     "stages": training.compare_stages,
     "offload": training.compare_offload,
+    "disk": training.compare_disk,
     "ranks": training.compare_on_ranks,
 }
 # On the CPU, a run only shows that the benchmarks work.

@@ -91,18 +91,17 @@ def compare_stages(args: argparse.Namespace) -> Iterator[Comparison]:
 
 
 def compare_offload(args: argparse.Namespace) -> Iterator[Comparison]:
+    contenders = {"PyTorch, autocast": PLAIN} | _offloaded(offload="cpu")
+    yield from _tables("one rank, with state in host memory", args, _measure_all(contenders, args))
+
+
+def compare_disk(args: argparse.Namespace) -> Iterator[Comparison]:
+    args = _shallower(args)
     # Not in /tmp, which may be memory.
     with tempfile.TemporaryDirectory(prefix="offload-", dir=".") as folder:
-        contenders = {
-            "PyTorch, autocast": PLAIN,
-            "shardwise, stage 2, cpu": Contender(options={"offload": "cpu"}),
-            "shardwise, stage 3, cpu": Contender(options={"offload": "cpu", "stage": 3}),
-            "shardwise, stage 2, disk": Contender(
-                options={"offload": "disk", "offload_dir": folder}
-            ),
-        }
+        contenders = {"PyTorch, autocast": PLAIN} | _offloaded(offload="disk", offload_dir=folder)
         measured = _measure_all(contenders, args)
-    yield from _tables("one rank, with offload", args, measured)
+    yield from _tables("one rank, with state on disk", args, measured)
 
 
 def compare_on_ranks(args: argparse.Namespace) -> Iterator[Comparison]:
@@ -111,8 +110,18 @@ def compare_on_ranks(args: argparse.Namespace) -> Iterator[Comparison]:
         where = "on the CPU"
     elif torch.cuda.device_count() < RANKS:
         where = "that share one GPU, over NCCL's sockets, which is far slower than two GPUs"
+        args = _shallower(args)
     measured = run_on_ranks(partial(_measure_on_rank, args), RANKS)[0]
     yield from _tables(f"the first of {RANKS} ranks {where}", args, measured)
+
+
+def _offloaded(**options: Any) -> dict[str, Contender]:
+    return {f"shardwise, stage {n}": Contender(options={"stage": n, **options}) for n in (2, 3)}
+
+
+def _shallower(args: argparse.Namespace) -> argparse.Namespace:
+    """For where bytes move slowly."""
+    return argparse.Namespace(**vars(args) | {"depth": math.ceil(args.depth / 6)})
 
 
 def _measure_on_rank(args: argparse.Namespace) -> dict[str, Measurement]:

@@ -104,7 +104,7 @@ def build(name: str, *targets: str) -> Part:
 
 def prepare(check: Check, args: argparse.Namespace) -> None:
     """Leaves the part DEVICE passed if the package works on the device."""
-    check.run(Part(MACHINE, [PYTHON, "scripts/gpu/machine.py"], 60, is_quoted=True))
+    check.run(Part(MACHINE, [PYTHON, "scripts/gpu/machine.py"], 90, is_quoted=True))
     if IS_BUNDLE or args.what == "test":
         check.run(configure(check.output_of(MACHINE)))
     if IS_BUNDLE:
@@ -153,8 +153,9 @@ def bench(check: Check, args: argparse.Namespace) -> None:
     for name, benchmark in {
         "Kernels": "kernels",
         "Training step at each stage": "stages",
-        "Training step with offload": "offload",
+        "Training step with state in host memory": "offload",
         "Training step on two ranks": "ranks",
+        "Training step with state on disk": "disk",
     }.items():
         command = [PYTHON, "-m", "benchmarks.gpu", benchmark, "--device", args.device, *args.others]
         check.run(Part(name, command, 120, [DEVICE], is_quoted=True))
