@@ -142,8 +142,8 @@ def test(check: Check, args: argparse.Namespace) -> None:
     )
     # NCCL's kernels spin while they wait, and would take the card from all the others.
     check.run(
-        python("NCCL on one rank", "test_nccl.py", "one_rank"),
-        python("NCCL on two ranks", "test_nccl.py", "not one_rank"),
+        python("NCCL on one rank", "test_gpu_nccl.py", "one_rank"),
+        python("NCCL on two ranks", "test_gpu_nccl.py", "not one_rank"),
     )
     if args.full:
         check.run(cpp("The engine's large matrices", MATRICES, MATRICES_SECONDS))

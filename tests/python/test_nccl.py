@@ -1,180 +1,181 @@
-"""Real NCCL calls, on two GPUs or on one that the ranks share. Without a GPU, Gloo stands in."""
+"""How NCCL is chosen, started and ended. The backend is a fake, so none of this needs a GPU."""
 
-import re
+import os
+import socket
+import subprocess
+import sys
 from datetime import timedelta
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import ErrorType
 
-from benchmarks.gpu.nccl import take_gpu
-from shardwise._native import core
+import shardwise as sw
+from shardwise import deepspeed
 from shardwise._transport import Transport
-from support.checks import assert_matches, assert_same_bits, message_of
-from support.gpu import DEVICE, masters_of, start, train, train_language_model
-from support.optimizers import Layerwise, Own
-from support.pool import Pool
-from support.training import Rule
+from support.checks import message_of
+from support.fake_nccl import Nccl211, Nccl216, fake_nccl, on_gpu
+from support.pool import LOOPBACK
 
-LIBRARY = "NCCL" if DEVICE == "cuda" else "Gloo"
-# On a shared card each collective waits for the other rank's turn, so these send few.
-OPTIONS = {"bucket_size": 8192, "shared_memory": False, "timeout": 60}
+TIMEOUT = timedelta(seconds=30)
 
 
-@pytest.fixture(scope="module")
-def pool():
-    """Of its own, since NCCL's settings last as long as a process."""
-    with Pool(2, timeout=90) as ranks:
-        yield ranks
+def used_on_gpu(members, index):
+    transport = Transport(members, TIMEOUT)
+    transport.reduce_scatter(on_gpu(index), on_gpu(index))
+    return transport
 
 
-def prepare(ctx):
-    if DEVICE == "cuda":
-        take_gpu(ctx.rank, 2)
-
-
-def on_nccl(ctx, scenario, *args, **options):
-    prepare(ctx)
-    return scenario(ctx, *args, **options)
-
-
-@pytest.fixture
-def ranks(pool):
-    class Prepared:
-        @staticmethod
-        def run(n, scenario, *args, **options):
-            return pool.run(n, on_nccl, scenario, *args, **options)
-
-    return Prepared
-
-
-class CopyBack:
-    def __init__(self, buffers, copies):
-        self.pairs = list(zip(buffers, copies, strict=True))
-
-    def wait(self):
-        for buffer, copy in self.pairs:
-            buffer.copy_(copy)
-
-
-class OnDevice(Transport):
-    """Moves every buffer to the device, since the transports' suite has them in host memory."""
-
-    def split(self, members):
-        part = super().split(members)
-        part.__class__ = OnDevice
-        return part
-
-    def _through_device(self, collective, buffers, *arguments):
-        copies = [buffer.to(DEVICE, copy=True) for buffer in buffers]
-        return [*collective(*copies, *arguments), CopyBack(buffers, copies)]
-
-    def all_to_all(self, send, receive, *counts):
-        return self._through_device(super().all_to_all, [send, receive], *counts)
-
-    def all_gather(self, data):
-        return self._through_device(super().all_gather, [data])
-
-    def reduce_scatter(self, send, receive):
-        return self._through_device(super().reduce_scatter, [send, receive])
-
-    def broadcast(self, data, root):
-        return self._through_device(super().broadcast, [data], root)
-
-
-def conformance(ctx):
-    ranks = core.Ranks.over(OnDevice(range(ctx.size), timedelta(seconds=60)))
-    return ranks.check_conformance(), ranks.name
-
-
-@pytest.mark.parametrize("n", [1, 2], ids=["one_rank", "two_ranks"])
-def test_conformance(ranks, n):
-    for passed, name in ranks.run(n, conformance):
-        assert name.startswith(LIBRARY)
-        assert {"uneven_all_to_all", "transfers_overlap", "subgroups_are_separate"} <= set(passed)
-
-
-def every_dtype(ctx):
-    transport, expected = Transport(range(ctx.size), timedelta(seconds=60)), []
-    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.uint8):
-        sent = torch.arange(100, device=DEVICE).to(dtype)
-        received = torch.zeros_like(sent)
-        for work in transport.all_to_all(sent, received, [100], [100]):
-            work.wait()
-        expected.append(received.tolist())
-    return expected, transport.name
-
-
-def test_one_rank_sends_itself_every_dtype(ranks):
-    [(received, name)] = ranks.run(1, every_dtype)
-    assert name.startswith(LIBRARY)
-    assert received == [list(range(100))] * 4
-
-
-def trained_and_described(ctx, *args, **options):
-    run = start(ctx, DEVICE, *args, **OPTIONS, **options).train(4)
-    return masters_of(run), run.opt.describe()
-
-
-def assert_cpus_bits(ranks, expected, *args, **options):
-    for masters, description in ranks.run(2, trained_and_described, *args, **options):
-        assert LIBRARY in description
-        assert "through host memory" not in description
-        assert_same_bits(masters, expected)
+def name_of_line(ctx, gpus, hosts, available):
+    with fake_nccl(available=available), mock.patch.dict(os.environ, NCCL_HOSTID=hosts[ctx.rank]):
+        transport = Transport([0, 1], TIMEOUT)
+        return transport._line_for(on_gpu(gpus[ctx.rank])).name
 
 
 @pytest.mark.parametrize(
-    ("stage", "offload"), [(0, None), (1, None), (2, None), (3, None), (2, "cpu"), (3, "disk")]
-)
-def test_sharded(ranks, tmp_path, stage, offload):
-    [expected] = ranks.run(1, train, "cpu")
-    folder = tmp_path if offload == "disk" else None
-    assert_cpus_bits(ranks, expected, stage=stage, offload=offload, offload_dir=folder)
-
-
-def test_compressed(ranks):
-    options = {"rule": Rule("OneBitLamb", freeze_step=2, betas=(0.9, 0.5)), "stage": 0}
-    expected = ranks.run(2, train, "cpu", **OPTIONS, **options)[0]
-    assert_cpus_bits(ranks, expected, **options)
-
-
-@pytest.mark.parametrize(
-    ("rule", "options"),
+    ("gpus", "hosts", "available", "name"),
     [
-        (Own(torch.optim.SGD, lr=0.5, momentum=0.9), {"stage": 3}),
-        (Own(torch.optim.SGD, lr=0.5), {"reduce": "native"}),
-        (Own(Layerwise, lr=0.02), {}),
+        ([0, 1], "aa", True, "NCCL, and Gloo"),
+        ([0, 0], "aa", True, "share a GPU"),
+        ([0, 0], "ab", True, "NCCL, and Gloo"),
+        ([0, 1], "aa", False, "has no NCCL"),
     ],
-    ids=["stage3", "reduce_scatter", "own_optimizer"],
 )
-def test_training_matches_plain_pytorch(ranks, rule, options):
-    assert_matches(ranks, 2, train_language_model, rule, **OPTIONS, **options)
+def test_nccl_is_used_where_it_can_be_and_the_name_says_so(ranks, gpus, hosts, available, name):
+    for found in ranks.run(2, name_of_line, gpus, hosts, available):
+        assert name in found
 
 
-def wait_for_an_absent_root(ctx):
-    # Connecting has the same limit, and takes NCCL some seconds.
-    seconds = 15 if DEVICE == "cuda" else 2
-    tensor = torch.ones(1000, device=DEVICE)
-    dist.barrier(ctx.group)
-    transport = Transport(range(2), timedelta(seconds=seconds))
-
-    def broadcast():
-        for work in transport.broadcast(tensor, 0):
-            work.wait()
-        tensor.sum().item()
-
-    def broadcast_twice():
-        """On a GPU, the failure shows at the next call."""
-        broadcast()
-        broadcast()
-
-    broadcast()
-    message = message_of(RuntimeError, broadcast_twice) if ctx.rank == 1 else None
-    dist.barrier(ctx.group)
-    return message
+def bound_gpu(ctx, kind):
+    if ctx.rank == 0:
+        return None
+    with fake_nccl(kind) as made:
+        used_on_gpu([1, 2], ctx.rank)
+        return made[0].device
 
 
-def test_a_time_out_raises_and_the_process_lives(pool):
-    answers = pool.wreck(2, on_nccl, wait_for_an_absent_root)
-    assert [type(answer) for answer in answers] == [type(None), str], answers
-    assert re.search("timed? ?out", answers[1], re.IGNORECASE)
+@pytest.mark.parametrize("kind", [Nccl211, Nccl216])
+def test_a_subgroup_binds_its_own_gpus(ranks, kind):
+    assert ranks.run(3, bound_gpu, kind)[1:] == [torch.device("cuda:1"), torch.device("cuda:2")]
+
+
+@pytest.mark.skipif(not hasattr(dist, "ProcessGroupNCCL2"), reason="an older PyTorch, or no NCCL")
+def test_the_fake_has_the_real_backends_calls():
+    assert "device_id: torch.device" in dist.ProcessGroupNCCL2.__init__.__doc__
+    assert {"abort", "get_error", "eager_connect_single_device"} <= set(dir(dist.ProcessGroupNCCL))
+
+
+def collected_with_work_in_flight(ctx):
+    with fake_nccl() as made:
+        used_on_gpu([0, 1], ctx.rank)
+    [backend] = made
+    [work] = backend.works
+    assert backend.ending is None
+    assert work.polled.wait(10)
+    assert backend.ending is None
+    work.done = True
+    assert backend.ended.wait(10)
+    return backend.ending
+
+
+def test_garbage_collection_aborts_once_the_work_is_done(ranks):
+    assert ranks.run(2, collected_with_work_in_flight) == ["abort"] * 2
+
+
+def after_a_failure(ctx, error):
+    # torchrun sets this.
+    with fake_nccl() as made, mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="1"):
+        transport = used_on_gpu([0, 1], ctx.rank)
+        assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"
+    [backend] = made
+    assert (backend.error_handling, backend.timeout) == ("2", TIMEOUT)
+    backend.error = getattr(ErrorType, error)
+    buffer = on_gpu(ctx.rank)
+    return message_of(sw.CommunicationError, transport.reduce_scatter, buffer, buffer)
+
+
+@pytest.mark.parametrize(
+    ("error", "words"), [("TIMEOUT", "timed out after 30 s"), ("COMM_ERROR", "lost its connection")]
+)
+def test_the_watchdog_leaves_the_process_alive_and_its_finding_is_raised(ranks, error, words):
+    for message in ranks.run(2, after_a_failure, error):
+        assert words in message
+
+
+kept = []
+
+
+class StartedError(Exception):
+    pass
+
+
+def default_group(ctx, entry, gpus, port):
+    """What `init_process_group` is asked for."""
+    dist.destroy_process_group()
+    gpu = torch.device("cuda", gpus[ctx.rank])
+    os.environ.update(RANK=str(ctx.rank), WORLD_SIZE="2", LOCAL_RANK=str(gpu.index))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    with torch.device("meta"):
+        model = torch.nn.Linear(2, 2)
+    with (
+        fake_nccl(),
+        mock.patch.multiple(
+            torch.cuda, is_available=lambda: True, current_device=lambda: gpu.index, set_device=str
+        ),
+        mock.patch.object(dist, "init_process_group", side_effect=StartedError) as start,
+        pytest.raises(StartedError),
+    ):
+        sw.shard(model, sw.optim.SGD) if entry == "shard" else deepspeed.init_distributed()
+    kept.append(start)  # It holds the store, which the other rank may still need.
+    return start.call_args.args[0], start.call_args.kwargs.get("device_id")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@pytest.mark.parametrize("entry", ["shard", "deepspeed"])
+def test_the_default_group_has_nccl_unless_ranks_share_a_gpu(ranks, entry):
+    assert ranks.wreck(2, default_group, entry, [3, 1], free_port()) == [
+        ("cpu:gloo,cuda:nccl", torch.device("cuda", index)) for index in (3, 1)
+    ]
+    assert ranks.wreck(2, default_group, entry, [0, 0], free_port()) == [("gloo", None)] * 2
+
+
+FAILING_RANK = """
+from datetime import timedelta
+from unittest import mock
+import torch, torch.distributed as dist
+from shardwise import deepspeed
+from shardwise._transport import Transport
+from support.fake_nccl import fake_nccl, on_gpu
+
+def on_gloo(_backend, device_id=None, start=dist.init_process_group, **options):
+    start("gloo", **options)
+
+gpus = mock.patch.multiple(torch.cuda, is_available=lambda: True, set_device=str)
+with fake_nccl(), gpus, mock.patch.object(dist, "init_process_group", on_gloo):
+    deepspeed.init_distributed()
+    transport = Transport([0], timedelta(hours=1))
+    transport.reduce_scatter(on_gpu(0), on_gpu(0))  # It never finishes.
+dist.destroy_process_group = lambda: print("group: shutdown")
+dist.distributed_c10d._abort_process_group = lambda: print("group: abort")
+raise KeyError
+"""
+
+
+def test_a_rank_that_fails_aborts_nccl_at_exit():
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    rank = subprocess.run(
+        [sys.executable, "-c", FAILING_RANK],
+        env=os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": LOOPBACK},
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
+    assert rank.stdout.splitlines() == ["NCCL: abort", "group: abort"], rank.stderr
