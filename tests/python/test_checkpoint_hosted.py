@@ -149,6 +149,8 @@ NAMES = "lookahead own-lookahead adafactor muon soap shampoo prodigy lbfgs sched
     ids=str,
 )
 def test_a_run_goes_on_with_the_same_bits_on_2_then_3_then_1_ranks(ranks, tmp_path, name, dtype):
+    if name == "muon" and not hasattr(torch.optim, "Muon"):
+        pytest.skip("this torch has no Muon")
     unbroken = ranks.run(3, segment, name, dtype, 7)
     ranks.run(2, segment, name, dtype, 4, save=tmp_path)
     resumed = ranks.run(3, segment, name, dtype, 1, load=tmp_path, save=tmp_path, stage=1)
