@@ -198,4 +198,5 @@ def test_a_rank_that_fails_aborts_nccl_at_exit():
         timeout=120,
         check=False,
     )
-    assert rank.stdout.splitlines() == ["NCCL: abort", "group: abort"], rank.stderr
+    printed = [line for line in rank.stdout.splitlines() if not line.startswith("[Gloo]")]
+    assert printed == ["NCCL: abort", "group: abort"], rank.stderr
