@@ -72,13 +72,13 @@ def _watch_for_wrappers() -> None:
 def _refuse_wrapper(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
     """Runs when a module becomes another's child, which is before DDP has touched a weight."""
     wrapper = wrapper_of(parent)
-    if wrapper in (None, "DataParallel") or child is None:
+    if wrapper != "DistributedDataParallel" or child is None:
         return
     ignored = getattr(parent, "parameters_to_ignore", ())
     if taken := _claims_on(p for name, p in child.named_parameters() if name not in ignored):
         raise InvalidInput(
             f"{wrapper} cannot wrap a model that is already sharded: '{taken[0].name}' belongs to "
-            "a sharded optimizer. shard() takes the place of DDP and FSDP, so use the plain model"
+            "a sharded optimizer. shard() takes the place of DDP, so use the plain model"
         )
 
 

@@ -1,16 +1,18 @@
 """An optimizer that only supplies settings, while a built-in rule does its maths on slices."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from shardwise._attachment import Attachment
 from shardwise._compressed import adopt_scalars, send_masks
+from shardwise._errors import InvalidInput
 from shardwise._native import core
 from shardwise._rules import AnyRule, clock_of, restore_group, settings_of, whole_state
 from shardwise._state_dict import Part
-from shardwise._state_view import StateView, as_stub
+from shardwise._state_view import StateView, check_stubs
 from shardwise._tensors import ModelTensor
 from shardwise._update import Closure, Update
 from shardwise.optim._base import evaluate
@@ -31,10 +33,11 @@ class FusedUpdate(Update):
         return settings_of(self.rule, groups)
 
     def existing_state(
-        self, entries: list[ModelTensor], is_loaded: bool
+        self, entries: list[ModelTensor], loaded: Part | None
     ) -> dict[str, core.TensorState]:
+        check_stubs(entries, self.optimizer.state, loaded)
         states = {}
-        for entry in () if is_loaded else entries:
+        for entry in () if loaded else entries:
             state = self.optimizer.state.get(entry.tensor, {})
             clock = clock_of(state, self.optimizer.param_groups[entry.group])
             if clock.updates > 0 or clock.steps > 0:
@@ -50,8 +53,27 @@ class FusedUpdate(Update):
                 holder.state.clear()
                 self._view.install()
         if loaded is not None:
-            # What was loaded stays in `state` for now, since the user may have edited it.
             self._view.empty()
+            try:
+                self._view.send_edits(is_loaded=True)  # The user may have edited what was loaded.
+            except InvalidInput as error:
+                attachment.engine.refuse_next_call(str(error))
+
+    def check_loaded(
+        self, attachment: Attachment, part: Part, state_dict: dict[str, Any] | None = None
+    ) -> None:
+        table = self.optimizer.state if state_dict is None else self._table_of(state_dict)
+        check_stubs([entry for _, entry in attachment.trained], table, part)
+
+    def _numbered(self, state_dict: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor]]:
+        for saved, group in zip(
+            state_dict["param_groups"], self.optimizer.param_groups, strict=True
+        ):
+            yield from zip(saved["params"], group["params"], strict=True)
+
+    def _table_of(self, state_dict: dict[str, Any]) -> dict[Any, Any]:
+        states = state_dict.get("state", {})
+        return {p: states[number] for number, p in self._numbered(state_dict) if number in states}
 
     def send_state_edits(self) -> None:
         if self._view is not None:
@@ -66,11 +88,11 @@ class FusedUpdate(Update):
         self._was_filled = self._view is not None and self._view.is_filled
 
     def after_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state_dict["state"] = {
-            number: {name: as_stub(value) for name, value in state.items()}
-            for number, state in state_dict["state"].items()
-        }
-        if self._view is not None and not self._was_filled:
+        if self._view is None:
+            return
+        stubs = self._view.stubs()
+        state_dict["state"] |= {n: stubs[p] for n, p in self._numbered(state_dict) if p in stubs}
+        if not self._was_filled:
             self._view.empty()
 
     def close(self) -> None:
@@ -87,11 +109,17 @@ class FusedUpdate(Update):
         attachment.finish_step()
         return loss
 
-    def load_state_dict(self, attachment: Attachment, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(
+        self, attachment: Attachment, state_dict: dict[str, Any], part: Part
+    ) -> None:
         pairs = zip(self.optimizer.param_groups, state_dict["param_groups"], strict=True)
         for group, saved in pairs:
             restore_group(group, copy.deepcopy(saved))
         self.follow_engine()
+        # Before parts had a signature, "state" was always empty.
+        if self._view is not None and part.get("signature") and "state" in state_dict:
+            self._view.replace(self._table_of(state_dict))
+            self._view.send_edits(is_loaded=True)
 
 
 class CompressedUpdate(FusedUpdate):

@@ -17,7 +17,7 @@ from shardwise._autograd import (
 )
 from shardwise._errors import InvalidInput
 from shardwise._native import core, lend
-from shardwise._placeholder import GradientPlaceholder
+from shardwise._placeholder import GradientPlaceholder, Placeholder
 from shardwise._signals import uninterrupted
 from shardwise._tensors import ModelTensor
 
@@ -44,6 +44,7 @@ class GradientHooks:
         # The tensors that still show the gradient which the last step consumed, and with what.
         self._consumed: set[int] = set()
         self._after_step: dict[int, GradientPlaceholder] = {}
+        self._was_converted = False
         # The tensors whose gradient is known to be zero, and those that carry another's loss scale.
         self._zeroed: set[int] = set()
         self._foreign_scales: dict[int, float] = {}
@@ -168,12 +169,21 @@ class GradientHooks:
             placeholder.memory = torch.zeros_like(self._watched[index].tensor)
 
     @uninterrupted
+    def assign(self, placeholder: GradientPlaceholder, values: torch.Tensor) -> bool:
+        """Returns whether it could: a gradient that no step has consumed yet would be lost."""
+        index = placeholder.position
+        if is_consumed := self._after_step.get(index) is placeholder and index in self._consumed:
+            self._watched[index].tensor.grad = values
+        return is_consumed
+
+    @uninterrupted
     def follow_parameter(self, placeholder: GradientPlaceholder) -> None:
         index = placeholder.position
         parameter = self._watched[index].tensor
         if (parameter.dtype, parameter.device) == (placeholder.dtype, placeholder.device):
             return
         self._after_step.pop(index, None)
+        self._was_converted = True
         if placeholder.memory is not None:
             parameter.grad = placeholder.memory.to(parameter.device, parameter.dtype)
         elif index in self._consumed:
@@ -193,13 +203,13 @@ class GradientHooks:
         ]
 
     def _refuse_foreign_scales(self) -> None:
-        for index, scale in self._foreign_scales.items():
+        if self._foreign_scales:
+            index, scale = next(iter(self._foreign_scales.items()))
             self._engine.refuse_next_call(
                 f"the gradient of '{self._watched[index].name}' comes from a loss that another "
                 f"sharded optimizer multiplied by its loss scale of {scale:g}, and two cannot "
                 "share a scale; use bfloat16, or one optimizer with several groups"
             )
-            return
 
     def _cover_if_any(self) -> None:
         if self._has_gradients:
@@ -211,6 +221,9 @@ class GradientHooks:
         self._consumed.clear()
         self._zeroed.clear()
         self._foreign_scales.clear()
+        if self._was_converted:  # The model may be converted back while it has no gradients.
+            self._after_step.clear()
+            self._was_converted = False
         self._has_gradients = False
         self._graph_task = None
 
@@ -307,7 +320,7 @@ class GradientHooks:
         entry = self._watched[index]
         self._zeroed.discard(index)
         self._frozen.discard(index)
-        if type(gradient) is GradientPlaceholder:
+        if isinstance(gradient, Placeholder):
             self._engine.report_fault(
                 f"the gradient of '{entry.name}' was set to an earlier p.grad, which is only a "
                 "placeholder; to keep gradients for later, use full_gradients()"

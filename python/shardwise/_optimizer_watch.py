@@ -75,9 +75,11 @@ class OptimizerWatch:
             groups = self._update.optimizer.param_groups
             _state_dict.check_groups(groups, state_dict["param_groups"])
         part, own = _state_dict.split(state_dict)
-        core.restore_local_state(self._attachment.engine, _state_dict.unpack(part))
-        self._update.load_state_dict(self._attachment, own)
+        local = _state_dict.unpack(part)
+        self._update.check_loaded(self._attachment, part, own)
+        core.restore_local_state(self._attachment.engine, local)
         _state_dict.drop_loaded_part(self._optimizers)
+        self._update.load_state_dict(self._attachment, own, part)
 
     def follow_load(self) -> None:
         """A checkpoint has replaced all state, and so whatever was still to be sent."""
@@ -87,7 +89,9 @@ class OptimizerWatch:
     def _send_state(self) -> None:
         if (part := _state_dict.loaded_part(self._optimizers)) is not None:
             # If it does not fit, it stays, and every step is refused until a load that does.
-            core.restore_local_state(self._attachment.engine, _state_dict.unpack(part))
+            local = _state_dict.unpack(part)
+            self._update.check_loaded(self._attachment, part)
+            core.restore_local_state(self._attachment.engine, local)
             _state_dict.drop_loaded_part(self._optimizers)
             self._update.take_over(self._attachment, part)
         self._update.send_state_edits()

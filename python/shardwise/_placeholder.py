@@ -27,16 +27,23 @@ class Placeholder(torch.Tensor):
     def follow_parameter(self) -> None:
         """Called when its module has been moved or converted."""
 
+    def converted(self, like: torch.Tensor) -> torch.Tensor:
+        """Trainers move gradients and state with the model. The values stay where they are."""
+        return self
+
+    def assign(self, values: torch.Tensor) -> None:
+        self.values_for("an assignment to its .data").data = values
+
     @property
     def data(self) -> torch.Tensor:
         return self
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if values is self:
+        if values is self or (type(values) is _Converted and values.source is self):
             self.follow_parameter()
         else:
-            self.values_for("an assignment to its .data").data = values
+            self.assign(values)
 
     def share_memory_(self) -> "Placeholder":
         return self
@@ -54,9 +61,11 @@ class Placeholder(torch.Tensor):
                 tensor.zero_()
             return None
         if isinstance(first, Placeholder):
-            # Trainers move gradients and state with the model. The values stay where they are.
-            if operation in (aten._to_copy, aten.detach_):
+            if operation is aten.detach_:
                 return first
+            if operation is aten._to_copy:
+                blank = torch.empty(0, dtype=first.dtype, device=first.device)
+                return first.converted(func(blank, **kwargs))
             if operation in _NEEDS_NO_VALUES:
                 blank = torch.empty((), dtype=first.dtype, device=first.device)
                 return func(blank.expand(first.shape), *args[1:], **kwargs)
@@ -83,6 +92,8 @@ class GradientOwner(Protocol):
     def rescale(self, placeholder: "GradientPlaceholder", factor: float) -> None: ...
 
     def give_values(self, placeholder: "GradientPlaceholder") -> None: ...
+
+    def assign(self, placeholder: "GradientPlaceholder", values: torch.Tensor) -> bool: ...
 
     def follow_parameter(self, placeholder: "GradientPlaceholder") -> None: ...
 
@@ -117,6 +128,16 @@ class GradientPlaceholder(Placeholder):
     def follow_parameter(self) -> None:
         self._owner.follow_parameter(self)
 
+    def converted(self, like: torch.Tensor) -> torch.Tensor:
+        if self.memory is not None:
+            return self.memory.to(like, copy=True)
+        is_alike = (like.dtype, like.device) == (self.dtype, self.device)
+        return self if is_alike else _Converted(self, like)
+
+    def assign(self, values: torch.Tensor) -> None:
+        if not self._owner.assign(self, values):
+            super().assign(values)
+
     def values_for(self, use: str) -> torch.Tensor:
         if self.memory is None:
             self._owner.give_values(self)
@@ -129,6 +150,28 @@ class GradientPlaceholder(Placeholder):
             "opt.scale(loss).backward(). To look at gradients, call opt.full_gradients() before "
             "the step. To step, use the optimizer that shard() returned"
         )
+
+
+class _Converted(Placeholder):
+    """A gradient's copy in another dtype or on another device. It is either zero or unreadable."""
+
+    source: GradientPlaceholder
+
+    def __new__(cls, source: GradientPlaceholder, like: torch.Tensor) -> "_Converted":
+        self: _Converted = torch.Tensor._make_wrapper_subclass(
+            cls, source.shape, dtype=like.dtype, device=like.device
+        )
+        self.source = source
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.source)
+
+    def rescale(self, factor: float) -> None:
+        pass
+
+    def values_for(self, use: str) -> torch.Tensor:
+        return self.source.values_for(use).to(self.device, self.dtype)
 
 
 class StatePlaceholder(Placeholder):

@@ -46,7 +46,7 @@ def attach(
                 entry.become_sharded()
         part = _state_dict.loaded_part(_state_dict.optimizers_in(update.optimizer))
         loaded = None if part is None else _state_dict.unpack(part)
-        state = update.existing_state(trained, is_loaded=loaded is not None)
+        state = update.existing_state(trained, part)
         has_state = {name for name, tensor in state.items() if tensor.clock.updates > 0}
         has_state |= loaded.trained if loaded else set()
         parameters = [e.describe(e.group, e.name in has_state) for e in tensors.entries]

@@ -5,7 +5,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -59,7 +59,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return getattr(self.unwrapped, "defaults", {})
 
     @property
-    def state(self) -> Any:  # type: ignore[override]
+    def state(self) -> Any:
         """A user's optimizer has that of the tensors which this rank owns. A built-in rule has
         placeholders, which every rank can zero, scale, replace or remove."""
         return self.unwrapped.state
@@ -75,10 +75,15 @@ class ShardedOptimizer(torch.optim.Optimizer):
         The gradient is the sum of all backward calls since the last step, divided by the ranks'
         total of `micro_batches`. The default is DDP's mean over ranks.
         """
+
+        def watched(evaluate: Closure) -> Any:
+            loss = evaluate()
+            self._watch.send_changes()
+            return loss
+
         self._watch.send_changes()
-        loss = self._update.step(
-            self._attachment, closure and interruptible(closure), micro_batches
-        )
+        closure = closure and partial(watched, interruptible(closure))
+        loss = self._update.step(self._attachment, closure, micro_batches)
         # A scheduler that was made before shard() looks here to see that a step came first.
         self.unwrapped._opt_called = True  # type: ignore[attr-defined]
         return loss

@@ -1,8 +1,8 @@
 """`opt.state` of a built-in rule: what torch would show, with placeholders for the arrays."""
 
 from collections import UserDict, defaultdict
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
@@ -10,6 +10,7 @@ from shardwise._attachment import Attachment
 from shardwise._errors import InvalidInput
 from shardwise._native import core, lend
 from shardwise._placeholder import StatePlaceholder
+from shardwise._state_dict import Part
 from shardwise._tensors import ModelTensor
 
 _Shown = tuple[int, dict[str, StatePlaceholder]]
@@ -54,8 +55,19 @@ class StateView(UserDict[Any, Any]):
     def copy(self) -> Any:
         return self.data.copy()
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise InvalidInput("a sharded optimizer cannot be copied or pickled; use its state_dict()")
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return defaultdict, (dict,), None, None, iter(self.stubs().items())
+
+    def stubs(self) -> dict[Any, Any]:
+        """The entries for a `state_dict` or a copy. Their step ties them to the rank's part."""
+        stubs = {key: {n: _as_stub(v) for n, v in state.items()} for key, state in self.items()}
+        for index, entry in self._attachment.trained:
+            if index in self._shown and entry.tensor in stubs:
+                stubs[entry.tensor].setdefault("step", torch.tensor(float(self._shown[index][0])))
+        return stubs
+
+    def replace(self, table: dict[Any, Any]) -> None:
+        self._optimizer.state = defaultdict(dict, table)
 
     def install(self) -> None:
         self._optimizer.state = self  # type: ignore[assignment]
@@ -87,21 +99,24 @@ class StateView(UserDict[Any, Any]):
                 placeholder.factor = 1
             state = self._entries.setdefault(entry.tensor, {})
             if not isinstance(self._optimizer, torch.optim.SGD):  # That one counts no steps.
-                step = state.get("step")
-                is_tensor = type(step) is torch.Tensor
-                state["step"] = step.fill_(updates) if is_tensor else torch.tensor(float(updates))
+                if type(state.get("step")) is not torch.Tensor:
+                    state["step"] = torch.zeros(())
+                state["step"].fill_(updates)
             state.update(arrays)
             shown[index] = updates, arrays
         self._shown = shown
 
-    def send_edits(self) -> None:
+    def send_edits(self, is_loaded: bool = False) -> None:
         """Raises InvalidInput, and undoes them all, if one cannot be made."""
         table: Mapping[Any, Any] = self._optimizer.state
         if table is self and not self.is_filled:
             return
         was_filled, entries = self.is_filled, self.data
         try:
-            found = (self._edit_of(i, e, table.get(e.tensor)) for i, e in self._attachment.trained)
+            trained = self._attachment.trained
+            if not is_loaded:
+                check_stubs([entry for _, entry in trained], table, None)
+            found = (self._edit_of(i, e, table.get(e.tensor)) for i, e in trained)
             edits = [edit for edit in found if edit is not None]
             if edits:
                 core.edit_state(self._attachment.engine, edits)
@@ -111,7 +126,7 @@ class StateView(UserDict[Any, Any]):
             raise
         finally:
             self.install()
-        if not was_filled:
+        if not was_filled or not (edits or entries):
             self.empty()
         elif edits:
             self.refresh()
@@ -120,20 +135,22 @@ class StateView(UserDict[Any, Any]):
         def refusal(why: str) -> InvalidInput:
             return InvalidInput(f"the optimizer state of '{entry.name}' cannot be changed: {why}")
 
-        if not isinstance(state, Mapping | None):
+        state = {} if state is None else state
+        if not isinstance(state, Mapping):
             raise refusal(f"it must be a dict, not {type(state).__name__}")
         updates, shown = self._shown.get(index, (0, {}))
-        given = {n: state[n] for n in self._arrays if state and state.get(n) is not None}
+        given = {n: state[n] for n in self._arrays if state.get(n) is not None}
         if not given:
             return core.StateEdit(index, True, None, {}, {}) if shown else None
         if missing := shown.keys() - given.keys():
             raise refusal(f"'{min(missing)}' is gone; zero it, or remove the whole entry")
 
-        values, factors = {}, {}
+        values: dict[str, Any] = {}
+        factors: dict[str, float] = {}
         for name, array in given.items():
             if array is shown.get(name):
                 factors |= {} if array.factor == 1 else {name: array.factor}
-            elif is_stub(array):
+            elif _is_stub(array):
                 continue
             elif name == "lookahead_slow":
                 raise refusal("its slow weights can only be removed, with the whole entry")
@@ -152,12 +169,29 @@ class StateView(UserDict[Any, Any]):
         return core.StateEdit(index, False, step, values, factors)
 
 
-def as_stub(value: Any) -> Any:
+def check_stubs(
+    entries: Iterable[ModelTensor], table: Mapping[Any, Any], part: Part | None
+) -> None:
+    """A script may have put a `state_dict` together from the halves of two."""
+    for entry in entries:
+        state = table.get(entry.tensor)
+        if not isinstance(state, Mapping) or not any(map(_is_stub, state.values())):
+            continue
+        saved = (part or {}).get("tensors", {}).get(entry.name)
+        if saved is None or state.get("step") != saved["clock"]["updates"]:
+            raise InvalidInput(
+                f"the state of '{entry.name}' comes from a sharded optimizer's state_dict, but "
+                "without its values, which are in that dict's 'param_groups'. Load the whole dict, "
+                "and change the groups or the step counts afterwards"
+            )
+
+
+def _as_stub(value: Any) -> Any:
     """For a `state_dict`. An optimizer that is not sharded fails on it, rather than start anew."""
     if isinstance(value, StatePlaceholder):
         return {}
     return value.clone() if type(value) is torch.Tensor and value.dim() == 0 else value
 
 
-def is_stub(value: Any) -> bool:
+def _is_stub(value: Any) -> bool:
     return isinstance(value, dict) and not value

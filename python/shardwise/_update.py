@@ -31,11 +31,11 @@ class Update(ABC):
 
     @abstractmethod
     def existing_state(
-        self, entries: list[ModelTensor], is_loaded: bool
+        self, entries: list[ModelTensor], loaded: Part | None
     ) -> dict[str, core.TensorState]:
         """What the optimizer has learnt so far and the engine is to hold, by parameter name.
 
-        If it `is_loaded` from a sharded optimizer, the engine gets that one's part instead.
+        If it has `loaded` the part of a sharded optimizer, the engine gets that instead.
         """
 
     @abstractmethod
@@ -50,8 +50,15 @@ class Update(ABC):
         """Collective. Returns the closure's loss."""
 
     @abstractmethod
-    def load_state_dict(self, attachment: Attachment, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(
+        self, attachment: Attachment, state_dict: dict[str, Any], part: Part
+    ) -> None:
         """Restores what `self.optimizer.state_dict()` gave on this rank."""
+
+    def check_loaded(  # noqa: B027
+        self, attachment: Attachment, part: Part, state_dict: dict[str, Any] | None = None
+    ) -> None:
+        """Raises unless `part` belongs to `state_dict`, or to the state that is loaded."""
 
     def require_no_views_of(self, entries: list[ModelTensor]) -> None:  # noqa: B027
         """Raises if the optimizer would miss these weights moving to other memory."""

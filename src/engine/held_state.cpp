@@ -7,7 +7,10 @@
 
 namespace shardwise {
 
-void HeldState::note_edit(std::string_view edit) { edits_ = digest(edit, edits_); }
+void HeldState::note_edit(std::size_t tensor, std::string_view array, std::optional<float> factor) {
+  Edit& edit = edits_[{tensor, std::string(array)}];
+  edit = factor ? Edit{edit.replaced && *factor != 0, edit.factor * *factor} : Edit{true, 1};
+}
 
 std::string HeldState::history(std::size_t tensors) {
   clocks_.resize(std::max(tensors, clocks_.size()));
@@ -15,8 +18,12 @@ std::string HeldState::history(std::size_t tensors) {
   for (const Clock& clock : clocks_) step = std::max(step, clock.updates);
   const std::string_view bytes(reinterpret_cast<const char*>(clocks_.data()),
                                clocks_.size() * sizeof(Clock));
-  return concat("optimizer state at step ", step, edits_ == 0 ? "" : ", edited", " (hash ",
-                std::hex, digest(bytes, edits_), ")");
+  std::uint64_t hash = digest(bytes);
+  for (const auto& [where, edit] : edits_) {
+    hash = digest(concat(where.first, where.second, edit.replaced, " ", edit.factor), hash);
+  }
+  return concat("optimizer state at step ", step, edits_.empty() ? "" : ", edited", " (hash ",
+                std::hex, hash, ")");
 }
 
 }  // namespace shardwise

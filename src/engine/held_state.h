@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "backend/access.h"
@@ -97,15 +99,20 @@ class HeldState {
   /// The same on all ranks.
   Scalars& scalars() { return scalars_; }
 
-  /// Every rank must make the same edits, in the same order, between the same steps.
-  void note_edit(std::string_view edit);
-  void forget_edits() { edits_ = 0; }
+  /// Every rank's edits between two steps must have the same effect, however they were sent.
+  /// No factor means that the array was replaced.
+  void note_edit(std::size_t tensor, std::string_view array, std::optional<float> factor);
+  void forget_edits() { edits_.clear(); }
 
   /// A line for require_agreement(), which differs if some ranks alone loaded or edited their part.
   [[nodiscard]] std::string history(std::size_t tensors);
 
  private:
-  std::uint64_t edits_ = 0;
+  struct Edit {
+    bool replaced = false;
+    float factor = 1;
+  };
+  std::map<std::pair<std::size_t, std::string>, Edit> edits_;
   Scalars scalars_;
   std::vector<Clock> clocks_;
 };

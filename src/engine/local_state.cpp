@@ -143,11 +143,13 @@ void record_edit(HeldState& state, const StateEdit& edit) {
   Clock& clock = state.clock(edit.tensor);
   if (edit.reset) clock.updates = clock.syncs = 0;
   clock.updates = edit.updates.value_or(clock.updates);
-  state.note_edit(concat(edit.tensor, edit.reset ? " reset" : ""));
-  for (const auto& [array, factor] : edit.factors) state.note_edit(concat(array, " * ", factor));
+  if (edit.reset) {
+    for (const std::string_view array : state.array_names()) state.note_edit(edit.tensor, array, 0);
+  }
+  for (const auto& [array, factor] : edit.factors) state.note_edit(edit.tensor, array, factor);
   for (const auto& [array, values] : edit.values) {
     state.require(edit.tensor, array);
-    state.note_edit(array);
+    state.note_edit(edit.tensor, array, std::nullopt);
   }
 }
 

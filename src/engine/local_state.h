@@ -41,7 +41,7 @@ struct LocalState {
 /// What a user did to one tensor's entry in a built-in optimizer's `state`.
 struct StateEdit {
   std::size_t tensor = 0;
-  /// The entry was removed, so the tensor starts anew. The other edits follow this one.
+  /// The entry was removed, so the tensor's state and step count start anew.
   bool reset = false;
   std::optional<std::int64_t> updates;
   /// By array: whole fp32 values that replace it, or a number that multiplies it.

@@ -246,3 +246,57 @@ def test_a_second_sharded_optimizer_warns_whichever_module_it_is_given(ranks):
     for (message,) in ranks.run(2, shard_two_models):
         assert "equally many backward passes" in message
     assert ranks.run(1, shard_two_models) == [[]]
+
+
+@pytest.mark.parametrize("convert", [lambda m: m.to("meta"), lambda m: m.to_empty(device="cpu")])
+def test_a_model_can_be_put_away_after_its_last_step(convert):
+    with Rank() as ctx:
+        run = Run(ctx, Net(), SGD)
+        run.opt.step(micro_batches=run.backward())
+        for parameter in convert(run.model).parameters():
+            assert parameter.grad.device == parameter.device
+
+
+def converted_and_back(ctx):
+    run = Run(ctx, Net(), SGD)
+    for _ in range(3):
+        run.opt.step(micro_batches=run.backward())
+        run.model.double()
+        run.model.zero_grad()
+        run.model.float()
+    return run.outcome()
+
+
+def test_a_model_converted_and_back_between_steps_trains_on(ranks):
+    assert_matches(ranks, 2, converted_and_back)
+
+
+class Reporting(Simple):
+    def largest_gradient(self):
+        return max(p.grad.abs().max().item() for _, p in self.stepped())
+
+    def flip_the_first(self):
+        gradient = self.param_groups[0]["params"][0].grad
+        if gradient is not None:
+            gradient.data.copy_(gradient.flip(0))
+
+
+def test_a_method_that_reads_a_consumed_gradient_warns_and_training_goes_on():
+    with Rank() as ctx:
+        run = Run(ctx, Net(), Own(Reporting))
+        run.opt.step(micro_batches=run.backward())
+        with pytest.warns(RuntimeWarning, match="consumes gradients"):
+            assert run.opt.largest_gradient() == 0
+        assert run.train().opt.last_step.grad_norm > 0
+
+
+def flipped_between(ctx):
+    run = Run(ctx, Net(), Own(Reporting))
+    count = run.backward()
+    getattr(run.opt, "inner", run.opt).flip_the_first()
+    run.opt.step(micro_batches=count)
+    return run.outcome()
+
+
+def test_a_method_may_reorder_a_gradients_elements(ranks):
+    assert_matches(ranks, 2, flipped_between)

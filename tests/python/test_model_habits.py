@@ -87,17 +87,20 @@ def test_shard_assumes_nothing_of_a_subclass(base, stage):
 
 
 class Clamping(Block):
-    limit = 10
+    limit, in_place = 10, False
 
     def forward(self, x):
-        self.up.weight.data = self.up.weight.data.clamp(-self.limit, self.limit)
+        if self.in_place:
+            self.up.weight.data.clamp_(-self.limit, self.limit)
+        else:
+            self.up.weight.data = self.up.weight.data.clamp(-self.limit, self.limit)
         return super().forward(x)
 
 
-def clamping(limit):
+def clamping(limit, in_place=False):
     model = Tower()
     model.blocks[1] = fill(Clamping(model.width))
-    model.blocks[1].limit = limit
+    model.blocks[1].limit, model.blocks[1].in_place = limit, in_place
     return model
 
 
@@ -125,7 +128,11 @@ def change_in_forward(ctx, model, call, folder):
 @pytest.mark.parametrize("call", ["step", "save"])
 @pytest.mark.parametrize(
     ("model", "name"),
-    [(clamping(limit=0.1), "blocks.1.up.weight"), (renormalising(), "embed.weight")],
+    [
+        (clamping(limit=0.1), "blocks.1.up.weight"),
+        (clamping(limit=0.1, in_place=True), "blocks.1.up.weight"),
+        (renormalising(), "embed.weight"),
+    ],
 )
 def test_stage_3_never_loses_a_change_in_forward_silently(ranks, model, name, call, tmp_path):
     for message in ranks.run(2, change_in_forward, model, call, tmp_path):

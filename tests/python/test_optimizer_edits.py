@@ -56,6 +56,11 @@ def move_to_the_cpu(run):
         table[parameter] = {name: value.to("cpu", copy=True) for name, value in state.items()}
 
 
+def load_without_state(run):
+    opt = run.opt if hasattr(run.opt, "unwrapped") else run.opt.inner
+    opt.load_state_dict(opt.state_dict() | {"state": {}})
+
+
 def edited(ctx, edit, **options):
     run = Run(ctx, Tower(), **{"rule": ADAMW} | options).train(2)
     edit(run)
@@ -70,6 +75,7 @@ EDITS = [
     restart_the_warm_up,
     assign_values,
     move_to_the_cpu,
+    load_without_state,
 ]
 
 
@@ -97,6 +103,46 @@ def test_an_edit_of_the_state_on_one_rank_is_refused_until_all_have_made_it(rank
     for outcome in ranks.run(2, edited_on_one_rank, edit):
         assert "optimizer state" in outcome.notes
         assert_same_bits(outcome.masters, expected[0].masters)
+
+
+def halved_twice(ctx):
+    run = Run(ctx, Tower(), ADAMW, stage=0).train(2)
+    for _ in range(2):
+        for state in inner(run).state.values():
+            state["exp_avg"].mul_(0.5)
+        if ctx.rank == 0:
+            inner(run).state_dict()
+    return run.train().outcome()
+
+
+def test_ranks_may_pass_the_same_edits_on_at_different_times(ranks):
+    assert_matches(ranks, 2, halved_twice)
+
+
+def edited_in_the_closure(optimizer, model):
+    def closure():
+        model(0).backward()
+        optimizer.param_groups[0]["lr"] *= 0.5
+        optimizer.state.pop(model.embed.weight, None)
+
+    for _ in range(3):
+        optimizer.zero_grad()
+        optimizer.step(closure)
+    return dict(model.named_parameters())
+
+
+def test_an_edit_inside_the_closure_counts_for_that_step():
+    plain, model = Tower(), Tower()
+    with Rank() as ctx:
+        actual = edited_in_the_closure(ctx.shard(model, ADAMW(None, model)), model)
+    torch.testing.assert_close(actual, edited_in_the_closure(ADAMW(None, plain), plain))
+
+
+def test_a_copy_of_the_original_optimizer_cannot_start_anew():
+    with Rank() as ctx:
+        run = Run(ctx, Tower(), ADAMW).train()
+        model, optimizer = copy.deepcopy((run.model.head, run.opt.unwrapped))
+        assert "without its values" in message_of(sw.InvalidInput, ctx.shard, model, optimizer)
 
 
 def test_the_state_shows_steps_and_shapes_but_refuses_to_be_read():

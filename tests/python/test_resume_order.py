@@ -150,3 +150,37 @@ def test_saving_one_ranks_part_warns_at_the_next_step(ranks, rule, takers, saver
 def test_saving_all_of_the_state_does_not_warn(ranks):
     assert ranks.run(2, warnings_after_saving, [0, 1], [0, 1]) == [[], []]
     assert ranks.run(2, warnings_after_saving, [0], [0], stage=0) == [[], []]
+
+
+def mixed_halves(ctx, rule, route):
+    old = from_bytes(first_half(ctx, Tower(), rule))[1]
+    model = Tower()
+    optimizer = rule(ctx.optim, model)
+    if route == "before shard":
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": old["state"]})
+        return message_of(sw.InvalidInput, ctx.shard, model, optimizer)
+    run = Run(ctx, model, lambda *_: optimizer)
+    mixed = run.opt.state_dict() | {"state": old["state"]}
+    if route == "sharded":
+        return message_of(sw.InvalidInput, run.opt.load_state_dict, mixed)
+    optimizer.load_state_dict(mixed)
+    return message_of(sw.InvalidInput, run.train)
+
+
+@pytest.mark.parametrize("route", ["before shard", "sharded", "original"])
+@pytest.mark.parametrize("rule", [TORCH_ADAMW, TORCH_SGD], ids=repr)
+def test_saved_state_with_todays_groups_is_refused(ranks, rule, route):
+    for message in ranks.run(2, mixed_halves, rule, route):
+        assert "without its values" in message
+
+
+def shown_after_resuming(ctx):
+    model = Tower()
+    optimizer = TORCH_ADAMW(None, model)
+    optimizer.load_state_dict(from_bytes(first_half(ctx, Tower(), TORCH_ADAMW))[1])
+    state = Run(ctx, model, lambda *_: optimizer).opt.state[model.embed.weight]
+    return state["step"].item(), state["exp_avg"].shape
+
+
+def test_the_loaded_state_shows_straight_after_shard(ranks):
+    assert ranks.run(2, shown_after_resuming) == [(2, (29, 24))] * 2

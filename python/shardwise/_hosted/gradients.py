@@ -1,5 +1,6 @@
 """`p.grad` while a user's optimizer runs, and what the optimizer does to it."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -14,30 +15,32 @@ class LentGradients:
 
     def __init__(self, parameters: dict[int, torch.Tensor], outlasts: bool) -> None:
         self._parameters, self.outlasts = parameters, outlasts
-        self._fingerprints: dict[int, int | None] = {}
+        # Copies, since an edit through `.data` leaves no other trace.
+        self._given: dict[int, torch.Tensor | None] = {}
 
     def give(self, index: int, gradient: torch.Tensor) -> None:
         parameter = self._parameters[index]
         parameter.grad = gradient = gradient.view(parameter.shape)
-        self._fingerprints[index] = _fingerprint(gradient) if self.outlasts else None
+        self._given[index] = _bits(gradient).clone() if self.outlasts else None
 
     def give_consumed(self, consumed: list[bool]) -> None:
         """In torch the last step's gradient is still there, and a method may test or clear it."""
         for index, parameter in self._parameters.items():
-            if consumed[index] and index not in self._fingerprints:
+            if consumed[index] and index not in self._given:
                 parameter.grad = GradientPlaceholder(parameter, self, index)
-                self._fingerprints[index] = None
+                self._given[index] = None
 
     def changes(self) -> dict[int, Any]:
         """The new values of those that were edited, and None for those that were cleared."""
         changes: dict[int, Any] = {}
         for index, parameter in self._parameters.items():
             gradient = parameter.grad
-            if gradient is None and index in self._fingerprints:
+            if gradient is None and index in self._given:
                 changes[index] = None
             if not self.outlasts or type(gradient) is not torch.Tensor:
                 continue
-            if _fingerprint(gradient) != self._fingerprints.get(index):
+            given = self._given.get(index)
+            if given is None or not torch.equal(_bits(gradient), given):
                 changes[index] = lend(gradient.detach().to_dense().contiguous())
         return changes
 
@@ -46,13 +49,22 @@ class LentGradients:
             self._parameters[placeholder.position].grad = torch.zeros_like(placeholder)
 
     def give_values(self, placeholder: GradientPlaceholder) -> None:
-        pass
+        # An error here would stop the optimizer halfway, on the owners only.
+        warnings.warn(
+            "a method of the optimizer read p.grad after step(), which consumes gradients, and got "
+            "zeros; call it before the step",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        placeholder.memory = torch.zeros_like(self._parameters[placeholder.position])
+
+    def assign(self, placeholder: GradientPlaceholder, values: torch.Tensor) -> bool:
+        self._parameters[placeholder.position].grad = values
+        return True
 
     def follow_parameter(self, placeholder: GradientPlaceholder) -> None:
         pass
 
 
-def _fingerprint(gradient: torch.Tensor) -> int:
-    """Changes with an edit, which the version alone does not after one through `.data`."""
-    bits = gradient.detach().to_dense().contiguous().view(torch.int32).flatten()
-    return hash((gradient._version, bits.sum().item(), bits[::2].sum().item()))
+def _bits(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.detach().to_dense().contiguous().view(torch.int32)

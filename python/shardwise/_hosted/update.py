@@ -91,7 +91,7 @@ class HostedUpdate(Update):
                 tensor.data = exact[path].to(tensor.device, copy=True)
 
     def existing_state(
-        self, entries: list[ModelTensor], is_loaded: bool
+        self, entries: list[ModelTensor], loaded: Part | None
     ) -> dict[str, core.TensorState]:
         halves = [entry for entry in entries if entry.tensor.dtype in _HALF]
         if name := self._viewed(halves):
@@ -215,7 +215,9 @@ class HostedUpdate(Update):
             return _ContextOnOwners(result, partial(self.call, attachment))
         return result
 
-    def load_state_dict(self, attachment: Attachment, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(
+        self, attachment: Attachment, state_dict: dict[str, Any], part: Part
+    ) -> None:
         attachment.follow_weights()
         # torch casts the state to its parameter's dtype.
         self._swap_in(attachment, core.masters(attachment.engine))

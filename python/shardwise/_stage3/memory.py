@@ -10,6 +10,11 @@ from shardwise._errors import InvalidInput
 from shardwise._native import core, lend
 from shardwise._tensors import ModelTensor
 
+# An edit through `.data` shows only in the values, and reading them all every time would be slow.
+# The period is prime, so that the checks do not fall into step with the forward and the backward.
+_ALWAYS_CHECKED, _CHECK_PERIOD = 4, 61
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class _Weight:
     """A parameter on a storage of our own. Autograd saves views of that storage in the forward and
@@ -17,7 +22,8 @@ class _Weight:
 
     def __init__(self, entry: ModelTensor) -> None:
         self.name, self.parameter = entry.name, entry.tensor
-        self.version = 0
+        self._version, self._uses = 0, 0
+        self._checksum: str | None = None
         self._move_out()
         _released.free(self.storage)
         _released.set_readable(self.parameter, False)
@@ -48,11 +54,31 @@ class _Weight:
         assigned, parameter.data = parameter.data, values
         return assigned
 
-    def undo_assignment(self) -> bool:
-        """Returns whether that changed the weight's values."""
-        if (assigned := self._take_assigned()) is None:
-            return False
-        return not torch.equal(assigned.to(self.values.device), self.values)
+    def begin_use(self) -> None:
+        self._uses += 1
+        is_checked = self._uses <= _ALWAYS_CHECKED or self._uses % _CHECK_PERIOD == 0
+        self._version = self.parameter._version
+        self._checksum = self._sums() if is_checked else None
+
+    def end_use(self) -> bool:
+        """Undoes an assignment to `.data`, and returns whether the weight had been changed."""
+        assigned = self._take_assigned()
+        if assigned is not None and not torch.equal(assigned.to(self.values.device), self.values):
+            return True
+        if self._checksum is not None and self._checksum != self._sums():
+            return True
+        return self.parameter._version != self._version
+
+    def accept_edits(self) -> None:
+        self.is_shared = True
+        self._version, self._checksum = self.parameter._version, None
+
+    def _sums(self) -> str:
+        """Of the bits and of the values: flipping signs may change only the second."""
+        with torch.no_grad():
+            integers = _INTEGERS[min(self.values.element_size(), 8)]
+            bits = self.values.view(-1).view(integers).sum(dtype=integers)
+            return f"{bits.item()} {self.values.sum().item() if bits.itemsize > 1 else 0}"
 
     def adopt_assignment(self) -> None:
         values = self.values
@@ -83,9 +109,9 @@ class UnitMemory:
         for weight in self._units[unit]:
             if readable:
                 _released.set_readable(weight.parameter, True)
-                weight.version = weight.parameter._version
+                weight.begin_use()
                 continue
-            if weight.undo_assignment() or weight.parameter._version != weight.version:
+            if weight.end_use():
                 # Not a fault of the gradient, so zero_grad must not clear it.
                 self._engine.refuse_next_call(
                     f"'{weight.name}' was changed during a forward or backward pass, and stage 3 "
@@ -102,7 +128,6 @@ class UnitMemory:
     def accept_edits(self, unit: int) -> None:
         """For a unit that the user has open, and may have kept views of."""
         for weight in self._units[unit]:
-            weight.is_shared = True
-            weight.version = weight.parameter._version
+            weight.accept_edits()
         for weight in self._units[unit]:
             weight.adopt_assignment()

@@ -47,7 +47,7 @@ class Lookahead(torch.optim.Optimizer):
         return self.optimizer.param_groups
 
     @property
-    def state(self) -> Any:  # type: ignore[override]
+    def state(self) -> Any:
         return self.optimizer.state
 
     @state.setter
@@ -97,9 +97,8 @@ class Lookahead(torch.optim.Optimizer):
                 continue
             state = self.state[parameter]
             fast = _widened(parameter)
-            if (
-                master := state.get(MASTER)
-            ) is not None:  # It counts where it rounds to the weight.
+            # A master counts where it rounds to the weight.
+            if (master := state.get(MASTER)) is not None:
                 fast = master.where(master.to(parameter.dtype) == parameter, fast)
             if slow in state:
                 fast = state[slow].lerp_(fast, group[f"{self._prefix}alpha"])

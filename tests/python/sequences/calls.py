@@ -32,6 +32,25 @@ class Step:
 
 
 @call
+class StepWithClosure:
+    calls: tuple
+    micro_batches: tuple[int, ...]
+
+    def __call__(self, job):
+        def closure():
+            for inner in self.calls:
+                inner(job)
+
+        job.step(self.micro_batches, closure)
+
+
+@call
+class Move:
+    def __call__(self, job):
+        job.model.to("cpu")
+
+
+@call
 class ZeroGrad:
     on: str
     set_to_none: bool

@@ -109,7 +109,9 @@ class Plain(Job):
         gradient, version = self._consumed.get(p, (None, None))
         return p.grad is gradient and gradient is not None and gradient._version == version
 
-    def step(self, micro_batches):
+    def step(self, micro_batches, closure=None):
+        if closure:
+            closure()
         fresh = self._with_gradients()
         for p in self._consumed:
             p.grad = None if self.is_consumed(p) else p.grad
@@ -171,8 +173,8 @@ class Sharded(Job):
     def backward(self, batch):
         self.opt.scale(self.model(batch)).backward()
 
-    def step(self, micro_batches):
-        self.opt.step(micro_batches=micro_batches[self.ctx.rank])
+    def step(self, micro_batches, closure=None):
+        self.opt.step(closure, micro_batches=micro_batches[self.ctx.rank])
 
     def as_written(self, name, values):
         return values.to(self.model.get_parameter(name).dtype)

@@ -110,6 +110,17 @@ class Script:
     def draw_step(self):
         self.add(calls.Step(tuple(self.draw(choice([1, 2])) for _ in range(self.setup.ranks))))
 
+    def draw_closure(self):
+        first = len(self.sequence.calls)
+        self.draw_backward()
+        self.draw(choice([self.draw_rate, self.draw_state_edit, self.draw_move]))()
+        self.draw_step()
+        *inner, step = self.sequence.calls[first:]
+        self.sequence.calls[first:] = [calls.StepWithClosure(tuple(inner), step.micro_batches)]
+
+    def draw_move(self):
+        self.add(calls.Move())
+
     def draw_iteration(self):
         self.draw_backward()
         self.draw_step()
