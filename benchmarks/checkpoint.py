@@ -17,7 +17,7 @@ import shardwise as sw
 from benchmarks.machine import confine_to_one_core, peak_resident_bytes, reset_peak, resident_bytes
 from benchmarks.report import Comparison, Target, speedup
 from benchmarks.timing import milliseconds, take_turns
-from shardwise._launch import run_on_ranks
+from shardwise._distributed.launch import run_on_ranks
 from shardwise.cli.arguments import whole_number
 
 RANKS = 2

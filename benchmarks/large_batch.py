@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 import shardwise as sw
 from benchmarks.charts import new_figure, save_figure
-from shardwise._launch import run_on_ranks
+from shardwise._distributed.launch import run_on_ranks
 from shardwise.demo.model import ByteGPT
 from shardwise.demo.settings import CLIP_NORM, RECIPES, Settings
 from shardwise.demo.task import Task

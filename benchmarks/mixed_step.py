@@ -14,7 +14,7 @@ from benchmarks.optimizer_step import OURS, SHAPE, THREADS
 from benchmarks.report import Comparison, speedup
 from benchmarks.timing import milliseconds, take_turns
 from benchmarks.trainers import ADAMW, CLIP_NORM, DeepSpeed
-from shardwise._launch import run_on_ranks
+from shardwise._distributed.launch import run_on_ranks
 
 TORCH, DEEPSPEED = "torch, fp32 masters", "DeepSpeed 2, CPUAdam"
 WARM_UP = 2

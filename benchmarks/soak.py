@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._launch import run_on_ranks
+from shardwise._distributed.launch import run_on_ranks
 from shardwise.demo.model import ByteGPT
 
 STEPS, CONTEXT = 10_000, 8

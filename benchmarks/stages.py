@@ -13,7 +13,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import shardwise as sw
 from benchmarks.charts import new_figure, save_figure
-from shardwise._launch import run_on_ranks
+from shardwise._distributed.launch import run_on_ranks
 from shardwise.demo.model import VOCABULARY, ByteGPT, distance_bias
 from shardwise.demo.settings import CLIP_NORM, CONTEXT, Settings
 from shardwise.demo.task import Task

@@ -16,7 +16,7 @@ from benchmarks.machine import confine_to_one_core, peak_resident_bytes, residen
 from benchmarks.report import Comparison, Samples, Target, share, speedup
 from benchmarks.timing import take_turns
 from benchmarks.trainers import TRAINERS, DeepSpeed, Trainer
-from shardwise._launch import run_on_ranks
+from shardwise._distributed.launch import run_on_ranks
 from shardwise.cli.arguments import whole_number
 
 RANKS = 2

@@ -12,7 +12,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "tensors.h"
+#include "interop/tensors.h"
 
 namespace shardwise::bindings {
 

@@ -8,7 +8,7 @@
 #include "bindings.h"
 #include "checkpoint/export.h"
 #include "checkpoint/inspect.h"
-#include "engine/owned_state.h"
+#include "custom/owned_state.h"
 #include "store/scratch_file.h"
 
 namespace shardwise::bindings {

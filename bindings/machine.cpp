@@ -1,6 +1,6 @@
 #include "backend/cpu/kernels.h"
 #include "bindings.h"
-#include "comm/hosts.h"
+#include "comm/nodes.h"
 
 namespace shardwise::bindings {
 

@@ -1,8 +1,8 @@
 #include "bindings.h"
 #include "compress/kinds.h"
-#include "cuda_host.h"
+#include "interop/cuda.h"
 #include "engine/core.h"
-#include "engine/standalone.h"
+#include "engine/update/standalone.h"
 
 namespace shardwise::bindings {
 namespace {

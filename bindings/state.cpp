@@ -1,7 +1,7 @@
 #include <nanobind/stl/set.h>
 
 #include "bindings.h"
-#include "engine/local_state.h"
+#include "checkpoint/local_state.h"
 
 namespace shardwise::bindings {
 

@@ -8,7 +8,7 @@ namespace {
 
 using Units = std::vector<std::size_t>;
 
-/// Adapts shardwise._stage3.memory.UnitMemory, for the time of one call. An engine that kept it
+/// Adapts shardwise._model.stage3.memory.UnitMemory, for the time of one call. An engine that kept it
 /// would be part of a cycle that Python's collector cannot see.
 class PythonHost final : public UnitHost {
  public:

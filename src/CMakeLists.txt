@@ -1,7 +1,5 @@
-file(GLOB sources CONFIGURE_DEPENDS
-  api/*.cpp backend/*.cpp backend/cpu/*.cpp backend/gpu/*.cpp checkpoint/*.cpp comm/*.cpp
-  compress/*.cpp engine/*.cpp layout/*.cpp rules/*.cpp store/*.cpp util/*.cpp)
-list(FILTER sources EXCLUDE REGEX "comm/mpi.cpp$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+list(FILTER sources EXCLUDE REGEX "^(comm/mpi.cpp|backend/cuda/)")
 add_library(shardwise STATIC ${sources} backend/cuda/platform.cpp)
 add_library(shardwise::shardwise ALIAS shardwise)
 shardwise_configure(shardwise)

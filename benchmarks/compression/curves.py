@@ -4,7 +4,7 @@ from statistics import mean
 
 from benchmarks.charts import new_figure, save_figure
 from benchmarks.compression.training import CONTENDERS, Curve, train
-from shardwise._launch import run_on_ranks
+from shardwise._distributed.launch import run_on_ranks
 
 _SEEDS = range(3)
 _FAMILIES = [("AdamW", "1-bit Adam", "0/1 Adam"), ("LAMB", "1-bit LAMB")]

@@ -9,7 +9,7 @@ from rich.console import Console
 from benchmarks.gpu import kernels, training
 from benchmarks.machine import describe_machine
 from benchmarks.report import print_comparison
-from shardwise._native import core
+from shardwise._base.native import core
 from shardwise.cli.arguments import whole_number
 
 BENCHMARKS = {

@@ -22,7 +22,7 @@ from benchmarks.gpu.nccl import take_gpu
 from benchmarks.report import Comparison
 from benchmarks.timing import milliseconds
 from benchmarks.trainers import ADAMW, CLIP_NORM
-from shardwise._launch import run_on_ranks
+from shardwise._distributed.launch import run_on_ranks
 
 VOCABULARY = 8192
 CONTEXT = 1024

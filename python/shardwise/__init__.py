@@ -3,16 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardwise._errors import CommunicationError, Error, InvalidInput, NonFiniteError
-from shardwise._loss_scale import DynamicLossScale
+from shardwise._base.errors import CommunicationError, Error, InvalidInput, NonFiniteError
+from shardwise._base.loss_scale import DynamicLossScale
 
 if TYPE_CHECKING:
     from shardwise import optim
     from shardwise._check import check
     from shardwise._check.report import CheckReport
-    from shardwise._reports import MemoryUse, StepReport
-    from shardwise._shard import shard
-    from shardwise._sharded import ShardedOptimizer
+    from shardwise._base.reports import MemoryUse, StepReport
+    from shardwise._api.shard import shard
+    from shardwise._api.sharded import ShardedOptimizer
 
 __version__ = "0.1.0"
 
@@ -34,11 +34,11 @@ __all__ = [
 # Importing torch takes seconds, which the command line should not pay for nothing.
 _HOMES = {
     "CheckReport": "_check.report",
-    "MemoryUse": "_reports",
-    "ShardedOptimizer": "_sharded",
-    "StepReport": "_reports",
+    "MemoryUse": "_base.reports",
+    "ShardedOptimizer": "_api.sharded",
+    "StepReport": "_base.reports",
     "check": "_check",
-    "shard": "_shard",
+    "shard": "_api.shard",
 }
 
 if not TYPE_CHECKING:

@@ -11,12 +11,12 @@ import torch
 import transformers
 from torch import nn
 
-from shardwise._errors import InvalidInput
-from shardwise._native import core
-from shardwise._shard import shard
-from shardwise._sharded import ShardedOptimizer
-from shardwise._stage3.gathering import gathering_of
-from shardwise._whole_model import whole_state_dict
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
+from shardwise._api.shard import shard
+from shardwise._api.sharded import ShardedOptimizer
+from shardwise._model.stage3.unsharding import gathering_of
+from shardwise._model.full_model import whole_state_dict
 
 __all__ = ["Trainer"]
 

@@ -1,7 +1,7 @@
 #include "api/built_in.h"
 
 #include "compress/kinds.h"
-#include "engine/fused_updater.h"
+#include "engine/update/fused_updater.h"
 
 namespace shardwise {
 

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "engine/updater.h"
+#include "engine/update/updater.h"
 
 namespace shardwise {
 

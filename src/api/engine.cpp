@@ -2,7 +2,7 @@
 
 #include "api/built_in.h"
 #include "checkpoint/attempt.h"
-#include "checkpoint/bytes.h"
+#include "checkpoint/format/bytes.h"
 #include "checkpoint/checkpoint.h"
 #include "comm/wait.h"
 #include "engine/core.h"

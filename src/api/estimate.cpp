@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "compress/kinds.h"
-#include "engine/plan.h"
+#include "engine/plan/plan.h"
 #include "layout/layout.h"
 #include "rules/registry.h"
 #include "shardwise/error.h"

@@ -4,8 +4,8 @@
 #include <map>
 #include <optional>
 
-#include "checkpoint/bytes.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/format/bytes.h"
+#include "checkpoint/format/safetensors.h"
 #include "shardwise/error.h"
 #include "util/text.h"
 

@@ -2,7 +2,7 @@
 #include <optional>
 
 #include "checkpoint/attempt.h"
-#include "checkpoint/bytes.h"
+#include "checkpoint/format/bytes.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/fit.h"
 #include "comm/messages.h"

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "checkpoint/bytes.h"
+#include "checkpoint/format/bytes.h"
 #include "shardwise/error.h"
 #include "util/digest.h"
 #include "util/text.h"

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "checkpoint/file.h"
-#include "checkpoint/part_layout.h"
+#include "checkpoint/format/file.h"
+#include "checkpoint/format/part_layout.h"
 
 namespace shardwise::checkpoint {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <charconv>
 
-#include "checkpoint/bounds.h"
-#include "checkpoint/folder.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/format/bounds.h"
+#include "checkpoint/format/folder.h"
+#include "checkpoint/format/safetensors.h"
 #include "shardwise/error.h"
 #include "util/digest.h"
 #include "util/text.h"

@@ -12,9 +12,9 @@
 #include <utility>
 #include <vector>
 
-#include "checkpoint/file.h"
-#include "checkpoint/manifest.h"
-#include "checkpoint/piece_index.h"
+#include "checkpoint/format/file.h"
+#include "checkpoint/format/manifest.h"
+#include "checkpoint/format/piece_index.h"
 
 namespace shardwise::checkpoint {
 

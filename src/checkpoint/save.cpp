@@ -4,8 +4,8 @@
 
 #include "checkpoint/attempt.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/folder.h"
-#include "checkpoint/stages.h"
+#include "checkpoint/format/folder.h"
+#include "checkpoint/pipeline.h"
 #include "checkpoint/weights.h"
 #include "comm/messages.h"
 #include "util/text.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/bytes.h"
+#include "checkpoint/format/bytes.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {

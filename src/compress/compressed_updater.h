@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "compress/kinds.h"
-#include "compress/pass_runner.h"
+#include "engine/update/pass_driver.h"
 #include "compress/sign_allreduce.h"
 
 namespace shardwise {

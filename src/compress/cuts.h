@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/tensor_table.h"
+#include "engine/plan/tensor_table.h"
 
 namespace shardwise {
 

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/updater.h"
-#include "rules/settings.h"
+#include "engine/update/updater.h"
+#include "rules/base/settings.h"
 
 namespace shardwise {
 

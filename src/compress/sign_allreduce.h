@@ -1,7 +1,7 @@
 #pragma once
 
 #include "compress/cuts.h"
-#include "compress/pass_runner.h"
+#include "engine/update/pass_driver.h"
 
 namespace shardwise {
 

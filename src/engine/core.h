@@ -10,12 +10,12 @@
 #include <utility>
 #include <vector>
 
-#include "engine/collector.h"
-#include "engine/gatherer.h"
-#include "engine/overflow_guard.h"
-#include "engine/reducer.h"
-#include "engine/updater.h"
-#include "engine/workspace.h"
+#include "engine/grads/grad_bucketer.h"
+#include "engine/unsharder.h"
+#include "engine/grads/overflow_guard.h"
+#include "engine/grads/reducer.h"
+#include "engine/update/updater.h"
+#include "engine/context/engine_context.h"
 #include "shardwise/error.h"
 
 namespace shardwise {

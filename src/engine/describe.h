@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "engine/updater.h"
-#include "engine/workspace.h"
+#include "engine/update/updater.h"
+#include "engine/context/engine_context.h"
 
 namespace shardwise {
 

@@ -1,4 +1,4 @@
-// The maths of the compressed optimizers, as passes over elements (see rules/rule.h). A step of
+// The maths of the compressed optimizers, as passes over elements (see rules/base/rule.h). A step of
 // theirs has exchanges in its middle, so src/compress/ strings several passes together.
 //
 // Beyond what a rule may do, a pass may call e.set_gradient(): the gradient's memory is where
@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <variant>
 
-#include "rules/steps.h"
+#include "rules/base/steps.h"
 
 namespace shardwise::passes {
 

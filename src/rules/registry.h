@@ -6,16 +6,16 @@
 #include <variant>
 #include <vector>
 
-#include "rules/adagrad.h"
-#include "rules/adam.h"
-#include "rules/clamped_lamb.h"
-#include "rules/lamb.h"
-#include "rules/lars.h"
-#include "rules/lion.h"
-#include "rules/lookahead.h"
-#include "rules/radam.h"
-#include "rules/ralamb.h"
-#include "rules/sgd.h"
+#include "rules/optimizers/adagrad.h"
+#include "rules/optimizers/adam.h"
+#include "rules/optimizers/clamped_lamb.h"
+#include "rules/optimizers/lamb.h"
+#include "rules/optimizers/lars.h"
+#include "rules/optimizers/lion.h"
+#include "rules/optimizers/lookahead.h"
+#include "rules/optimizers/radam.h"
+#include "rules/optimizers/ralamb.h"
+#include "rules/optimizers/sgd.h"
 
 namespace shardwise {
 

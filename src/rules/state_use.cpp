@@ -17,7 +17,7 @@ Unknown max(Unknown /*a*/, Unknown /*b*/) { return {}; }
 Unknown sqrt(Unknown /*a*/) { return {}; }
 Unknown sign(Unknown /*a*/) { return {}; }
 
-/// An element, as rules/rule.h describes it, that only takes notes.
+/// An element, as rules/base/rule.h describes it, that only takes notes.
 struct Tracer {
   StateUse& use;
 

@@ -2,11 +2,11 @@
 #include <gmock/gmock.h>
 #include <sys/stat.h>
 
-#include "checkpoint/bounds.h"
+#include "checkpoint/format/bounds.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/json.h"
-#include "checkpoint/safetensors.h"
-#include "engine/fused_updater.h"
+#include "checkpoint/format/json.h"
+#include "checkpoint/format/safetensors.h"
+#include "engine/update/fused_updater.h"
 #include "support/scratch_folder.h"
 #include "support/thread_ranks.h"
 #include "support/thrown.h"

@@ -5,10 +5,10 @@
 #include <fstream>
 #include <numeric>
 
-#include "checkpoint/folder.h"
-#include "checkpoint/part_layout.h"
+#include "checkpoint/format/folder.h"
+#include "checkpoint/format/part_layout.h"
 #include "checkpoint/reader.h"
-#include "checkpoint/stages.h"
+#include "checkpoint/pipeline.h"
 #include "support/scratch_folder.h"
 #include "support/thrown.h"
 #include "util/digest.h"

@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "api/built_in.h"
-#include "engine/local_state.h"
+#include "checkpoint/local_state.h"
 #include "support/numbers.h"
 #include "support/thread_ranks.h"
 #include "util/text.h"

@@ -7,7 +7,7 @@
 #include <map>
 #include <set>
 
-#include "layout/mesh.h"
+#include "layout/device_mesh.h"
 #include "support/random.h"
 
 namespace shardwise::test {

@@ -2,8 +2,8 @@
 #include <gmock/gmock.h>
 
 #include "checkpoint/checkpoint.h"
-#include "engine/fused_updater.h"
-#include "engine/hosted_updater.h"
+#include "engine/update/fused_updater.h"
+#include "custom/custom_updater.h"
 #include "support/gpu_test.h"
 #include "support/scratch_folder.h"
 #include "support/training.h"

@@ -8,7 +8,7 @@
 
 #include "checkpoint/inspect.h"
 #include "checkpoint/reader.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/format/safetensors.h"
 #include "shardwise/error.h"
 
 namespace shardwise::checkpoint {

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
-from shardwise._native import core
+from shardwise._base.native import core
 from shardwise.cli import main
 from support.checks import TOLERANCE, distance
 from support.pool import Pool, Rank

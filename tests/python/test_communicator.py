@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from shardwise._transport import connect
+from shardwise._distributed.transport import connect
 
 
 def passed_checks(ctx, shared_memory):

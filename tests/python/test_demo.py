@@ -11,7 +11,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from shardwise._launch import RankError, run_on_ranks
+from shardwise._distributed.launch import RankError, run_on_ranks
 from shardwise.demo.model import ByteGPT
 from shardwise.demo.reference import Opening, distance_from_one_process
 from shardwise.demo.report import print_results

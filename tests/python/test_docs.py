@@ -14,7 +14,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise import cli, deepspeed
-from shardwise._native import core
+from shardwise._base.native import core
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"

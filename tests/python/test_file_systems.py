@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load
 
 import shardwise as sw
-from shardwise._native import core
+from shardwise._base.native import core
 from shardwise.cli import main
 from shardwise.deepspeed import _checkpoints
 from support import pool

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.gpu.nccl import take_gpu
-from shardwise._native import core
-from shardwise._transport import Transport
+from shardwise._base.native import core
+from shardwise._distributed.transport import Transport
 from support.checks import assert_matches, assert_same_bits, message_of
 from support.gpu import DEVICE, masters_of, start, train, train_language_model
 from support.optimizers import Layerwise, Own

@@ -5,17 +5,18 @@ from unittest import mock
 
 import pytest
 
-from shardwise import _lines, _transport
+from shardwise._distributed import backends
+from shardwise._distributed import transport
 
 
 def passed_checks(ctx, kind):
     def line_for(transport, _buffer):
         if kind == "through the host":
-            return _lines.ThroughHost(transport._host, "this is a test")
-        return _lines.BackendLine("NCCL's calls", transport._host.backend)
+            return backends.ThroughHost(transport._host, "this is a test")
+        return backends.BackendLine("NCCL's calls", transport._host.backend)
 
-    with mock.patch.object(_transport.Transport, "_line_for", line_for):
-        return _transport.connect(ctx.group, timedelta(seconds=30)).check_conformance()
+    with mock.patch.object(transport.Transport, "_line_for", line_for):
+        return transport.connect(ctx.group, timedelta(seconds=30)).check_conformance()
 
 
 @pytest.mark.parametrize("kind", ["on a backend", "through the host"])

@@ -15,8 +15,8 @@ from torch._C._distributed_c10d import ErrorType
 
 import shardwise as sw
 from shardwise import deepspeed
-from shardwise._native import core
-from shardwise._transport import Transport
+from shardwise._base.native import core
+from shardwise._distributed.transport import Transport
 from support.checks import message_of
 from support.fake_nccl import Nccl211, Nccl216, fake_nccl, on_gpu
 from support.pool import LOOPBACK
@@ -171,7 +171,7 @@ from datetime import timedelta
 from unittest import mock
 import torch, torch.distributed as dist
 from shardwise import deepspeed
-from shardwise._transport import Transport
+from shardwise._distributed.transport import Transport
 from support.fake_nccl import fake_nccl, on_gpu
 
 def on_gloo(_backend, device_id=None, start=dist.init_process_group, **options):

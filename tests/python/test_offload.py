@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._native import core
+from shardwise._base.native import core
 from support.checks import assert_close, assert_in_step, assert_same_bits, message_of, reference
 from support.models import Bag, Tower
 from support.optimizers import Own, Prepared, Shampoo

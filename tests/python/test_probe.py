@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardwise._hosted.probe import probe
+from shardwise._probe.probe import probe
 from support.models import Bag
 from support.optimizers import (
     Averaging,

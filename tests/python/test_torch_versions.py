@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise import _native, _storage_guard
+from shardwise._base import native
+from shardwise._base import torch_compat
 from support.checks import assert_same_bits, message_of
 from support.models import Tower
 from support.pool import Rank
@@ -21,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 
 def import_under(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
-    runpy.run_path(_native.__file__)
+    runpy.run_path(native.__file__)
 
 
 @pytest.mark.parametrize("version", ["2.7.1+cpu", "2.6.0", "1.13.1"])
@@ -32,7 +33,7 @@ def test_an_older_torch_is_refused_by_name(monkeypatch, version):
 
 def test_the_package_and_the_manual_declare_the_version_that_is_checked(monkeypatch):
     [oldest] = re.findall(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
-    assert tuple(map(int, oldest.split("."))) == _native.OLDEST_TORCH
+    assert tuple(map(int, oldest.split("."))) == native.OLDEST_TORCH
     assert f"PyTorch {oldest} or later" in (ROOT / "docs/install.md").read_text()
     for version in (f"{oldest}.0a0+5228986c39.nv25.06", "2.11.0+cu130", "3.0.0"):
         import_under(monkeypatch, version)
@@ -41,24 +42,24 @@ def test_the_package_and_the_manual_declare_the_version_that_is_checked(monkeypa
 @pytest.fixture
 def without_switches(monkeypatch):
     """As in a build of 2.8 to 2.13 without CUDA."""
-    monkeypatch.setattr(_storage_guard, "_set_message", None)
-    monkeypatch.setattr(_storage_guard, "_clear_message", None)
+    monkeypatch.setattr(torch_compat, "_set_message", None)
+    monkeypatch.setattr(torch_compat, "_clear_message", None)
 
 
-@pytest.mark.skipif(not _storage_guard._set_message, reason="this build has no such call")
+@pytest.mark.skipif(not torch_compat._set_message, reason="this build has no such call")
 def test_the_flags_are_those_that_torch_sets():
     storage = torch.UntypedStorage(0)
     before = ctypes.string_at(storage._cdata, 64)
     torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, "no")
     after = ctypes.string_at(storage._cdata, 64)
-    assert _storage_guard._flag_offsets() == tuple(i for i in range(64) if before[i] != after[i])
+    assert torch_compat._flag_offsets() == tuple(i for i in range(64) if before[i] != after[i])
 
 
 def test_an_unknown_layout_is_refused_and_left_alone(monkeypatch, without_switches):
-    monkeypatch.setattr(_storage_guard, "_LAYOUTS", {})
-    _storage_guard._flag_offsets.cache_clear()
+    monkeypatch.setattr(torch_compat, "_LAYOUTS", {})
+    torch_compat._flag_offsets.cache_clear()
     tensor = torch.ones(2)
-    forbid = _storage_guard.forbid_access
+    forbid = torch_compat.forbid_access
     assert "use stage 2" in message_of(sw.Error, forbid, tensor.untyped_storage(), "no")
     assert tensor.sum() == 2
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise import _transport
+from shardwise._distributed import transport
 from shardwise.deepspeed._job import from_all_ranks
 from support.checks import assert_matches, message_of
 from support.models import Net, Tower
@@ -153,7 +153,7 @@ def test_a_collective_of_the_deepspeed_layer(ranks):
 
 def absent_from_large_gather(ctx):
     dist.barrier(ctx.group)
-    transport = _transport.Transport([0, 1, 2], timedelta(seconds=TIMEOUT))
+    transport = transport.Transport([0, 1, 2], timedelta(seconds=TIMEOUT))
     data = torch.zeros(3 << 16)
     return waiting_in(lambda: [work.wait() for work in transport.all_gather(data)], ctx, 1)
 

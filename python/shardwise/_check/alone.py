@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardwise import _holdings
+from shardwise._base import optimizer_introspection
 from shardwise._check.problem import MICRO_BATCHES, STEPS, Model, Setup, Weights, distance
-from shardwise._errors import InvalidInput
-from shardwise._hosted.probe import brief
+from shardwise._base.errors import InvalidInput
+from shardwise._probe.probe import brief
 
 # Within no common period, so that a forgotten count or slow weight shows.
 _RESUME_AT = 17
@@ -55,7 +55,7 @@ def _baseline(setup: Setup) -> Baseline:
         raise ArithmeticError("no weight changed")
     elements = sum(weight.numel() for weight in weights.values())
     return Baseline(
-        setup, type(optimizer).__name__, weights, _holdings.state_bytes(optimizer) / elements
+        setup, type(optimizer).__name__, weights, optimizer_introspection.state_bytes(optimizer) / elements
     )
 
 
@@ -97,7 +97,7 @@ def flat_distance(baseline: Baseline) -> float | None:
     model, optimizer = setup.build()
     wholes = model.weights()
     shapes = {whole.shape for whole in wholes.values()}
-    for tensor in (*model.parameters(), *_holdings.state_tensors(optimizer)):
+    for tensor in (*model.parameters(), *optimizer_introspection.state_tensors(optimizer)):
         if tensor.shape in shapes:
             tensor.data = _slice(tensor.data).clone()
 

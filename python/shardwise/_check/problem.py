@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardwise._hosted.trial import start_training
+from shardwise._probe.trial import start_training
 
 STEPS = 32
 MICRO_BATCHES = 3

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from shardwise._attachment import Attachment
-from shardwise._checkpoint.attachments import Attachments, read_document
-from shardwise._checkpoint.codec import Decoder, Encoder
-from shardwise._native import core
-from shardwise._rules import restore_group
+from shardwise._runtime.runtime import Attachment
+from shardwise._checkpoint.encoding.attachments import Attachments, read_document
+from shardwise._checkpoint.encoding.codec import Decoder, Encoder
+from shardwise._base.native import core
+from shardwise.optim._rules import restore_group
 
 _DOCUMENT = "groups"
 

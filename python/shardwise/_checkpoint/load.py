@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from shardwise._attachment import Attachment
-from shardwise._checkpoint.attachments import has_attachment, read_bytes, read_document
-from shardwise._checkpoint.codec import Decoder
+from shardwise._runtime.runtime import Attachment
+from shardwise._checkpoint.encoding.attachments import has_attachment, read_bytes, read_document
+from shardwise._checkpoint.encoding.codec import Decoder
 from shardwise._checkpoint.groups import GroupsLoad
-from shardwise._checkpoint.hosted import HostedLoad
+from shardwise._checkpoint.custom import HostedLoad
 from shardwise._checkpoint.model import CONFIG, ModelNow
 from shardwise._checkpoint.save import EXTRA
-from shardwise._errors import InvalidInput
-from shardwise._files import as_folder
-from shardwise._hosted.update import HostedUpdate
-from shardwise._native import core
-from shardwise._rates import tensor_rates_kept
-from shardwise._tensors import note_overwritten
-from shardwise._text import printable
-from shardwise._transport import fault_text
-from shardwise._update import Update
+from shardwise._base.errors import InvalidInput
+from shardwise._base.files import as_folder
+from shardwise._updates.custom import HostedUpdate
+from shardwise._base.native import core
+from shardwise.optim._rates import tensor_rates_kept
+from shardwise._model.tensors import note_overwritten
+from shardwise._base.text import printable
+from shardwise._distributed.transport import fault_text
+from shardwise._updates.update import Update
 
 
 def load(update: Update, attachment: Attachment, path: str | os.PathLike[str]) -> Any:

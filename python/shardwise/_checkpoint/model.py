@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._attachment import Attachment
-from shardwise._checkpoint.attachments import Attachments, host_array, read_document
-from shardwise._checkpoint.codec import Decoder, Encoder
-from shardwise._errors import InvalidInput
-from shardwise._native import core
-from shardwise._tensors import ModelTensor
+from shardwise._runtime.runtime import Attachment
+from shardwise._checkpoint.encoding.attachments import Attachments, host_array, read_document
+from shardwise._checkpoint.encoding.codec import Decoder, Encoder
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
+from shardwise._model.tensors import ModelTensor
 
 CONFIG = "config.json"
 

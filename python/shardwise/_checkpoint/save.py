@@ -4,17 +4,18 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shardwise._attachment import Attachment
-from shardwise._checkpoint import groups, hosted
-from shardwise._checkpoint.attachments import Attachments
-from shardwise._checkpoint.codec import Encoder
+from shardwise._runtime.runtime import Attachment
+from shardwise._checkpoint import custom
+from shardwise._checkpoint import groups
+from shardwise._checkpoint.encoding.attachments import Attachments
+from shardwise._checkpoint.encoding.codec import Encoder
 from shardwise._checkpoint.model import ModelNow
-from shardwise._files import as_folder
-from shardwise._hosted.update import HostedUpdate
-from shardwise._native import core
-from shardwise._text import printable
-from shardwise._transport import fault_text
-from shardwise._update import Update
+from shardwise._base.files import as_folder
+from shardwise._updates.custom import HostedUpdate
+from shardwise._base.native import core
+from shardwise._base.text import printable
+from shardwise._distributed.transport import fault_text
+from shardwise._updates.update import Update
 
 EXTRA = "extra"
 
@@ -27,7 +28,7 @@ def save(update: Update, attachment: Attachment, path: str | os.PathLike[str], e
         attachment.follow_weights()
         now = ModelNow(attachment)
         model = now.describe()
-        attach = hosted.attach if isinstance(update, HostedUpdate) else groups.attach
+        attach = custom.attach if isinstance(update, HostedUpdate) else groups.attach
         attach(update.optimizer, attachment, attachments)
         place = core.place_of(engine)
         if place.rank == 0:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 
 import shardwise
-from shardwise._text import printable
+from shardwise._base.text import printable
 from shardwise.cli import check, demo, doctor, explain, export, import_, inspect
 from shardwise.cli.arguments import Parser
 

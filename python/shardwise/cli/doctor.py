@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from shardwise._doctor import examine
+    from shardwise.cli._doctor import examine
 
     findings = examine()
     lines = (f"{name:12}{text}" for name, text in findings.items())

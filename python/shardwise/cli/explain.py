@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from shardwise.deepspeed._config import Config
     from shardwise.deepspeed._explain import Job, explain
-    from shardwise.deepspeed._explain_text import as_text
+    from shardwise.deepspeed._explain.text import as_text
 
     job = Job(args.ranks, args.hosts, args.params, args.root_params)
     explanation = explain(Config(args.config), job)

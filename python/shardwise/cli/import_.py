@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from shardwise._text import printable
+from shardwise._base.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

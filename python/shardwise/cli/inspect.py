@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from shardwise._native import core
+    from shardwise._base.native import core
 
     checkpoint = core.Checkpoint(args.checkpoint)
     print(checkpoint.summary(), end="", flush=True)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._errors import InvalidInput
-from shardwise._native import FLOATING
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import FLOATING
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed.ops.adam import DeepSpeedCPUAdam
 

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from shardwise._errors import InvalidInput
-from shardwise._files import as_folder
-from shardwise._sharded import ShardedOptimizer
+from shardwise._base.errors import InvalidInput
+from shardwise._base.files import as_folder
+from shardwise._api.sharded import ShardedOptimizer
 from shardwise.deepspeed import _checkpoints, _job
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._checkpoints import Folder, Progress

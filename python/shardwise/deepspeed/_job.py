@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
-from shardwise._default_group import start_default_group
-from shardwise._errors import CommunicationError, InvalidInput
-from shardwise._transport import wait_for_job
+from shardwise._distributed.default_group import start_default_group
+from shardwise._base.errors import CommunicationError, InvalidInput
+from shardwise._distributed.transport import wait_for_job
 
 # How other launchers say that there are several ranks.
 _FOREIGN_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from shardwise._errors import InvalidInput
-from shardwise._rates import tensor_rates_kept
+from shardwise._base.errors import InvalidInput
+from shardwise.optim._rates import tensor_rates_kept
 
 
 class Schedule(ABC):

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from shardwise import trainer
-from shardwise._errors import InvalidInput
+from shardwise._base.errors import InvalidInput
 from shardwise.deepspeed import _build, _checkpoints
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source

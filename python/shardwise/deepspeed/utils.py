@@ -2,8 +2,8 @@
 
 import torch
 
-from shardwise._errors import InvalidInput
-from shardwise._tensors import plain_name
+from shardwise._base.errors import InvalidInput
+from shardwise._model.tensors import plain_name
 from shardwise.deepspeed._engine import ENGINES, DeepSpeedEngine
 from shardwise.deepspeed._job import from_all_ranks
 from shardwise.deepspeed._namespace import refuse_others

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise._errors import InvalidInput
-from shardwise._stage3.gathering import gathering_of
-from shardwise._transport import wait_for_job
+from shardwise._base.errors import InvalidInput
+from shardwise._model.stage3.unsharding import gathering_of
+from shardwise._distributed.transport import wait_for_job
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source

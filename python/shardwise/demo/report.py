@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.panel import Panel
 from rich.text import Text
 
-from shardwise._text import counted
+from shardwise._base.text import counted
 from shardwise.demo.settings import RECIPES
 from shardwise.demo.task import Task
 from shardwise.demo.training import Outcome

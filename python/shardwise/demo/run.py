@@ -4,7 +4,7 @@ from functools import partial
 
 from rich.console import Console
 
-from shardwise._launch import run_on_ranks
+from shardwise._distributed.launch import run_on_ranks
 from shardwise.demo.reference import distance_from_one_process
 from shardwise.demo.report import print_introduction, print_results
 from shardwise.demo.settings import Settings

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from shardwise._errors import InvalidInput
-from shardwise._native import borrowed, core
-from shardwise._rates import tensor_rates_kept
-from shardwise._rules import (
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import borrowed, core
+from shardwise.optim._rates import tensor_rates_kept
+from shardwise.optim._rules import (
     MASTER,
     check_steppable,
     restore_group,
@@ -17,7 +17,7 @@ from shardwise._rules import (
     syncs_of,
     updates_of,
 )
-from shardwise._state_dict import KEY, require_no_loaded_part
+from shardwise.optim._state_dict import KEY, require_no_loaded_part
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 Rate = float | torch.Tensor

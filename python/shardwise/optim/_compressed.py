@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from shardwise._compressed import SoleWorker
-from shardwise._errors import InvalidInput
-from shardwise._native import core
-from shardwise._rates import tensor_rates_kept
-from shardwise._rules import settings_of
-from shardwise._state_dict import require_no_loaded_part
+from shardwise.optim._single_rank import SoleWorker
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
+from shardwise.optim._rates import tensor_rates_kept
+from shardwise.optim._rules import settings_of
+from shardwise.optim._state_dict import require_no_loaded_part
 from shardwise.optim._base import Params, Rate, arguments, evaluate, load_in_fp32
 
 _REFUSED = {

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from shardwise._errors import InvalidInput
-from shardwise._native import core
-from shardwise._rules import MASTER
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
+from shardwise.optim._rules import MASTER
 from shardwise.optim._base import BuiltIn, evaluate, step_alone
 
 

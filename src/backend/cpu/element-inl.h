@@ -43,7 +43,7 @@ struct Arrays {
         trust(span.trust) {}
 };
 
-/// One vector's worth of a tensor, as rules/rule.h describes it.
+/// One vector's worth of a tensor, as rules/base/rule.h describes it.
 class Element {
  public:
   Element(const Arrays& arrays, std::int64_t at, std::int64_t count)

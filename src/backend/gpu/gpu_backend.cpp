@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/gpu/ferry.h"
+#include "backend/gpu/pinned_pipeline.h"
 #include "backend/gpu/kernel_backend.h"
 #include "backend/gpu/operands.h"
 #include "layout/layout.h"

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from shardwise._native import core
+from shardwise._base.native import core
 from support.models import Tower, fill, randn
 from support.training import LAMB, Run
 

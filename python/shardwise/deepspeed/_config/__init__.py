@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from shardwise._errors import InvalidInput
-from shardwise._loss_scale import DynamicLossScale
-from shardwise._text import printable
+from shardwise._base.errors import InvalidInput
+from shardwise._base.loss_scale import DynamicLossScale
+from shardwise._base.text import printable
 from shardwise.deepspeed._config.batch import BATCH_KEYS, Batch
 from shardwise.deepspeed._config.keys import AUTO, REQUIRED, Fate
 from shardwise.deepspeed._config.source import Source, read

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardwise._errors import InvalidInput
+from shardwise._base.errors import InvalidInput
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, Strict, TypeAdapter, ValidationError
 
-from shardwise._errors import InvalidInput
+from shardwise._base.errors import InvalidInput
 
 AUTO = "auto"
 REQUIRED: Any = object()

@@ -10,7 +10,7 @@ from typing import Any
 import hjson
 from hjson.decoder import make_scanner, mlscanstring, scantfnns
 
-from shardwise._errors import InvalidInput
+from shardwise._base.errors import InvalidInput
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16

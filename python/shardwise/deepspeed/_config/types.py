@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import Any
 
-from shardwise._errors import InvalidInput
+from shardwise._base.errors import InvalidInput
 from shardwise.deepspeed._config.keys import (
     AMOUNT,
     AMOUNTS,

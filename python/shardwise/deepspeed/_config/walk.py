@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any
 
-from shardwise._errors import InvalidInput
+from shardwise._base.errors import InvalidInput
 from shardwise.deepspeed._config.keys import AUTO, FLAG, TEXT, Fate, Key, shown, under
 from shardwise.deepspeed._config.schema import KEYS, SPELLINGS, SWITCHES
 from shardwise.deepspeed._config.types import Type, optimizer_type, scheduler_type

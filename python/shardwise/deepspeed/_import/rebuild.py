@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._errors import InvalidInput
+from shardwise._base.errors import InvalidInput
 from shardwise.deepspeed._import.shards import MASTER, Shards
 from shardwise.deepspeed.ops.adam import FusedAdam
 

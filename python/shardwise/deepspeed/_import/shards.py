@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shardwise._errors import InvalidInput
+from shardwise._base.errors import InvalidInput
 from shardwise.deepspeed._import.unpickle import read
 
 MASTER = "master"

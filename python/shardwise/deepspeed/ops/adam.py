@@ -1,6 +1,6 @@
 """DeepSpeed's two Adams. They are one rule, whose kernel follows the state."""
 
-from shardwise._native import core
+from shardwise._base.native import core
 from shardwise.deepspeed._namespace import refuse_others
 from shardwise.optim._base import BuiltIn, Params, Rate
 

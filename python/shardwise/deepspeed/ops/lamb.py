@@ -1,6 +1,6 @@
 """DeepSpeed's LAMB."""
 
-from shardwise._errors import InvalidInput
+from shardwise._base.errors import InvalidInput
 from shardwise.deepspeed._namespace import refuse_others
 from shardwise.optim._base import BuiltIn, Params, Rate, arguments
 

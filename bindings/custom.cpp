@@ -1,0 +1,33 @@
+#include "bindings.h"
+#include "custom/custom_updater.h"
+
+namespace shardwise::bindings {
+
+void bind_hosted(nb::module_& module) {
+  using Handover = HostedUpdater::Handover;
+  nb::class_<Handover>(module, "Handover")
+      .def_ro("masters", &Handover::masters)
+      .def_ro("gradients", &Handover::gradients)
+      .def_ro("elsewhere", &Handover::elsewhere);
+
+  module.def(
+      "hosted_updater",
+      [](std::string name, bool replicated, std::string description) {
+        return HostedUpdater::factory({std::move(name), replicated, std::move(description)});
+      },
+      nb::arg("name"), nb::arg("replicated"), nb::arg("description"));
+  module.def(
+      "hand_over", [](EngineCore& engine) { return HostedUpdater::of(engine).hand_over(); },
+      WithoutGil());
+  module.def("masters", [](EngineCore& engine) { return HostedUpdater::of(engine).masters(); });
+  module.def(
+      "follow_shards", [](EngineCore& engine) { HostedUpdater::of(engine).follow_shards(); },
+      WithoutGil());
+  module.def("rebind_master", [](EngineCore& engine, std::size_t tensor, TensorView master) {
+    HostedUpdater::of(engine).rebind_master(tensor, std::move(master));
+  });
+  module.def("publish", &HostedUpdater::publish, nb::arg("engine"), nb::arg("failure"),
+             nb::arg("changes"), WithoutGil());
+}
+
+}  // namespace shardwise::bindings

@@ -1,0 +1,249 @@
+#include <atomic>
+#include <cmath>
+
+#include "bindings.h"
+#include "comm/communicator.h"
+#include "comm/conformance.h"
+#include "comm/messages.h"
+#include "comm/shared_memory.h"
+#include "comm/wait.h"
+#include "engine/context/bucket_all_gather.h"
+#include "interop/python_ref.h"
+#include "shardwise/error.h"
+#include "interop/signals.h"
+#include "util/text.h"
+
+namespace shardwise::bindings {
+namespace {
+
+/// An exception of Python's on its way through the core, which comes out as it went in.
+class RaisedInPython final : public FailedWait {
+ public:
+  explicit RaisedInPython(const nb::python_error& error)
+      : FailedWait(summary_of(error)), error_(std::make_shared<nb::python_error>(error)) {}
+
+  void restore() const { nb::python_error(*error_).restore(); }
+
+ private:
+  static std::string summary_of(const nb::python_error& error) {
+    const nb::module_ errors = nb::module_::import_("shardwise._base.errors");
+    if (error.matches(errors.attr("CommunicationError"))) return nb::str(error.value()).c_str();
+    return concat("an exchange with other ranks was interrupted by ",
+                  nb::repr(error.value()).c_str());
+  }
+
+  std::shared_ptr<nb::python_error> error_;
+};
+
+/// Calls into Python in the middle of a collective, where any exception parts the ranks for good.
+template <class Call>
+auto in_transport(const Call& call) {
+  const nb::gil_scoped_acquire gil;
+  const DeferredSignals deferred;
+  try {
+    return call();
+  } catch (const nb::python_error& error) {
+    throw RaisedInPython(error);
+  }
+}
+
+Patience patience_of(double timeout_seconds) {
+  const auto where = [] {
+    return in_transport([] {
+      const nb::module_ callers = nb::module_::import_("shardwise._distributed.caller");
+      return nb::cast<std::string>(callers.attr("where")(CurrentCall::name()));
+    });
+  };
+  return {.timeout = std::chrono::milliseconds(std::llround(timeout_seconds * 1000)),
+          .where = where};
+}
+
+/// For the waits that Python does itself.
+struct PythonWait {
+  PythonWait(int rank, double timeout_seconds, const nb::object& on_idle)
+      : patience(patience_of(timeout_seconds)), wait(patience, rank) {
+    patience.on_idle = on_idle;
+  }
+
+  Patience patience;
+  Wait wait;
+};
+
+/// Python sets it, and the core reads it without the GIL.
+struct Flag {
+  std::shared_ptr<std::atomic<bool>> is_set = std::make_shared<std::atomic<bool>>();
+};
+
+class PythonTransfer final : public Transfer {
+ public:
+  PythonTransfer(PythonRef works, std::vector<TensorView> buffers)
+      : works_(std::move(works)), buffers_(new std::vector(std::move(buffers))) {}
+
+  void wait() override {
+    in_transport([&] {
+      for (const nb::handle work : *works_) work.attr("wait")();
+    });
+    delete std::exchange(buffers_, nullptr);
+  }
+
+ private:
+  PythonRef works_;
+  /// Freed only by a wait that succeeds: after a failure, the transport's threads may still write.
+  std::vector<TensorView>* buffers_;
+};
+
+/// Adapts shardwise._distributed.transport.Transport.
+class PythonCommunicator final : public Communicator {
+ public:
+  explicit PythonCommunicator(const nb::object& transport)
+      : transport_(keep(transport)),
+        rank_(nb::cast<int>(transport.attr("rank"))),
+        size_(nb::cast<int>(transport.attr("size"))) {}
+
+  // It changes with the first GPU buffer.
+  [[nodiscard]] std::string name() const override {
+    return in_transport([&] { return nb::cast<std::string>(transport_->attr("name")); });
+  }
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+
+  std::shared_ptr<Communicator> split(std::span<const int> members) override {
+    return in_transport([&] {
+      return std::make_shared<PythonCommunicator>(transport_->attr("split")(listed(members)));
+    });
+  }
+
+  Pending all_to_all(const TensorView& send, std::span<const std::int64_t> send_counts,
+                     const TensorView& receive,
+                     std::span<const std::int64_t> receive_counts) override {
+    return start("all_to_all", {send, receive}, listed(send_counts), listed(receive_counts));
+  }
+
+  Pending all_gather(const TensorView& data) override { return start("all_gather", {data}); }
+  Pending sum_integers(const TensorView& data) override { return start("sum_integers", {data}); }
+
+  Pending reduce_scatter(const TensorView& send, const TensorView& receive) override {
+    return start("reduce_scatter", {send, receive});
+  }
+
+  Pending broadcast(const TensorView& data, int root) override {
+    return start("broadcast", {data}, root);
+  }
+
+  /// Collective. `self` is this.
+  std::shared_ptr<Communicator> over_shared_memory(std::shared_ptr<Communicator> self,
+                                                   double timeout_seconds) const {
+    const auto calling = [transport = transport_](const char* method) {
+      return [=] { in_transport([&] { transport->attr(method)(); }); };
+    };
+    Patience patience = patience_of(timeout_seconds);
+    patience.on_idle = calling("on_idle");
+    Job job;
+    in_transport([&] {
+      job.members = nb::cast<std::vector<int>>(transport_->attr("members"));
+      job.require_intact = [applies = nb::cast<Flag>(transport_->attr("has_nccl")),
+                            check = calling("require_intact")] {
+        if (*applies.is_set) check();
+      };
+    });
+    return with_shared_memory(std::move(self), patience, kSharedBytesPerRank, std::move(job));
+  }
+
+ private:
+  template <class T>
+  static std::vector<T> listed(std::span<const T> values) {
+    return {values.begin(), values.end()};
+  }
+
+  template <class... Arguments>
+  Pending start(const char* collective, std::vector<TensorView> buffers,
+                const Arguments&... arguments) {
+    return in_transport([&] {
+      nb::list all;
+      // Without owners, so that a staging buffer is free as soon as its wait is over, however long
+      // the transport holds on to the tensor.
+      for (const TensorView& b : buffers)
+        all.append(export_tensor({b.data, b.size, b.dtype, b.device}));
+      (all.append(arguments), ...);
+      return std::make_unique<PythonTransfer>(keep(transport_->attr(collective)(*all)),
+                                              std::move(buffers));
+    });
+  }
+
+  PythonRef transport_;
+  int rank_;
+  int size_;
+};
+
+std::shared_ptr<Communicator> with_shared_memory_for(std::shared_ptr<Communicator> ranks,
+                                                     double timeout_seconds) {
+  const auto* python = dynamic_cast<const PythonCommunicator*>(ranks.get());
+  if (python == nullptr) return with_shared_memory(std::move(ranks), patience_of(timeout_seconds));
+  return python->over_shared_memory(std::move(ranks), timeout_seconds);
+}
+
+void bind_waits(nb::module_& module) {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const RaisedInPython& error) {
+      error.restore();
+    }
+  });
+  module.def("run_signal_handlers", &run_signal_handlers);
+  nb::class_<Flag>(module, "Flag").def(nb::init<>()).def("set", [](Flag& flag) {
+    *flag.is_set = true;
+  });
+  nb::class_<PythonWait>(module, "Wait")
+      .def(nb::init<int, double, const nb::object&>(), nb::arg("rank"), nb::arg("timeout"),
+           nb::arg("on_idle"))
+      .def("check",
+           [](PythonWait& self, double waited, const nb::callable& missing) {
+             self.wait.check(Wait::Duration(waited),
+                             [&] { return nb::cast<std::vector<int>>(missing()); });
+           })
+      .def("fail", [](const PythonWait& self, std::string_view cause) { self.wait.fail(cause); })
+      .def("fail_for_gone", [](const PythonWait& self, const std::vector<int>& ranks) {
+        self.wait.fail_for_gone(ranks);
+      });
+}
+
+}  // namespace
+
+void bind_ranks(nb::module_& module) {
+  bind_signals(module);
+  bind_waits(module);
+  nb::class_<Communicator>(module, "Ranks")
+      .def_static("single", &single_rank)
+      .def_static("over",
+                  [](const nb::object& transport) -> std::shared_ptr<Communicator> {
+                    return std::make_shared<PythonCommunicator>(transport);
+                  })
+      .def("with_shared_memory", &with_shared_memory_for, WithoutGil())
+      .def_prop_ro("name", &Communicator::name)
+      .def_prop_ro("rank", &Communicator::rank)
+      .def_prop_ro("size", &Communicator::size)
+      .def("require_agreement", &require_agreement, WithoutGil())
+      .def(
+          "broadcast",
+          [](Communicator& ranks, const std::vector<TensorView>& tensors) {
+            broadcast_tensors(ranks, tensors);
+          },
+          WithoutGil())
+      .def("gather_texts", &gather_texts, WithoutGil())
+      .def("first_fault", &first_fault, WithoutGil())
+      .def(
+          "check_conformance",
+          [](Communicator& ranks) {
+            std::vector<std::string_view> passed;
+            for (const ConformanceCheck& check : conformance_checks()) {
+              check.run(ranks);
+              passed.push_back(check.name);
+            }
+            return passed;
+          },
+          WithoutGil());
+}
+
+}  // namespace shardwise::bindings

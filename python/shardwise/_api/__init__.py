@@ -1,0 +1,1 @@
+"""`shard`, and the optimizer that it returns."""

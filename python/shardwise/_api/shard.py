@@ -1,0 +1,187 @@
+"""`shard`: from a model and an optimizer to a ShardedOptimizer."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, Literal, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwise._base.errors import InvalidInput
+from shardwise._updates.fused import CompressedUpdate, FusedUpdate
+from shardwise._base.optimizer_introspection import parameters_of, reachable
+from shardwise._probe.probe import NEEDS, Needs, probe
+from shardwise._updates.custom import HostedUpdate
+from shardwise._base.loss_scale import DynamicLossScale
+from shardwise._model.meta import InitFn, MetaTensors
+from shardwise._base.native import core
+from shardwise._base.options import make_options, make_timeout
+from shardwise._model.pipeline import Pipeline, Tied, members_by_stage
+from shardwise._api.setup import attach
+from shardwise._api.sharded import ShardedOptimizer
+from shardwise._model.stage3.unsharding import abandoned_in
+from shardwise._model.stage3.units import BlockClasses, Units
+from shardwise._model.tensors import as_one_module
+from shardwise._distributed.transport import connect, connect_members, is_launched, together
+from shardwise._updates.update import Update
+from shardwise.optim._compressed import Compressed, OneBitAdam, OneBitLamb, ZeroOneAdam
+from shardwise.optim._lookahead import fused_rule
+
+OptimizerFactory = Callable[[Any], torch.optim.Optimizer]
+
+
+def shard(
+    model: nn.Module | Sequence[nn.Module],
+    optimizer: torch.optim.Optimizer | OptimizerFactory,
+    *,
+    stage: int = 2,
+    clip_norm: float | None = None,
+    loss_scale: Literal["dynamic"] | DynamicLossScale | float | None = None,
+    offload: Literal["cpu", "disk"] | None = None,
+    offload_dir: str | os.PathLike[str] | None = None,
+    reduce: Literal["auto", "ordered", "native"] = "auto",
+    needs: Needs | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    shard_group_size: int | None = None,
+    model_group: "dist.ProcessGroup | None" = None,
+    tied: Tied | None = None,
+    units: BlockClasses | None = None,
+    init_fn: InitFn | None = None,
+    bucket_size: int | None = None,
+    threads: int | None = None,
+    shared_memory: bool = True,
+    max_skipped_steps: int = 50,
+    timeout: float | timedelta = 1800,
+    verbose: bool = True,
+) -> ShardedOptimizer:
+    """Shards `optimizer` over data-parallel ranks, in place of DDP. Every rank must call.
+
+    Under `torchrun` this joins or starts the process group; under plain `python` it is one rank.
+    Rank 0's weights and buffers are copied to all ranks once.
+
+    Args:
+        model: A module, or a list of them.
+        optimizer: An optimizer, or a function from parameters to one.
+        stage: 0 shards nothing, 1 the optimizer's state, 2 the gradients too, 3 the weights too.
+        clip_norm: Limit on the global norm of the mean gradient.
+        loss_scale: "dynamic", a DynamicLossScale or a number, used through
+            `opt.scale(loss).backward()`. Dynamic by default if a trained weight is float16.
+        offload: "cpu" keeps masters and state in host memory, and "disk" in scratch files.
+        offload_dir: The folder for those files.
+        reduce: "ordered" sums in micro-batch order, which gives the same bits on any number of
+            ranks. "native" is the transport's reduce-scatter. "auto" is ordered unless there are
+            several hosts with several ranks each.
+        needs: What an optimizer that is not built in must see: its whole "tensor" (which also
+            serves one that needs only an "element"), or "all" of them. By default a probe decides.
+        group: The data-parallel ranks. Default: all that hold this part of the model.
+        shard_group_size: Consecutive ranks that share one copy of the state. Default: all; for
+            a compressed optimizer, which compresses between such groups, one host's.
+        model_group: In a pipeline, this rank and the ranks that hold the model's other parts.
+        tied: This part's copies of weights that other parts have too: a dict whose keys the parts
+            share, or a list whose positions they share.
+        units: At stage 3, the module classes whose weights are gathered as one. Default: a
+            Transformers model's own block classes, else the children of module lists.
+        init_fn: Fills a model that was built on the meta device. It is called on every module, as
+            by `model.apply`. Without it, such a model must be filled by `load`.
+        bucket_size: Elements per message. Changes speed and memory, never the result.
+        threads: CPU threads for the step. Default: this rank's share of the cores.
+        shared_memory: Whether ranks of one host exchange CPU tensors through shared memory.
+        max_skipped_steps: This many non-finite gradients in a row raise NonFiniteError.
+        timeout: Seconds to wait for other ranks before raising CommunicationError.
+        verbose: Whether rank 0 prints the plan to stderr.
+    """
+    patience = make_timeout(timeout)
+    ranks, stages = _connect(model, group, model_group, patience)
+    ranks.require_agreement([f"shared_memory={bool(shared_memory)}"])
+    if shared_memory:
+        ranks = ranks.with_shared_memory(patience.total_seconds())
+    with together(ranks):
+        if threads is None and not is_launched():
+            threads = torch.get_num_threads()
+        options = make_options(
+            stage=stage,
+            clip_norm=clip_norm,
+            loss_scale=loss_scale,
+            offload=offload,
+            offload_dir=offload_dir,
+            reduce=reduce,
+            shard_group_size=shard_group_size,
+            bucket_size=bucket_size,
+            threads=threads,
+            max_skipped_steps=max_skipped_steps,
+        )
+        module = as_one_module(model)
+        if units is not None and stage != 3:
+            raise InvalidInput(f"units are for stage 3, but stage is {stage}")
+        blocks = Units(module, units) if stage == 3 else None
+        meta = MetaTensors(module, init_fn)
+        abandoned = abandoned_in(module)
+    for gathering in abandoned:
+        gathering.restore_weights()
+        gathering.remove()
+
+    with meta.undone_on_error():
+        with together(ranks):
+            if blocks is None:
+                meta.allocate(is_sharded=lambda _: False)
+                meta.fill()
+            instance = instance_of(optimizer, module.parameters())
+            meta.require_no_state(instance)
+            update = _choose_update(instance, needs)
+            if blocks is not None:
+                meta.allocate(is_sharded=blocks.of.__contains__)
+        pipeline = Pipeline(ranks, stages, module, tied)
+        attachment = attach(module, update, options, ranks, pipeline, blocks, meta)
+    sharded = ShardedOptimizer(update, attachment)
+    if verbose and ranks.rank == 0:
+        print(sharded.describe(), file=sys.stderr, flush=True)
+    return sharded
+
+
+def _connect(
+    model: Any, group: Any, model_group: Any, timeout: timedelta
+) -> tuple[core.Ranks, int]:
+    """All ranks, one pipeline stage after the other, and the number of stages."""
+    if model_group is None:
+        return connect(group, timeout, model), 1
+    stages = members_by_stage(group, model_group, timeout)
+    members = [rank for stage in stages for rank in stage]
+    return connect_members(lambda: members, timeout), len(stages)
+
+
+def instance_of(optimizer: object, parameters: Iterable[Any]) -> torch.optim.Optimizer:
+    if not isinstance(optimizer, torch.optim.Optimizer) and callable(optimizer):
+        optimizer = optimizer(list(parameters))
+    if isinstance(optimizer, ShardedOptimizer):
+        raise InvalidInput("this optimizer is already sharded")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InvalidInput(
+            "optimizer must be a torch.optim.Optimizer or a function that makes one from "
+            f"parameters, not {type(optimizer).__name__}"
+        )
+    return optimizer
+
+
+def _choose_update(optimizer: torch.optim.Optimizer, needs: Needs | None) -> Update:
+    if needs is not None and needs not in NEEDS:
+        raise InvalidInput(f"needs must be 'element', 'tensor' or 'all', but is {needs!r}")
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise InvalidInput("a differentiable optimizer cannot be sharded: its step is in the graph")
+    for parameter in parameters_of(optimizer):
+        if getattr(parameter, "grad_dtype", parameter.dtype) not in (None, parameter.dtype):
+            raise InvalidInput(
+                "grad_dtype is not supported: gradients are summed in fp32 without it"
+            )
+    if type(optimizer) in (OneBitAdam, OneBitLamb, ZeroOneAdam):
+        return CompressedUpdate(optimizer, cast(Compressed, optimizer)._rule)
+    if any(isinstance(part, Compressed) for part in reachable(optimizer)):
+        raise InvalidInput(
+            f"{type(optimizer).__name__} wraps or subclasses a compressed optimizer, which would "
+            "then compress nothing; pass OneBitAdam, ZeroOneAdam or OneBitLamb itself to shard()"
+        )
+    if rule := fused_rule(optimizer):
+        return FusedUpdate(optimizer, rule)
+    return HostedUpdate(optimizer, probe(optimizer, needs))

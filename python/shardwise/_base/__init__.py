@@ -1,0 +1,1 @@
+"""What every other folder uses. Importing this one must not import torch."""

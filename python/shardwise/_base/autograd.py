@@ -1,0 +1,69 @@
+"""What the hooks need to know of a backward pass."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from shardwise._base.signals import uninterrupted
+
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+# Only the pass holds what is queued, so one that raises takes its entries with it.
+_queued: WeakValueDictionary[Callable[[], None], Any] = WeakValueDictionary()
+
+
+def current_backward() -> int | None:
+    """A number for the pass under way. Each segment of reentrant checkpointing has its own."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` once, after the pass under way and every pass that encloses it."""
+    if not is_queued(callback):
+        _queued[callback] = ending = partial(_ended, callback)
+        _queue_callback(ending)
+
+
+def is_queued(callback: Callable[[], None]) -> bool:
+    return callback in _queued
+
+
+@uninterrupted
+def _ended(callback: Callable[[], None]) -> None:
+    del _queued[callback]
+    outer = torch._C._current_autograd_node()
+    if outer is None:
+        callback()
+        return
+
+    @uninterrupted
+    def resume(*_: Any) -> None:
+        handle.remove()
+        after_backward(callback)
+
+    handle = outer.register_hook(resume)
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether nothing else leads to its memory. Autograd may hand on a view of anyone's tensor."""
+    # Memory that came from outside torch is not resizable.
+    return _owners(tensor) == _OWNERS_OF_A_NEW_TENSOR and tensor.untyped_storage().resizable()
+
+
+def _owners(tensor: torch.Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+_OWNERS_OF_A_NEW_TENSOR = _owners(torch.empty(1, device="cpu"))
+
+
+def will_reach(parameter: torch.Tensor) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():  # The weight may be released.
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # Under autograd.grad, which accumulates nothing.
+        return True

@@ -1,0 +1,149 @@
+"""A user's optimizer in a checkpoint.
+
+Its state is taken from its attributes and groups, and from those of the optimizers inside it.
+`state_dict()` is no help here: it knows parameters by position, and wrappers often get it wrong.
+"""
+
+from itertools import count
+from typing import Any
+
+import torch
+
+from shardwise._runtime.runtime import Attachment
+from shardwise._checkpoint import pipeline
+from shardwise._checkpoint.encoding.attachments import Attachments, read_document
+from shardwise._checkpoint.encoding.graph_codec import KEPT, GraphDecoder, GraphEncoder, Landmarks
+from shardwise._checkpoint.merge import Merger
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
+
+# A scheduler that was made before the load needs these, whether or not the saved run had one.
+_SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
+
+
+def _document_of(rank: int) -> str:
+    return f"optimizer/{rank}"
+
+
+def _is_state(attribute: str) -> bool:
+    is_hooks = attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+    return not is_hooks and attribute not in ("defaults", "_opt_called", "_zero_grad_profile_name")
+
+
+def _landmarks(optimizer: torch.optim.Optimizer, attachment: Attachment) -> Landmarks:
+    return Landmarks(optimizer, {e.name: e.tensor for _, e in attachment.tensors.parameters()})
+
+
+def _names_where(attachment: Attachment, flags: list[bool]) -> list[str]:
+    return [entry.name for index, entry in attachment.trained if flags[index]]
+
+
+def _state_device(attachment: Attachment) -> torch.device:
+    entries = attachment.tensors.entries
+    on_host = not entries or core.offloads(attachment.engine)
+    return torch.device("cpu") if on_host else entries[0].tensor.device
+
+
+def attach(optimizer: torch.optim.Optimizer, attachment: Attachment, into: Attachments) -> None:
+    ownership = core.ownership(attachment.engine)
+    if not ownership.is_first_copy:
+        return
+    document = _document_of(ownership.number)
+    marks = _landmarks(optimizer, attachment)
+    elsewhere = set(_names_where(attachment, ownership.elsewhere))
+    encoder = GraphEncoder(into, document, marks, elsewhere)
+    members = marks.members()
+
+    def attributes(item: torch.optim.Optimizer) -> Any:
+        fields = {name: value for name, value in vars(item).items() if _is_state(name)}
+        return {"type": "dict", "items": encoder.fields(fields, type(item).__name__)}
+
+    def settings(number: int, group: dict[str, Any]) -> Any:
+        if None in members[number]:
+            return encoder.encode(dict(group), f"param_groups[{number}]")
+        own = {key: value for key, value in group.items() if key != "params"}
+        node = encoder.encode(own, f"param_groups[{number}]")
+        node["items"].append(["params", KEPT])
+        return node
+
+    content = {
+        "classes": [type(item).__name__ for item in marks.optimizers],
+        "members": members,
+        "outer_groups": len(optimizer.param_groups),
+        "ran_on_cpu": _state_device(attachment).type == "cpu",
+        "owns": _names_where(attachment, ownership.owned),
+        "optimizers": [attributes(item) for item in marks.optimizers],
+        "groups": [settings(number, group) for number, group in enumerate(marks.groups)],
+    }
+    into.add_document(document, content)
+
+
+def read_documents(checkpoint: core.Checkpoint) -> list[Any]:
+    """One for each rank that saved. None for a built-in rule."""
+    documents: list[Any] = []
+    for rank in count():
+        if (document := read_document(checkpoint, _document_of(rank))) is None:
+            break
+        # Every rank lists every parameter, which is too much to keep once for each of them.
+        if documents and document["members"] == documents[-1]["members"]:
+            document["members"] = documents[-1]["members"]
+        documents.append(document)
+    return documents
+
+
+class HostedLoad:
+    """Making one verifies all that `restore` will read, and changes nothing."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        attachment: Attachment,
+        checkpoint: core.Checkpoint,
+    ) -> None:
+        self._attachment = attachment
+        self._checkpoint = checkpoint
+        self._marks = _landmarks(optimizer, attachment)
+        self._documents = read_documents(checkpoint)
+        self._require_same_optimizer()
+        self._ran_on_cpu = bool(self._documents[0].get("ran_on_cpu", True))
+        self._documents = pipeline.recut(self._documents, self._marks.members())
+        merger = self._merger()
+        self._decoder(rehearsal=True).decode(merger.optimizers() + merger.groups())
+
+    def restore(self) -> list[str]:
+        """Returns the values on which the ranks that saved disagreed."""
+        marks = self._marks
+        # Anew, since tensors that the saved run had unfrozen have owners by now.
+        merger = self._merger()
+        decoder = self._decoder(rehearsal=False)
+        for item, node in zip(marks.optimizers, merger.optimizers(), strict=True):
+            decoder.fill(vars(item), node["items"], spare=lambda _: True)
+        options = {key for item in marks.optimizers for key in getattr(item, "defaults", ())}
+        options.update(_SCHEDULER_KEYS)
+        for group, node in zip(marks.groups, merger.groups(), strict=True):
+            decoder.fill(group, node["items"], spare=options.__contains__)
+        return merger.conflicts
+
+    def _decoder(self, rehearsal: bool) -> GraphDecoder:
+        device = _state_device(self._attachment)
+        return GraphDecoder(self._checkpoint, device, self._marks, self._ran_on_cpu, rehearsal)
+
+    def _merger(self) -> Merger:
+        elsewhere = core.ownership(self._attachment.engine).elsewhere
+        mine = {entry.name for index, entry in self._attachment.trained if not elsewhere[index]}
+        return Merger(self._checkpoint, self._documents, mine)
+
+    def _require_same_optimizer(self) -> None:
+        other = f"the checkpoint at '{self._checkpoint.folder}' is of another optimizer"
+        ours = [type(item).__name__ for item in self._marks.optimizers]
+        theirs = self._documents[0]["classes"] if self._documents else ["a built-in rule"]
+        if ours != theirs:
+            saved, running = " around ".join(theirs), " around ".join(ours)
+            raise InvalidInput(f"{other}: it was saved by {saved}, but this is {running}")
+        members, saved_members = self._marks.members(), pipeline.all_members(self._documents)
+        is_one_cut = saved_members == self._documents[0]["members"]
+        if is_one_cut and core.place_of(self._attachment.engine).stages == 1:
+            if members != saved_members:
+                raise InvalidInput(f"{other}: its groups list their parameters in another order")
+        elif len(members) != len(saved_members):
+            raise InvalidInput(f"{other}: the optimizers inside it have other groups")

@@ -1,0 +1,1 @@
+"""Python objects as a checkpoint's attachments, without pickle."""

@@ -1,0 +1,1 @@
+"""The core's Communicator on torch.distributed, and starting ranks."""

@@ -1,0 +1,27 @@
+"""Where a rank that waits is, in the user's terms."""
+
+import os
+import sys
+import traceback
+
+from shardwise._base.autograd import current_backward
+
+_LIBRARIES = ("shardwise", "torch", "contextlib")
+# These parts of the package call the rest as a user does.
+_PROGRAMS = ("shardwise.demo.", "shardwise._check.")
+
+
+def where(call_of_core: str) -> str:
+    """Such as "step (train.py:12)". The core knows the unit, and the stack knows the rest."""
+    call, line = "", ""
+    for frame, number in traceback.walk_stack(sys._getframe(1)):
+        module, code = frame.f_globals.get("__name__", ""), frame.f_code
+        package = module.partition(".")[0]
+        if package not in _LIBRARIES or f"{module}.".startswith(_PROGRAMS):
+            line = f" ({os.path.basename(code.co_filename)}:{number})"
+            break
+        if package == "shardwise" and code.co_name.isidentifier() and code.co_name[0] != "_":
+            call = "a method of the optimizer" if code.co_name == "on_owners" else code.co_name
+    if call_of_core.startswith(("the forward of", "the backward of")):
+        return call_of_core + line
+    return ("backward" if current_backward() is not None else call or call_of_core) + line

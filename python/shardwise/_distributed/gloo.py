@@ -1,0 +1,192 @@
+"""The line for host memory. Its waits can report, time out and be interrupted; Gloo's cannot."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwise._base.errors import CommunicationError
+from shardwise._distributed.backends import BackendLine, Works
+from shardwise._distributed.peers import NAP, Health, Peers
+
+# Up to this many bytes from each rank, a copy costs less than a call for each peer.
+_SMALL_SHARE = 4096
+# No message has this tag, so a receive with it only tries the connection.
+_UNUSED_TAG = 2**31 - 1
+# Gloo's own time-out names nobody, so ours comes first.
+_SLACK = timedelta(minutes=1)
+
+# Blocks for at most a NAP, and says whether the work is done. Raises if it has failed.
+Poll = Callable[[], bool]
+
+
+class GlooLine(BackendLine):
+    def __init__(self, peers: Peers, health: Health) -> None:
+        self._peers = peers
+        self._health = health
+        self._started = 0
+        self._waiter: _Waiter | None = None
+        peers.exchange("started", "0")
+        connect = partial(
+            dist.ProcessGroupGloo, peers.store, peers.rank, peers.size, peers.timeout + _SLACK
+        )
+        super().__init__("Gloo", peers.connect(connect))
+
+    def sum_integers(self, data: torch.Tensor) -> Works:
+        return self._start(self.backend.allreduce, [data.view(torch.int64)]) if data.numel() else []
+
+    def all_gather(self, data: torch.Tensor) -> Works:
+        # Gloo's own all-gather allocates a second buffer, and copies everything twice.
+        if data.numel() == 0:
+            return []
+        rank, size = self._peers.rank, self._peers.size
+        shares = data.chunk(size)
+        if shares[rank].nbytes <= _SMALL_SHARE:
+            return self.all_to_all(torch.cat([shares[rank]] * size), data, [], [])
+        self._started += 1
+        tag = self._started % _UNUSED_TAG
+        peers = [(rank + step) % size for step in range(1, size)]
+        try:
+            works = [
+                *(self.backend.recv([shares[peer]], peer, tag) for peer in peers),
+                *(self.backend.send([shares[rank]], peer, tag) for peer in peers),
+            ]
+        except RuntimeError as error:
+            raise self._explain(error, self._started) from error
+        self._waiter = self._waiter or _Waiter()
+        return [_Work(self, self._started, self._waiter.poll_of(works))]
+
+    def _start(self, collective: Callable[..., Any], *arguments: Any) -> Works:
+        self._started += 1
+        return [_Work(self, self._started, partial(_poll, collective(*arguments)))]
+
+    def wait(self, number: int, poll: Poll) -> None:
+        if self._is_done(number, poll):
+            return
+        peers, health = self._peers, self._health
+        waiting, start = peers.new_wait(health.on_idle), time.monotonic() - NAP.total_seconds()
+        key = f"started/{peers.rank}"
+        health.ask_store(lambda: peers.store.set(key, str(self._started)))
+        try:
+            while not self._is_done(number, poll):
+                waiting.check(time.monotonic() - start, partial(self._missing, number))
+        except BaseException as error:
+            health.give_up(error)
+            self._disconnect()
+            with suppress(RuntimeError):
+                poll()  # No thread should still be inside Gloo if the process now ends.
+            raise
+
+    def _is_done(self, number: int, poll: Poll) -> bool:
+        try:
+            return poll()
+        except RuntimeError as error:
+            raise self._explain(error, number) from error
+
+    def _missing(self, number: int) -> list[int]:
+        """A rank that waits has told the store how many collectives it has started."""
+        peers = self._peers
+        keys = [f"started/{rank}" for rank in range(peers.size)]
+        counts = self._health.ask_store(lambda: peers.store.multi_get(keys)) or []
+        behind = [rank for rank, count in enumerate(counts) if int(count) < number]
+        return [peers.members[rank] for rank in behind if rank != peers.rank]
+
+    def _explain(self, error: RuntimeError, number: int) -> CommunicationError:
+        waiting = self._peers.new_wait()
+        try:
+            self._health.require_nobody_gave_up()
+            if "imed out" in str(error) or "timeout" in str(error):  # It was started long ago.
+                waiting.check(float("inf"), partial(self._missing, number))
+            if gone := [self._peers.members[rank] for rank in self._others() if self._is_cut(rank)]:
+                waiting.fail_for_gone(gone)
+            waiting.fail(f"Gloo failed: {error}")
+        except CommunicationError as failure:
+            self._health.give_up(failure)
+            self._disconnect()
+            return failure
+        raise AssertionError("fail() always raises")
+
+    def _others(self) -> list[int]:
+        return [rank for rank in range(self._peers.size) if rank != self._peers.rank]
+
+    def _is_cut(self, rank: int) -> bool:
+        try:
+            self.backend.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
+        except RuntimeError:
+            return True
+        return False
+
+    def _disconnect(self) -> None:
+        """Ends what is under way, for which the backend's destructor would wait. Gloo has no call
+        for that, but closes all its connections when a receive times out."""
+        for rank in self._others():
+            with suppress(RuntimeError):
+                receive = self.backend.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
+                receive.wait(timedelta(milliseconds=1))
+
+
+class _Work:
+    def __init__(self, line: GlooLine, number: int, poll: Poll) -> None:
+        self._line, self._number, self._poll = line, number, poll
+
+    def wait(self) -> None:
+        self._line.wait(self._number, self._poll)
+
+
+def _poll(work: Any) -> bool:
+    try:
+        work.wait(NAP)
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+        work.wait()  # It has failed, or finished just now.
+    return True
+
+
+class _Waiter:
+    """A thread that waits for sends and receives. They cannot be polled: a wait for one that times
+    out closes the connections."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Any] = SimpleQueue()
+        name = "shardwise-gloo"
+        threading.Thread(target=_wait_for_jobs, args=(self._jobs,), name=name, daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None)
+
+    def poll_of(self, works: list[Any]) -> Poll:
+        answers: SimpleQueue[RuntimeError | None] = SimpleQueue()
+        jobs = self._jobs
+        is_queued = is_done = False
+
+        def poll() -> bool:
+            nonlocal is_queued, is_done
+            if not is_queued:
+                is_queued = True
+                jobs.put((works, answers))
+            with suppress(Empty):
+                if not is_done and (error := answers.get(timeout=NAP.total_seconds())):
+                    raise error
+                is_done = True
+            return is_done
+
+        return poll
+
+
+def _wait_for_jobs(jobs: SimpleQueue[Any]) -> None:
+    while job := jobs.get():
+        works, answers = job
+        try:
+            while works:
+                works.pop(0).wait()
+        except RuntimeError as error:
+            answers.put(error)
+        else:
+            answers.put(None)

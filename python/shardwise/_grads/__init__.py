@@ -1,0 +1,1 @@
+"""From autograd to the engine, and what stays in `p.grad`."""

@@ -1,0 +1,344 @@
+"""Autograd hooks that hand finished gradients to the engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from shardwise._grads import scaled_losses
+from shardwise._base.autograd import (
+    after_backward,
+    current_backward,
+    is_queued,
+    is_sole_owner,
+    will_reach,
+)
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core, lend
+from shardwise._grads.placeholder import GradientPlaceholder, Placeholder
+from shardwise._base.signals import uninterrupted
+from shardwise._model.tensors import ModelTensor
+
+
+class GradientHooks:
+    """Moves gradients from `p.grad` to the engine, and notices what the user does to `p.grad`.
+
+    From the first gradient to the step, every trainable parameter has a placeholder, even one that
+    this rank did not use: the rank holds part of its sum, and must see it being discarded. After
+    the step, those that had a gradient keep one, because in torch it is still there to be zeroed.
+    """
+
+    def __init__(self, engine: core.Engine) -> None:
+        self._engine = engine
+        self._watched: dict[int, ModelTensor] = {}
+        self._frozen: set[int] = set()
+        self._forms: dict[int, tuple[torch.Size, torch.dtype]] = {}
+        # Each stands for one sum, so that one put back after a discard is seen for what it is.
+        self._placeholders: dict[int, GradientPlaceholder] = {}
+        # The tensors that the last backward pass did not reach, and those that this one has.
+        self._idle: set[int] = set()
+        self._reached: set[int] = set()
+        self._covered: set[int] = set()
+        # The tensors that still show the gradient which the last step consumed, and with what.
+        self._consumed: set[int] = set()
+        self._after_step: dict[int, GradientPlaceholder] = {}
+        self._was_converted = False
+        # The tensors whose gradient is known to be zero, and those that carry another's loss scale.
+        self._zeroed: set[int] = set()
+        self._foreign_scales: dict[int, float] = {}
+        self._handles: list[RemovableHandle] = []
+        self._has_gradients = False
+        self._graph_task: int | None = None
+        self.saw_backward = False
+        # While a user's optimizer runs, p.grad is its input and the weights may be its masters.
+        self.suspended = False
+
+    def watch(self, index: int, entry: ModelTensor) -> None:
+        parameter = entry.tensor
+        self._watched[index] = entry
+        self._forms[index] = (parameter.shape, parameter.dtype)
+        trainable = parameter.requires_grad
+        if not trainable:
+            self._frozen.add(index)
+        # Hooks can be put on trainable tensors only, but outlast a freeze.
+        parameter.requires_grad_(True)
+        self._handles += [
+            parameter.register_hook(partial(self._before_accumulation, index)),
+            parameter.register_post_accumulate_grad_hook(partial(self._after_accumulation, index)),
+        ]
+        parameter.requires_grad_(trainable)
+
+    def sweep(self) -> None:
+        """Takes the gradients that were written to `p.grad` without a hook."""
+        with self.sweeping():
+            pass
+        self._cover_if_any()
+
+    @contextmanager
+    def sweeping(self) -> Iterator[None]:
+        """`sweep`, for a step. That would only clear the placeholders, so it gets none unless it
+        fails."""
+        self.notice_edits()
+        for index, gradient in self._assigned():
+            self._take(index, gradient)
+            self._watched[index].tensor.grad = None
+        self._refuse_foreign_scales()
+        try:
+            yield
+        except BaseException:
+            self._cover_if_any()
+            raise
+
+    def cover(self) -> None:
+        """Marks that there are gradients, if perhaps only from other ranks."""
+        self._has_gradients = True
+        for index, entry in self._watched.items():
+            if index in self._frozen or index in self._covered:
+                continue
+            if index in self._consumed or entry.tensor.grad is None:
+                self._cover(index)
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        assigned = []
+        if not set_to_none:
+            self.notice_edits()
+            assigned = [index for index, _ in self._assigned()]
+        self._engine.discard_gradients(keep_zeros=not set_to_none)
+        had_any = bool(assigned or self._covered or self._consumed)
+        self.clear()
+        if had_any and not set_to_none:
+            for index in assigned:
+                self._engine.add_zero_gradient(index)
+                self._frozen.discard(index)
+            self.cover()
+            self._zeroed = set(self._covered)
+
+    def clear(self) -> None:
+        """Leaves every `p.grad` None, without telling the engine."""
+        for entry in self._watched.values():
+            entry.tensor.grad = None
+        self._forget()
+
+    def finish_step(self) -> None:
+        self._show_only(self._engine.present())
+        self.saw_backward = False
+
+    def follow_engine(self) -> None:
+        """After a check, and whatever a user's optimizer then did to the gradients."""
+        self._show_only(self._engine.consumed())
+        if any(self._engine.present()):
+            self.cover()
+
+    def _show_only(self, consumed: list[bool]) -> None:
+        self._forget()
+        for index, entry in self._watched.items():
+            if consumed[index]:
+                self._show_consumed(index)
+            else:
+                entry.tensor.grad = None
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        for entry in self._watched.values():
+            if isinstance(entry.tensor.grad, GradientPlaceholder):
+                entry.tensor.grad = None
+        self._forget()
+        self._after_step.clear()
+
+    @uninterrupted
+    def rescale(self, placeholder: GradientPlaceholder, factor: float) -> None:
+        index = placeholder.position
+        # As in torch, a gradient that was since replaced or cleared is of no account.
+        is_gone = self._watched[index].tensor.grad is not placeholder
+        if is_gone or (index in self._consumed and factor != 0):
+            return
+        self._engine.rescale_gradient(index, factor)
+        if factor == 0:
+            self._foreign_scales.pop(index, None)
+            self._zeroed.add(index)
+            self._cover(index)
+
+    @uninterrupted
+    def give_values(self, placeholder: GradientPlaceholder) -> None:
+        """A gradient that is known to be zero gets real memory, and then counts as assigned."""
+        index = placeholder.position
+        if index in self._zeroed and placeholder is self._placeholders[index]:
+            placeholder.memory = torch.zeros_like(self._watched[index].tensor)
+
+    @uninterrupted
+    def assign(self, placeholder: GradientPlaceholder, values: torch.Tensor) -> bool:
+        """Returns whether it could: a gradient that no step has consumed yet would be lost."""
+        index = placeholder.position
+        if is_consumed := self._after_step.get(index) is placeholder and index in self._consumed:
+            self._watched[index].tensor.grad = values
+        return is_consumed
+
+    @uninterrupted
+    def follow_parameter(self, placeholder: GradientPlaceholder) -> None:
+        index = placeholder.position
+        parameter = self._watched[index].tensor
+        if (parameter.dtype, parameter.device) == (placeholder.dtype, placeholder.device):
+            return
+        self._after_step.pop(index, None)
+        self._was_converted = True
+        if placeholder.memory is not None:
+            parameter.grad = placeholder.memory.to(parameter.device, parameter.dtype)
+        elif index in self._consumed:
+            self._show_consumed(index)
+        elif self._placeholders.pop(index, None) is not None:
+            self._cover(index)
+
+    def _assigned(self) -> list[tuple[int, torch.Tensor]]:
+        """The gradients that were written to `p.grad` without a hook."""
+        covered, consumed = self._covered, self._consumed
+        return [
+            (index, gradient)
+            for index, entry in self._watched.items()
+            if index not in covered
+            and index not in consumed
+            and (gradient := entry.tensor.grad) is not None
+        ]
+
+    def _refuse_foreign_scales(self) -> None:
+        if self._foreign_scales:
+            index, scale = next(iter(self._foreign_scales.items()))
+            self._engine.refuse_next_call(
+                f"the gradient of '{self._watched[index].name}' comes from a loss that another "
+                f"sharded optimizer multiplied by its loss scale of {scale:g}, and two cannot "
+                "share a scale; use bfloat16, or one optimizer with several groups"
+            )
+
+    def _cover_if_any(self) -> None:
+        if self._has_gradients:
+            self.cover()
+
+    def _forget(self) -> None:
+        self._covered.clear()
+        self._placeholders.clear()
+        self._consumed.clear()
+        self._zeroed.clear()
+        self._foreign_scales.clear()
+        if self._was_converted:  # The model may be converted back while it has no gradients.
+            self._after_step.clear()
+            self._was_converted = False
+        self._has_gradients = False
+        self._graph_task = None
+
+    def _cover(self, index: int) -> None:
+        parameter = self._watched[index].tensor
+        if index not in self._placeholders:
+            self._placeholders[index] = GradientPlaceholder(parameter, self, index)
+        parameter.grad = self._placeholders[index]
+        self._covered.add(index)
+        self._consumed.discard(index)
+
+    def _show_consumed(self, index: int) -> None:
+        parameter = self._watched[index].tensor
+        if index not in self._after_step:
+            self._after_step[index] = GradientPlaceholder(parameter, self, index)
+        parameter.grad = self._after_step[index]
+        self._consumed.add(index)
+
+    def notice_edits(self) -> None:
+        """Tells the engine of gradients that were cleared, and of weights that were unfrozen."""
+        watched = self._watched
+        if gone := [i for i in self._consumed if watched[i].tensor.grad is not self._after_step[i]]:
+            self._engine.forget_consumed_gradients(gone)
+            self._consumed.difference_update(gone)
+        for index in self._zeroed:
+            placeholder = self._placeholders[index]
+            if placeholder.memory is not None and watched[index].tensor.grad is placeholder:
+                watched[index].tensor.grad = placeholder.memory
+        cleared = [i for i in self._covered if watched[i].tensor.grad is not self._placeholders[i]]
+        if cleared and len(cleared) == len(self._covered) and not self._consumed:
+            self._engine.discard_gradients(keep_zeros=False)
+            self._forget()
+        else:
+            for index in cleared:
+                self._engine.discard_gradient(index)
+                del self._placeholders[index]
+                self._foreign_scales.pop(index, None)
+            self._covered.difference_update(cleared)
+            self._zeroed.difference_update(cleared)
+        for index in [i for i in self._frozen if self._watched[i].tensor.requires_grad]:
+            self._engine.unfreeze(index)
+            self._frozen.remove(index)
+
+    @uninterrupted
+    def _before_accumulation(self, index: int, _gradient: torch.Tensor) -> None:
+        if self.suspended:
+            raise InvalidInput("an optimizer that runs a backward pass itself cannot be sharded")
+        task = current_backward()
+        if task != self._graph_task:
+            # Each segment of reentrant checkpointing is a task of its own, within the same pass.
+            if not is_queued(self._after_backward):
+                self.notice_edits()
+                self._zeroed.clear()
+                self._pass_over_idle_tensors()
+                after_backward(self._after_backward)
+            self._graph_task = task
+        if index in self._covered or index in self._consumed:
+            self._covered.discard(index)
+            self._consumed.discard(index)
+            self._watched[index].tensor.grad = None
+            self._has_gradients = True
+
+    def _pass_over_idle_tensors(self) -> None:
+        """Waiting for one would keep all later gradients here until the backward pass ends.
+
+        Reentrant checkpointing hides tensors from the graph, so this asks only of idle ones.
+        """
+        for index, entry in self._watched.items():
+            parameter = entry.tensor
+            if not parameter.requires_grad or (index in self._idle and not will_reach(parameter)):
+                self._engine.pass_over(index)
+
+    @uninterrupted
+    def _after_accumulation(self, index: int, parameter: torch.Tensor) -> None:
+        self._reached.add(index)
+        self.saw_backward = True
+        if scaled_losses.under_way and (scale := scaled_losses.foreign_scale(parameter, self)):
+            self._foreign_scales[index] = scale
+        if (gradient := parameter.grad) is not None:
+            if type(gradient) is torch.Tensor:
+                gradient = gradient.detach()  # Whoever still has p.grad now counts as an owner.
+            self._cover(index)
+            self._take(index, gradient, from_autograd=True)
+
+    @uninterrupted
+    def _after_backward(self) -> None:
+        self._graph_task = None
+        if self._reached:
+            self._idle, self._reached = self._watched.keys() - self._reached, set()
+        self._engine.finish_backward()
+        self._cover_if_any()
+
+    def _take(self, index: int, gradient: torch.Tensor, from_autograd: bool = False) -> None:
+        entry = self._watched[index]
+        self._zeroed.discard(index)
+        self._frozen.discard(index)
+        if isinstance(gradient, Placeholder):
+            self._engine.report_fault(
+                f"the gradient of '{entry.name}' was set to an earlier p.grad, which is only a "
+                "placeholder; to keep gradients for later, use full_gradients()"
+            )
+        elif gradient.layout != torch.strided:
+            self._engine.report_fault(
+                f"'{entry.name}' has a sparse gradient, which cannot be sharded; use sparse=False"
+            )
+        elif (gradient.shape, gradient.dtype) != self._forms[index]:
+            self._engine.report_fault(
+                f"the gradient of '{entry.name}' is {gradient.dtype} {list(gradient.shape)}, "
+                "unlike the weight that was sharded"
+            )
+        else:
+            gradient = gradient.contiguous()
+            given = from_autograd and is_sole_owner(gradient)
+            if from_autograd and not given and entry.is_sharded:
+                # It may be a view of a weight, whose memory goes when the unit is released.
+                gradient, given = gradient.clone(), True
+            self._engine.add_gradient(index, lend(gradient), given)
+        self._has_gradients = True

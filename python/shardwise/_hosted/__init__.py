@@ -1,1 +1,0 @@
-"""Optimizers that are not built in: their own code runs, on whole tensors."""

@@ -1,0 +1,1 @@
+"""A model's tensors and modules, as the engine sees them."""

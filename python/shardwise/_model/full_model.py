@@ -1,0 +1,64 @@
+"""A model's weights out and in, at any stage, with one unit whole at a time. All collective."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._checkpoint.encoding.attachments import read_tensor
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
+from shardwise._model.stage3.unsharding import Gathering, gathering_of
+from shardwise._model.tensors import plain_name
+
+
+def _each_whole(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Each is whole until the next is asked for."""
+    by_unit: dict[tuple[Gathering, int], list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if gathering := gathering_of(tensor):
+            by_unit.setdefault((gathering, gathering.units_of(tensor)[0]), []).append(tensor)
+        else:
+            yield tensor
+    for (gathering, unit), parameters in by_unit.items():
+        with gathering.opened([unit]):
+            yield from parameters
+
+
+def whole_state_dict(model: nn.Module, wanted_here: bool, *, frozen: bool = True) -> dict[str, Any]:
+    """With parameters copied to host memory, and tied ones still tied. Empty where not wanted."""
+    copies = {}
+    for weight in _each_whole(p for p in model.parameters() if frozen or p.requires_grad):
+        if wanted_here:
+            copies[weight] = weight.detach().to("cpu", copy=True)
+    if not wanted_here:
+        return {}
+    return {
+        name: copies[value] if isinstance(value, nn.Parameter) else value
+        for name, value in model.state_dict(keep_vars=True).items()
+        if not isinstance(value, nn.Parameter) or value in copies
+    }
+
+
+def read_weights(model: nn.Module, checkpoint: core.Checkpoint, *, strict: bool) -> None:
+    """Parameters and buffers only. Nothing changes unless all of them fit and are undamaged."""
+    first_names: dict[torch.Tensor, str] = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
+            first_names.setdefault(value, plain_name(name))
+    tensors = {name: tensor for tensor, name in first_names.items()}
+    saved = {tensor.name for tensor in checkpoint.manifest.tensors}
+    refusal = f"the checkpoint at '{checkpoint.folder}' is of another model"
+    if strict and (differing := sorted(saved ^ tensors.keys())):
+        raise InvalidInput(f"{refusal}: only one of them has '{differing[0]}'")
+
+    keys = {tensor: f"weight/{name}" for name, tensor in tensors.items() if name in saved}
+    if not keys:
+        raise InvalidInput(f"{refusal}: they have no tensor in common")
+    for tensor, key in keys.items():
+        if (shape := list(checkpoint.array(key).shape)) != list(tensor.shape):
+            raise InvalidInput(f"{refusal}: its '{key}' is {shape}, not {list(tensor.shape)}")
+        checkpoint.verify(key)
+    for tensor in _each_whole(keys):
+        tensor.detach().copy_(read_tensor(checkpoint, keys[tensor]))

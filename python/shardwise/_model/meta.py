@@ -1,0 +1,169 @@
+"""A model that was built on the meta device gets its memory and its first values here."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._model import released
+from shardwise._base.errors import InvalidInput
+from shardwise._base.optimizer_introspection import state_tensors
+from shardwise._model.tensors import plain_name
+
+InitFn = Callable[[nn.Module], object]
+Opener = Callable[[nn.Module], AbstractContextManager[object]]
+
+
+class MetaTensors:
+    """Those of a model's parameters and buffers that had no values when `shard` was called."""
+
+    def __init__(self, model: nn.Module, init_fn: InitFn | None) -> None:
+        self._model = model
+        self._init_fn = init_fn
+        named = (*model.named_parameters(), *model.named_buffers())
+        self._names = {tensor: plain_name(name) for name, tensor in named if tensor.is_meta}
+        self._device = next((t.device for _, t in named if not t.is_meta), None)
+        if init_fn is not None and not callable(init_fn):
+            raise InvalidInput(f"init_fn must be a function of a module, but is {init_fn!r}")
+        if init_fn is not None and not self._names:
+            raise InvalidInput("init_fn is for a model on the meta device, but this has its values")
+        if init_fn is None:
+            self._require_all_in_checkpoints()
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._names
+
+    def awaiting_load(self) -> list[torch.Tensor]:
+        return [] if self.awaits_fill else list(self._names)
+
+    @property
+    def awaits_fill(self) -> bool:
+        return self._init_fn is not None
+
+    def require_no_state(self, optimizer: torch.optim.Optimizer) -> None:
+        if any(tensor.is_meta for tensor in state_tensors(optimizer)):
+            raise InvalidInput(
+                f"{type(optimizer).__name__} makes its state when it is built, so it cannot start "
+                "on the meta device; use a model with values, or the same rule from shardwise.optim"
+            )
+
+    def allocate(self, is_sharded: Callable[[torch.Tensor], bool]) -> None:
+        """In place, since the optimizer holds the parameters. Sharded ones get no memory yet."""
+        device = self._device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        for tensor in self._names:
+            real = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            if is_sharded(tensor):
+                real.untyped_storage().resize_(0)
+            else:
+                real.zero_()
+            real = torch.Tensor._make_subclass(type(tensor), real, tensor.requires_grad)
+            vars(real).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, real)
+            _reconnect_hooks(tensor)
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Puts the tensors back on the meta device, or a next try would take them for filled."""
+        try:
+            yield
+        except BaseException:
+            for tensor in self._names:
+                _return_to_meta(tensor)
+            raise
+
+    def fill(self, opened: Opener = nullcontext) -> None:
+        """As `model.apply(init_fn)`. A module's weights are whole inside `opened(module)`."""
+        if self._init_fn is not None:
+            with torch.no_grad():
+                self._apply(self._init_fn, self._model, opened, set(self._names))
+
+    def _apply(
+        self, init_fn: InitFn, module: nn.Module, opened: Opener, empty: set[torch.Tensor]
+    ) -> None:
+        with opened(module), self._required(module, empty):
+            for child in module.children():
+                self._apply(init_fn, child, opened, empty)
+            init_fn(module)
+
+    @contextmanager
+    def _required(self, module: nn.Module, empty: set[torch.Tensor]) -> Iterator[None]:
+        """Of the tensors within that have just become readable, the block must fill all."""
+        inside = (*module.parameters(), *module.buffers())
+        fresh = [t for t in inside if t in empty and not isinstance(t, released.Released)]
+        empty.difference_update(fresh)
+        for tensor in fresh:
+            if tensor.is_floating_point():
+                tensor.fill_(math.nan)
+        yield
+        present = {*module.parameters(), *module.buffers()}
+        for tensor in fresh:
+            name = self._names[tensor]
+            if tensor not in present and isinstance(tensor, nn.Parameter):
+                raise InvalidInput(f"init_fn replaced the parameter '{name}'; fill it in place")
+            if tensor in present and tensor.isnan().any():
+                raise InvalidInput(
+                    f"init_fn left '{name}' without values. It is called on every module, "
+                    "children first, and must fill all parameters and buffers"
+                )
+
+    def _require_all_in_checkpoints(self) -> None:
+        for module in self._model.modules():
+            for name in module._non_persistent_buffers_set:
+                if (buffer := module._buffers.get(name)) is not None and buffer.is_meta:
+                    raise InvalidInput(
+                        f"the buffer '{self._names[buffer]}' is on the meta device, and is in no "
+                        "checkpoint; pass an init_fn, or build that buffer on a real device"
+                    )
+
+
+class LoadGuard:
+    """Refuses to run a model until a checkpoint, or the user, has filled what had no values."""
+
+    MESSAGE = (
+        "the model was built on the meta device and has no values yet; "
+        "call opt.load() first, or pass init_fn to shard()"
+    )
+
+    def __init__(self, model: nn.Module, empty: Iterable[torch.Tensor]) -> None:
+        self._versions = [(tensor, tensor._version) for tensor in empty]
+        modules = model.modules() if self._versions else ()
+        self._handles = [m.register_forward_pre_hook(self._check, prepend=True) for m in modules]
+
+    def is_up(self) -> bool:
+        if all(tensor._version != version for tensor, version in self._versions):
+            self.lift()
+        return bool(self._handles)
+
+    def lift(self) -> None:
+        self._versions.clear()
+        while self._handles:
+            self._handles.pop().remove()
+
+    def close(self) -> None:
+        """What was never filled must not pass for zeros once the guard is gone."""
+        for tensor, version in self._versions:
+            if tensor._version == version:
+                _return_to_meta(tensor)
+        self.lift()
+
+    def _check(self, *_: Any) -> None:
+        if self.is_up():
+            raise InvalidInput(self.MESSAGE)
+
+
+def _return_to_meta(tensor: torch.Tensor) -> None:
+    released.set_readable(tensor, True)
+    blank = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
+    # swap_tensors refuses while anything refers to the memory, as a traceback does.
+    torch._C._swap_tensor_impl(tensor, blank)
+    _reconnect_hooks(tensor)
+
+
+def _reconnect_hooks(tensor: torch.Tensor) -> None:
+    """After a swap they are still listed, but neither they nor later ones would fire."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)

@@ -1,0 +1,103 @@
+"""Which parameters a sharded optimizer has hooked. A second one would never see a gradient."""
+
+import gc
+import warnings
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+import torch
+from torch import nn
+
+from shardwise._base.errors import InvalidInput
+from shardwise._model.tensors import ModelTensor, wrapper_of
+
+# By id: an entry keeps its tensor alive, so the id cannot be reused while it is listed.
+_claimed: WeakValueDictionary[int, ModelTensor] = WeakValueDictionary()
+_scaled: WeakSet[ModelTensor] = WeakSet()
+# The sharded optimizers of this process, and whether each has other data-parallel ranks.
+open_optimizers: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+
+def require_unclaimed(entries: Iterable[ModelTensor]) -> None:
+    if taken := _claims_on(entry.tensor for entry in entries):
+        raise InvalidInput(
+            f"parameter '{taken[0].name}' already belongs to a sharded optimizer; "
+            "call close() on that one first"
+        )
+
+
+def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: bool) -> None:
+    """One backward pass may feed several optimizers, and none of them knows of the others."""
+    others = _claims_on(entry.tensor for entry in model)
+    for other in others:
+        if scaled or other in _scaled:
+            raise InvalidInput(
+                f"another sharded optimizer trains '{other.name}' of this model, and two cannot "
+                "share a loss scale; use bfloat16, or one optimizer with several groups"
+            )
+    if communicates and any(open_optimizers.values()):
+        gc.collect()
+    if communicates and any(open_optimizers.values()):
+        does = f"trains '{others[0].name}' of this model" if others else "is open in this process"
+        warnings.warn(
+            f"another sharded optimizer {does}. With two, all ranks must run equally many backward "
+            "passes, through the same parameters, or they wait for each other until the timeout. "
+            "If yours may differ, use one optimizer with several groups",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
+def _claims_on(tensors: Iterable[torch.Tensor]) -> list[ModelTensor]:
+    keys = [id(tensor) for tensor in tensors if id(tensor) in _claimed]
+    if keys:
+        gc.collect()  # Their optimizer may be unreachable, but part of a cycle with a scheduler.
+    return [_claimed[key] for key in keys if key in _claimed]
+
+
+def claim(entry: ModelTensor, scaled: bool) -> None:
+    _watch_for_wrappers()
+    _claimed[id(entry.tensor)] = entry
+    if scaled:
+        _scaled.add(entry)
+
+
+@cache
+def _watch_for_wrappers() -> None:
+    nn.modules.module.register_module_module_registration_hook(_refuse_wrapper)
+
+
+def _refuse_wrapper(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+    """Runs when a module becomes another's child, which is before DDP has touched a weight."""
+    wrapper = wrapper_of(parent)
+    if wrapper != "DistributedDataParallel" or child is None:
+        return
+    ignored = getattr(parent, "parameters_to_ignore", ())
+    if taken := _claims_on(p for name, p in child.named_parameters() if name not in ignored):
+        raise InvalidInput(
+            f"{wrapper} cannot wrap a model that is already sharded: '{taken[0].name}' belongs to "
+            "a sharded optimizer. shard() takes the place of DDP, so use the plain model"
+        )
+
+
+def release(entry: ModelTensor) -> None:
+    _claimed.pop(id(entry.tensor), None)
+
+
+def retire(optimizer: torch.optim.Optimizer) -> None:
+    """For one whose sharded form was dropped, along with the state."""
+    optimizer.register_step_pre_hook(_refuse_step)
+
+
+def require_not_retired(optimizer: torch.optim.Optimizer) -> None:
+    if _refuse_step in getattr(optimizer, "_optimizer_step_pre_hooks", {}).values():
+        raise InvalidInput(
+            "this optimizer was sharded before, and what shard() returned was dropped with its "
+            "state; build a new optimizer, and keep the result of shard()"
+        )
+
+
+def _refuse_step(*_: object) -> NoReturn:
+    raise InvalidInput("this optimizer was sharded; keep and step what shard() returned")

@@ -1,0 +1,271 @@
+"""Module hooks that tell the engine when a unit's turn begins and ends."""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._base.autograd import after_backward, current_backward
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
+from shardwise._model.released import Released, keepers, set_readable, why_released
+from shardwise._base.signals import uninterrupted, uninterrupted_context
+from shardwise._model.stage3.memory import UnitMemory
+from shardwise._model.stage3.units import Units
+from shardwise._model.tensors import ModelTensor, ModelTensors
+from shardwise._distributed.transport import fault_text
+
+Parameters = torch.Tensor | nn.Module | Iterable[torch.Tensor | nn.Module]
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+
+class _Hook:
+    """Runs outside compiled graphs. In a copy of the model, which is not sharded, it is idle."""
+
+    def __init__(self, call: Callable[..., None] | None = None) -> None:
+        self._call = torch.compiler.disable(call) if call else None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._call is not None:
+            self._call(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
+@dataclass
+class _Forward:
+    """A call of a module. Torch runs no hook for one that ends in KeyboardInterrupt or SystemExit,
+    so only the stack can tell that it is over."""
+
+    module: nn.Module
+    first_node: int
+    frame: FrameType | None
+    thread: int
+    entered: list[int] = field(default_factory=list)
+
+    def is_over(self) -> bool:
+        is_here = self.thread == threading.get_ident()
+        frame = sys._getframe() if is_here else sys._current_frames().get(self.thread)
+        while frame is not self.frame and frame is not None:
+            frame = frame.f_back
+        return frame is not self.frame
+
+
+def _frame_of_module_call() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return frame
+
+
+class Gathering:
+    def __init__(self, engine: core.Engine, tensors: ModelTensors, units: Units) -> None:
+        self._engine = engine
+        self._units = units
+        entries = [[tensors.entry_of(p) for p in unit.parameters] for unit in units.all]
+        for entry in (entry for unit in entries for entry in unit):
+            entry.become_sharded()
+        self._memory = UnitMemory(engine, entries)
+        self._running: list[_Forward] = []
+        self._open: list[int] = []
+        self._backward: int | None = None
+        self.is_abandoned = False
+        keepers.update({id(parameter): self for parameter in units.of})
+        self._handles = []
+        for module, needed in units.entrances().items():
+            self._handles += [
+                module.register_forward_pre_hook(_Hook(partial(self._enter, needed)), prepend=True),
+                module.register_forward_hook(_Hook(self._leave), always_call=True),
+            ]
+
+    def units_of(self, chosen: Parameters | None) -> list[int]:
+        if chosen is None:
+            return list(range(len(self._units.all)))
+        found = (self._units.of.get(parameter) for parameter in parameters_in(chosen))
+        return sorted({unit for unit in found if unit is not None})
+
+    @uninterrupted_context
+    def opened(self, units: list[int]) -> Iterator[None]:
+        """Collective, and so is leaving it."""
+        self._leave_interrupted()
+        core.open_units(self._engine, self._memory, units)
+        self._open += units
+        try:
+            yield
+        finally:
+            if self._handles:
+                del self._open[len(self._open) - len(units) :]
+                try:
+                    self._keep(units)
+                finally:
+                    core.close_units(self._engine, self._memory, units)
+
+    def keep_edits(self) -> None:
+        """Collective. Brings the shards up to date with the units that are open."""
+        self._leave_interrupted()
+        if self._open:
+            self._keep(sorted(set(self._open)))
+
+    @uninterrupted
+    def release_idle(self) -> None:
+        self._leave_interrupted()
+        self._backward = None
+        core.release_idle_units(self._engine, self._memory)
+
+    @contextmanager
+    def unguarded(self, entries: list[tuple[int, ModelTensor]]) -> Iterator[None]:
+        """For a block that points the parameters at other memory, and back again."""
+        guarded = [entry.tensor for _, entry in entries if isinstance(entry.tensor, Released)]
+        for parameter in guarded:
+            set_readable(parameter, True)
+        try:
+            yield
+        finally:
+            for parameter in guarded:
+                set_readable(parameter, False)
+
+    def restore_weights(self) -> None:
+        """Collective. Makes all weights whole for good."""
+        self.keep_edits()
+        core.open_units(self._engine, self._memory, self.units_of(None))
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        for parameter in self._units.of:
+            del keepers[id(parameter)]
+
+    def _keep(self, units: list[int]) -> None:
+        for unit in units:
+            try:
+                self._memory.accept_edits(unit)
+            except InvalidInput as error:
+                self._engine.refuse_next_call(fault_text(error))
+        core.keep_units(self._engine, self._memory, units)
+
+    def _leave_interrupted(self) -> None:
+        while self._running and self._running[-1].is_over():
+            for unit in reversed(self._running.pop().entered):
+                core.leave_forward(self._engine, self._memory, unit, False)
+
+    @uninterrupted
+    def _enter(self, needed: list[int], module: nn.Module, _inputs: Any) -> None:
+        self._leave_interrupted()
+        recomputing = current_backward() is not None
+        if not recomputing and self._backward is not None:  # That pass ended in an error.
+            self.release_idle()
+        running = {unit for forward in self._running for unit in forward.entered}
+        first_node = torch._C._autograd._get_sequence_nr()
+        forward = _Forward(module, first_node, _frame_of_module_call(), threading.get_ident())
+        self._running.append(forward)
+        for unit in needed:
+            if unit not in running:
+                core.enter_forward(self._engine, self._memory, unit, recomputing)
+                forward.entered.append(unit)
+
+    @uninterrupted
+    def _leave(self, module: nn.Module, _inputs: Any, output: Any) -> None:
+        self._leave_interrupted()
+        # This also runs if another hook raised before ours had its turn.
+        if not self._running or self._running[-1].module is not module:
+            return
+        forward = self._running.pop()
+        entered, first_node = forward.entered, forward.first_node
+        if not entered:
+            return
+        outputs = list(_tensors_in(output))
+        nodes = _nodes_since(first_node, outputs)
+        for unit in reversed(entered):
+            self._memory.notice_views(unit, outputs)
+            enclosing = core.leave_forward(self._engine, self._memory, unit, bool(nodes))
+            for node in nodes:
+                # One node may end several nested forwards. The outer ones' turns begin first.
+                if self not in node.metadata:
+                    turns = node.metadata.setdefault(self, [])
+                    node.register_prehook(partial(self._before_backward, turns))
+                node.metadata[self].insert(0, (unit, enclosing))
+
+    @uninterrupted
+    def _before_backward(self, turns: list[tuple[int, list[int]]], _gradients: Any) -> None:
+        if not self._handles:
+            return
+        if self._backward != (task := current_backward()):
+            self._backward = task
+            after_backward(self.release_idle)
+        for unit, enclosing in turns:
+            core.enter_backward(self._engine, self._memory, unit, enclosing)
+
+
+def gathering_of(parameter: torch.Tensor) -> Gathering | None:
+    """None unless it is sharded at stage 3."""
+    gathering: Gathering | None = keepers.get(id(parameter))
+    return gathering
+
+
+def abandoned_in(model: nn.Module) -> list[Gathering]:
+    """Those that outlived their optimizers. Raises for any other weight that is not whole."""
+    if any(map(gathering_of, model.parameters())):
+        gc.collect()  # The optimizer may be unreachable, but part of a cycle with a scheduler.
+    abandoned: dict[Gathering, None] = {}
+    for name, parameter in model.named_parameters():
+        if (gathering := gathering_of(parameter)) is None:
+            if isinstance(parameter, Released):
+                raise InvalidInput(f"'{name}' cannot be sharded: {why_released(parameter)}")
+        elif gathering.is_abandoned:
+            abandoned[gathering] = None
+        else:
+            raise InvalidInput(
+                f"'{name}' already belongs to a sharded optimizer at stage 3; "
+                "call close() on that one first"
+            )
+    return list(abandoned)
+
+
+def parameters_in(chosen: Parameters) -> list[torch.Tensor]:
+    items = [chosen] if isinstance(chosen, torch.Tensor | nn.Module) else chosen
+    parameters: list[torch.Tensor] = []
+    for item in items if isinstance(items, Iterable) else [items]:
+        if not isinstance(item, torch.Tensor | nn.Module):
+            raise InvalidInput(f"gathered() takes parameters or modules, not {type(item).__name__}")
+        parameters += item.parameters() if isinstance(item, nn.Module) else [item]
+    return parameters
+
+
+def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
+    if isinstance(output, Released):
+        return
+    if isinstance(output, torch.Tensor):
+        yield output
+        return
+    items: Iterable[Any] = ()
+    if isinstance(output, Mapping):
+        items = output.values()
+    elif isinstance(output, list | tuple):
+        items = output
+    elif is_dataclass(output):
+        items = (getattr(output, member.name, None) for member in fields(output))
+    elif isinstance(output, torch.distributions.Distribution):
+        items = vars(output).values()
+    elif hasattr(output, "__dict__") and not isinstance(output, nn.Module):
+        items = (item for item in vars(output).values() if isinstance(item, torch.Tensor))
+    for item in items:
+        yield from _tensors_in(item)
+
+
+def _nodes_since(first: int, outputs: list[torch.Tensor]) -> set[Any]:
+    """Where the backward pass will enter the module. Inputs that it only passed on do not count.
+
+    A view that is later changed in place loses its node, and its base's takes over.
+    """
+    nodes = (t.grad_fn for output in outputs for t in (output, output._base) if t is not None)
+    return {node for node in nodes if node is not None and node._sequence_nr() >= first}

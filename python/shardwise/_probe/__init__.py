@@ -1,0 +1,1 @@
+"""Finds out, by experiment, which tensors a custom optimizer must see together."""

@@ -1,0 +1,132 @@
+"""An engine that is hooked into a model."""
+
+import operator
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import SupportsIndex
+
+import torch
+
+from shardwise._model import param_registry
+from shardwise._base.errors import Error
+from shardwise._grads.hooks import GradientHooks
+from shardwise._model.meta import LoadGuard
+from shardwise._base.native import core
+from shardwise._model.stage3.unsharding import Gathering
+from shardwise._model.stage3.units import Units
+from shardwise._model.tensors import ModelTensor, ModelTensors, note_overwritten, rebind
+from shardwise._grads.tied import lower_tied_peaks
+
+
+class Attachment:
+    """Keeps the engine's view of gradients and weights in line with PyTorch's."""
+
+    def __init__(
+        self,
+        engine: core.Engine,
+        tensors: ModelTensors,
+        units: Units | None,
+        empty: list[torch.Tensor],
+        communicates: bool,
+    ) -> None:
+        self._open: tuple[core.Engine, GradientHooks] | None = (engine, GradientHooks(engine))
+        self._module_hooks = lower_tied_peaks(tensors.model)
+        self.tensors = tensors
+        self.trained: list[tuple[int, ModelTensor]] = []
+        self.loss_was_scaled = False
+        self.has_stepped = False
+        param_registry.open_optimizers[self] = communicates
+        self.watch_new_parameters()
+        self.gathering = Gathering(engine, tensors, units) if units else None
+        self.load_guard = LoadGuard(tensors.model, empty)
+
+    @property
+    def engine(self) -> core.Engine:
+        return self._parts()[0]
+
+    @property
+    def hooks(self) -> GradientHooks:
+        return self._parts()[1]
+
+    def _parts(self) -> tuple[core.Engine, GradientHooks]:
+        if self._open is None:
+            raise Error("this optimizer was closed")
+        return self._open
+
+    def watch_new_parameters(self) -> None:
+        watched = {index for index, _ in self.trained}
+        for index, entry in self.tensors.trained():
+            if index not in watched:
+                param_registry.claim(entry, scaled=self.engine.loss_scale != 1)
+                self.hooks.watch(index, entry)
+                self.trained.append((index, entry))
+
+    def count_of(self, micro_batches: object) -> int:
+        """Tells the engine how the gradient came about. Returns a count that it can take."""
+        engine = self.engine
+        engine.report_scaling(self.hooks.saw_backward, self.loss_was_scaled)
+        if (
+            not isinstance(micro_batches, SupportsIndex)
+            or abs(operator.index(micro_batches)) >= 2**53
+        ):
+            engine.refuse_next_call(f"micro_batches must be a whole number, not {micro_batches!r}")
+            return 0
+        return operator.index(micro_batches)
+
+    def follow_weights(self) -> None:
+        rebind(self.engine, self.trained)
+
+    def before_reading(self) -> None:
+        """Collective. Brings the engine up to date with edits that are under way."""
+        self.hooks.notice_edits()
+        if self.gathering:
+            self.gathering.keep_edits()
+        self._require_values()
+
+    def before_writing(self) -> None:
+        self.follow_weights()
+        if self.gathering:
+            self.gathering.release_idle()
+
+    def _require_values(self) -> None:
+        if self.load_guard.is_up():
+            self.engine.refuse_next_call(LoadGuard.MESSAGE)
+
+    def check(self, call: core.Call, micro_batches: object, loss: float = 0) -> core.Verdict:
+        """Collective: the step's check phase."""
+        self.before_writing()
+        self._require_values()
+        with self.hooks.sweeping():
+            return self.engine.check(call, self.count_of(micro_batches), loss)
+
+    @contextmanager
+    def writing_weights(self) -> Iterator[None]:
+        """A frozen weight may be part of a graph that outlasts the step, so its version stays,
+        unless it was frozen only after it got a gradient."""
+        present = self.engine.present()
+        yield
+        stepped = [e for index, e in self.trained if present[index] or e.tensor.requires_grad]
+        if len(stepped) < len(self.trained):
+            for _, entry in self.trained:
+                entry.write_back()
+        note_overwritten(stepped)
+
+    def finish_step(self) -> None:
+        self.hooks.finish_step()
+        self.has_stepped = True
+        self.loss_was_scaled = False
+        self.engine.finish_step()
+        if warning := self.engine.last_step.warning:
+            warnings.warn(warning, RuntimeWarning, stacklevel=5)
+
+    def close(self) -> None:
+        if self._open is not None:
+            self.hooks.remove()
+            self.load_guard.close()
+            for handle in self._module_hooks:
+                handle.remove()
+            for _, entry in self.trained:
+                param_registry.release(entry)
+            del param_registry.open_optimizers[self]
+            self._open = self.gathering = None

@@ -1,0 +1,354 @@
+"""Runs a user's optimizer on the tensors that this rank owns.
+
+The optimizer keeps its own parameter objects. For the time of a step, each that this rank owns has
+its gradient and, if it is 16-bit, has its fp32 master as `.data`. All others have no gradient.
+Nothing inside the optimizer has to be re-keyed, however it refers to its parameters.
+With a GPU model and offload, every parameter has host memory as `.data` for that time.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardwise._base import optimizer_introspection
+from shardwise._runtime.runtime import Attachment
+from shardwise._base.errors import Error, InvalidInput
+from shardwise._updates.custom_gradients import LentGradients
+from shardwise._probe.numbers import numbers_of
+from shardwise._updates.custom_options import Options
+from shardwise._probe.probe import Finding, probe
+from shardwise._base.native import core, lend
+from shardwise._base.signals import uninterrupted
+from shardwise.optim._state_dict import Part
+from shardwise._model.tensors import ModelTensor
+from shardwise._updates.update import Closure, Update
+from shardwise.optim._base import evaluate
+
+_HALF = (torch.bfloat16, torch.float16)
+
+
+class HostedUpdate(Update):
+    reads_its_groups = True
+
+    def __init__(self, optimizer: torch.optim.Optimizer, finding: Finding) -> None:
+        super().__init__(optimizer)
+        self.finding = finding
+        self._name = type(optimizer).__name__
+        self._dropped: set[int] = set()
+        self._options = Options(optimizer)
+        # While the optimizer has the parameters: their 16-bit weights, and who got a gradient.
+        self._weights: dict[int, torch.Tensor] = {}
+        self._mastered: list[int] = []
+        self._unguarded = ExitStack()
+        self._lent = LentGradients({}, outlasts=False)
+
+    def updater(self) -> core.Updater:
+        replicated = self.finding.needs == "all"
+        placement = "all state on every rank" if replicated else "each tensor whole on one owner"
+        return core.hosted_updater(
+            self._name,
+            replicated,
+            f"{type(self.optimizer).__module__}.{self._name}, run by its own code in PyTorch\n"
+            f"{placement}: the probe {self.finding.reason}",
+        )
+
+    def settings(self, groups: list[dict[str, Any]]) -> list[dict[str, float]]:
+        rates = [group.get("lr") for group in groups]
+        return [{"lr": float(lr)} if isinstance(lr, int | float) else {} for lr in rates]
+
+    def changed_options(self) -> list[str]:
+        return self._options.changed()
+
+    def follow_engine(self) -> None:
+        self._options.accept()
+
+    def exact_state(self) -> dict[str, Any]:
+        parameters = optimizer_introspection.parameters_of(self.optimizer)
+        if not any(parameter.dtype in _HALF for parameter in parameters):
+            return {}
+        return {
+            "fp32": {k: t for k, t in self._state_by_path().items() if t.dtype == torch.float32}
+        }
+
+    def _state_by_path(self) -> dict[str, torch.Tensor]:
+        return {
+            repr(path): value
+            for path, number in numbers_of(self.optimizer).items()
+            if "state" in path and type(value := number.holder[number.key]) is torch.Tensor
+        }
+
+    def _undo_rounding(self, exact: dict[str, torch.Tensor]) -> None:
+        """torch loads state in its parameter's dtype. What is unchanged gets its bits back."""
+        for path, tensor in self._state_by_path().items():
+            if (
+                tensor.dtype in _HALF
+                and path in exact
+                and torch.equal(exact[path].to(tensor), tensor)
+            ):
+                tensor.data = exact[path].to(tensor.device, copy=True)
+
+    def existing_state(
+        self, entries: list[ModelTensor], loaded: Part | None
+    ) -> dict[str, core.TensorState]:
+        halves = [entry for entry in entries if entry.tensor.dtype in _HALF]
+        if name := self._viewed(halves):
+            raise InvalidInput(
+                f"{self._name} keeps a view of the 16-bit weight '{name}', so it cannot be "
+                "given an fp32 master; keep the model in float32 and use autocast"
+            )
+        return {}
+
+    def require_no_views_of(self, entries: list[ModelTensor]) -> None:
+        if name := self._viewed(entries):
+            raise InvalidInput(
+                f"{self._name} keeps a view of the weight '{name}', so that cannot be sharded; "
+                "use stage 2"
+            )
+
+    def _viewed(self, entries: list[ModelTensor]) -> str | None:
+        names = {optimizer_introspection.storage_of(entry.tensor): entry.name for entry in entries}
+        storages = filter(None, map(optimizer_introspection.storage_of, optimizer_introspection.state_tensors(self.optimizer)))
+        return next((names[storage] for storage in storages if storage in names), None)
+
+    def admit_new_group(self) -> None:
+        # Owners cannot be taken back: each has thrown away the others' state.
+        if self.finding.conclusive and self.finding.needs != "all":
+            finding = probe(self.optimizer)
+            if finding.conclusive and finding.needs == "all":
+                raise InvalidInput(
+                    f"with this group, {self._name} cannot keep its owners: the probe "
+                    f"{finding.reason}; pass needs='all' to shard()"
+                )
+
+    def take_over(self, attachment: Attachment, loaded: Part | None = None) -> None:
+        if loaded is not None:
+            self._undo_rounding(loaded.get("fp32", {}))
+            self._options.accept_notes()
+            self._dropped.clear()
+        if core.offloads(attachment.engine):
+            self._move_state_to_host([e for _, e in attachment.trained if not e.is_sharded])
+        if any(entry.tensor.dtype in _HALF for _, entry in attachment.trained):
+            # State that was made in the weights' dtype must now match their masters.
+            for tensor in optimizer_introspection.state_tensors(self.optimizer):
+                if tensor.dtype in _HALF:
+                    tensor.data = tensor.data.float()
+        self._drop_state_of_others(attachment, core.ownership(attachment.engine).elsewhere)
+
+    def _move_state_to_host(self, entries: list[ModelTensor]) -> None:
+        if name := self._viewed(entries):
+            raise InvalidInput(
+                f"{self._name} keeps a view of the weight '{name}', so it cannot run on a copy in "
+                "host memory; leave out offload"
+            )
+        for tensor in optimizer_introspection.state_tensors(self.optimizer):
+            tensor.data = tensor.data.cpu()
+
+    def host_state_bytes(self) -> int:
+        return optimizer_introspection.state_bytes(self.optimizer)
+
+    def step(self, attachment: Attachment, closure: Closure | None, micro_batches: int) -> Any:
+        if closure is not None and self.finding.reevaluates:
+            return self._step_with_evaluations(attachment, closure, micro_batches)
+        loss = evaluate(closure)
+        verdict = attachment.check(core.Call.step, micro_batches, _as_float(loss))
+        if verdict.finite:
+            attachment.engine.update()
+            answer = [] if closure is None else [partial(_shared_loss, loss, verdict)]
+            self._run(attachment, lambda: self.optimizer.step(*answer))
+        attachment.finish_step()
+        return loss
+
+    @uninterrupted
+    def _step_with_evaluations(
+        self, attachment: Attachment, closure: Closure, micro_batches: int
+    ) -> Any:
+        """Each call of the closure is a publish, a backward pass and a check of its own."""
+        engine = attachment.engine
+        if engine.loss_scale != 1:
+            raise InvalidInput(
+                f"{self._name} calls its closure in the middle of a step, where an overflow "
+                "cannot be skipped; use bfloat16 or float32 without a loss scale"
+            )
+        losses: list[Any] = []
+        earlier = attachment.check(core.Call.step, micro_batches)
+
+        def evaluate_everywhere() -> Any:
+            self._publish(attachment)
+            losses.append(evaluate(closure))
+            verdict = attachment.check(core.Call.step, micro_batches, _as_float(losses[-1]))
+            if not verdict.finite and not earlier.has_gradient and len(losses) == 1:
+                raise _Skipped
+            engine.update()
+            self._lend(attachment, outlasts=True)
+            return _shared_loss(losses[-1], verdict)
+
+        def step() -> None:
+            try:
+                self.optimizer.step(evaluate_everywhere)
+            except _Skipped:
+                self._lend(attachment)
+
+        if earlier.finite:
+            engine.update()
+            self._run(attachment, step, outlasts=True)
+        attachment.finish_step()
+        return losses[0] if losses else None
+
+    @uninterrupted
+    def call(self, attachment: Attachment, method: Callable[[], Any]) -> Any:
+        """Collective. Runs a method of the optimizer's own as a step would be run.
+
+        It sees the gradient so far, which stays as the method leaves it.
+        """
+        if attachment.check(core.Call.method, 1).has_gradient:
+            attachment.engine.update()
+
+        def run() -> Any:
+            self._lent.give_consumed(attachment.engine.consumed())
+            return method()
+
+        result = self._run(attachment, run, outlasts=True)
+        if isinstance(result, AbstractContextManager):
+            return _ContextOnOwners(result, partial(self.call, attachment))
+        return result
+
+    def load_state_dict(
+        self, attachment: Attachment, state_dict: dict[str, Any], part: Part
+    ) -> None:
+        attachment.follow_weights()
+        # torch casts the state to its parameter's dtype.
+        self._swap_in(attachment, core.masters(attachment.engine))
+        try:
+            self.optimizer.load_state_dict(state_dict)
+        finally:
+            self._swap_out(attachment)
+        self._options.accept_notes()
+        self._dropped.clear()
+        self._drop_state_of_others(attachment, core.ownership(attachment.engine).elsewhere)
+
+    def _run(self, attachment: Attachment, work: Callable[[], Any], outlasts: bool = False) -> Any:
+        try:
+            self._lend(attachment, outlasts)
+            result = work()
+        except Exception as error:
+            # This raises on every rank; here, with the original error as its context.
+            self._publish(attachment, f"{self._name} raised {type(error).__name__}: {error}")
+            raise
+        except BaseException:
+            self._take_back(attachment)
+            raise
+        self._publish(attachment)
+        return result
+
+    def _lend(self, attachment: Attachment, outlasts: bool = False) -> None:
+        """With `outlasts`, the gradients are still there when the optimizer has run."""
+        core.follow_shards(attachment.engine)
+        handover = core.hand_over(attachment.engine)
+        gradients, elsewhere = handover.gradients, handover.elsewhere
+        attachment.hooks.clear()
+        attachment.hooks.suspended = True
+        self._drop_state_of_others(attachment, elsewhere)
+        self._swap_in(attachment, handover.masters)
+        owned = {index: entry.tensor for index, entry in attachment.trained if not elsewhere[index]}
+        self._lent = LentGradients(owned, outlasts)
+        for index in owned:
+            if gradients[index] is not None:
+                self._lent.give(index, gradients[index])
+
+    def _take_back(self, attachment: Attachment) -> None:
+        self._lent = LentGradients({}, outlasts=False)
+        self._options.accept()
+        attachment.hooks.suspended = False
+        attachment.hooks.clear()
+        self._swap_out(attachment)
+
+    def _publish(self, attachment: Attachment, failure: str = "") -> None:
+        changes = {} if failure else self._lent.changes()
+        outlasts = self._lent.outlasts
+        try:
+            self._take_back(attachment)
+        except Error as error:
+            failure = failure or str(error)
+        attachment.follow_weights()
+        with attachment.writing_weights():
+            core.publish(attachment.engine, failure, changes)
+        if outlasts:
+            attachment.hooks.follow_engine()
+
+    def _swap_in(self, attachment: Attachment, masters: list[Any]) -> None:
+        if attachment.gathering:
+            self._unguarded.enter_context(attachment.gathering.unguarded(attachment.trained))
+        self._mastered = [index for index, _ in attachment.trained if masters[index] is not None]
+        on_host = core.offloads(attachment.engine)
+        others = [entry for index, entry in attachment.trained if masters[index] is None]
+        blanks = _blanks([entry for entry in others if entry.is_sharded or on_host], on_host)
+        for index, entry in attachment.trained:
+            values = blanks.get(entry.name) if masters[index] is None else masters[index]
+            if values is not None:
+                self._weights[index] = entry.tensor.data
+                entry.tensor.data = values.view(entry.tensor.shape)
+
+    def _swap_out(self, attachment: Attachment) -> None:
+        lent = {}
+        with self._unguarded:
+            for index, weight in self._weights.items():
+                parameter = attachment.tensors.entries[index].tensor
+                lent[index], parameter.data = parameter.data, weight
+        self._weights.clear()
+        for index in filter(lent.__contains__, self._mastered):
+            core.rebind_master(attachment.engine, index, lend(lent[index].contiguous()))
+
+    def _drop_state_of_others(self, attachment: Attachment, elsewhere: list[bool]) -> None:
+        fresh = [(i, e) for i, e in attachment.trained if elsewhere[i] and i not in self._dropped]
+        if fresh:
+            optimizer_introspection.drop_state(self.optimizer, [entry.tensor for _, entry in fresh])
+            self._dropped.update(index for index, _ in fresh)
+
+
+class _Skipped(BaseException):
+    """Leaves the optimizer's step before it has used its first gradient."""
+
+
+class _ContextOnOwners(AbstractContextManager[Any]):
+    """A context that a method returned: entering and leaving it may rewrite the weights too."""
+
+    def __init__(
+        self, inner: AbstractContextManager[Any], call: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        self._inner = inner
+        self._call = call
+
+    @uninterrupted
+    def __enter__(self) -> Any:
+        return self._call(lambda: [self._inner.__enter__()])[0]
+
+    @uninterrupted
+    def __exit__(self, *raised: Any) -> Any:
+        return self._call(lambda: self._inner.__exit__(*raised))
+
+
+def _blanks(entries: list[ModelTensor], on_host: bool) -> dict[str, torch.Tensor]:
+    """Zeros in one shared buffer, for weights that are out of reach and that this rank does not
+    own. An optimizer may touch those, but the probe has shown that their values do not matter."""
+    if not entries:
+        return {}
+    largest = max((entry.tensor for entry in entries), key=lambda tensor: tensor.nbytes)
+    device = torch.device("cpu") if on_host else largest.device
+    buffer = torch.zeros(largest.nbytes, dtype=torch.uint8, device=device)
+    return {e.name: buffer[: e.tensor.nbytes].view(e.tensor.dtype) for e in entries}
+
+
+def _as_float(loss: Any) -> float:
+    if isinstance(loss, torch.Tensor):
+        return loss.item() if loss.numel() == 1 else 0.0
+    return float(loss) if isinstance(loss, int | float) else 0.0
+
+
+def _shared_loss(loss: Any, verdict: core.Verdict) -> Any:
+    """The ranks' mean loss, so that optimizers which use it decide alike."""
+    if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+        return torch.full_like(loss, verdict.mean_loss, dtype=torch.float32)
+    return verdict.mean_loss if isinstance(loss, int | float) else loss

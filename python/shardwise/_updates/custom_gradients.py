@@ -1,0 +1,70 @@
+"""`p.grad` while a user's optimizer runs, and what the optimizer does to it."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from shardwise._base.native import lend
+from shardwise._grads.placeholder import GradientPlaceholder
+
+
+class LentGradients:
+    """Of the parameters that this rank owns. With `outlasts`, the gradients are used again after
+    the optimizer has run, so its edits of their values count too."""
+
+    def __init__(self, parameters: dict[int, torch.Tensor], outlasts: bool) -> None:
+        self._parameters, self.outlasts = parameters, outlasts
+        # Copies, since an edit through `.data` leaves no other trace.
+        self._given: dict[int, torch.Tensor | None] = {}
+
+    def give(self, index: int, gradient: torch.Tensor) -> None:
+        parameter = self._parameters[index]
+        parameter.grad = gradient = gradient.view(parameter.shape)
+        self._given[index] = _bits(gradient).clone() if self.outlasts else None
+
+    def give_consumed(self, consumed: list[bool]) -> None:
+        """In torch the last step's gradient is still there, and a method may test or clear it."""
+        for index, parameter in self._parameters.items():
+            if consumed[index] and index not in self._given:
+                parameter.grad = GradientPlaceholder(parameter, self, index)
+                self._given[index] = None
+
+    def changes(self) -> dict[int, Any]:
+        """The new values of those that were edited, and None for those that were cleared."""
+        changes: dict[int, Any] = {}
+        for index, parameter in self._parameters.items():
+            gradient = parameter.grad
+            if gradient is None and index in self._given:
+                changes[index] = None
+            if not self.outlasts or type(gradient) is not torch.Tensor:
+                continue
+            given = self._given.get(index)
+            if given is None or not torch.equal(_bits(gradient), given):
+                changes[index] = lend(gradient.detach().to_dense().contiguous())
+        return changes
+
+    def rescale(self, placeholder: GradientPlaceholder, factor: float) -> None:
+        if factor == 0:
+            self._parameters[placeholder.position].grad = torch.zeros_like(placeholder)
+
+    def give_values(self, placeholder: GradientPlaceholder) -> None:
+        # An error here would stop the optimizer halfway, on the owners only.
+        warnings.warn(
+            "a method of the optimizer read p.grad after step(), which consumes gradients, and got "
+            "zeros; call it before the step",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        placeholder.memory = torch.zeros_like(self._parameters[placeholder.position])
+
+    def assign(self, placeholder: GradientPlaceholder, values: torch.Tensor) -> bool:
+        self._parameters[placeholder.position].grad = values
+        return True
+
+    def follow_parameter(self, placeholder: GradientPlaceholder) -> None:
+        pass
+
+
+def _bits(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.detach().to_dense().contiguous().view(torch.int32)

@@ -1,0 +1,91 @@
+"""How parameter groups and per-parameter state translate to the core's built-in rules."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import FLOATING, core, lend
+from shardwise._grads.placeholder import GradientPlaceholder
+
+MASTER = "master"
+
+AnyRule = core.Rule | core.CompressedRule
+
+
+def settings_of(rule: AnyRule, groups: Iterable[Mapping[str, Any]]) -> list[dict[str, float]]:
+    """The groups' settings by the rule's names. Other keys belong to schedulers and users."""
+    names = rule.settings
+    settings = []
+    for group in groups:
+        given = dict(group)
+        if "betas" in group:
+            betas = group["betas"]
+            paired = isinstance(betas, tuple | list) and len(betas) == 2
+            given["beta1"], given["beta2"] = betas if paired else (None, None)
+        if group.get("corrected_weight_decay"):
+            given["decay_reference_lr"] = group["max_lr_snapshot"]
+        settings.append({name: _number(given[name]) for name in names if name in given})
+    return settings
+
+
+def restore_group(group: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """In place, since schedulers hold the group. Members and mask belong to the running program."""
+    kept = ("params", "param_names", "exp_avg_mask")
+    group.update({key: value for key, value in saved.items() if key not in kept})
+
+
+def _number(value: Any) -> float:
+    """What is not a number becomes NaN, which the core refuses by name, on every rank."""
+    try:
+        return math.nan if isinstance(value, str) else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        return math.nan
+
+
+def clock_of(state: Mapping[str, Any], group: Mapping[str, Any]) -> core.Clock:
+    return core.Clock(updates_of(state), int(group.get("lookahead_step", 0)), syncs_of(state))
+
+
+def updates_of(state: Mapping[str, Any]) -> int:
+    if "step" in state:
+        return int(state["step"])
+    # torch and timm count no steps for momentum: a buffer that exists has seen its first.
+    return int(any(isinstance(v, torch.Tensor) for k, v in state.items() if k != MASTER))
+
+
+def syncs_of(state: Mapping[str, Any]) -> int:
+    return int(state.get("lookahead_syncs", "lookahead_slow" in state))
+
+
+def whole_state(
+    rule: AnyRule, name: str, like: torch.Tensor, state: Mapping[str, Any], clock: core.Clock
+) -> core.TensorState:
+    """A parameter's state from a plain optimizer, for the engine to adopt."""
+    arrays = {}
+    for key in (MASTER, *rule.state):
+        if (values := state.get(key)) is None:
+            continue
+        if values.shape != like.shape:
+            raise InvalidInput(
+                f"the state '{key}' of '{name}' has shape {list(values.shape)}, "
+                f"but the parameter has {list(like.shape)}"
+            )
+        arrays[key] = {0: lend(values.float().contiguous())}
+    return core.TensorState(clock, arrays)
+
+
+def check_steppable(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+    if type(gradient) is GradientPlaceholder:
+        raise InvalidInput("this optimizer was sharded; call step() on what shard() returned")
+    if gradient.layout != torch.strided:
+        raise InvalidInput(
+            "a gradient is sparse, which this optimizer cannot use; use sparse=False"
+        )
+    if parameter.dtype not in FLOATING or not (parameter.is_cpu or parameter.is_cuda):
+        raise InvalidInput(
+            f"a parameter is {parameter.dtype} on {parameter.device.type}, but only float32, "
+            "bfloat16 and float16 on the CPU or CUDA can be trained"
+        )

@@ -1,0 +1,264 @@
+#include "checkpoint/local_state.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "comm/messages.h"
+#include "shardwise/error.h"
+#include "util/digest.h"
+#include "util/text.h"
+
+namespace shardwise {
+namespace {
+
+using Runs = std::map<std::int64_t, TensorView>;
+
+std::string layout_of(EngineCore& engine) {
+  const Workspace& space = engine.workspace();
+  std::uint64_t cuts = 0;
+  for (const Bucket& bucket : space.table.buckets()) {
+    for (const Segment& s : bucket.segments) {
+      const Parameter& p = space.table[s.tensor];
+      cuts = digest(concat(p.name, shape_text(p.shape), dtype_name(bucket.dtype), " ", s.begin, " ",
+                           s.offset, " ", bucket.size),
+                    cuts);
+    }
+  }
+  const Mesh& mesh = space.plan.mesh;
+  return concat(engine.updater().name(), " on rank ", mesh.rank, " of ", mesh.ranks,
+                " in shard groups of ", mesh.group_size, ", with buckets ", std::hex, cuts);
+}
+
+std::string signature_of(EngineCore& engine) {
+  std::uint64_t parameters = 0;
+  for (const Parameter& p : engine.workspace().table.tensors()) {
+    if (p.group == Parameter::kNoGroup) continue;
+    parameters = digest(
+        concat(p.name, shape_text(p.shape), dtype_name(p.weight.dtype), " ", p.group), parameters);
+  }
+  return concat(engine.updater().name(), " for parameters ", std::hex, parameters);
+}
+
+std::optional<TensorView> find_elements(const Runs& runs, std::int64_t begin, std::int64_t size) {
+  auto run = runs.upper_bound(begin);
+  if (run == runs.begin()) return std::nullopt;
+  const auto& [first, values] = *--run;
+  if (first < 0 || values.dtype != DType::kFloat32 || begin + size > first + values.size) {
+    return std::nullopt;
+  }
+  return values.slice(begin - first, size);
+}
+
+/// State from a disk is only passing through its buffer.
+TensorView lasting(Workspace& space, const TensorView& values) {
+  if (space.plan.placement.offload != Offload::kDisk) return values;
+  TensorView copy = space.backend->allocate_state(values.dtype, values.size);
+  space.backend->copy(std::array{Copy{copy, values}});
+  return copy;
+}
+
+void check_covers(EngineCore& engine, const TensorStates& states) {
+  const HeldState& held = engine.updater().state();
+  const std::vector<std::string_view> known = held.array_names();
+  for (const auto& [name, state] : states) {
+    if (std::min({state.clock.updates, state.clock.steps, state.clock.syncs}) < 0) {
+      throw InvalidInput(concat("'", name, "' has a negative step count"));
+    }
+    for (const auto& [array, runs] : state.arrays) {
+      if (std::ranges::find(known, array) != known.end()) continue;
+      throw InvalidInput(concat("'", name, "' has the state '", array, "', but this rule keeps ",
+                                join(known), "; it comes from another optimizer"));
+    }
+  }
+  for (const std::string_view array : known) {
+    for (const Segment& s : held.held(array)) {
+      const auto state = states.find(engine.workspace().table[s.tensor].name);
+      if (state == states.end()) continue;
+      const auto runs = state->second.arrays.find(array);
+      if (runs == state->second.arrays.end() || find_elements(runs->second, s.begin, s.size()))
+        continue;
+      throw InvalidInput(concat("the state '", array, "' of '", state->first,
+                                "' lacks fp32 elements ", s.begin, " to ", s.end));
+    }
+  }
+}
+
+/// What this rank needs and `saved`, of another layout, lacks; or nothing.
+std::string shortfall(EngineCore& engine, const LocalState& saved) {
+  if (saved.signature != signature_of(engine)) return "it is of another optimizer or model";
+  const TensorTable& table = engine.workspace().table;
+  const HeldState& state = engine.updater().state();
+  for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
+    const std::string& name = table[tensor].name;
+    if (saved.trained.contains(name) && !table.is_placed(tensor)) {
+      return concat("it has state for '", name, "', which has been frozen here from the start");
+    }
+    if (saved.elsewhere.contains(name) && !state.is_elsewhere(tensor)) {
+      return concat("another rank had the state of '", name, "'");
+    }
+  }
+  for (const auto& [name, tensor] : saved.tensors) {
+    for (const auto& [array, runs] : tensor.arrays) {
+      if (state.is_per_group(array)) return concat("each worker has its own '", array, "'");
+    }
+  }
+  return fault_of([&] { check_covers(engine, saved.tensors); });
+}
+
+void check_fits(EngineCore& engine, const LocalState& saved) {
+  engine.require_intact();
+  engine.updater().state().grow();
+  const std::string layout = layout_of(engine);
+  if (saved.layout == layout) return check_covers(engine, saved.tensors);
+  // A state_dict from before there were signatures fits its own layout only.
+  const std::string cause = saved.signature.empty() ? "its parts differ" : shortfall(engine, saved);
+  if (cause.empty()) return;
+  throw InvalidInput(concat(
+      "this state has another layout, and ", cause, ". It is of ", saved.layout, ", but this is ",
+      layout, ". A state_dict is one rank's part: each rank must load its own, under the same ",
+      "options. save() and load() work on any number of ranks"));
+}
+
+void check_edit(EngineCore& engine, const StateEdit& edit) {
+  const Workspace& space = engine.workspace();
+  const Parameter& p = space.table[edit.tensor];
+  const auto refuse = [&](const auto&... why) {
+    throw InvalidInput(concat("the optimizer state of '", p.name, "' cannot be changed: ", why...));
+  };
+  if (space.plan.compressed) refuse("a compressed optimizer's depends on its phase");
+  if (!space.table.is_placed(edit.tensor)) refuse("it has been frozen from the start");
+  if (edit.updates.value_or(0) < 0) refuse("its step count would be negative");
+  const std::vector<std::string_view> known = engine.updater().state().array_names();
+  for (const auto& [array, values] : edit.values) {
+    if (array == kMasterName || std::ranges::find(known, array) == known.end()) {
+      refuse("this rule keeps no '", array, "'");
+    }
+    if (values.dtype != DType::kFloat32 || values.size != p.weight.size) {
+      refuse("'", array, "' must have the parameter's ", counted(p.weight.size, "element"));
+    }
+  }
+}
+
+void record_edit(HeldState& state, const StateEdit& edit) {
+  Clock& clock = state.clock(edit.tensor);
+  if (edit.reset) clock.updates = clock.syncs = 0;
+  clock.updates = edit.updates.value_or(clock.updates);
+  if (edit.reset) {
+    for (const std::string_view array : state.array_names()) state.note_edit(edit.tensor, array, 0);
+  }
+  for (const auto& [array, factor] : edit.factors) state.note_edit(edit.tensor, array, factor);
+  for (const auto& [array, values] : edit.values) {
+    state.require(edit.tensor, array);
+    state.note_edit(edit.tensor, array, std::nullopt);
+  }
+}
+
+void apply_edit(Backend& backend, const StateEdit& edit, const StatePiece& piece) {
+  if (const auto values = edit.values.find(piece.array); values != edit.values.end()) {
+    backend.copy(
+        std::array{Copy{piece.values, values->second.slice(piece.begin, piece.values.size)}});
+    return;
+  }
+  const auto given = edit.factors.find(piece.array);
+  const float factor = given == edit.factors.end() ? 1 : given->second;
+  if (edit.reset || factor == 0) {
+    backend.copy(std::array{Copy{piece.values, {}}});
+  } else if (factor != 1) {
+    backend.scale({&piece.values, 1}, factor);
+  }
+}
+
+}  // namespace
+
+LocalState local_state(EngineCore& engine) {
+  engine.require_intact();
+  const TensorTable& table = engine.workspace().table;
+  HeldState& state = engine.updater().state();
+  state.grow();
+  LocalState local{
+      layout_of(engine), {}, engine.guard().state(), state.scalars(), signature_of(engine), {}, {}};
+  for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
+    if (table[tensor].group == Parameter::kNoGroup) continue;
+    TensorState& saved = local.tensors[table[tensor].name];
+    saved.clock = state.clock(tensor);
+    if (table.is_placed(tensor)) local.trained.insert(table[tensor].name);
+    if (state.is_elsewhere(tensor)) local.elsewhere.insert(table[tensor].name);
+    for (const std::string_view array : state.arrays_of(tensor)) saved.arrays[std::string(array)];
+  }
+  state.visit(Access::kRead, [&](std::span<const StatePiece> pieces) {
+    for (const StatePiece& piece : pieces) {
+      auto& arrays = local.tensors[table[piece.tensor].name].arrays;
+      arrays.find(piece.array)->second[piece.begin] = lasting(engine.workspace(), piece.values);
+    }
+  });
+  return local;
+}
+
+void restore_local_state(EngineCore& engine, const LocalState& saved) {
+  check_fits(engine, saved);
+  adopt_state(engine, saved.tensors);
+  engine.updater().state().scalars() = saved.scalars;
+  engine.guard().restore(saved.guard);
+}
+
+std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> state_outline(
+    EngineCore& engine) {
+  HeldState& state = engine.updater().state();
+  std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> outline;
+  for (std::size_t tensor = 0; tensor < engine.workspace().table.size(); ++tensor) {
+    std::vector<std::string_view> arrays = state.arrays_of(tensor);
+    std::erase(arrays, kMasterName);
+    const std::int64_t updates = state.clock(tensor).updates;
+    if (updates > 0 && !arrays.empty()) outline[tensor] = {updates, {arrays.begin(), arrays.end()}};
+  }
+  return outline;
+}
+
+void edit_state(EngineCore& engine, std::span<const StateEdit> edits) {
+  engine.guarded([&] {
+    HeldState& state = engine.updater().state();
+    for (const StateEdit& edit : edits) check_edit(engine, edit);
+    std::map<std::size_t, const StateEdit*> by_tensor;
+    for (const StateEdit& edit : edits) by_tensor[edit.tensor] = &edit;
+    for (const auto& [tensor, edit] : by_tensor) record_edit(state, *edit);
+    state.visit(Access::kUpdate, [&](std::span<const StatePiece> pieces) {
+      for (const StatePiece& piece : pieces) {
+        const auto edit = by_tensor.find(piece.tensor);
+        if (edit == by_tensor.end() || piece.array == kMasterName) continue;
+        apply_edit(*engine.workspace().backend, *edit->second, piece);
+      }
+    });
+  });
+}
+
+void adopt_state(EngineCore& engine, const TensorStates& states) {
+  engine.require_intact();
+  check_covers(engine, states);
+  Workspace& space = engine.workspace();
+  HeldState& state = engine.updater().state();
+
+  state.forget_edits();
+  const TensorState blank;
+  std::vector<const TensorState*> sources;
+  for (std::size_t tensor = 0; tensor < space.table.size(); ++tensor) {
+    const auto found = states.find(space.table[tensor].name);
+    const TensorState* source =
+        sources.emplace_back(found == states.end() ? &blank : &found->second);
+    state.clock(tensor) = source->clock;
+    if (!space.table.is_placed(tensor)) continue;
+    for (const auto& [array, runs] : source->arrays) state.require(tensor, array);
+  }
+  state.visit(Access::kOverwrite, [&](std::span<const StatePiece> pieces) {
+    std::vector<Copy> copies;
+    for (const StatePiece& piece : pieces) {
+      const auto& arrays = sources[piece.tensor]->arrays;
+      const auto runs = arrays.find(piece.array);
+      TensorView from;
+      if (runs != arrays.end()) from = *find_elements(runs->second, piece.begin, piece.values.size);
+      if (from.data != piece.values.data) copies.push_back({piece.values, from});
+    }
+    space.backend->copy(copies);
+  });
+}
+
+}  // namespace shardwise

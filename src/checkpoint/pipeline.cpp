@@ -1,0 +1,50 @@
+#include "checkpoint/pipeline.h"
+
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "checkpoint/reader.h"
+#include "shardwise/error.h"
+#include "util/text.h"
+
+namespace shardwise::checkpoint {
+namespace {
+
+bool have_same_values(Reader& a, Reader& b, std::string_view key) {
+  return a.array(key).type == b.array(key).type && a.array(key).shape == b.array(key).shape &&
+         a.checksums(key) == b.checksums(key);
+}
+
+}  // namespace
+
+void append(Contents& whole, Contents share) {
+  whole.arrays.merge(share.arrays);
+  whole.files.insert(whole.files.end(), share.files.begin(), share.files.end());
+}
+
+Manifest join_stages(const Path& folder, const std::vector<std::string>& texts) {
+  std::vector<std::unique_ptr<Reader>> stages;
+  std::map<std::string_view, Reader*> first_with;
+  Manifest whole = parse_manifest(texts.front());
+  whole.tensors.clear();
+  whole.contents = {};
+  for (const std::string& text : texts) {
+    Reader& stage = *stages.emplace_back(std::make_unique<Reader>(folder, text));
+    const Manifest& part = stage.manifest();
+    for (const SavedTensor& tensor : part.tensors) {
+      const auto [first, is_new] = first_with.try_emplace(tensor.name, &stage);
+      if (is_new) {
+        whole.tensors.push_back(tensor);
+      } else if (!have_same_values(*first->second, stage, weight_key(tensor.name))) {
+        throw InvalidInput(concat("two pipeline stages have different tensors named '", tensor.name,
+                                  "'; give them names of their own"));
+      }
+    }
+    append(whole.contents, part.contents);
+    whole.scalars.insert(part.scalars.begin(), part.scalars.end());
+  }
+  return whole;
+}
+
+}  // namespace shardwise::checkpoint

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/core.h"
+#include "custom/owned_state.h"
+
+namespace shardwise {
+
+/// For an optimizer whose maths the host runs, on whole tensors. update() takes each gradient to
+/// its tensor's owner; the host then steps what it was handed, and calls publish().
+class HostedUpdater final : public Updater {
+ public:
+  struct Optimizer {
+    std::string name;
+    /// It looks across tensors, so every rank must own them all.
+    bool replicated = false;
+    std::string description;
+  };
+
+  /// By tensor. Views of nothing, but for what this rank owns.
+  struct Handover {
+    std::vector<TensorView> masters;
+    std::vector<TensorView> gradients;
+    /// Other ranks own these, so any state that this one has for them is waste.
+    std::vector<bool> elsewhere;
+  };
+
+  /// By tensor, the gradients that the optimizer did not leave as it got them: their new values, or
+  /// nothing for those that it set to None.
+  using GradientChanges = std::map<std::size_t, std::optional<TensorView>>;
+
+  static UpdaterFactory factory(Optimizer optimizer);
+
+  /// Throws Error if the engine runs a built-in rule.
+  static HostedUpdater& of(EngineCore& engine);
+
+  HostedUpdater(Workspace& space, Optimizer optimizer);
+
+  /// The masters, up to date, and the gradients of the last update(), which are handed out once.
+  Handover hand_over();
+
+  /// By tensor, as they are: a master may not have followed its weight yet.
+  const std::vector<TensorView>& masters();
+
+  /// Collective, before a hand_over() to an optimizer that will read its masters.
+  void follow_shards();
+
+  /// For a master that the host's optimizer replaced rather than changed in place.
+  void rebind_master(std::size_t tensor, TensorView master);
+
+  /// Collective. Gives all ranks the owners' weights, and makes the engine's gradient follow the
+  /// owners' `changes`. A `failure` on any rank is thrown on all.
+  static void publish(EngineCore& engine, const std::string& failure,
+                      const GradientChanges& changes);
+
+  [[nodiscard]] std::vector<std::string> check(
+      std::span<const Hyperparameters> groups) const override;
+  void prepare(std::span<const Hyperparameters> /*groups*/) override { state_.grow(); }
+  void update(const CheckedGradient& gradient, StepReport& report) override;
+  void gather_masters(const std::vector<TensorView>& wholes) override;
+  HeldState& state() override { return state_; }
+  [[nodiscard]] std::string name() const override { return optimizer_.name; }
+  [[nodiscard]] std::string describe() const override { return optimizer_.description; }
+
+ private:
+  enum class Towards : std::uint8_t { kOwners, kSlices };
+
+  /// Collective. Copies between this rank's `slice` of a bucket and the owners' `wholes`, for the
+  /// `chosen` tensors.
+  void exchange(std::size_t bucket, const TensorView& slice, const std::vector<TensorView>& wholes,
+                const std::vector<bool>& chosen, Towards direction, TransferWindow& window);
+  void publish_to_shards();
+  void follow_gradients(EngineCore& engine, const GradientChanges& changes);
+  void overwrite_sums(const CheckedGradient& gradient, const GradientChanges& changes,
+                      const std::vector<bool>& edited);
+
+  /// `{master, weight}` for each master whose weight is whole.
+  std::vector<Copy> masters_from_weights();
+
+  Workspace& space_;
+  Optimizer optimizer_;
+  OwnedState state_;
+  std::vector<TensorView> gradients_;
+  /// The edition of the shards that the masters agree with.
+  std::int64_t followed_ = 0;
+};
+
+}  // namespace shardwise

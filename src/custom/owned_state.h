@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "engine/state/optimizer_state.h"
+#include "engine/context/engine_context.h"
+
+namespace shardwise {
+
+/// Who owns each whole tensor, and the masters of those that this rank owns: of the 16-bit ones,
+/// and of sharded ones, which are whole nowhere else.
+/// Every shard group has an owner for each tensor, at the same position.
+class OwnedState final : public HeldState {
+ public:
+  /// If `replicated`, every rank owns everything.
+  OwnedState(Workspace& space, bool replicated);
+
+  /// Finds owners for the tensors that were placed since the last call.
+  void grow() override;
+
+  [[nodiscard]] bool is_replicated() const { return replicated_; }
+  [[nodiscard]] bool owns(std::size_t tensor) const;
+
+  /// By tensor: the position of its owner, which is also the rank whose copy counts.
+  [[nodiscard]] std::span<const int> owners() const { return owners_; }
+  [[nodiscard]] const std::vector<bool>& has_owner() const { return has_owner_; }
+
+  /// By tensor; a view of nothing where this rank has no master.
+  std::vector<TensorView>& masters() { return masters_; }
+
+  [[nodiscard]] std::vector<std::string_view> array_names() const override { return {kMasterName}; }
+  [[nodiscard]] std::vector<std::string_view> arrays_of(std::size_t tensor) const override;
+  void require(std::size_t /*tensor*/, std::string_view /*array*/) override {}
+  [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
+  [[nodiscard]] bool is_first_copy(std::string_view array) const override;
+  [[nodiscard]] bool is_whole() const override { return loads_.size() == 1; }
+  [[nodiscard]] bool is_elsewhere(std::size_t tensor) const override;
+  [[nodiscard]] Cut cut_of(std::string_view /*array*/) const override { return Cut::kWholeTensors; }
+  void visit(Access access, const StateVisitor& visitor) override;
+  [[nodiscard]] std::vector<StatePiece> pieces() const override;
+  [[nodiscard]] std::int64_t bytes() const override;
+
+ private:
+  Workspace& space_;
+  bool replicated_;
+  std::vector<std::int64_t> loads_;
+  std::vector<bool> has_owner_;
+  std::vector<int> owners_;
+  std::vector<TensorView> masters_;
+};
+
+}  // namespace shardwise

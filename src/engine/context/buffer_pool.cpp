@@ -1,0 +1,49 @@
+#include "engine/context/buffer_pool.h"
+
+namespace shardwise {
+
+TensorView Staging::take_beside_state(DType dtype, std::int64_t size) {
+  return take_from(backend_.offloads() ? offloaded_ : buffers_, dtype, size);
+}
+
+TensorView Staging::take_from(std::vector<TensorView>& pool, DType dtype, std::int64_t size) {
+  const std::int64_t bytes = size * item_size(dtype);
+  // The smallest free buffer that fits; failing that, any free one, to be replaced.
+  TensorView* chosen = nullptr;
+  for (TensorView& buffer : pool) {
+    if (buffer.owner.use_count() > 1) continue;
+    if (chosen == nullptr || chosen->size < bytes ||
+        (buffer.size >= bytes && buffer.size < chosen->size)) {
+      chosen = &buffer;
+    }
+  }
+  if (chosen == nullptr) chosen = &pool.emplace_back();
+  if (chosen->owner == nullptr || chosen->size < bytes) {
+    *chosen = &pool == &offloaded_ ? backend_.allocate_state(DType::kByte, bytes)
+                                   : backend_.allocate(DType::kByte, bytes);
+  }
+  return {chosen->data, size, dtype, chosen->device, chosen->owner};
+}
+
+std::int64_t Staging::bytes() const {
+  std::int64_t total = 0;
+  for (const TensorView& buffer : buffers_) total += buffer.size;
+  for (const TensorView& buffer : offloaded_) total += buffer.size;
+  return total;
+}
+
+void TransferWindow::push(Pending transfer, std::function<void()> on_arrival) {
+  entries_.push_back({std::move(transfer), std::move(on_arrival)});
+  shrink_to(kDepth);
+}
+
+void TransferWindow::shrink_to(std::size_t count) {
+  while (entries_.size() > count) {
+    const Entry oldest = std::move(entries_.front());
+    entries_.pop_front();
+    oldest.transfer->wait();
+    if (oldest.on_arrival) oldest.on_arrival();
+  }
+}
+
+}  // namespace shardwise

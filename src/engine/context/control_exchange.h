@@ -1,0 +1,114 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "comm/communicator.h"
+#include "engine/plan/partition.h"
+
+namespace shardwise {
+
+/// What a rank has come to do.
+enum class Call : std::uint8_t {
+  kRound,
+  /// At stage 3: a unit's turn begins.
+  kForward,
+  kBackward,
+  kStep,
+  kFullGradients,
+  kFullParameters,
+  kAddGroup,
+  kMethod,
+  kPublish,
+  kSave,
+  kLoad,
+  kOpen,
+  kKeep,
+  /// This rank's backward pass is over, but another's may need more rounds.
+  kEndOfBackward,
+};
+
+/// How far the frontend has taken this rank's state_dict since the last step.
+enum class StateDictUse : std::uint8_t { kNone, kTaken, kPickled };
+
+inline constexpr std::size_t kNoUnit = -1;
+
+/// Ranks exchange these before every round and every collective call. None therefore starts a
+/// collective that the others mean differently, which would swap data without any error.
+struct Header {
+  Call call = Call::kRound;
+  /// This round carries local fp32 sums, so every rank must send fp32.
+  bool wide = false;
+  /// A tensor that was frozen needs a place in the layout.
+  bool unfreezing = false;
+  /// This rank has bad input to report.
+  bool fault = false;
+  /// That fault struck halfway through an update.
+  bool fatal = false;
+  /// The host's optimizer cleared or changed a gradient that it was given.
+  bool changed_gradients = false;
+  StateDictUse state_dict_use = StateDictUse::kNone;
+  /// The ranks of this pipeline stage differ in `edits`.
+  bool diverged = false;
+  /// This rank ran a backward pass, and it multiplied a loss by the loss scale.
+  bool saw_backward = false;
+  bool scaled = false;
+  /// At a unit's turn: this rank lacks its weights, expects `prefetch` to be next, and has all its
+  /// gradients for this many buckets.
+  bool wants_unit = false;
+  std::size_t unit = kNoUnit;
+  std::size_t prefetch = kNoUnit;
+  std::size_t ready_buckets = 0;
+  std::int64_t micro_batches = 0;
+  /// What this rank's closure returned.
+  double loss = 0;
+  /// Digests of the call's arguments and the groups' settings, of those that pipeline stages must
+  /// share too, and of what was discarded or rescaled since the last step.
+  std::uint64_t settings = 0;
+  std::uint64_t shared_settings = 0;
+  std::uint64_t edits = 0;
+
+  [[nodiscard]] bool is_at_unit() const { return unit != kNoUnit; }
+};
+
+class RollCall {
+ public:
+  /// Collective.
+  RollCall(Communicator& ranks, const Header& mine);
+
+  [[nodiscard]] bool any(bool Header::*flag) const;
+  [[nodiscard]] bool has(Call call) const;
+  [[nodiscard]] bool has_unit() const;
+
+  /// Within each of `stages` equal runs of ranks.
+  [[nodiscard]] bool all_equal(std::uint64_t Header::*field, int stages = 1) const;
+
+  /// Of one pipeline stage. Throws InvalidInput unless all have the same.
+  [[nodiscard]] std::int64_t total_micro_batches(int stages) const;
+  [[nodiscard]] double total_loss() const;
+
+  /// Whether some rank ran a backward pass that neither it nor a counterpart has scaled.
+  [[nodiscard]] bool has_unscaled_loss(int stages) const;
+
+  /// The ranks that did more with their state_dict than some other rank.
+  [[nodiscard]] std::vector<int> lone_savers() const;
+
+  /// Of the ranks that are at a unit: the first, and the buckets that all of them could send.
+  [[nodiscard]] const Header& leader() const;
+  [[nodiscard]] std::size_t ready_buckets() const;
+
+  /// Names two ranks that are at different units or in different passes, if there are any.
+  [[nodiscard]] std::string unit_mismatch(std::span<const Unit> units) const;
+
+  /// Throws InvalidInput, naming two ranks and their calls, unless all came for the same.
+  void require_one_call() const;
+
+ private:
+  std::vector<Header> headers_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,141 @@
+#include "engine/plan/plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "layout/layout.h"
+#include "shardwise/error.h"
+#include "util/text.h"
+
+namespace shardwise {
+namespace {
+
+template <class Value>
+void require_positive(std::string_view name, Value value) {
+  if (!(value > 0) || !std::isfinite(static_cast<double>(value))) {
+    throw InvalidInput(concat(name, " must be a finite number above 0, but is ", value));
+  }
+}
+
+int default_group_size(const Options& options, bool compressed, int ranks, const Hosts& hosts) {
+  if (options.stage == 0) return 1;
+  if (!compressed) return ranks;
+  if (hosts.count * hosts.most_ranks_on_one != ranks) {
+    throw InvalidInput(
+        "the hosts hold different numbers of ranks, so a compressed optimizer cannot "
+        "take each as a shard group; pass shard_group_size");
+  }
+  return hosts.most_ranks_on_one;
+}
+
+int group_size_of(const Options& options, bool compressed, int ranks, const Hosts& hosts) {
+  if (options.stage < 0 || options.stage > 3) {
+    throw InvalidInput(concat("stage must be 0, 1, 2 or 3, but is ", options.stage));
+  }
+  const int size = options.shard_group_size ? *options.shard_group_size
+                                            : default_group_size(options, compressed, ranks, hosts);
+  if (size < 1 || ranks % size != 0) {
+    throw InvalidInput(
+        concat("shard_group_size must divide the number of ranks, ", ranks, ", but is ", size));
+  }
+  if (options.stage == 0 && size != 1) {
+    throw InvalidInput(concat("stage 0 shards nothing, so shard_group_size cannot be ", size,
+                              "; use stage 1, 2 or 3"));
+  }
+  return size;
+}
+
+std::optional<LossScale> loss_scale_of(const Options& options,
+                                       std::span<const Parameter> parameters) {
+  if (options.loss_scale) {
+    require_positive("loss_scale", options.loss_scale->initial);
+    require_positive("the window of loss_scale", options.loss_scale->window);
+    require_positive("the hysteresis of loss_scale", options.loss_scale->hysteresis);
+    require_positive("the minimum of loss_scale", options.loss_scale->minimum);
+    if (const LossScale& scale = *options.loss_scale;
+        scale.dynamic && scale.minimum > scale.initial) {
+      throw InvalidInput(
+          concat("loss_scale starts at ", scale.initial, ", below its minimum of ", scale.minimum));
+    }
+    return options.loss_scale;
+  }
+  const bool trains_fp16 = std::ranges::any_of(parameters, [](const Parameter& p) {
+    return p.group != Parameter::kNoGroup && p.weight.dtype == DType::kFloat16;
+  });
+  return trains_fp16 ? std::optional(LossScale{}) : std::nullopt;
+}
+
+}  // namespace
+
+Plan Plan::resolve(const Options& options, bool compressed, std::span<const Parameter> parameters,
+                   int rank, int ranks, const Hosts& hosts) {
+  const bool crowded_hosts = hosts.count > 1 && hosts.most_ranks_on_one > 1;
+  Plan plan{
+      .stage = options.stage,
+      .mesh = {ranks, rank, group_size_of(options, compressed, ranks, hosts)},
+      .compressed = compressed,
+      .ordered = options.reduction == Reduction::kAuto ? !crowded_hosts
+                                                       : options.reduction == Reduction::kOrdered,
+      .bucket_size = options.bucket_size.value_or(default_bucket_size(ranks)),
+      .clip_norm = options.clip_norm,
+      .loss_scale = loss_scale_of(options, parameters),
+      .max_skipped_steps = options.max_skipped_steps,
+      .placement = Placement::resolve(options, parameters, hosts),
+  };
+  if (plan.clip_norm) require_positive("clip_norm", *plan.clip_norm);
+  require_positive("bucket_size", plan.bucket_size);
+  require_positive("max_skipped_steps", plan.max_skipped_steps);
+  require_positive("threads", plan.placement.threads);
+  // No model is this large, and rounding it up cannot overflow.
+  plan.bucket_size = std::min(plan.bucket_size, std::int64_t{1} << 60);
+  if (plan.placement.offload == Offload::kDisk) {
+    plan.bucket_size = std::min(plan.bucket_size, kLargestDiskArray * plan.mesh.group_size);
+  }
+  return plan;
+}
+
+void Plan::require_fit(const Partition& partition) const {
+  if (stage == 3 && partition.stages > 1) {
+    throw InvalidInput(
+        "stage 3 cannot be combined with model_group, since a pipeline would gather every weight "
+        "again for each micro-batch; use stage 0, 1 or 2");
+  }
+  if (stage == 3 && partition.units.empty()) {
+    throw InvalidInput(
+        "stage 3 gathers weights from PyTorch's module hooks, so a C++ program cannot use it; "
+        "use stage 2");
+  }
+  if (stage != 3 && !partition.units.empty()) {
+    throw InvalidInput(concat("units are for stage 3, but stage is ", stage));
+  }
+  if (compressed && !partition.tied.empty()) {
+    throw InvalidInput(
+        "a compressed optimizer cannot be combined with tied, since each stage would compress its "
+        "copy differently; untie the weights, or use an uncompressed optimizer");
+  }
+}
+
+std::string Plan::clip_norm_text() const { return clip_norm ? exact_text(*clip_norm) : "none"; }
+
+std::string Plan::loss_scale_text() const {
+  if (!loss_scale) return "none";
+  if (!loss_scale->dynamic) return exact_text(loss_scale->initial);
+  return concat("dynamic from ", exact_text(loss_scale->initial), " (window ", loss_scale->window,
+                ", hysteresis ", loss_scale->hysteresis, ", minimum ", loss_scale->minimum, ")");
+}
+
+std::vector<std::string> Plan::terms() const {
+  return {
+      concat("stage=", stage),
+      compressed ? "a compressed optimizer" : "an uncompressed optimizer",
+      concat("shard_group_size=", mesh.group_size),
+      concat("reduce=", ordered ? "ordered" : "native"),
+      concat("bucket_size=", bucket_size),
+      concat("clip_norm=", clip_norm_text()),
+      concat("loss_scale=", loss_scale_text()),
+      concat("max_skipped_steps=", max_skipped_steps),
+      join(placement.terms()),
+  };
+}
+
+}  // namespace shardwise

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "comm/nodes.h"
+#include "engine/plan/partition.h"
+#include "engine/plan/placement.h"
+#include "layout/device_mesh.h"
+#include "shardwise/options.h"
+
+namespace shardwise {
+
+/// Options with every default resolved.
+struct Plan {
+  int stage = 2;
+  Mesh mesh;
+  /// Shard groups are the workers of a compressed rule.
+  bool compressed = false;
+  bool ordered = true;
+  std::int64_t bucket_size = 0;
+  std::optional<double> clip_norm;
+  std::optional<LossScale> loss_scale;
+  std::int64_t max_skipped_steps = 0;
+  Placement placement;
+
+  /// Throws InvalidInput for options that cannot be honoured.
+  static Plan resolve(const Options& options, bool compressed,
+                      std::span<const Parameter> parameters, int rank, int ranks,
+                      const Hosts& hosts);
+
+  /// Throws InvalidInput for a combination that cannot work.
+  void require_fit(const Partition& partition) const;
+
+  /// All that must be equal on every rank, as lines for require_agreement().
+  [[nodiscard]] std::vector<std::string> terms() const;
+
+  /// Whether each round goes across the replicas. See Reducer.
+  [[nodiscard]] bool rounds_cross_groups() const { return mesh.group_size == 1 && !compressed; }
+
+  /// Whether gradients may pile up on a rank instead of being sent.
+  [[nodiscard]] bool may_accumulate_locally() const {
+    return stage < 2 && (rounds_cross_groups() ? mesh.ranks : mesh.group_size) > 1;
+  }
+
+  [[nodiscard]] std::string clip_norm_text() const;
+  [[nodiscard]] std::string loss_scale_text() const;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,169 @@
+#include "engine/plan/tensor_table.h"
+
+#include <algorithm>
+#include <set>
+
+#include "shardwise/error.h"
+#include "util/text.h"
+
+namespace shardwise {
+namespace {
+
+void check_one(const Parameter& p, std::size_t groups, const Placement& placement,
+               bool is_sharded) {
+  const auto refuse = [&](const auto&... why) {
+    throw InvalidInput(concat("parameter '", p.name, "' ", why...));
+  };
+  if (p.name.empty()) throw InvalidInput("every parameter needs a name");
+  if (!placement.holds(p.weight)) refuse("is on another device than the first parameter");
+  if (p.weight.size > 0 && p.weight.data == nullptr && !is_sharded) refuse("has no memory");
+  if (p.group != Parameter::kNoGroup && static_cast<std::size_t>(p.group) >= groups) {
+    refuse("is in group ", p.group, ", but there are only ", groups);
+  }
+  if (p.weight.dtype == DType::kByte) {
+    if (p.group != Parameter::kNoGroup) refuse("must be fp32, bf16 or fp16 to be trained");
+    return;
+  }
+  std::int64_t elements = 1;
+  bool valid = true;
+  for (const std::int64_t extent : p.shape) {
+    valid = valid && extent >= 0 && !__builtin_mul_overflow(elements, extent, &elements);
+  }
+  if (!valid || elements != p.weight.size) {
+    refuse("has shape ", shape_text(p.shape), ", but ", counted(p.weight.size, "element"));
+  }
+}
+
+/// Two updates of one place in memory would depend on who owns which. A host with strided
+/// tensors lends copies of them, and must look for their overlaps itself.
+void check_disjoint(std::vector<const Parameter*> trained) {
+  const auto start = [](const Parameter* p) { return static_cast<std::byte*>(p->weight.data); };
+  std::ranges::stable_sort(trained, std::less<>(), start);
+  for (std::size_t i = 1; i < trained.size(); ++i) {
+    if (std::less<>()(start(trained[i]), start(trained[i - 1]) + trained[i - 1]->weight.bytes())) {
+      throw InvalidInput(
+          concat("parameters '", trained[i - 1]->name, "' and '", trained[i]->name,
+                 "' share memory; to tie weights, use one parameter in both places"));
+    }
+  }
+}
+
+}  // namespace
+
+std::string parameter_terms(const Parameter& p) {
+  std::string terms = concat(
+      "'", p.name, "' ", shape_text(p.shape), " in ",
+      p.weight.dtype == DType::kByte ? bytes_text(p.weight.size) : dtype_name(p.weight.dtype));
+  if (p.group == Parameter::kNoGroup) return terms + " (in no group)";
+  return concat(terms, " (", p.trainable ? "" : "frozen, ", "group ", p.group, ")");
+}
+
+TensorTable::TensorTable(const Plan& plan, const Partition& partition) : plan_(plan) {
+  for (std::size_t unit = 0; unit < partition.units.size(); ++unit) {
+    for (const std::size_t tensor : partition.units[unit].tensors) {
+      units_[tensor] = unit;
+      lanes_[tensor] = -1 - static_cast<std::int64_t>(unit);
+    }
+  }
+  // With buckets to itself, a tied weight is cut alike in every stage.
+  std::int64_t lane = 0;
+  for (const TiedWeight& tied : partition.tied) {
+    if (tied.tensor) lanes_[*tied.tensor] = ++lane;
+  }
+}
+
+std::optional<std::size_t> TensorTable::unit_of(std::size_t tensor) const {
+  const auto found = units_.find(tensor);
+  return found == units_.end() ? std::nullopt : std::optional(found->second);
+}
+
+TensorView TensorTable::take_weight(std::size_t tensor) {
+  TensorView& weight = tensors_.at(tensor).weight;
+  TensorView taken = weight;
+  weight.data = nullptr;
+  weight.owner = nullptr;
+  return taken;
+}
+
+void TensorTable::check(std::span<const Parameter> parameters, std::size_t groups) const {
+  std::set<std::string_view> names;
+  for (const Parameter& p : parameters) {
+    const auto known = by_name_.find(p.name);
+    const std::size_t index = known == by_name_.end() ? size() + names.size() : known->second;
+    check_one(p, groups, plan_.placement, unit_of(index).has_value());
+    if (!names.insert(p.name).second) {
+      throw InvalidInput(concat("two parameters are named '", p.name, "'"));
+    }
+    if (known == by_name_.end()) continue;
+    const Parameter& before = tensors_[known->second];
+    if (before.group != Parameter::kNoGroup) {
+      throw InvalidInput(concat("parameter '", p.name, "' is already in group ", before.group,
+                                "; a parameter can be in one group only"));
+    }
+  }
+  std::vector<const Parameter*> trained;
+  for (const auto list : {tensors(), parameters}) {
+    for (const Parameter& p : list) {
+      const bool has_memory = p.weight.size > 0 && p.weight.data != nullptr;
+      if (p.group != Parameter::kNoGroup && has_memory) trained.push_back(&p);
+    }
+  }
+  check_disjoint(std::move(trained));
+}
+
+void TensorTable::enrol(std::span<const Parameter> parameters) {
+  std::vector<std::size_t> indices;
+  for (const Parameter& p : parameters) {
+    const std::size_t index = by_name_.emplace(p.name, size()).first->second;
+    if (index == size()) tensors_.emplace_back();
+    tensors_[index] = p;
+    indices.push_back(index);
+  }
+  placed_.resize(size());
+  buckets_of_.resize(size());
+
+  std::vector<bool> wanted(size());
+  for (const std::size_t index : indices) {
+    wanted[index] = tensors_[index].trainable && tensors_[index].group != Parameter::kNoGroup;
+  }
+  place(wanted);
+}
+
+void TensorTable::place(const std::vector<bool>& wanted) {
+  std::map<std::int64_t, std::vector<TensorExtent>> backward_orders;
+  for (std::size_t tensor = size(); tensor-- > 0;) {
+    if (!wanted[tensor] || placed_[tensor]) continue;
+    placed_[tensor] = true;
+    const TensorView& weight = tensors_[tensor].weight;
+    const std::int64_t lane = lanes_.contains(tensor) ? lanes_[tensor] : 0;
+    backward_orders[lane].push_back({tensor, weight.size, weight.dtype});
+  }
+  for (const auto& [lane, tensors] : backward_orders) {
+    for (Bucket& planned : plan_buckets(tensors, plan_.mesh.ranks, plan_.bucket_size)) {
+      const std::size_t index = buckets_.size();
+      const Bucket& bucket = buckets_.emplace_back(std::move(planned));
+      for (const Segment& segment : bucket.segments) buckets_of_[segment.tensor].push_back(index);
+      slice_segments_.push_back(bucket.segments_in(slice(index)));
+    }
+  }
+}
+
+void TensorTable::rebind(std::size_t tensor, TensorView weight) {
+  Parameter& p = tensors_.at(tensor);
+  if (weight.size != p.weight.size || weight.dtype != p.weight.dtype ||
+      !plan_.placement.holds(weight) || (weight.size > 0 && weight.data == nullptr)) {
+    throw InvalidInput(concat("'", p.name, "' changed its size, dtype or device after it was ",
+                              "sharded; convert and move the model first, then shard it"));
+  }
+  p.weight = std::move(weight);
+}
+
+std::vector<TensorView> TensorTable::weights(const std::vector<bool>& chosen) const {
+  std::vector<TensorView> views(size());
+  for (std::size_t tensor = 0; tensor < size(); ++tensor) {
+    if (chosen[tensor]) views[tensor] = tensors_[tensor].weight;
+  }
+  return views;
+}
+
+}  // namespace shardwise

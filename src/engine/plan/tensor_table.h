@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/plan/plan.h"
+#include "layout/layout.h"
+#include "shardwise/options.h"
+
+namespace shardwise {
+
+/// The model's tensors, and the buckets of those that are being trained.
+/// Both only ever grow, so indices stay valid and no state has to move.
+class TensorTable {
+ public:
+  explicit TensorTable(const Plan& plan, const Partition& partition = {});
+
+  /// Throws InvalidInput unless `parameters` can be enrolled, given that there are `groups` groups.
+  void check(std::span<const Parameter> parameters, std::size_t groups) const;
+
+  /// Appends each parameter, or gives a group to the known tensor of its name.
+  void enrol(std::span<const Parameter> parameters);
+
+  /// Lays out those `wanted` tensors that have no buckets yet, in new buckets.
+  void place(const std::vector<bool>& wanted);
+
+  /// Follows a weight to new memory. Throws InvalidInput if its size, dtype or device changed.
+  void rebind(std::size_t tensor, TensorView weight);
+
+  /// Leaves the weight its size, dtype and device, but no data.
+  TensorView take_weight(std::size_t tensor);
+
+  /// For a tensor whose weight is sharded.
+  [[nodiscard]] std::optional<std::size_t> unit_of(std::size_t tensor) const;
+
+  /// See Parameter::momentum_mask. Checked at the next step.
+  void set_momentum_mask(std::size_t tensor, TensorView mask) {
+    tensors_.at(tensor).momentum_mask = std::move(mask);
+  }
+
+  [[nodiscard]] std::size_t size() const { return tensors_.size(); }
+  const Parameter& operator[](std::size_t tensor) const { return tensors_[tensor]; }
+  [[nodiscard]] std::span<const Parameter> tensors() const { return tensors_; }
+
+  [[nodiscard]] bool is_placed(std::size_t tensor) const { return placed_[tensor]; }
+  [[nodiscard]] const std::vector<bool>& placed() const { return placed_; }
+  [[nodiscard]] std::span<const Bucket> buckets() const { return buckets_; }
+  [[nodiscard]] std::span<const std::size_t> buckets_of(std::size_t tensor) const {
+    return buckets_of_[tensor];
+  }
+
+  /// The range of a bucket whose state this rank holds, and what lies in it.
+  [[nodiscard]] Range slice(std::size_t bucket) const {
+    return buckets_[bucket].share(plan_.mesh.position(), plan_.mesh.group_size);
+  }
+  [[nodiscard]] std::span<const Segment> slice_segments(std::size_t bucket) const {
+    return slice_segments_[bucket];
+  }
+
+  /// The range within its slice that no replica of this rank has as its own.
+  [[nodiscard]] Range part(std::size_t bucket) const {
+    return buckets_[bucket].share(plan_.mesh.part_of(plan_.mesh.rank), plan_.mesh.ranks);
+  }
+
+  /// Each tensor's weight where `chosen`, else an empty view.
+  [[nodiscard]] std::vector<TensorView> weights(const std::vector<bool>& chosen) const;
+
+ private:
+  const Plan& plan_;
+  std::map<std::size_t, std::size_t> units_;
+  /// No bucket mixes tensors of two lanes, and lower lanes come first. The usual lane is 0.
+  std::map<std::size_t, std::int64_t> lanes_;
+  std::vector<Parameter> tensors_;
+  std::map<std::string, std::size_t> by_name_;
+  std::vector<bool> placed_;
+  std::vector<std::vector<std::size_t>> buckets_of_;
+  std::vector<Bucket> buckets_;
+  std::vector<std::vector<Segment>> slice_segments_;
+};
+
+/// All of a parameter that must be equal on every rank, as a line for require_agreement().
+std::string parameter_terms(const Parameter& parameter);
+
+/// The elements of `whole` that `segment` names. A view without data stays one.
+inline TensorView elements_of(const TensorView& whole, const Segment& segment) {
+  return whole.data == nullptr ? TensorView{} : whole.slice(segment.begin, segment.size());
+}
+
+/// Where `segment` lies in a flat buffer.
+inline TensorView place_of(const TensorView& flat, const Segment& segment) {
+  return flat.slice(segment.offset, segment.size());
+}
+
+}  // namespace shardwise

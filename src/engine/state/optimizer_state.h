@@ -1,0 +1,120 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "backend/access.h"
+#include "layout/layout.h"
+#include "rules/base/rule.h"
+
+namespace shardwise {
+
+/// The name of the fp32 copy of a 16-bit weight, among the names of the rule's state.
+inline constexpr std::string_view kMasterName = "master";
+
+/// Elements of one fp32 array of one tensor, from `begin` on.
+struct StatePiece {
+  std::size_t tensor = 0;
+  std::string_view array;
+  std::int64_t begin = 0;
+  TensorView values;
+};
+
+/// What a rule keeps besides arrays and clocks, under names of its own.
+using Scalars = std::map<std::string, std::vector<double>, std::less<>>;
+
+/// What each rank holds of an array: whole tensors, or its slice or its part of every bucket.
+enum class Cut : std::uint8_t { kWholeTensors, kSlices, kParts };
+
+using StateVisitor = std::function<void(std::span<const StatePiece>)>;
+
+/// The optimizer state that the engine holds on this rank, by tensor and logical index, however it
+/// is laid out. This is all that saving and restoring need to know of it.
+class HeldState {
+ public:
+  virtual ~HeldState() = default;
+
+  /// Every array that a tensor could have.
+  [[nodiscard]] virtual std::vector<std::string_view> array_names() const = 0;
+
+  /// The arrays that the tensor has. All ranks give the same answer.
+  [[nodiscard]] virtual std::vector<std::string_view> arrays_of(std::size_t tensor) const = 0;
+
+  /// From now on the tensor, which must be placed, has the array, one of array_names().
+  virtual void require(std::size_t tensor, std::string_view array) = 0;
+
+  /// The elements of `array` that are on this rank, if their tensor has it. Offsets mean nothing.
+  [[nodiscard]] virtual std::vector<Segment> held(std::string_view array) const = 0;
+
+  [[nodiscard]] virtual Cut cut_of(std::string_view array) const = 0;
+
+  /// Whether each shard group has values of its own in `array`, as with a compression error.
+  /// Restored on another number of groups, each gets the mean of the saved ones.
+  [[nodiscard]] virtual bool is_per_group(std::string_view /*array*/) const { return false; }
+
+  /// The ranks for which this is true hold every element of `array` exactly once between them; if
+  /// it is per group, once in each group.
+  [[nodiscard]] virtual bool is_first_copy(std::string_view array) const = 0;
+
+  /// Catches up with the tensors that were placed since the last step, where that takes no
+  /// settings.
+  virtual void grow() {}
+
+  /// Whether every rank holds all of it.
+  [[nodiscard]] virtual bool is_whole() const = 0;
+
+  /// Whether another rank has the state that a user's optimizer keeps for this tensor.
+  [[nodiscard]] virtual bool is_elsewhere(std::size_t /*tensor*/) const { return false; }
+
+  /// Shows all that is held, a bounded part at a time. Throws Error if some of it is lost.
+  /// A master counts only where it rounds to its weight; elsewhere the weight does.
+  virtual void visit(Access access, const StateVisitor& visitor) = 0;
+
+  /// The pieces that visit() shows, in its order. Their values have a size, but may lack data.
+  [[nodiscard]] virtual std::vector<StatePiece> pieces() const = 0;
+
+  /// As in Store.
+  virtual void reserve() {}
+  [[nodiscard]] virtual std::string failure() const { return ""; }
+
+  /// Collective. Call after a checkpoint's weights and state have been written.
+  virtual void after_load() {}
+
+  [[nodiscard]] virtual std::int64_t bytes() const = 0;
+
+  /// The same on all ranks.
+  Clock& clock(std::size_t tensor) {
+    if (tensor >= clocks_.size()) clocks_.resize(tensor + 1);
+    return clocks_[tensor];
+  }
+
+  /// The same on all ranks.
+  Scalars& scalars() { return scalars_; }
+
+  /// Every rank's edits between two steps must have the same effect, however they were sent.
+  /// No factor means that the array was replaced.
+  void note_edit(std::size_t tensor, std::string_view array, std::optional<float> factor);
+  void forget_edits() { edits_.clear(); }
+
+  /// A line for require_agreement(), which differs if some ranks alone loaded or edited their part.
+  [[nodiscard]] std::string history(std::size_t tensors);
+
+ private:
+  struct Edit {
+    bool replaced = false;
+    float factor = 1;
+  };
+  std::map<std::pair<std::size_t, std::string>, Edit> edits_;
+  Scalars scalars_;
+  std::vector<Clock> clocks_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,214 @@
+#include "engine/state/sharded_state.h"
+
+#include <algorithm>
+
+#include "engine/context/bucket_all_gather.h"
+#include "shardwise/error.h"
+
+namespace shardwise {
+
+SlicedState::SlicedState(Workspace& space, std::vector<std::string> names)
+    : space_(space),
+      names_(std::move(names)),
+      store_(space.plan.placement.make_store(*space.backend)) {}
+
+void SlicedState::require_all(std::size_t tensor, StateMask arrays) {
+  tensors_.resize(space_.table.size());
+  std::optional<StateMask>& known = tensors_[tensor];
+  if (known && (*known | arrays) == *known) return;
+  known = known.value_or(0) | arrays;
+
+  const TensorTable& table = space_.table;
+  buckets_.resize(table.buckets().size());
+  for (const std::size_t bucket : table.buckets_of(tensor)) {
+    const auto create = [&](std::optional<std::size_t>& number, std::string_view array) {
+      if (number) return;
+      const std::int64_t size = range_of(bucket, array).size;
+      number = store_->create(size);
+      bytes_ += size * item_size(DType::kFloat32);
+    };
+    if (table[tensor].weight.dtype != DType::kFloat32) create(buckets_[bucket].master, kMasterName);
+    for (std::size_t i = 0; i < names_.size(); ++i) {
+      if (arrays[i]) create(buckets_[bucket].state[i], names_[i]);
+    }
+  }
+}
+
+Range SlicedState::range_of(std::size_t bucket, std::string_view array) const {
+  return is_divided(array) ? space_.table.part(bucket) : space_.table.slice(bucket);
+}
+
+bool SlicedState::is_first_copy(std::string_view array) const {
+  return space_.plan.mesh.group() == 0 || is_divided(array) || is_per_group(array);
+}
+
+bool SlicedState::is_whole() const {
+  const Plan& plan = space_.plan;
+  return plan.compressed ? plan.mesh.ranks == 1 : plan.mesh.group_size == 1;
+}
+
+void SlicedState::require(std::size_t tensor, std::string_view array) {
+  StateMask arrays;
+  if (array != kMasterName) arrays.set(std::ranges::find(names_, array) - names_.begin());
+  require_all(tensor, arrays);
+}
+
+std::vector<std::string_view> SlicedState::array_names() const {
+  std::vector<std::string_view> names = {kMasterName};
+  names.insert(names.end(), names_.begin(), names_.end());
+  return names;
+}
+
+std::vector<Segment> SlicedState::held(std::string_view array) const {
+  std::vector<Segment> segments;
+  for (std::size_t bucket = 0; bucket < space_.table.buckets().size(); ++bucket) {
+    const auto inside = space_.table.buckets()[bucket].segments_in(range_of(bucket, array));
+    segments.insert(segments.end(), inside.begin(), inside.end());
+  }
+  return segments;
+}
+
+std::vector<std::string_view> SlicedState::arrays_of(std::size_t tensor) const {
+  std::vector<std::string_view> names;
+  if (tensor >= tensors_.size() || !tensors_[tensor]) return names;
+  if (space_.table[tensor].weight.dtype != DType::kFloat32) names.push_back(kMasterName);
+  for (std::size_t i = 0; i < names_.size(); ++i) {
+    if ((*tensors_[tensor])[i]) names.emplace_back(names_[i]);
+  }
+  return names;
+}
+
+void SlicedState::reserve() {
+  const StateMask later = needed_later();
+  std::int64_t elements = 0;
+  for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
+    for (std::size_t i = 0; i < names_.size(); ++i) {
+      if (later[i] && !buckets_[bucket].state[i]) elements += range_of(bucket, names_[i]).size;
+    }
+  }
+  store_->reserve(elements * item_size(DType::kFloat32));
+}
+
+SlicedState::Arrays SlicedState::open(std::size_t bucket, const StateUse& use, Access writing) {
+  Arrays arrays;
+  if (bucket >= buckets_.size()) return arrays;
+  const auto opened = [&](std::size_t number, bool written) {
+    return store_->open(number, written ? writing : Access::kRead);
+  };
+  const BucketEntry& numbers = buckets_[bucket];
+  if (numbers.master && use.touches_weight) {
+    arrays.master = opened(*numbers.master, use.writes_weight);
+  }
+  for (std::size_t i = 0; i < kMaxState; ++i) {
+    if (numbers.state[i] && use.touched[i]) {
+      arrays.state[i] = opened(*numbers.state[i], use.written[i]);
+    }
+  }
+  return arrays;
+}
+
+void SlicedState::prefetch(std::size_t bucket, const StateUse& use) {
+  if (bucket >= buckets_.size()) return;
+  const BucketEntry& numbers = buckets_[bucket];
+  if (numbers.master && use.touches_weight) store_->prefetch(*numbers.master);
+  for (std::size_t i = 0; i < kMaxState; ++i) {
+    if (numbers.state[i] && use.touched[i]) store_->prefetch(*numbers.state[i]);
+  }
+}
+
+void SlicedState::sweep(const StateUse& use, Access writing, const BucketWork& work) {
+  constexpr std::size_t kBucketsAhead = 2;
+  for (std::size_t bucket = 0; bucket < space_.table.buckets().size(); ++bucket) {
+    for (std::size_t ahead = 0; writing != Access::kOverwrite && ahead <= kBucketsAhead; ++ahead) {
+      prefetch(bucket + ahead, use);
+    }
+    work(bucket, open(bucket, use, writing));
+  }
+  store_->flush();
+}
+
+void SlicedState::for_each_bucket(const StateUse& use, const BucketWork& work) {
+  sweep(use, Access::kUpdate, work);
+}
+
+void SlicedState::require_no_failure() const {
+  if (const std::string cause = failure(); !cause.empty()) throw Error(cause);
+}
+
+std::vector<UpdateSpan> SlicedState::spans(std::size_t bucket, const Arrays& arrays,
+                                           const Reducer* gradients,
+                                           const std::vector<bool>& chosen) const {
+  if (!failure().empty()) return {};  // Lost state must not reach the weights.
+  std::array<float*, kMaxState> starts{};
+  for (std::size_t i = 0; i < names_.size(); ++i) {
+    if (!is_divided(names_[i])) starts[i] = static_cast<float*>(arrays.state[i].data);
+  }
+  std::vector<UpdateSpan> spans;
+  for (const Segment& segment : space_.table.slice_segments(bucket)) {
+    if (!chosen[segment.tensor]) continue;
+    const auto at = [&](void* start) {
+      return start == nullptr ? nullptr : static_cast<float*>(start) + segment.offset;
+    };
+    UpdateSpan& span = spans.emplace_back(UpdateSpan{
+        .tensor = segment.tensor,
+        .begin = segment.begin,
+        .weight = space_.weight_in(bucket, segment),
+        .gradient = gradients == nullptr ? TensorView{} : gradients->sum_of(bucket, segment),
+        .master = at(arrays.master.data),
+    });
+    std::ranges::transform(starts, span.state.begin(), at);
+  }
+  return spans;
+}
+
+Cut SlicedState::cut_of(std::string_view array) const {
+  return is_divided(array) ? Cut::kParts : Cut::kSlices;
+}
+
+std::vector<StatePiece> SlicedState::pieces_in(std::size_t bucket, const Arrays& arrays) const {
+  const std::vector<std::string_view> names = array_names();
+  std::vector<StatePiece> pieces;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const TensorView& flat = i == 0 ? arrays.master : arrays.state[i - 1];
+    for (const Segment& s :
+         space_.table.buckets()[bucket].segments_in(range_of(bucket, names[i]))) {
+      if (std::ranges::count(arrays_of(s.tensor), names[i]) == 0) continue;
+      const TensorView unopened{nullptr, s.size(), DType::kFloat32};
+      pieces.push_back(
+          {s.tensor, names[i], s.begin, flat.data == nullptr ? unopened : place_of(flat, s)});
+    }
+  }
+  return pieces;
+}
+
+void SlicedState::visit(Access access, const StateVisitor& visitor) {
+  if (access == Access::kOverwrite) store_->forget_failure();
+  sweep(StateUse::everything(), access, [&](std::size_t bucket, const Arrays& arrays) {
+    require_no_failure();
+    visitor(pieces_in(bucket, arrays));
+  });
+  require_no_failure();
+}
+
+std::vector<StatePiece> SlicedState::pieces() const {
+  std::vector<StatePiece> all;
+  for (std::size_t bucket = 0; bucket < space_.table.buckets().size(); ++bucket) {
+    std::ranges::move(pieces_in(bucket, {}), std::back_inserter(all));
+  }
+  return all;
+}
+
+void SlicedState::gather_masters(const std::vector<TensorView>& wholes) {
+  for_each_bucket({.touches_weight = true}, [&](std::size_t bucket, const Arrays& arrays) {
+    if (arrays.master.data == nullptr) return;
+    std::vector<Copy> copies;
+    for (const Segment& s : space_.table.slice_segments(bucket)) {
+      if (wholes[s.tensor].data == nullptr) continue;
+      copies.push_back({elements_of(wholes[s.tensor], s), place_of(arrays.master, s)});
+    }
+    space_.backend->copy(copies);
+  });
+  Publisher(space_, wholes).publish_all();
+}
+
+}  // namespace shardwise

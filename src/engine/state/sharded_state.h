@@ -1,0 +1,90 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/state/optimizer_state.h"
+#include "engine/grads/reducer.h"
+#include "store/store.h"
+
+namespace shardwise {
+
+/// A built-in rule's state for this rank's slices. An array exists once a tensor has needed it.
+class SlicedState : public HeldState {
+ public:
+  /// One bucket's arrays, laid out like its slice. Those that do not exist have no data.
+  struct Arrays {
+    TensorView master;
+    std::array<TensorView, kMaxState> state;
+  };
+
+  SlicedState(Workspace& space, std::vector<std::string> names);
+
+  /// From now on the tensor, which must be placed, has these arrays, and a master if it is 16-bit.
+  void require_all(std::size_t tensor, StateMask arrays);
+
+  using BucketWork = std::function<void(std::size_t bucket, const Arrays&)>;
+
+  /// Shows `work` each bucket's arrays that `use` touches, while the store fetches the next ones.
+  /// A failure of the store does not end this; it shows in failure(), and leaves no spans().
+  void for_each_bucket(const StateUse& use, const BucketWork& work);
+
+  /// The bucket's elements of the `chosen` tensors, with no rule yet. `arrays` must outlive them.
+  [[nodiscard]] std::vector<UpdateSpan> spans(std::size_t bucket, const Arrays& arrays,
+                                              const Reducer* gradients,
+                                              const std::vector<bool>& chosen) const;
+
+  /// Collective. See Updater.
+  void gather_masters(const std::vector<TensorView>& wholes);
+
+  [[nodiscard]] std::vector<std::string_view> array_names() const override;
+  [[nodiscard]] std::vector<std::string_view> arrays_of(std::size_t tensor) const override;
+  void require(std::size_t tensor, std::string_view array) override;
+  [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
+  [[nodiscard]] bool is_first_copy(std::string_view array) const override;
+  [[nodiscard]] bool is_whole() const override;
+  [[nodiscard]] Cut cut_of(std::string_view array) const override;
+  void visit(Access access, const StateVisitor& visitor) override;
+  [[nodiscard]] std::vector<StatePiece> pieces() const override;
+  void reserve() override;
+  [[nodiscard]] std::string failure() const override { return store_->failure(); }
+  [[nodiscard]] std::int64_t bytes() const override { return bytes_; }
+
+ protected:
+  /// Whether the replicas divide this array among them: each has its part, not its whole slice.
+  [[nodiscard]] virtual bool is_divided(std::string_view /*array*/) const { return false; }
+
+  /// The arrays that tensors do not have yet, but will come to need.
+  [[nodiscard]] virtual StateMask needed_later() const { return {}; }
+
+ private:
+  Arrays open(std::size_t bucket, const StateUse& use, Access writing);
+  void prefetch(std::size_t bucket, const StateUse& use);
+  void sweep(const StateUse& use, Access writing, const BucketWork& work);
+  void require_no_failure() const;
+  [[nodiscard]] Range range_of(std::size_t bucket, std::string_view array) const;
+  [[nodiscard]] std::vector<StatePiece> pieces_in(std::size_t bucket, const Arrays& arrays) const;
+
+  /// Numbers in the store.
+  struct BucketEntry {
+    std::optional<std::size_t> master;
+    std::array<std::optional<std::size_t>, kMaxState> state;
+  };
+
+  Workspace& space_;
+  std::vector<std::string> names_;
+  std::unique_ptr<Store> store_;
+  /// By tensor; empty until the first require.
+  std::vector<std::optional<StateMask>> tensors_;
+  std::vector<BucketEntry> buckets_;
+  std::int64_t bytes_ = 0;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/state/optimizer_state.h"
+#include "engine/grads/reducer.h"
+#include "shardwise/report.h"
+
+namespace shardwise {
+
+/// A step's gradient, once the check has passed.
+struct CheckedGradient {
+  const Reducer& sums;
+  /// Turns the sums into the unscaled, clipped mean: of all ranks, or of this shard group.
+  float scale;
+  /// The tensors that got a gradient on any rank. The others must be left alone.
+  const std::vector<bool>& present;
+};
+
+/// The update and publish phases, and the state that they need.
+class Updater {
+ public:
+  virtual ~Updater() = default;
+
+  /// Throws InvalidInput unless it can run with `groups`. Returns lines for require_agreement().
+  [[nodiscard]] virtual std::vector<std::string> check(
+      std::span<const Hyperparameters> groups) const = 0;
+
+  /// Makes ready the state of every placed tensor.
+  virtual void prepare(std::span<const Hyperparameters> groups) = 0;
+
+  /// Whether the next update wants the mean gradient of all ranks. If not, each shard group keeps
+  /// its own, and the update may overwrite it.
+  [[nodiscard]] virtual bool wants_mean(std::span<const Hyperparameters> /*groups*/) {
+    return true;
+  }
+
+  /// Collective. Afterwards every rank has the new weights, unless the host is to finish the phase.
+  virtual void update(const CheckedGradient& gradient, StepReport& report) = 0;
+
+  /// Collective. Fills those of `wholes` that have data with their 16-bit weights' masters.
+  virtual void gather_masters(const std::vector<TensorView>& wholes) = 0;
+
+  virtual HeldState& state() = 0;
+
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual std::string describe() const = 0;
+};
+
+/// An updater needs a workspace, whose plan depends on whether that updater compresses.
+struct UpdaterFactory {
+  using Make = std::function<std::unique_ptr<Updater>(Workspace&)>;
+
+  template <std::convertible_to<Make> Callable>
+  UpdaterFactory(Callable callable,
+                 bool is_compressed = false)  // NOLINT(google-explicit-constructor)
+      : make(std::move(callable)), compresses(is_compressed) {}
+
+  Make make;
+  bool compresses;
+};
+
+}  // namespace shardwise

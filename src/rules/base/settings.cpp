@@ -1,0 +1,87 @@
+#include "rules/base/settings.h"
+
+#include <cmath>
+#include <vector>
+
+#include "shardwise/error.h"
+#include "util/text.h"
+
+namespace shardwise {
+namespace {
+
+void check(const Setting& setting, double value) {
+  const auto require = [&](bool holds, std::string_view rule) {
+    if (!holds) {
+      throw InvalidInput(concat(setting.name, " must be ", rule, ", but is ", exact_text(value)));
+    }
+  };
+  require(std::isfinite(value), "a finite number");
+  switch (setting.domain) {
+    case Domain::kNonNegative:
+      return require(value >= 0, "at least 0");
+    case Domain::kBelowOne:
+      return require(value >= 0 && value < 1, "at least 0 and below 1");
+    case Domain::kUpToOne:
+      return require(value >= 0 && value <= 1, "between 0 and 1");
+    case Domain::kCount:
+      return require(value >= 1 && value < 0x1p53 && value == std::floor(value),
+                     "a whole number of at least 1");
+    case Domain::kFlag:
+      return require(value == 0 || value == 1, "true or false");
+  }
+}
+
+}  // namespace
+
+std::vector<std::string_view> names_of(std::span<const Setting> settings) {
+  std::vector<std::string_view> names;
+  for (const Setting& setting : settings) names.push_back(setting.name);
+  return names;
+}
+
+Settings::Settings(std::span<const Setting> declared, const Hyperparameters& given) {
+  for (const Setting& setting : declared) {
+    const auto found = given.find(setting.name);
+    const double value = found == given.end() ? setting.fallback : found->second;
+    check(setting, value);
+    values_.emplace(setting.name, value);
+  }
+  for (const auto& [name, value] : given) {
+    if (!values_.contains(name)) {
+      throw InvalidInput(
+          concat("there is no setting '", name, "'; the rule has ", join(names_of(declared))));
+    }
+  }
+}
+
+double Settings::operator[](std::string_view name) const {
+  const auto found = values_.find(name);
+  if (found == values_.end()) throw Error(concat("a rule read the undeclared setting ", name));
+  return found->second;
+}
+
+std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Setting> declared,
+                                     std::span<const Hyperparameters> groups,
+                                     const std::function<void(const Settings&)>& check) {
+  std::vector<Settings> resolved;
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    try {
+      check(resolved.emplace_back(declared, groups[group]));
+    } catch (const InvalidInput& error) {
+      throw InvalidInput(concat(rule, ", parameter group ", group, ": ", error.what()));
+    }
+  }
+  return resolved;
+}
+
+std::vector<std::string> settings_terms(std::string_view rule, std::span<const Settings> groups) {
+  std::vector<std::string> terms = {concat("the rule ", rule)};
+  for (std::size_t group = 0; group < groups.size(); ++group) {
+    for (const auto& [name, value] : groups[group].values()) {
+      terms.push_back(name + "=" + exact_text(value) + " in group " + std::to_string(group));
+    }
+  }
+  return terms;
+}
+
+}  // namespace shardwise
