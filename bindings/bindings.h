@@ -26,7 +26,7 @@ void bind_ranks(nb::module_& module);
 void bind_options(nb::module_& module);
 void bind_rules(nb::module_& module);
 void bind_engine(nb::module_& module);
-void bind_hosted(nb::module_& module);
+void bind_custom(nb::module_& module);
 void bind_state(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_estimate(nb::module_& module);

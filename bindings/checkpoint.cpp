@@ -20,8 +20,8 @@ using Callback = std::function<std::string(Reader*)>;
 
 /// A rank's pipeline stage, and its number within that.
 struct Place {
-  int stage = 0;
-  int stages = 1;
+  int pp_stage = 0;
+  int pp_size = 1;
   int rank = 0;
 };
 
@@ -39,8 +39,8 @@ Ownership ownership_of(EngineCore& engine) {
   const auto& state = dynamic_cast<const OwnedState&>(engine.updater().state());
   Ownership ownership;
   ownership.is_first_copy = state.is_first_copy(kMasterName);
-  const Workspace& space = engine.workspace();
-  ownership.number = space.pipeline->rank() * space.plan.mesh.group_size + space.plan.mesh.rank;
+  const EngineContext& context = engine.context();
+  ownership.number = context.pp_group->rank() * context.plan.mesh.shard_size + context.plan.mesh.dp_rank();
   for (std::size_t tensor = 0; tensor < state.has_owner().size(); ++tensor) {
     ownership.owned.push_back(state.owns(tensor));
     ownership.elsewhere.push_back(state.has_owner()[tensor] && !state.owns(tensor));
@@ -71,7 +71,7 @@ void bind_reader(nb::module_& module) {
   nb::class_<SavedTensor>(module, "SavedTensor")
       .def_ro("name", &SavedTensor::name)
       .def_ro("group", &SavedTensor::group)
-      .def_ro("clock", &SavedTensor::clock)
+      .def_ro("counts", &SavedTensor::counts)
       .def_ro("state", &SavedTensor::state);
 
   nb::class_<Manifest>(module, "Manifest")
@@ -105,10 +105,10 @@ void bind_reader(nb::module_& module) {
 void bind_checkpoint(nb::module_& module) {
   bind_reader(module);
 
-  nb::class_<HostArray>(module, "HostArray")
+  nb::class_<FrontendArray>(module, "FrontendArray")
       .def(nb::init<std::string, std::string, Shape, TensorView>());
   nb::class_<Model>(module, "Model")
-      .def(nb::init<std::vector<HostArray>, decltype(Model::exported_as)>());
+      .def(nb::init<std::vector<FrontendArray>, decltype(Model::exported_as)>());
   module.def("check_dtype", [](std::string_view name) { ElementType::named(name); });
 
   nb::class_<Ownership>(module, "Ownership")
@@ -119,13 +119,13 @@ void bind_checkpoint(nb::module_& module) {
   module.def("ownership", &ownership_of);
 
   nb::class_<Place>(module, "Place")
-      .def_ro("stage", &Place::stage)
-      .def_ro("stages", &Place::stages)
+      .def_ro("pp_stage", &Place::pp_stage)
+      .def_ro("pp_size", &Place::pp_size)
       .def_ro("rank", &Place::rank)
-      .def_prop_ro("is_first", [](const Place& place) { return place.stage + place.rank == 0; });
+      .def_prop_ro("is_first", [](const Place& place) { return place.pp_stage + place.rank == 0; });
   module.def("place_of", [](EngineCore& engine) {
-    const Workspace& space = engine.workspace();
-    return Place{space.pipeline->rank(), space.pipeline->size(), space.world->rank()};
+    const EngineContext& context = engine.context();
+    return Place{context.pp_group->rank(), context.pp_group->size(), context.dp_group->rank()};
   });
 
   module.def("resume_loss_scale", &resume_loss_scale);

@@ -3,30 +3,30 @@
 
 namespace shardwise::bindings {
 
-void bind_hosted(nb::module_& module) {
-  using Handover = HostedUpdater::Handover;
+void bind_custom(nb::module_& module) {
+  using Handover = CustomUpdater::Handover;
   nb::class_<Handover>(module, "Handover")
       .def_ro("masters", &Handover::masters)
       .def_ro("gradients", &Handover::gradients)
       .def_ro("elsewhere", &Handover::elsewhere);
 
   module.def(
-      "hosted_updater",
+      "custom_updater",
       [](std::string name, bool replicated, std::string description) {
-        return HostedUpdater::factory({std::move(name), replicated, std::move(description)});
+        return CustomUpdater::factory({std::move(name), replicated, std::move(description)});
       },
       nb::arg("name"), nb::arg("replicated"), nb::arg("description"));
   module.def(
-      "hand_over", [](EngineCore& engine) { return HostedUpdater::of(engine).hand_over(); },
+      "hand_over", [](EngineCore& engine) { return CustomUpdater::of(engine).hand_over(); },
       WithoutGil());
-  module.def("masters", [](EngineCore& engine) { return HostedUpdater::of(engine).masters(); });
+  module.def("masters", [](EngineCore& engine) { return CustomUpdater::of(engine).masters(); });
   module.def(
-      "follow_shards", [](EngineCore& engine) { HostedUpdater::of(engine).follow_shards(); },
+      "follow_shards", [](EngineCore& engine) { CustomUpdater::of(engine).follow_shards(); },
       WithoutGil());
   module.def("rebind_master", [](EngineCore& engine, std::size_t tensor, TensorView master) {
-    HostedUpdater::of(engine).rebind_master(tensor, std::move(master));
+    CustomUpdater::of(engine).rebind_master(tensor, std::move(master));
   });
-  module.def("publish", &HostedUpdater::publish, nb::arg("engine"), nb::arg("failure"),
+  module.def("publish", &CustomUpdater::publish, nb::arg("engine"), nb::arg("failure"),
              nb::arg("changes"), WithoutGil());
 }
 

@@ -16,11 +16,11 @@ void bind_engine(nb::module_& module) {
       .value("taken", StateDictUse::kTaken)
       .value("pickled", StateDictUse::kPickled);
 
-  using Verdict = EngineCore::Verdict;
-  nb::class_<Verdict>(module, "Verdict")
-      .def_ro("finite", &Verdict::finite)
-      .def_ro("has_gradient", &Verdict::has_gradient)
-      .def_ro("mean_loss", &Verdict::mean_loss);
+  using GradStatus = EngineCore::GradStatus;
+  nb::class_<GradStatus>(module, "GradStatus")
+      .def_ro("finite", &GradStatus::finite)
+      .def_ro("has_gradient", &GradStatus::has_gradient)
+      .def_ro("mean_loss", &GradStatus::mean_loss);
 
   nb::class_<EngineCore>(module, "Engine")
       .def(nb::init<const UpdaterFactory&, const std::vector<Parameter>&,
@@ -29,25 +29,25 @@ void bind_engine(nb::module_& module) {
                     const std::vector<std::string>&>(),
            nb::arg("updater"), nb::arg("parameters"), nb::arg("groups"), nb::arg("options"),
            nb::arg("ranks"), nb::arg("partition") = Partition{},
-           nb::arg("host_terms") = std::vector<std::string>{}, WithoutGil())
+           nb::arg("frontend_signature") = std::vector<std::string>{}, WithoutGil())
       .def(
           "add_group",
           [](EngineCore& engine, Hyperparameters group, const std::vector<Parameter>& parameters) {
             engine.add_group(std::move(group), parameters);
           },
           WithoutGil())
-      .def("refuse_next_call", &EngineCore::refuse_next_call)
+      .def("defer_error", &EngineCore::defer_error)
       .def("set_groups",
            [](EngineCore& engine, std::vector<Hyperparameters> groups) {
              engine.groups() = std::move(groups);
            })
-      .def("set_host_terms", &EngineCore::set_host_terms)
+      .def("set_frontend_signature", &EngineCore::set_frontend_signature)
       .def("report_state_dict", &EngineCore::report_state_dict)
       .def("rebind", &EngineCore::rebind)
       .def("add_gradient", &EngineCore::add_gradient, nb::arg("tensor"), nb::arg("gradient"),
-           nb::arg("given"), WithoutGil())
+           nb::arg("exclusive"), WithoutGil())
       .def("unfreeze", &EngineCore::unfreeze)
-      .def("pass_over", &EngineCore::pass_over)
+      .def("mark_unused", &EngineCore::mark_unused)
       .def("finish_backward", &EngineCore::finish_backward, WithoutGil())
       .def("set_sync", &EngineCore::set_sync)
       .def("rescale_gradient", &EngineCore::rescale_gradient, WithoutGil())
@@ -60,7 +60,7 @@ void bind_engine(nb::module_& module) {
            })
       .def("consumed", &EngineCore::consumed)
       .def("present", &EngineCore::present)
-      .def("report_fault", &EngineCore::report_fault)
+      .def("report_error", &EngineCore::report_error)
       .def("report_scaling", &EngineCore::report_scaling)
       .def("check", &EngineCore::check, WithoutGil())
       .def("update", &EngineCore::update, WithoutGil())

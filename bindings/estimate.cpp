@@ -14,7 +14,7 @@ void bind_estimate(nb::module_& module) {
       .def(nb::init<std::int64_t, DType, std::int64_t, int, int, std::int64_t, std::string,
                     Hyperparameters, double>(),
            nb::arg("parameters"), nb::arg("dtype"), nb::arg("root_parameters"), nb::arg("ranks"),
-           nb::arg("hosts"), nb::arg("micro_batches"), nb::arg("rule"), nb::arg("settings"),
+           nb::arg("nodes"), nb::arg("micro_batches"), nb::arg("rule"), nb::arg("settings"),
            nb::arg("state_bytes_per_parameter"));
 
   nb::class_<Estimate>(module, "Estimate")

@@ -6,7 +6,7 @@ namespace shardwise::bindings {
 
 void bind_machine(nb::module_& module) {
   module.def("cpu_target", &cpu::target_name);
-  module.def("usable_cores", [] { return survey_hosts(*single_rank()).cores_for_this_rank; });
+  module.def("usable_cores", [] { return survey_nodes(*single_rank()).cores_for_this_rank; });
 }
 
 }  // namespace shardwise::bindings

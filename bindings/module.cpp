@@ -9,7 +9,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro takes the module by value.
   bind_options(module);
   bind_rules(module);
   bind_engine(module);
-  bind_hosted(module);
+  bind_custom(module);
   bind_state(module);
   bind_checkpoint(module);
   bind_estimate(module);

@@ -45,8 +45,8 @@ std::pair<Counts, Counts> step(const RuleKind& kind, const std::vector<Hyperpara
   }
   std::pair<Counts, Counts> clocks;
   for (const StandaloneTensor& tensor : tensors) {
-    clocks.first.push_back(tensor.clock.updates);
-    clocks.second.push_back(tensor.clock.syncs);
+    clocks.first.push_back(tensor.counts.updates);
+    clocks.second.push_back(tensor.counts.syncs);
   }
   return clocks;
 }
@@ -64,7 +64,7 @@ void bind_compressed_rules(nb::module_& module) {
   module.def(
       "set_momentum_mask",
       [](EngineCore& engine, std::size_t tensor, TensorView mask) {
-        engine.workspace().table.set_momentum_mask(tensor, std::move(mask));
+        engine.context().table.set_momentum_mask(tensor, std::move(mask));
       },
       nb::arg("engine"), nb::arg("tensor"), nb::arg("mask").none());
   module.def("set_scalars", [](EngineCore& engine, Scalars scalars) {
@@ -78,12 +78,12 @@ void bind_rules(nb::module_& module) {
   bind_compressed_rules(module);
   bind_cuda(module);
 
-  nb::class_<Clock>(module, "Clock")
+  nb::class_<StepCounts>(module, "StepCounts")
       .def(nb::init<std::int64_t, std::int64_t, std::int64_t>(), nb::arg("updates"),
            nb::arg("steps"), nb::arg("syncs"))
-      .def_ro("updates", &Clock::updates)
-      .def_ro("steps", &Clock::steps)
-      .def_ro("syncs", &Clock::syncs);
+      .def_ro("updates", &StepCounts::updates)
+      .def_ro("steps", &StepCounts::steps)
+      .def_ro("syncs", &StepCounts::syncs);
 
   nb::class_<RuleKind>(module, "Rule")
       .def_static("named", &RuleKind::named, nb::rv_policy::reference)

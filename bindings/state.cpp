@@ -16,8 +16,8 @@ void bind_state(nb::module_& module) {
       .def_ro("skipped_in_a_row", &Guard::skipped_in_a_row);
 
   nb::class_<TensorState>(module, "TensorState")
-      .def(nb::init<Clock, decltype(TensorState::arrays)>())
-      .def_ro("clock", &TensorState::clock)
+      .def(nb::init<StepCounts, decltype(TensorState::arrays)>())
+      .def_ro("counts", &TensorState::counts)
       .def_ro("arrays", &TensorState::arrays);
 
   using Names = std::set<std::string>;

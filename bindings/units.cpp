@@ -10,9 +10,9 @@ using Units = std::vector<std::size_t>;
 
 /// Adapts shardwise._model.stage3.memory.UnitMemory, for the time of one call. An engine that kept it
 /// would be part of a cycle that Python's collector cannot see.
-class PythonHost final : public UnitHost {
+class PythonUnitMemory final : public UnitMemory {
  public:
-  explicit PythonHost(nb::handle host) : host_(host) {}
+  explicit PythonUnitMemory(nb::handle memory) : host_(memory) {}
 
   std::vector<TensorView> memory(std::size_t unit) override {
     const nb::gil_scoped_acquire gil;
@@ -39,7 +39,7 @@ void bind_partition(nb::module_& module) {
       .def(nb::init<std::string, Index, Units>(), nb::arg("name"), nb::arg("parent").none(),
            nb::arg("tensors"));
   nb::class_<TiedWeight>(module, "TiedWeight")
-      .def(nb::init<std::vector<int>, Index>(), nb::arg("stages"), nb::arg("tensor").none());
+      .def(nb::init<std::vector<int>, Index>(), nb::arg("pp_stages"), nb::arg("tensor").none());
   nb::class_<Partition>(module, "Partition")
       .def(nb::init<std::vector<Unit>, int, std::vector<TiedWeight>>());
 }
@@ -53,52 +53,52 @@ std::size_t count_buckets(const std::vector<std::int64_t>& sizes, int ranks) {
   }
   const Plan plan = Plan::resolve({}, false, model, 0, ranks, {});
   TensorTable table(plan);
-  table.enrol(model);
+  table.register_parameters(model);
   return table.buckets().size();
 }
 
 std::string_view name_of(EngineCore& engine, std::size_t unit) {
-  return engine.workspace().partition.units.at(unit).name;
+  return engine.context().partition.units.at(unit).name;
 }
 
 void enter_forward(EngineCore& engine, nb::handle memory, std::size_t unit, bool recomputing) {
-  PythonHost host(memory);
+  PythonUnitMemory memory(memory);
   const CurrentCall call("forward", name_of(engine, unit));
-  engine.guarded([&] { engine.gatherer().enter_forward(unit, recomputing, host); });
+  engine.guarded([&] { engine.unsharder().enter_forward(unit, recomputing, memory); });
 }
 
 // This and close_units run while an error is on its way up, which they must not replace.
 Units leave_forward(EngineCore& engine, nb::handle memory, std::size_t unit,
                     bool expects_backward) {
-  PythonHost host(memory);
-  return engine.gatherer().leave_forward(unit, expects_backward, host);
+  PythonUnitMemory memory(memory);
+  return engine.unsharder().leave_forward(unit, expects_backward, memory);
 }
 
 void close_units(EngineCore& engine, nb::handle memory, const Units& units) {
-  PythonHost host(memory);
-  engine.gatherer().close(units, host);
+  PythonUnitMemory memory(memory);
+  engine.unsharder().close(units, memory);
 }
 
 void enter_backward(EngineCore& engine, nb::handle memory, std::size_t unit,
                     const Units& enclosing) {
-  PythonHost host(memory);
+  PythonUnitMemory memory(memory);
   const CurrentCall call("backward", name_of(engine, unit));
-  engine.guarded([&] { engine.gatherer().enter_backward(unit, enclosing, host); });
+  engine.guarded([&] { engine.unsharder().enter_backward(unit, enclosing, memory); });
 }
 
 void release_idle_units(EngineCore& engine, nb::handle memory) {
-  PythonHost host(memory);
-  engine.gatherer().release_idle(host);
+  PythonUnitMemory memory(memory);
+  engine.unsharder().release_idle(memory);
 }
 
 void open_units(EngineCore& engine, nb::handle memory, const Units& units) {
-  PythonHost host(memory);
-  engine.open_units(units, host);
+  PythonUnitMemory memory(memory);
+  engine.open_units(units, memory);
 }
 
 void keep_units(EngineCore& engine, nb::handle memory, const Units& units) {
-  PythonHost host(memory);
-  engine.keep_units(units, host);
+  PythonUnitMemory memory(memory);
+  engine.keep_units(units, memory);
 }
 
 }  // namespace

@@ -214,7 +214,7 @@ void bind_waits(nb::module_& module) {
 void bind_ranks(nb::module_& module) {
   bind_signals(module);
   bind_waits(module);
-  nb::class_<Communicator>(module, "Ranks")
+  nb::class_<Communicator>(module, "Communicator")
       .def_static("single", &single_rank)
       .def_static("over",
                   [](const nb::object& transport) -> std::shared_ptr<Communicator> {
@@ -232,7 +232,7 @@ void bind_ranks(nb::module_& module) {
           },
           WithoutGil())
       .def("gather_texts", &gather_texts, WithoutGil())
-      .def("first_fault", &first_fault, WithoutGil())
+      .def("first_error", &first_error, WithoutGil())
       .def(
           "check_conformance",
           [](Communicator& ranks) {

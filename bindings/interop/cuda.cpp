@@ -7,8 +7,8 @@
 namespace shardwise::bindings {
 namespace {
 
-void set_host(const nb::callable& stream, const nb::callable& allocate) {
-  cuda::set_host({
+void set_frontend(const nb::callable& stream, const nb::callable& allocate) {
+  cuda::set_frontend({
       .stream =
           [call = keep(stream)](int device) {
             const nb::gil_scoped_acquire gil;
@@ -26,8 +26,8 @@ void set_host(const nb::callable& stream, const nb::callable& allocate) {
 }  // namespace
 
 void bind_cuda(nb::module_& module) {
-  module.def("set_cuda_host", &set_host, nb::arg("stream"), nb::arg("allocate"));
-  module.def("offloads", [](EngineCore& engine) { return engine.workspace().backend->offloads(); });
+  module.def("set_cuda_frontend", &set_frontend, nb::arg("stream"), nb::arg("allocate"));
+  module.def("offloads", [](EngineCore& engine) { return engine.context().backend->offloads(); });
 
   nb::class_<cuda::Support>(module, "CudaSupport")
       .def_ro("built", &cuda::Support::built)

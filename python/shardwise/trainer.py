@@ -15,8 +15,8 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._api.shard import shard
 from shardwise._api.sharded import ShardedOptimizer
-from shardwise._model.stage3.unsharding import gathering_of
-from shardwise._model.full_model import whole_state_dict
+from shardwise._model.stage3.unsharding import unsharding_of
+from shardwise._model.full_model import full_state_dict
 
 __all__ = ["Trainer"]
 
@@ -155,10 +155,10 @@ class Trainer(transformers.Trainer):
         super()._maybe_log_save_evaluate(tr_loss, report and report.grad_norm, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not any(map(gathering_of, self.model.parameters())):
+        if not any(map(unsharding_of, self.model.parameters())):
             super().save_model(output_dir, _internal_call)
             return
-        self._save(output_dir, whole_state_dict(self.model, self.args.should_save))
+        self._save(output_dir, full_state_dict(self.model, self.args.should_save))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -205,7 +205,7 @@ class Trainer(transformers.Trainer):
 def _passing_for_fp32(model: nn.Module) -> Iterator[None]:
     """torch rounds loaded state to its parameter's dtype, and Adam's variance is 0 in fp16."""
     halves = (torch.float16, torch.bfloat16)
-    weights = {p: p.data for p in model.parameters() if p.dtype in halves and not gathering_of(p)}
+    weights = {p: p.data for p in model.parameters() if p.dtype in halves and not unsharding_of(p)}
     try:
         for parameter, weight in weights.items():
             parameter.data = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)

@@ -15,7 +15,7 @@ constexpr std::string_view kExtra = "extra";
 
 checkpoint::Model model_of(EngineCore& core) {
   checkpoint::Model model;
-  for (const Parameter& p : core.workspace().table.tensors()) {
+  for (const Parameter& p : core.context().table.tensors()) {
     if (p.group != Parameter::kNoGroup) continue;
     const bool is_raw = p.weight.dtype == DType::kByte;
     model.untrained.push_back({p.name,
@@ -73,8 +73,8 @@ std::vector<TensorView> Engine::full_parameters() {
 
 void Engine::save(const std::filesystem::path& folder, std::string_view extra) {
   const CurrentCall call("save");
-  std::vector<checkpoint::HostArray> attachments;
-  if (core_->workspace().world->rank() == 0 && !extra.empty()) {
+  std::vector<checkpoint::FrontendArray> attachments;
+  if (core_->context().dp_group->rank() == 0 && !extra.empty()) {
     attachments.push_back(
         {std::string(kExtra), "uint8", {std::ssize(extra)}, checkpoint::bytes_of(extra)});
   }

@@ -19,14 +19,14 @@ constexpr double kFloat = 4;
 double others_shares(double bytes, int ranks) { return bytes * (ranks - 1) / ranks; }
 
 Plan plan_of(const Workload& w, const Options& options, bool compressed) {
-  if (w.hosts < 1 || w.ranks < 1 || w.ranks % w.hosts != 0) {
+  if (w.nodes < 1 || w.ranks < 1 || w.ranks % w.nodes != 0) {
     throw InvalidInput(
-        concat(counted(w.ranks, "rank"), " cannot be spread evenly over ", w.hosts, " hosts"));
+        concat(counted(w.ranks, "rank"), " cannot be spread evenly over ", w.nodes, " hosts"));
   }
   std::array<Parameter, 1> model{};
   model[0].weight.dtype = w.dtype;
   return Plan::resolve(options, compressed, model, 0, w.ranks,
-                       {.count = w.hosts, .most_ranks_on_one = w.ranks / w.hosts});
+                       {.count = w.nodes, .most_ranks_on_one = w.ranks / w.nodes});
 }
 
 double padded_size(const Workload& w, const Plan& plan) {
@@ -43,7 +43,7 @@ class Estimator {
         compressed_(CompressedKind::find(workload.rule)),
         plan_(plan_of(workload, options, compressed_ != nullptr)),
         size_(padded_size(workload, plan_)),
-        slice_(size_ / plan_.mesh.group_size),
+        slice_(size_ / plan_.mesh.shard_size),
         item_(static_cast<double>(item_size(workload.dtype))) {}
 
   [[nodiscard]] Estimate run() const {
@@ -60,15 +60,15 @@ class Estimator {
     };
     const double every_step = rounds() + to_owners() + weights();
     result.bytes_sent = std::llround(every_step + exact_exchange());
-    if (compressed_ != nullptr && plan_.mesh.groups() > 1) {
-      const double signs = 2 * others_shares(slice_ / 8, plan_.mesh.groups());
+    if (compressed_ != nullptr && plan_.mesh.replicate_size > 1) {
+      const double signs = 2 * others_shares(slice_ / 8, plan_.mesh.replicate_size);
       result.compressed_bytes_sent = std::llround(every_step + signs);
     }
     return result;
   }
 
  private:
-  /// Returns the rule's state, in fp32 arrays of a slice's length.
+  /// Returns the rule's state, in fp32 arrays of a shard's length.
   double resolve_rule(std::string& description) const {
     const std::array groups = {workload_.settings};
     if (workload_.rule.empty()) return workload_.state_bytes_per_parameter / kFloat;
@@ -81,8 +81,8 @@ class Estimator {
     const Settings settings = compressed_->resolve(groups).front();
     description = concat(compressed_->title, ", ", Decay::describe(settings, "decoupled"),
                          ", no bias correction");
-    // The worker's error covers the slice, and the server's a part of it. One worker has neither.
-    const int workers = plan_.mesh.groups();
+    // The worker's error covers the shard, and the server's a part of it. One worker has neither.
+    const int workers = plan_.mesh.replicate_size;
     return static_cast<double>(compressed_->state.size() - 2) +
            (workers > 1 ? 1 + 1.0 / workers : 0);
   }
@@ -92,7 +92,7 @@ class Estimator {
   }
 
   [[nodiscard]] double rounds() const {
-    const int ranks = plan_.rounds_cross_groups() ? plan_.mesh.ranks : plan_.mesh.group_size;
+    const int ranks = plan_.rounds_cross_replicas() ? plan_.mesh.dp_size() : plan_.mesh.shard_size;
     const double wire = plan_.ordered && !accumulates_locally() ? item_ : kFloat;
     const auto count = static_cast<double>(accumulates_locally() ? 1 : workload_.micro_batches);
     return count * others_shares(wire * size_, ranks);
@@ -100,23 +100,23 @@ class Estimator {
 
   /// Groups add up their parts, unless the rounds have, and then gather them.
   [[nodiscard]] double exact_exchange() const {
-    const double passes = plan_.rounds_cross_groups() ? 1 : 2;
-    return passes * others_shares(kFloat * slice_, plan_.mesh.groups());
+    const double passes = plan_.rounds_cross_replicas() ? 1 : 2;
+    return passes * others_shares(kFloat * slice_, plan_.mesh.replicate_size);
   }
 
   [[nodiscard]] double to_owners() const {
-    return workload_.rule.empty() ? others_shares(kFloat * slice_, plan_.mesh.group_size) : 0;
+    return workload_.rule.empty() ? others_shares(kFloat * slice_, plan_.mesh.shard_size) : 0;
   }
 
   [[nodiscard]] double weights() const {
-    const Mesh& mesh = plan_.mesh;
+    const DeviceMesh& mesh = plan_.mesh;
     if (plan_.stage < 3) {
-      return others_shares(item_ * size_, workload_.rule.empty() ? mesh.ranks : mesh.group_size);
+      return others_shares(item_ * size_, workload_.rule.empty() ? mesh.dp_size() : mesh.shard_size);
     }
     const double gathered = 2 * size_ - static_cast<double>(workload_.root_parameters);
     const double from_owners = to_owners() / kFloat * item_;
     return from_owners + static_cast<double>(workload_.micro_batches) *
-                             others_shares(item_ * gathered, mesh.group_size);
+                             others_shares(item_ * gathered, mesh.shard_size);
   }
 
   const Workload& workload_;

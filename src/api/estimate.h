@@ -17,7 +17,7 @@ struct Workload {
   /// Those of them that stage 3 keeps whole from the forward pass to the backward pass.
   std::int64_t root_parameters = 0;
   int ranks = 1;
-  int hosts = 1;
+  int nodes = 1;
   /// Per rank and step. All but the last run under no_sync.
   std::int64_t micro_batches = 1;
   /// Empty for a user's optimizer.

@@ -12,7 +12,7 @@
 namespace shardwise::checkpoint {
 
 /// A tensor that the host holds, in any dtype.
-struct HostArray {
+struct FrontendArray {
   std::string name;
   /// An ElementType's name.
   std::string dtype;
@@ -24,7 +24,7 @@ struct HostArray {
 struct Model {
   /// The tensors that are in no group, as they are now: a model may have replaced its buffers.
   /// Ranks may differ in these. Rank 0's are saved.
-  std::vector<HostArray> untrained;
+  std::vector<FrontendArray> untrained;
   /// For tensors that the plain model knows by anything but just their own name.
   std::map<std::string, std::vector<std::string>> exported_as = {};
 };
@@ -32,10 +32,10 @@ struct Model {
 /// Each rank may add `attachments`, under names that no other rank uses. Unless this returns, the
 /// checkpoint that was in `folder` stays there.
 void save(EngineCore& engine, const Path& folder, const Model& model,
-          const std::vector<HostArray>& attachments);
+          const std::vector<FrontendArray>& attachments);
 
 /// The host's share of a load. Each returns what went wrong on this rank, or nothing.
-struct HostLoad {
+struct FrontendLoad {
   /// Verifies all that `restore` could need, and changes nothing.
   std::function<std::string(Reader&)> check;
   /// Runs once the engine is restored.
@@ -44,6 +44,6 @@ struct HostLoad {
 
 /// After an InvalidInput, nothing has changed. If a file fails once it has been verified, the
 /// engine refuses to go on until a load succeeds.
-void load(EngineCore& engine, const Path& folder, const Model& model, const HostLoad& host);
+void load(EngineCore& engine, const Path& folder, const Model& model, const FrontendLoad& frontend);
 
 }  // namespace shardwise::checkpoint

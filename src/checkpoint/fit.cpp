@@ -27,7 +27,7 @@ std::vector<const SavedTensor*> require_same_model(const Reader& reader, const W
 
   std::vector<const SavedTensor*> records;
   for (const Weights::Weight& weight : weights.all()) {
-    const HostArray& ours = weight.array;
+    const FrontendArray& ours = weight.array;
     const auto found = left.extract(ours.name);
     if (!found) refuse(reader, "model", "it has no '", ours.name, "'");
     const Array& theirs = reader.array(weight_key(ours.name));
@@ -43,15 +43,15 @@ std::vector<const SavedTensor*> require_same_model(const Reader& reader, const W
 
 }  // namespace
 
-void require_nothing_left(const Reader& reader, const Workspace& space, const Weights& weights) {
+void require_nothing_left(const Reader& reader, const EngineContext& context, const Weights& weights) {
   std::set<std::string_view> ours;
   for (const Weights::Weight& weight : weights.all()) ours.insert(weight.array.name);
   const std::vector<SavedTensor>& saved = reader.manifest().tensors;
   std::vector<bool> taken(saved.size());
   for (std::size_t i = 0; i < saved.size(); ++i) taken[i] = ours.contains(saved[i].name);
-  taken = any_of_ranks(*space.pipeline, taken);
+  taken = any_of_ranks(*context.pp_group, taken);
 
-  raise_together(*space.everyone, fault_of([&] {
+  raise_on_all_ranks(*context.world, invalid_input_from([&] {
     const auto left = std::find(taken.begin(), taken.end(), false);
     if (left == taken.end()) return;
     refuse(reader, "model", "it has '", saved[left - taken.begin()].name,
@@ -70,7 +70,7 @@ std::vector<const SavedTensor*> require_fit(const Reader& reader, EngineCore& en
 
   const std::vector<const SavedTensor*> records = require_same_model(reader, weights);
   const std::vector<std::string_view> known = updater.state().array_names();
-  std::vector<const SavedTensor*> by_tensor(engine.workspace().table.size());
+  std::vector<const SavedTensor*> by_tensor(engine.context().table.size());
   for (std::size_t i = 0; i < records.size(); ++i) {
     const Weights::Weight& weight = weights.all()[i];
     const SavedTensor& saved = *records[i];

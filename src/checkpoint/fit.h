@@ -12,6 +12,6 @@ std::vector<const SavedTensor*> require_fit(const Reader& reader, EngineCore& en
                                             const Weights& weights);
 
 /// Collective. Throws InvalidInput on all ranks if a saved tensor is in no pipeline stage.
-void require_nothing_left(const Reader& reader, const Workspace& space, const Weights& weights);
+void require_nothing_left(const Reader& reader, const EngineContext& context, const Weights& weights);
 
 }  // namespace shardwise::checkpoint

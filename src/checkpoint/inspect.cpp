@@ -92,7 +92,7 @@ std::string summary(const Reader& reader) {
   };
   std::int64_t steps = 0;
   for (const SavedTensor& tensor : manifest.tensors) {
-    steps = std::max({steps, tensor.clock.steps, tensor.clock.updates});
+    steps = std::max({steps, tensor.counts.steps, tensor.counts.updates});
   }
   // A user's optimizer counts for itself.
   if (steps > 0) rows.push_back({"steps", std::to_string(steps)});

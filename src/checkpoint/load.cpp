@@ -16,20 +16,20 @@ class Restorer {
  public:
   Restorer(EngineCore& engine, Reader& reader, const Model& model)
       : engine_(engine),
-        space_(engine.workspace()),
+        context_(engine.context()),
         state_(engine.updater().state()),
         reader_(reader),
         model_(model),
-        records_(require_fit(reader, engine, Weights(space_, model))) {}
+        records_(require_fit(reader, engine, Weights(context_, model))) {}
 
   void verify() {
-    Weights(space_, model_).verify(reader_);
+    Weights(context_, model_).verify(reader_);
     for (const std::string_view array : state_.array_names()) {
       for (const Segment& s : state_.held(array)) verify(s.tensor, array, {s.begin, s.size()});
       // Who will hold what of these is known only once they are placed, which is a change.
       for (std::size_t tensor = 0; tensor < records_.size(); ++tensor) {
-        if (space_.table.is_placed(tensor)) continue;
-        verify(tensor, array, {0, space_.table[tensor].weight.size});
+        if (context_.table.is_placed(tensor)) continue;
+        verify(tensor, array, {0, context_.table[tensor].weight.size});
       }
     }
   }
@@ -44,11 +44,11 @@ class Restorer {
     state_.scalars() = manifest.scalars;
     for (std::size_t tensor = 0; tensor < records_.size(); ++tensor) {
       if (records_[tensor] == nullptr) continue;
-      state_.clock(tensor) = records_[tensor]->clock;
+      state_.counts(tensor) = records_[tensor]->counts;
       for (const auto& [array, copies] : records_[tensor]->state) state_.require(tensor, array);
     }
 
-    Weights(space_, model_).read(reader_);  // Anew: the restart may have moved shards.
+    Weights(context_, model_).read(reader_);  // Anew: the restart may have moved shards.
     state_.visit(Access::kOverwrite, [&](std::span<const StatePiece> pieces) {
       for (const StatePiece& piece : pieces) fill(piece);
     });
@@ -60,9 +60,9 @@ class Restorer {
     const SavedTensor* saved = records_[tensor];
     if (saved == nullptr || !saved->state.contains(array)) return {};
     const int copies = saved->state.find(array)->second;
-    const Mesh& mesh = space_.plan.mesh;
-    if (state_.is_per_group(array) && copies == mesh.groups()) {
-      return {state_key(saved->name, array, mesh.group())};
+    const DeviceMesh& mesh = context_.plan.mesh;
+    if (state_.is_per_replica(array) && copies == mesh.replicate_size) {
+      return {state_key(saved->name, array, mesh.replicate_rank())};
     }
     std::vector<std::string> keys;
     keys.reserve(copies);
@@ -76,11 +76,11 @@ class Restorer {
 
   void fill(const StatePiece& piece) {
     const std::vector<std::string> keys = sources(piece.tensor, piece.array);
-    if (keys.empty()) return space_.backend->copy(std::array{Copy{piece.values, {}}});
+    if (keys.empty()) return context_.backend->copy(std::array{Copy{piece.values, {}}});
     if (keys.size() > 1) return fill_with_mean(piece, keys);
     reader_.read(keys.front(), {piece.begin, piece.values.size},
                  [&](std::int64_t offset, std::string_view bytes) {
-                   copy_in(*space_.backend, piece.values, offset, bytes);
+                   copy_in(*context_.backend, piece.values, offset, bytes);
                  });
   }
 
@@ -97,54 +97,54 @@ class Restorer {
       }
       const auto mean = [&](double sum) { return static_cast<float>(sum / keys.size()); };
       std::ranges::transform(sums, values.begin(), mean);
-      space_.backend->copy(std::array{Copy{piece.values.slice(at, count), TensorView::of(values)}});
+      context_.backend->copy(std::array{Copy{piece.values.slice(at, count), TensorView::of(values)}});
     }
   }
 
   EngineCore& engine_;
-  Workspace& space_;
-  HeldState& state_;
+  EngineContext& context_;
+  OptimizerState& state_;
   Reader& reader_;
   const Model& model_;
   std::vector<const SavedTensor*> records_;
 };
 
-void load_together(EngineCore& engine, const Path& folder, const Model& model,
-                   const HostLoad& host) {
-  Communicator& everyone = *engine.workspace().everyone;
-  engine.meet({.call = Call::kLoad});
+void load_on_all_ranks(EngineCore& engine, const Path& folder, const Model& model,
+                   const FrontendLoad& frontend) {
+  Communicator& world = *engine.context().world;
+  engine.rendezvous({.call = Call::kLoad});
 
   // One rank reads the manifest, so that all load the same save.
   std::optional<Reader> reader;
-  raise_together(everyone, attempt([&] {
-                   if (everyone.rank() == 0) reader.emplace(folder);
+  raise_on_all_ranks(world, attempt([&] {
+                   if (world.rank() == 0) reader.emplace(folder);
                  }));
-  std::string text = broadcast_text(everyone, reader ? reader->manifest_text() : "", 0);
+  std::string text = broadcast_text(world, reader ? reader->manifest_text() : "", 0);
 
   std::optional<Restorer> restorer;
-  std::string fault = attempt([&] {
+  std::string error_text = attempt([&] {
     if (!reader) reader.emplace(folder, std::move(text));
     restorer.emplace(engine, *reader, model).verify();
-    reader->verify_headers(everyone.rank(), everyone.size());
+    reader->verify_headers(world.rank(), world.size());
   });
-  if (fault.empty()) fault = host.check(*reader);
-  raise_together(everyone, fault);
+  if (error_text.empty()) error_text = frontend.check(*reader);
+  raise_on_all_ranks(world, error_text);
 
-  require_nothing_left(*reader, engine.workspace(), Weights(engine.workspace(), model));
+  require_nothing_left(*reader, engine.context(), Weights(engine.context(), model));
 
-  fault = attempt([&] { restorer->restore(); });
-  if (fault.empty()) fault = host.restore(*reader);
-  if (!fault.empty()) fault = "loading failed after the checkpoint was verified: " + fault;
-  engine.meet({.call = Call::kLoad, .fatal = !fault.empty()}, fault);
+  error_text = attempt([&] { restorer->restore(); });
+  if (error_text.empty()) error_text = frontend.restore(*reader);
+  if (!error_text.empty()) error_text = "loading failed after the checkpoint was verified: " + error_text;
+  engine.rendezvous({.call = Call::kLoad, .fatal = !error_text.empty()}, error_text);
   engine.updater().state().after_load();
   // The next step's report is to count its own traffic only.
-  *engine.workspace().bytes_sent = 0;
+  *engine.context().bytes_sent = 0;
 }
 
 }  // namespace
 
-void load(EngineCore& engine, const Path& folder, const Model& model, const HostLoad& host) {
-  engine.reviving([&] { load_together(engine, folder, model, host); });
+void load(EngineCore& engine, const Path& folder, const Model& model, const FrontendLoad& frontend) {
+  engine.reviving([&] { load_on_all_ranks(engine, folder, model, frontend); });
 }
 
 }  // namespace shardwise::checkpoint

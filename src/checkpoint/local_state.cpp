@@ -14,24 +14,24 @@ namespace {
 using Runs = std::map<std::int64_t, TensorView>;
 
 std::string layout_of(EngineCore& engine) {
-  const Workspace& space = engine.workspace();
+  const EngineContext& context = engine.context();
   std::uint64_t cuts = 0;
-  for (const Bucket& bucket : space.table.buckets()) {
+  for (const Bucket& bucket : context.table.buckets()) {
     for (const Segment& s : bucket.segments) {
-      const Parameter& p = space.table[s.tensor];
+      const Parameter& p = context.table[s.tensor];
       cuts = digest(concat(p.name, shape_text(p.shape), dtype_name(bucket.dtype), " ", s.begin, " ",
                            s.offset, " ", bucket.size),
                     cuts);
     }
   }
-  const Mesh& mesh = space.plan.mesh;
-  return concat(engine.updater().name(), " on rank ", mesh.rank, " of ", mesh.ranks,
-                " in shard groups of ", mesh.group_size, ", with buckets ", std::hex, cuts);
+  const DeviceMesh& mesh = context.plan.mesh;
+  return concat(engine.updater().name(), " on rank ", mesh.dp_rank(), " of ", mesh.dp_size(),
+                " in shard groups of ", mesh.shard_size, ", with buckets ", std::hex, cuts);
 }
 
 std::string signature_of(EngineCore& engine) {
   std::uint64_t parameters = 0;
-  for (const Parameter& p : engine.workspace().table.tensors()) {
+  for (const Parameter& p : engine.context().table.tensors()) {
     if (p.group == Parameter::kNoGroup) continue;
     parameters = digest(
         concat(p.name, shape_text(p.shape), dtype_name(p.weight.dtype), " ", p.group), parameters);
@@ -50,18 +50,18 @@ std::optional<TensorView> find_elements(const Runs& runs, std::int64_t begin, st
 }
 
 /// State from a disk is only passing through its buffer.
-TensorView lasting(Workspace& space, const TensorView& values) {
-  if (space.plan.placement.offload != Offload::kDisk) return values;
-  TensorView copy = space.backend->allocate_state(values.dtype, values.size);
-  space.backend->copy(std::array{Copy{copy, values}});
+TensorView lasting(EngineContext& context, const TensorView& values) {
+  if (context.plan.placement.offload != Offload::kDisk) return values;
+  TensorView copy = context.backend->allocate_state(values.dtype, values.size);
+  context.backend->copy(std::array{Copy{copy, values}});
   return copy;
 }
 
 void check_covers(EngineCore& engine, const TensorStates& states) {
-  const HeldState& held = engine.updater().state();
+  const OptimizerState& held = engine.updater().state();
   const std::vector<std::string_view> known = held.array_names();
   for (const auto& [name, state] : states) {
-    if (std::min({state.clock.updates, state.clock.steps, state.clock.syncs}) < 0) {
+    if (std::min({state.counts.updates, state.counts.steps, state.counts.syncs}) < 0) {
       throw InvalidInput(concat("'", name, "' has a negative step count"));
     }
     for (const auto& [array, runs] : state.arrays) {
@@ -72,7 +72,7 @@ void check_covers(EngineCore& engine, const TensorStates& states) {
   }
   for (const std::string_view array : known) {
     for (const Segment& s : held.held(array)) {
-      const auto state = states.find(engine.workspace().table[s.tensor].name);
+      const auto state = states.find(engine.context().table[s.tensor].name);
       if (state == states.end()) continue;
       const auto runs = state->second.arrays.find(array);
       if (runs == state->second.arrays.end() || find_elements(runs->second, s.begin, s.size()))
@@ -86,8 +86,8 @@ void check_covers(EngineCore& engine, const TensorStates& states) {
 /// What this rank needs and `saved`, of another layout, lacks; or nothing.
 std::string shortfall(EngineCore& engine, const LocalState& saved) {
   if (saved.signature != signature_of(engine)) return "it is of another optimizer or model";
-  const TensorTable& table = engine.workspace().table;
-  const HeldState& state = engine.updater().state();
+  const TensorTable& table = engine.context().table;
+  const OptimizerState& state = engine.updater().state();
   for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
     const std::string& name = table[tensor].name;
     if (saved.trained.contains(name) && !table.is_placed(tensor)) {
@@ -99,10 +99,10 @@ std::string shortfall(EngineCore& engine, const LocalState& saved) {
   }
   for (const auto& [name, tensor] : saved.tensors) {
     for (const auto& [array, runs] : tensor.arrays) {
-      if (state.is_per_group(array)) return concat("each worker has its own '", array, "'");
+      if (state.is_per_replica(array)) return concat("each worker has its own '", array, "'");
     }
   }
-  return fault_of([&] { check_covers(engine, saved.tensors); });
+  return invalid_input_from([&] { check_covers(engine, saved.tensors); });
 }
 
 void check_fits(EngineCore& engine, const LocalState& saved) {
@@ -120,13 +120,13 @@ void check_fits(EngineCore& engine, const LocalState& saved) {
 }
 
 void check_edit(EngineCore& engine, const StateEdit& edit) {
-  const Workspace& space = engine.workspace();
-  const Parameter& p = space.table[edit.tensor];
+  const EngineContext& context = engine.context();
+  const Parameter& p = context.table[edit.tensor];
   const auto refuse = [&](const auto&... why) {
     throw InvalidInput(concat("the optimizer state of '", p.name, "' cannot be changed: ", why...));
   };
-  if (space.plan.compressed) refuse("a compressed optimizer's depends on its phase");
-  if (!space.table.is_placed(edit.tensor)) refuse("it has been frozen from the start");
+  if (context.plan.compressed) refuse("a compressed optimizer's depends on its phase");
+  if (!context.table.is_placed(edit.tensor)) refuse("it has been frozen from the start");
   if (edit.updates.value_or(0) < 0) refuse("its step count would be negative");
   const std::vector<std::string_view> known = engine.updater().state().array_names();
   for (const auto& [array, values] : edit.values) {
@@ -139,10 +139,10 @@ void check_edit(EngineCore& engine, const StateEdit& edit) {
   }
 }
 
-void record_edit(HeldState& state, const StateEdit& edit) {
-  Clock& clock = state.clock(edit.tensor);
-  if (edit.reset) clock.updates = clock.syncs = 0;
-  clock.updates = edit.updates.value_or(clock.updates);
+void record_edit(OptimizerState& state, const StateEdit& edit) {
+  StepCounts& counts = state.counts(edit.tensor);
+  if (edit.reset) counts.updates = counts.syncs = 0;
+  counts.updates = edit.updates.value_or(counts.updates);
   if (edit.reset) {
     for (const std::string_view array : state.array_names()) state.note_edit(edit.tensor, array, 0);
   }
@@ -172,15 +172,15 @@ void apply_edit(Backend& backend, const StateEdit& edit, const StatePiece& piece
 
 LocalState local_state(EngineCore& engine) {
   engine.require_intact();
-  const TensorTable& table = engine.workspace().table;
-  HeldState& state = engine.updater().state();
+  const TensorTable& table = engine.context().table;
+  OptimizerState& state = engine.updater().state();
   state.grow();
   LocalState local{
       layout_of(engine), {}, engine.guard().state(), state.scalars(), signature_of(engine), {}, {}};
   for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
     if (table[tensor].group == Parameter::kNoGroup) continue;
     TensorState& saved = local.tensors[table[tensor].name];
-    saved.clock = state.clock(tensor);
+    saved.counts = state.counts(tensor);
     if (table.is_placed(tensor)) local.trained.insert(table[tensor].name);
     if (state.is_elsewhere(tensor)) local.elsewhere.insert(table[tensor].name);
     for (const std::string_view array : state.arrays_of(tensor)) saved.arrays[std::string(array)];
@@ -188,7 +188,7 @@ LocalState local_state(EngineCore& engine) {
   state.visit(Access::kRead, [&](std::span<const StatePiece> pieces) {
     for (const StatePiece& piece : pieces) {
       auto& arrays = local.tensors[table[piece.tensor].name].arrays;
-      arrays.find(piece.array)->second[piece.begin] = lasting(engine.workspace(), piece.values);
+      arrays.find(piece.array)->second[piece.begin] = lasting(engine.context(), piece.values);
     }
   });
   return local;
@@ -203,12 +203,12 @@ void restore_local_state(EngineCore& engine, const LocalState& saved) {
 
 std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> state_outline(
     EngineCore& engine) {
-  HeldState& state = engine.updater().state();
+  OptimizerState& state = engine.updater().state();
   std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> outline;
-  for (std::size_t tensor = 0; tensor < engine.workspace().table.size(); ++tensor) {
+  for (std::size_t tensor = 0; tensor < engine.context().table.size(); ++tensor) {
     std::vector<std::string_view> arrays = state.arrays_of(tensor);
     std::erase(arrays, kMasterName);
-    const std::int64_t updates = state.clock(tensor).updates;
+    const std::int64_t updates = state.counts(tensor).updates;
     if (updates > 0 && !arrays.empty()) outline[tensor] = {updates, {arrays.begin(), arrays.end()}};
   }
   return outline;
@@ -216,7 +216,7 @@ std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> state_o
 
 void edit_state(EngineCore& engine, std::span<const StateEdit> edits) {
   engine.guarded([&] {
-    HeldState& state = engine.updater().state();
+    OptimizerState& state = engine.updater().state();
     for (const StateEdit& edit : edits) check_edit(engine, edit);
     std::map<std::size_t, const StateEdit*> by_tensor;
     for (const StateEdit& edit : edits) by_tensor[edit.tensor] = &edit;
@@ -225,7 +225,7 @@ void edit_state(EngineCore& engine, std::span<const StateEdit> edits) {
       for (const StatePiece& piece : pieces) {
         const auto edit = by_tensor.find(piece.tensor);
         if (edit == by_tensor.end() || piece.array == kMasterName) continue;
-        apply_edit(*engine.workspace().backend, *edit->second, piece);
+        apply_edit(*engine.context().backend, *edit->second, piece);
       }
     });
   });
@@ -234,18 +234,18 @@ void edit_state(EngineCore& engine, std::span<const StateEdit> edits) {
 void adopt_state(EngineCore& engine, const TensorStates& states) {
   engine.require_intact();
   check_covers(engine, states);
-  Workspace& space = engine.workspace();
-  HeldState& state = engine.updater().state();
+  EngineContext& context = engine.context();
+  OptimizerState& state = engine.updater().state();
 
   state.forget_edits();
   const TensorState blank;
   std::vector<const TensorState*> sources;
-  for (std::size_t tensor = 0; tensor < space.table.size(); ++tensor) {
-    const auto found = states.find(space.table[tensor].name);
+  for (std::size_t tensor = 0; tensor < context.table.size(); ++tensor) {
+    const auto found = states.find(context.table[tensor].name);
     const TensorState* source =
         sources.emplace_back(found == states.end() ? &blank : &found->second);
-    state.clock(tensor) = source->clock;
-    if (!space.table.is_placed(tensor)) continue;
+    state.counts(tensor) = source->counts;
+    if (!context.table.is_placed(tensor)) continue;
     for (const auto& [array, runs] : source->arrays) state.require(tensor, array);
   }
   state.visit(Access::kOverwrite, [&](std::span<const StatePiece> pieces) {
@@ -257,7 +257,7 @@ void adopt_state(EngineCore& engine, const TensorStates& states) {
       if (runs != arrays.end()) from = *find_elements(runs->second, piece.begin, piece.values.size);
       if (from.data != piece.values.data) copies.push_back({piece.values, from});
     }
-    space.backend->copy(copies);
+    context.backend->copy(copies);
   });
 }
 

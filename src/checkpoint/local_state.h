@@ -17,7 +17,7 @@ namespace shardwise {
 
 /// One tensor's state: each array as runs of elements, by the index of their first.
 struct TensorState {
-  Clock clock;
+  StepCounts counts;
   std::map<std::string, std::map<std::int64_t, TensorView>, std::less<>> arrays;
 };
 

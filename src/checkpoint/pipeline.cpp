@@ -23,7 +23,7 @@ void append(Contents& whole, Contents share) {
   whole.files.insert(whole.files.end(), share.files.begin(), share.files.end());
 }
 
-Manifest join_stages(const Path& folder, const std::vector<std::string>& texts) {
+Manifest join_pp_stages(const Path& folder, const std::vector<std::string>& texts) {
   std::vector<std::unique_ptr<Reader>> stages;
   std::map<std::string_view, Reader*> first_with;
   Manifest whole = parse_manifest(texts.front());

@@ -14,6 +14,6 @@ void append(Contents& whole, Contents share);
 
 /// From the text of each stage's own manifest, whose parts are in `folder`. Throws InvalidInput if
 /// two stages have different tensors of one name.
-Manifest join_stages(const Path& folder, const std::vector<std::string>& texts);
+Manifest join_pp_stages(const Path& folder, const std::vector<std::string>& texts);
 
 }  // namespace shardwise::checkpoint

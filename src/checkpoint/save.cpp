@@ -14,32 +14,32 @@ namespace shardwise::checkpoint {
 namespace {
 
 int copies_of(EngineCore& engine, std::string_view array) {
-  return engine.updater().state().is_per_group(array) ? engine.workspace().plan.mesh.groups() : 1;
+  return engine.updater().state().is_per_replica(array) ? engine.context().plan.mesh.replicate_size : 1;
 }
 
 /// The numbers that a mesh's ranks have in a checkpoint, which count over all pipeline stages.
 class MeshRanks {
  public:
   /// Collective.
-  explicit MeshRanks(const Workspace& space)
-      : mesh_(space.plan.mesh), numbers_(gather_values(*space.world, space.everyone->rank())) {}
+  explicit MeshRanks(const EngineContext& context)
+      : mesh_(context.plan.mesh), numbers_(gather_values(*context.dp_group, context.world->rank())) {}
 
-  [[nodiscard]] int mine() const { return numbers_[mesh_.rank]; }
+  [[nodiscard]] int mine() const { return numbers_[mesh_.dp_rank()]; }
 
   /// Of the first `groups` shard groups.
-  [[nodiscard]] RankList by_slice(std::int64_t groups) const {
+  [[nodiscard]] RankList by_shard(std::int64_t groups) const {
     return std::make_shared<const std::vector<int>>(numbers_.begin(),
-                                                    numbers_.begin() + groups * mesh_.group_size);
+                                                    numbers_.begin() + groups * mesh_.shard_size);
   }
 
-  [[nodiscard]] RankList by_part() const {
+  [[nodiscard]] RankList by_subshard() const {
     std::vector<int> ordered(numbers_.size());
-    for (int rank = 0; rank < mesh_.ranks; ++rank) ordered[mesh_.part_of(rank)] = numbers_[rank];
+    for (int rank = 0; rank < mesh_.dp_size(); ++rank) ordered[mesh_.subshard_of(rank)] = numbers_[rank];
     return std::make_shared<const std::vector<int>>(std::move(ordered));
   }
 
  private:
-  Mesh mesh_;
+  DeviceMesh mesh_;
   std::vector<int> numbers_;
 };
 
@@ -47,7 +47,7 @@ class MeshRanks {
 class StateShare {
  public:
   explicit StateShare(EngineCore& engine)
-      : engine_(engine), space_(engine.workspace()), state_(engine.updater().state()) {}
+      : engine_(engine), context_(engine.context()), state_(engine.updater().state()) {}
 
   void announce(PartWriter& writer, const MeshRanks& ranks) const {
     for (const std::string_view array : state_.array_names()) {
@@ -73,10 +73,10 @@ class StateShare {
   [[nodiscard]] std::map<std::size_t, Stripes> stripes(std::string_view array,
                                                        const MeshRanks& ranks) const {
     const Cut cut = state_.cut_of(array);
-    if (cut == Cut::kParts) return stripes_of(space_.table.buckets(), ranks.by_part());
-    if (cut == Cut::kSlices) {
+    if (cut == Cut::kSubshards) return stripes_of(context_.table.buckets(), ranks.by_subshard());
+    if (cut == Cut::kShards) {
       const int copies = copies_of(engine_, array);
-      return stripes_of(space_.table.buckets(), ranks.by_slice(copies), copies);
+      return stripes_of(context_.table.buckets(), ranks.by_shard(copies), copies);
     }
     std::map<std::size_t, Stripes> owned;
     for (const Segment& s : state_.held(array)) owned[s.tensor] = on_one_rank(s.end, ranks.mine());
@@ -85,10 +85,10 @@ class StateShare {
 
   void describe(PartWriter& writer, std::string_view array, const MeshRanks& ranks) const {
     std::map<std::size_t, Stripes> known = stripes(array, ranks);
-    for (std::size_t tensor = 0; tensor < space_.table.size(); ++tensor) {
-      const Parameter& p = space_.table[tensor];
+    for (std::size_t tensor = 0; tensor < context_.table.size(); ++tensor) {
+      const Parameter& p = context_.table[tensor];
       // No rank holds any element of an empty tensor, but its arrays exist all the same.
-      if ((p.weight.size > 0 && !known.contains(tensor)) || space_.is_later_copy(tensor)) continue;
+      if ((p.weight.size > 0 && !known.contains(tensor)) || context_.is_later_copy(tensor)) continue;
       if (std::ranges::count(state_.arrays_of(tensor), array) == 0) continue;
       writer.describe(state_key(p.name, array, 0), {&ElementType::of(DType::kFloat32), p.shape,
                                                     known[tensor], copies_of(engine_, array)});
@@ -96,27 +96,27 @@ class StateShare {
   }
 
   [[nodiscard]] bool is_mine(const StatePiece& piece) const {
-    return state_.is_first_copy(piece.array) && !space_.is_later_copy(piece.tensor);
+    return state_.is_first_copy(piece.array) && !context_.is_later_copy(piece.tensor);
   }
 
   [[nodiscard]] std::string key_of(const StatePiece& piece) const {
-    const int copy = state_.is_per_group(piece.array) ? space_.plan.mesh.group() : 0;
-    return state_key(space_.table[piece.tensor].name, piece.array, copy);
+    const int copy = state_.is_per_replica(piece.array) ? context_.plan.mesh.replicate_rank() : 0;
+    return state_key(context_.table[piece.tensor].name, piece.array, copy);
   }
 
   EngineCore& engine_;
-  Workspace& space_;
-  HeldState& state_;
+  EngineContext& context_;
+  OptimizerState& state_;
 };
 
 Contents write_part(EngineCore& engine, const Path& path, const MeshRanks& ranks,
-                    const Weights& weights, const std::vector<HostArray>& attachments) {
+                    const Weights& weights, const std::vector<FrontendArray>& attachments) {
   const StateShare state(engine);
-  PartWriter writer(*engine.workspace().backend, ranks.mine());
-  for (const HostArray& array : attachments) {
+  PartWriter writer(*engine.context().backend, ranks.mine());
+  for (const FrontendArray& array : attachments) {
     writer.add_whole(attachment_key(array.name), checked_type(array), array.shape, array.memory);
   }
-  weights.add_to(writer, ranks.by_slice(1));
+  weights.add_to(writer, ranks.by_shard(1));
   state.announce(writer, ranks);
   writer.open(path);
   state.write(writer);
@@ -136,10 +136,10 @@ SavedTensor describe(EngineCore& engine, const Model& model, const Weights::Weig
   saved.exported_as = names == model.exported_as.end() ? std::vector{saved.name} : names->second;
   if (!weight.tensor) return saved;
 
-  HeldState& state = engine.updater().state();
+  OptimizerState& state = engine.updater().state();
   saved.group = weight.group;
-  saved.placed = engine.workspace().table.is_placed(*weight.tensor);
-  saved.clock = state.clock(*weight.tensor);
+  saved.placed = engine.context().table.is_placed(*weight.tensor);
+  saved.counts = state.counts(*weight.tensor);
   for (const std::string_view array : state.arrays_of(*weight.tensor)) {
     saved.state.emplace(array, copies_of(engine, array));
   }
@@ -148,14 +148,14 @@ SavedTensor describe(EngineCore& engine, const Model& model, const Weights::Weig
 
 Manifest describe(EngineCore& engine, const Model& model, const Weights& weights,
                   Contents contents) {
-  const Plan& plan = engine.workspace().plan;
+  const Plan& plan = engine.context().plan;
   std::vector<SavedTensor> tensors;
   for (const auto& weight : weights.all()) {
     if (!weight.is_copy) tensors.push_back(describe(engine, model, weight));
   }
   return {
       .written_by = "shardwise " SHARDWISE_VERSION,
-      .ranks = engine.workspace().everyone->size(),
+      .ranks = engine.context().world->size(),
       .stage = plan.stage,
       .optimizer = engine.updater().name(),
       .groups = engine.groups(),
@@ -166,28 +166,28 @@ Manifest describe(EngineCore& engine, const Model& model, const Weights& weights
   };
 }
 
-void save_together(EngineCore& engine, const Path& folder, const Model& model,
-                   const std::vector<HostArray>& attachments) {
-  const Workspace& space = engine.workspace();
-  Communicator& everyone = *space.everyone;
-  const auto together = [&](const auto& work) { raise_together(everyone, attempt(work)); };
+void save_on_all_ranks(EngineCore& engine, const Path& folder, const Model& model,
+                   const std::vector<FrontendArray>& attachments) {
+  const EngineContext& context = engine.context();
+  Communicator& world = *context.world;
+  const auto together = [&](const auto& work) { raise_on_all_ranks(world, attempt(work)); };
 
   std::optional<Weights> weights;
-  engine.meet({.call = Call::kSave}, attempt([&] {
-                weights.emplace(engine.workspace(), model);
-                for (const HostArray& array : attachments) checked_type(array);
+  engine.rendezvous({.call = Call::kSave}, attempt([&] {
+                weights.emplace(engine.context(), model);
+                for (const FrontendArray& array : attachments) checked_type(array);
                 // Settings that a step would refuse would be refused by a load too.
                 std::ignore = engine.updater().check(engine.groups());
               }));
 
   std::optional<Replacement> replacement;  // Rank 0's.
   together([&] {
-    if (everyone.rank() == 0) replacement.emplace(folder);
+    if (world.rank() == 0) replacement.emplace(folder);
   });
   const std::int64_t generation =
-      gather_values(everyone, replacement ? replacement->generation() : 0).front();
-  const Path part = folder / part_name(generation, everyone.rank());
-  const MeshRanks ranks(space);
+      gather_values(world, replacement ? replacement->generation() : 0).front();
+  const Path part = folder / part_name(generation, world.rank());
+  const MeshRanks ranks(context);
 
   try {
     std::string share;
@@ -198,16 +198,16 @@ void save_together(EngineCore& engine, const Path& folder, const Model& model,
       }
       share = contents_text(write_part(engine, part, ranks, *weights, attachments));
     });
-    const std::vector<std::string> shares = gather_texts_on_first(*space.world, share);
+    const std::vector<std::string> shares = gather_texts_on_first(*context.dp_group, share);
     std::optional<Manifest> manifest;  // Of each stage, on its first rank.
     together([&] {
       if (!shares.empty()) manifest = describe(engine, model, *weights, merged(shares));
     });
-    const bool is_part = manifest && space.is_pipelined();
+    const bool is_part = manifest && context.is_pipelined();
     const auto parts =
-        gather_texts_on_first(*space.pipeline, is_part ? manifest_text(*manifest) : "");
+        gather_texts_on_first(*context.pp_group, is_part ? manifest_text(*manifest) : "");
     together([&] {
-      if (replacement) replacement->propose(is_part ? join_stages(folder, parts) : *manifest);
+      if (replacement) replacement->propose(is_part ? join_pp_stages(folder, parts) : *manifest);
     });
   } catch (const InvalidInput&) {
     // All ranks are here. After a CommunicationError, rank 0 may have gone on to commit this part.
@@ -224,8 +224,8 @@ void save_together(EngineCore& engine, const Path& folder, const Model& model,
 }  // namespace
 
 void save(EngineCore& engine, const Path& folder, const Model& model,
-          const std::vector<HostArray>& attachments) {
-  engine.guarded([&] { save_together(engine, folder, model, attachments); });
+          const std::vector<FrontendArray>& attachments) {
+  engine.guarded([&] { save_on_all_ranks(engine, folder, model, attachments); });
 }
 
 }  // namespace shardwise::checkpoint

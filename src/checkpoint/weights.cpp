@@ -8,7 +8,7 @@
 
 namespace shardwise::checkpoint {
 
-const ElementType& checked_type(const HostArray& array) {
+const ElementType& checked_type(const FrontendArray& array) {
   try {
     const ElementType& type = ElementType::named(array.dtype);
     if (element_count(array.shape) * type.bytes == array.memory.bytes()) return type;
@@ -26,21 +26,21 @@ Range elements_in(const Weights::Weight& weight, const WeightPiece& piece) {
 
 }  // namespace
 
-Weights::Weights(Workspace& space, const Model& model) : space_(space) {
-  for (std::size_t tensor = 0; tensor < space.table.size(); ++tensor) {
-    const Parameter& p = space.table[tensor];
-    const bool is_sharded = space.table.unit_of(tensor).has_value();
+Weights::Weights(EngineContext& context, const Model& model) : context_(context) {
+  for (std::size_t tensor = 0; tensor < context.table.size(); ++tensor) {
+    const Parameter& p = context.table[tensor];
+    const bool is_sharded = context.table.unit_of(tensor).has_value();
     if (p.group == Parameter::kNoGroup && !is_sharded) continue;
     const std::string dtype(ElementType::of(p.weight.dtype).name);
     Weight& weight =
         weights_.emplace_back(Weight{{p.name, dtype, p.shape, p.weight}, tensor, p.group});
     weight.pieces =
-        is_sharded ? space.shards.pieces_of(tensor) : std::vector{WeightPiece{0, p.weight}};
+        is_sharded ? context.shards.pieces_of(tensor) : std::vector{WeightPiece{0, p.weight}};
     if (is_sharded) weight.writer.reset();
-    weight.is_copy = space.is_later_copy(tensor);
+    weight.is_copy = context.is_later_copy(tensor);
   }
   share_out();
-  for (const HostArray& array : model.untrained) {
+  for (const FrontendArray& array : model.untrained) {
     weights_.push_back({.array = array, .tensor = {}, .pieces = {{0, array.memory}}});
   }
 
@@ -55,7 +55,7 @@ Weights::Weights(Workspace& space, const Model& model) : space_(space) {
 
 // Among the first shard group only: under a compressed rule, the others' weights may differ.
 void Weights::share_out() {
-  std::vector<std::int64_t> loads(space_.plan.mesh.group_size);
+  std::vector<std::int64_t> loads(context_.plan.mesh.shard_size);
   std::vector<Weight*> largest_first;
   largest_first.reserve(weights_.size());
   for (Weight& weight : weights_) {
@@ -71,15 +71,15 @@ void Weights::share_out() {
 }
 
 bool Weights::writes(const Weight& weight) const {
-  const Mesh& mesh = space_.plan.mesh;
-  return !weight.is_copy && (weight.writer ? *weight.writer == mesh.rank : mesh.group() == 0);
+  const DeviceMesh& mesh = context_.plan.mesh;
+  return !weight.is_copy && (weight.writer ? *weight.writer == mesh.dp_rank() : mesh.replicate_rank() == 0);
 }
 
-void Weights::add_to(PartWriter& writer, const RankList& first_group) const {
-  std::map<std::size_t, Stripes> stripes = stripes_of(space_.shards.layouts(), first_group);
+void Weights::add_to(PartWriter& writer, const RankList& first_replica) const {
+  std::map<std::size_t, Stripes> stripes = stripes_of(context_.shards.layouts(), first_replica);
   for (const Weight& weight : weights_) {
     if (!writes(weight)) continue;
-    const HostArray& array = weight.array;
+    const FrontendArray& array = weight.array;
     const std::string key = weight_key(array.name);
     if (weight.writer) {
       writer.add_whole(key, checked_type(array), array.shape, array.memory);
@@ -99,12 +99,12 @@ void Weights::verify(Reader& reader) const {
 }
 
 void Weights::read(Reader& reader) const {
-  space_.shards.note_edit();
+  context_.shards.note_edit();
   for (const Weight& weight : weights_) {
     for (const WeightPiece& piece : weight.pieces) {
       reader.read(weight_key(weight.array.name), elements_in(weight, piece),
                   [&](std::int64_t offset, std::string_view bytes) {
-                    copy_in(*space_.backend, piece.values, offset, bytes);
+                    copy_in(*context_.backend, piece.values, offset, bytes);
                   });
     }
   }

@@ -15,7 +15,7 @@ namespace shardwise::checkpoint {
 class Weights {
  public:
   struct Weight {
-    HostArray array;
+    FrontendArray array;
     /// Its index in the engine, if it is in a group or is sharded.
     std::optional<std::size_t> tensor;
     int group = Parameter::kNoGroup;
@@ -28,12 +28,12 @@ class Weights {
     bool is_copy = false;
   };
 
-  Weights(Workspace& space, const Model& model);
+  Weights(EngineContext& context, const Model& model);
 
   [[nodiscard]] std::span<const Weight> all() const { return weights_; }
 
-  /// Sharded weights lie on `first_group`.
-  void add_to(PartWriter& writer, const RankList& first_group) const;
+  /// Sharded weights lie on `first_replica`.
+  void add_to(PartWriter& writer, const RankList& first_replica) const;
 
   void verify(Reader& reader) const;
   void read(Reader& reader) const;
@@ -42,11 +42,11 @@ class Weights {
   void share_out();
   [[nodiscard]] bool writes(const Weight& weight) const;
 
-  Workspace& space_;
+  EngineContext& context_;
   std::vector<Weight> weights_;
 };
 
 /// Throws InvalidInput, with its name, unless checkpoints have its dtype and its memory fits.
-const ElementType& checked_type(const HostArray& array);
+const ElementType& checked_type(const FrontendArray& array);
 
 }  // namespace shardwise::checkpoint

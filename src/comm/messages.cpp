@@ -61,24 +61,24 @@ std::string broadcast_text(Communicator& ranks, const std::string& text, int roo
   return {letters.begin(), letters.end()};
 }
 
-std::string first_fault(Communicator& ranks, const std::string& fault) {
-  const std::vector<std::string> faults = gather_texts(ranks, fault);
-  const auto first = std::ranges::find_if_not(faults, &std::string::empty);
-  if (first == faults.end()) return "";
+std::string first_error(Communicator& ranks, const std::string& error_text) {
+  const std::vector<std::string> errors = gather_texts(ranks, error_text);
+  const auto first = std::ranges::find_if_not(errors, &std::string::empty);
+  if (first == errors.end()) return "";
   std::vector<int> affected;
   for (int rank = 0; rank < ranks.size(); ++rank) {
-    if (faults[rank] == *first) affected.push_back(rank);
+    if (errors[rank] == *first) affected.push_back(rank);
   }
-  if (affected.size() == faults.size()) return *first;
+  if (affected.size() == errors.size()) return *first;
   return concat(affected.size() == 1 ? "on rank " : "on ranks ", join(affected), ": ", *first);
 }
 
-void raise_together(Communicator& ranks, const std::string& fault) {
-  const std::string message = first_fault(ranks, fault);
+void raise_on_all_ranks(Communicator& ranks, const std::string& error_text) {
+  const std::string message = first_error(ranks, error_text);
   if (!message.empty()) throw InvalidInput(message);
 }
 
-std::string fault_of(const std::function<void()>& check) {
+std::string invalid_input_from(const std::function<void()>& check) {
   try {
     check();
   } catch (const InvalidInput& error) {

@@ -59,13 +59,13 @@ std::vector<std::string> gather_texts_on_first(Communicator& ranks, const std::s
 std::string broadcast_text(Communicator& ranks, const std::string& text, int root);
 
 /// The first non-empty `fault` and the ranks that have it, as one message for all; or empty.
-std::string first_fault(Communicator& ranks, const std::string& fault);
+std::string first_error(Communicator& ranks, const std::string& error_text);
 
 /// Throws InvalidInput on all ranks if `fault` is not empty on any.
-void raise_together(Communicator& ranks, const std::string& fault);
+void raise_on_all_ranks(Communicator& ranks, const std::string& error_text);
 
 /// The message of the InvalidInput that `check` throws, or empty.
-std::string fault_of(const std::function<void()>& check);
+std::string invalid_input_from(const std::function<void()>& check);
 
 /// Throws InvalidInput on all ranks, quoting the first difference, unless all give the same lines.
 void require_agreement(Communicator& ranks, const std::vector<std::string>& lines);

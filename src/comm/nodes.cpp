@@ -47,13 +47,13 @@ int container_cores() {
 }
 
 /// torchrun's count includes the ranks outside our group.
-int launched_on_this_host() {
+int launched_on_this_node() {
   const char* count = std::getenv("LOCAL_WORLD_SIZE");  // NOLINT(concurrency-mt-unsafe)
   return count == nullptr ? 1 : static_cast<int>(std::strtol(count, nullptr, 10));
 }
 
 struct Seat {
-  std::uint64_t host = 0;
+  std::uint64_t node = 0;
   std::uint64_t cores = 0;
 
   bool operator==(const Seat&) const = default;
@@ -61,16 +61,16 @@ struct Seat {
 
 }  // namespace
 
-Hosts survey_hosts(Communicator& ranks) {
+Nodes survey_nodes(Communicator& ranks) {
   const std::vector<int> cores = allowed_cores();
   const Seat mine{digest(host_name()), digest(join(cores))};
   const std::vector<Seat> seats = gather_values(ranks, mine);
 
   std::map<std::uint64_t, int> ranks_on;
   int most = 0;
-  for (const Seat& seat : seats) most = std::max(most, ++ranks_on[seat.host]);
+  for (const Seat& seat : seats) most = std::max(most, ++ranks_on[seat.node]);
 
-  const int neighbours = std::max(ranks_on[mine.host], launched_on_this_host());
+  const int neighbours = std::max(ranks_on[mine.node], launched_on_this_node());
   const int on_host =
       std::min(static_cast<int>(std::thread::hardware_concurrency()), container_cores());
   const auto in_mask = static_cast<int>(cores.size() / std::ranges::count(seats, mine));

@@ -5,7 +5,7 @@
 namespace shardwise {
 
 /// How the ranks lie on machines.
-struct Hosts {
+struct Nodes {
   int count = 1;
   int most_ranks_on_one = 1;
   /// The cores that this process may use, divided by the ranks that may use the same ones.
@@ -13,6 +13,6 @@ struct Hosts {
 };
 
 /// Collective.
-Hosts survey_hosts(Communicator& ranks);
+Nodes survey_nodes(Communicator& ranks);
 
 }  // namespace shardwise

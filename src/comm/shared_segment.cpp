@@ -58,13 +58,13 @@ std::unique_ptr<SharedSegment> SharedSegment::open(Communicator& ranks, std::int
   auto segment = std::make_unique<SharedSegment>();
   segment->bytes_ = bytes;
   Address address;
-  std::string fault = ranks.rank() == 0 ? segment->create(address) : "";
+  std::string error_text = ranks.rank() == 0 ? segment->create(address) : "";
   address = gather_values(ranks, address).front();
   if (address.process != 0) {
-    if (ranks.rank() != 0) fault = segment->find(address);
-    if (fault.empty()) fault = segment->map(ranks.rank());
+    if (ranks.rank() != 0) error_text = segment->find(address);
+    if (error_text.empty()) error_text = segment->map(ranks.rank());
   }
-  obstacle = first_fault(ranks, fault);
+  obstacle = first_error(ranks, error_text);
   return obstacle.empty() ? std::move(segment) : nullptr;
 }
 

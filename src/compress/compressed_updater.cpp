@@ -9,11 +9,11 @@
 
 namespace shardwise {
 
-CompressedUpdater::CompressedUpdater(Workspace& space, const CompressedKind& kind, Joining joining)
-    : SlicedState(space, kind.state), space_(space), kind_(kind), joining_(joining) {}
+CompressedUpdater::CompressedUpdater(EngineContext& context, const CompressedKind& kind, Joining joining)
+    : ShardedState(context, kind.state), context_(context), kind_(kind), joining_(joining) {}
 
 std::vector<std::string> CompressedUpdater::check(std::span<const Hyperparameters> groups) const {
-  std::vector<std::string> terms = settings_terms(kind_.name, kind_.resolve(groups));
+  std::vector<std::string> signature = settings_signature(kind_.name, kind_.resolve(groups));
   for (const Parameter& p : table().tensors()) {
     const TensorView& mask = p.momentum_mask;
     if (mask.data == nullptr) continue;
@@ -22,10 +22,10 @@ std::vector<std::string> CompressedUpdater::check(std::span<const Hyperparameter
       throw InvalidInput(concat("the momentum mask of '", p.name, "' must be ", p.weight.size,
                                 " fp32 elements on its device"));
     }
-    const double ones = space_.backend->sum_squares({&mask, 1}).value();
-    terms.push_back(concat("a momentum mask with ", exact_text(ones), " ones for '", p.name, "'"));
+    const double ones = context_.backend->sum_squares({&mask, 1}).value();
+    signature.push_back(concat("a momentum mask with ", exact_text(ones), " ones for '", p.name, "'"));
   }
-  return terms;
+  return signature;
 }
 
 void CompressedUpdater::prepare(std::span<const Hyperparameters> groups) {
@@ -39,7 +39,7 @@ bool CompressedUpdater::wants_mean(std::span<const Hyperparameters> groups) {
 }
 
 void CompressedUpdater::update(const CheckedGradient& gradient, StepReport& report) {
-  const PassRunner present(space_, *this, &gradient.sums, gradient.present, gradient.scale);
+  const PassDriver present(context_, *this, &gradient.sums, gradient.present, gradient.scale);
   if (is_exact()) {
     exact_step(present, report);
     ++number("variance_updates");
@@ -48,12 +48,12 @@ void CompressedUpdater::update(const CheckedGradient& gradient, StepReport& repo
   }
   ++number("steps");
   for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
-    if (gradient.present[tensor]) ++clock(tensor).updates;
+    if (gradient.present[tensor]) ++counts(tensor).updates;
   }
 }
 
-void CompressedUpdater::exact_step(const PassRunner& present, StepReport& /*report*/) {
-  present.apply_and_publish([&](std::size_t t) { return passes::ExactStep{adam(t)}; });
+void CompressedUpdater::exact_step(const PassDriver& present, StepReport& /*report*/) {
+  present.apply_and_all_gather([&](std::size_t t) { return passes::ExactStep{adam(t)}; });
 }
 
 std::int64_t CompressedUpdater::step() { return static_cast<std::int64_t>(number("steps")) + 1; }
@@ -90,8 +90,8 @@ passes::PlainAdam CompressedUpdater::adam(std::size_t tensor) {
   return {settings_of(tensor), variance_updates(), table()[tensor].momentum_mask.data != nullptr};
 }
 
-PassRunner CompressedUpdater::runner(const Reducer* gradients, std::vector<bool> chosen) {
-  return {space_, *this, gradients, std::move(chosen)};
+PassDriver CompressedUpdater::runner(const Reducer* gradients, std::vector<bool> chosen) {
+  return {context_, *this, gradients, std::move(chosen)};
 }
 
 void CompressedUpdater::require_where(const std::vector<bool>& tensors, StateMask arrays) {
@@ -100,25 +100,25 @@ void CompressedUpdater::require_where(const std::vector<bool>& tensors, StateMas
   }
 }
 
-void CompressedUpdater::compress(const PassRunner& messages, StepReport& report) {
-  report.phase = space_.plan.mesh.groups() == 1 ? "frozen" : "compressed";
-  if (space_.plan.mesh.groups() == 1) return;
+void CompressedUpdater::compress(const PassDriver& messages, StepReport& report) {
+  report.phase = context_.plan.mesh.replicate_size == 1 ? "frozen" : "compressed";
+  if (context_.plan.mesh.replicate_size == 1) return;
   if (!allreduce_ || cut_buckets_ != table().buckets().size()) {
-    SlicedState& arrays = *this;
-    allreduce_.emplace(space_, arrays, joining_);
+    ShardedState& arrays = *this;
+    allreduce_.emplace(context_, arrays, joining_);
     cut_buckets_ = table().buckets().size();
   }
   allreduce_->run(messages);
 }
 
-PassRunner CompressedUpdater::average_momenta(const PassRunner& present, StepReport& report,
+PassDriver CompressedUpdater::average_momenta(const PassDriver& present, StepReport& report,
                                               const std::function<float(std::size_t)>& factor) {
   const auto latecomers = present.measure([&](std::size_t t) {
     const passes::PlainAdam rule = adam(t);
     return passes::Outgoing{rule, rule.moments.mean, factor(t)};
   });
   warn_of(latecomers, report);
-  PassRunner messages = present.on_messages();
+  PassDriver messages = present.on_messages();
   compress(messages, report);
   return messages;
 }
@@ -130,8 +130,8 @@ void CompressedUpdater::warn_of(const std::vector<NormSums>& sums, StepReport& r
     fresh[i] = !warned_[i] && sums[i / 2][i % 2].value() != 0;
   }
   // Nearly always there is nothing, which takes less to say.
-  if (!any_of_ranks(*space_.world, {std::ranges::count(fresh, true) > 0})[0]) return;
-  fresh = any_of_ranks(*space_.world, fresh);
+  if (!any_of_ranks(*context_.dp_group, {std::ranges::count(fresh, true) > 0})[0]) return;
+  fresh = any_of_ranks(*context_.dp_group, fresh);
 
   std::array<std::vector<std::string>, 2> names;
   for (std::size_t i = 0; i < fresh.size(); ++i) {
@@ -153,7 +153,7 @@ void CompressedUpdater::warn_of(const std::vector<NormSums>& sums, StepReport& r
   }
 }
 
-bool CompressedUpdater::is_per_group(std::string_view array) const {
+bool CompressedUpdater::is_per_replica(std::string_view array) const {
   return array == kind_.state[passes::kWorkerError];
 }
 
@@ -162,7 +162,7 @@ bool CompressedUpdater::is_divided(std::string_view array) const {
 }
 
 StateMask CompressedUpdater::needed_later() const {
-  const bool has_errors = space_.plan.mesh.groups() > 1;
+  const bool has_errors = context_.plan.mesh.replicate_size > 1;
   return StateMask()
       .set()
       .set(passes::kWorkerError, has_errors)
@@ -170,16 +170,16 @@ StateMask CompressedUpdater::needed_later() const {
 }
 
 std::string CompressedUpdater::describe() const {
-  const Mesh& mesh = space_.plan.mesh;
+  const DeviceMesh& mesh = context_.plan.mesh;
   const bool decays =
       std::ranges::any_of(settings_, [](auto& s) { return s["weight_decay"] != 0; });
   std::vector<std::string> lines = {concat(kind_.title, ", ", decays ? "decoupled" : "no",
                                            " weight decay, no bias correction, ", kind_.schedule[0],
                                            "=", schedule(kind_.schedule[0]))};
-  if (mesh.groups() > 1) {
-    lines.push_back(concat("compresses between ", mesh.groups(), " workers of ",
-                           counted(mesh.group_size, "rank"), " each"));
-  } else if (mesh.ranks > 1) {
+  if (mesh.replicate_size > 1) {
+    lines.push_back(concat("compresses between ", mesh.replicate_size, " workers of ",
+                           counted(mesh.shard_size, "rank"), " each"));
+  } else if (mesh.dp_size() > 1) {
     lines.emplace_back(
         "nothing is compressed: all ranks form one shard group; for several, pass "
         "stage=0 or a smaller shard_group_size");

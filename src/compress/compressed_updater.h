@@ -15,27 +15,27 @@ namespace shardwise {
 
 /// What the three compressed optimizers share. Each shard group is one of their workers.
 /// All that they remember is in the state's arrays and scalars, so any step can be resumed.
-class CompressedUpdater : public Updater, private SlicedState {
+class CompressedUpdater : public Updater, private ShardedState {
  public:
   [[nodiscard]] std::vector<std::string> check(std::span<const Hyperparameters> groups) const final;
   void prepare(std::span<const Hyperparameters> groups) final;
   [[nodiscard]] bool wants_mean(std::span<const Hyperparameters> groups) final;
   void update(const CheckedGradient& gradient, StepReport& report) final;
-  void gather_masters(const std::vector<TensorView>& wholes) final {
-    SlicedState::gather_masters(wholes);
+  void gather_masters(const std::vector<TensorView>& full) final {
+    ShardedState::gather_masters(full);
   }
-  HeldState& state() final { return *this; }
+  OptimizerState& state() final { return *this; }
   [[nodiscard]] std::string name() const final { return kind_.name; }
   [[nodiscard]] std::string describe() const final;
 
  protected:
-  CompressedUpdater(Workspace& space, const CompressedKind& kind, Joining joining);
+  CompressedUpdater(EngineContext& context, const CompressedKind& kind, Joining joining);
 
   /// Whether the step under way, which has not been counted yet, runs on the mean gradient.
   virtual bool is_exact() { return !is_frozen(); }
   /// Plain Adam, unless overridden.
-  virtual void exact_step(const PassRunner& present, StepReport& report);
-  virtual void compressed_step(const PassRunner& present, StepReport& report) = 0;
+  virtual void exact_step(const PassDriver& present, StepReport& report);
+  virtual void compressed_step(const PassDriver& present, StepReport& report) = 0;
 
   /// The number of the step under way, from 1.
   std::int64_t step();
@@ -55,14 +55,14 @@ class CompressedUpdater : public Updater, private SlicedState {
   passes::PlainAdam adam(std::size_t tensor);
   std::int64_t variance_updates() { return static_cast<std::int64_t>(number("variance_updates")); }
 
-  [[nodiscard]] const TensorTable& table() const { return space_.table; }
-  PassRunner runner(const Reducer* gradients, std::vector<bool> chosen);
+  [[nodiscard]] const TensorTable& table() const { return context_.table; }
+  PassDriver runner(const Reducer* gradients, std::vector<bool> chosen);
   void require_where(const std::vector<bool>& tensors, StateMask arrays);
   void require_everywhere(StateMask arrays) { require_where(table().placed(), arrays); }
 
   /// Collective. Replaces the messages by the workers' compressed mean. One worker has it already.
-  void compress(const PassRunner& messages, StepReport& report);
-  void forget_errors() { SignAllreduce::forget_errors(space_, *this); }
+  void compress(const PassDriver& messages, StepReport& report);
+  void forget_errors() { SignAllreduce::forget_errors(context_, *this); }
 
   /// Collective. `sums` count each tensor's latecomers and overwritten edits on this rank.
   /// Warns of each once per tensor.
@@ -70,16 +70,16 @@ class CompressedUpdater : public Updater, private SlicedState {
 
   /// Collective. Averages the workers' momenta, each times its tensor's `factor`, at one bit.
   /// Returns a runner whose passes find that mean as their gradient.
-  PassRunner average_momenta(const PassRunner& present, StepReport& report,
+  PassDriver average_momenta(const PassDriver& present, StepReport& report,
                              const std::function<float(std::size_t tensor)>& factor);
 
-  [[nodiscard]] bool is_per_group(std::string_view array) const override;
+  [[nodiscard]] bool is_per_replica(std::string_view array) const override;
 
  private:
   [[nodiscard]] bool is_divided(std::string_view array) const final;
   [[nodiscard]] StateMask needed_later() const final;
 
-  Workspace& space_;
+  EngineContext& context_;
   const CompressedKind& kind_;
   Joining joining_;
   std::vector<Settings> settings_;
@@ -91,8 +91,8 @@ class CompressedUpdater : public Updater, private SlicedState {
 };
 
 template <class Optimizer>
-std::unique_ptr<Updater> make_compressed(Workspace& space, const CompressedKind& kind) {
-  return std::make_unique<Optimizer>(space, kind);
+std::unique_ptr<Updater> make_compressed(EngineContext& context, const CompressedKind& kind) {
+  return std::make_unique<Optimizer>(context, kind);
 }
 
 }  // namespace shardwise

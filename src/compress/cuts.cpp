@@ -43,7 +43,7 @@ Cuts::Cuts(const TensorTable& table, int workers, Joining joining) {
 
   for (std::size_t bucket = 0; bucket < table.buckets().size(); ++bucket) {
     std::vector<Cell>& inside = cells.emplace_back();
-    const Range slice = table.slice(bucket);
+    const Range slice = table.shard(bucket);
     const std::int64_t part = slice.size / workers;
     for (int server = 0; server < workers; ++server) {
       for (const Segment& s :

@@ -22,14 +22,14 @@ struct CompressedVector {
   [[nodiscard]] std::int64_t padding_in(int chunk) const;
 };
 
-/// Elements of this rank's slice that share their tensor, their chunk and the replica that averages
+/// Elements of this rank's shard that share their tensor, their chunk and the replica that averages
 /// them. Who does that follows the buckets and not the chunks, which changes no number.
 struct Cell {
   std::size_t tensor = 0;
   std::size_t vector = 0;
   int chunk = 0;
   int server = 0;
-  /// In the bucket's slice.
+  /// In the bucket's shard.
   Range range;
   /// In the run of bits that goes to `server`.
   std::int64_t bit = 0;

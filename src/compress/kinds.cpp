@@ -72,7 +72,7 @@ std::string CompressedKind::warning(std::span<const Settings> groups) const {
 }
 
 UpdaterFactory CompressedKind::factory() const {
-  return {[this](Workspace& space) { return make(space, *this); }, /*is_compressed=*/true};
+  return {[this](EngineContext& context) { return make(context, *this); }, /*is_compressed=*/true};
 }
 
 }  // namespace shardwise

@@ -23,7 +23,7 @@ struct CompressedKind {
   std::vector<std::string> state;
   /// How many gradients the variance will have seen when it is frozen.
   std::int64_t (*variance_updates)(const Settings&) = nullptr;
-  std::unique_ptr<Updater> (*make)(Workspace&, const CompressedKind&) = nullptr;
+  std::unique_ptr<Updater> (*make)(EngineContext&, const CompressedKind&) = nullptr;
 
   /// Null if there is none by that name.
   static const CompressedKind* find(std::string_view name);

@@ -6,14 +6,14 @@ namespace {
 /// Adam until the variance is frozen; from then on the workers' momenta are averaged at one bit.
 class OneBitAdam final : public CompressedUpdater {
  public:
-  OneBitAdam(Workspace& space, const CompressedKind& kind)
-      : CompressedUpdater(space, kind, Joining::kEachTensorAlone) {}
+  OneBitAdam(EngineContext& context, const CompressedKind& kind)
+      : CompressedUpdater(context, kind, Joining::kEachTensorAlone) {}
 
  private:
-  void compressed_step(const PassRunner& present, StepReport& report) override {
+  void compressed_step(const PassDriver& present, StepReport& report) override {
     freezes_now();
-    const PassRunner messages = average_momenta(present, report, [](std::size_t) { return 1.0F; });
-    messages.apply_and_publish([&](std::size_t t) { return passes::Incoming{adam(t), {}}; });
+    const PassDriver messages = average_momenta(present, report, [](std::size_t) { return 1.0F; });
+    messages.apply_and_all_gather([&](std::size_t t) { return passes::Incoming{adam(t), {}}; });
   }
 };
 

@@ -10,15 +10,15 @@ namespace {
 /// a factor that follows how far the true variance has moved from the frozen one.
 class OneBitLamb final : public CompressedUpdater {
  public:
-  OneBitLamb(Workspace& space, const CompressedKind& kind)
-      : CompressedUpdater(space, kind, Joining::kWholeModel) {}
+  OneBitLamb(EngineContext& context, const CompressedKind& kind)
+      : CompressedUpdater(context, kind, Joining::kWholeModel) {}
 
  private:
   double& coefficient(std::size_t tensor) { return number_of(tensor, "coefficient"); }
   double& factor(std::size_t tensor) { return number_of(tensor, "factor", 1); }
   double& scaling(std::size_t tensor) { return number_of(tensor, "scaling", 1); }
 
-  void exact_step(const PassRunner& present, StepReport& report) override {
+  void exact_step(const PassDriver& present, StepReport& report) override {
     const auto norms = present.norms([&](std::size_t t) { return passes::LambWarmUp{adam(t)}; });
     descend(present, report, [&](std::size_t tensor) {
       const Settings& s = settings_of(tensor);
@@ -30,11 +30,11 @@ class OneBitLamb final : public CompressedUpdater {
     });
   }
 
-  void compressed_step(const PassRunner& present, StepReport& report) override {
+  void compressed_step(const PassDriver& present, StepReport& report) override {
     require_everywhere(StateMask().set(passes::kFreshSquare));
     if (freezes_now()) choose_scalings();
     const auto scaling_of = [&](std::size_t t) { return static_cast<float>(scaling(t)); };
-    const PassRunner messages = average_momenta(present, report, scaling_of);
+    const PassDriver messages = average_momenta(present, report, scaling_of);
     const auto incoming = [&](std::size_t t) {
       return passes::LambIncoming{adam(t), scaling_of(t)};
     };
@@ -74,7 +74,7 @@ class OneBitLamb final : public CompressedUpdater {
   }
 
   /// Every rank asks `ratio_of` once for every tensor, whether or not it holds any of it.
-  void descend(const PassRunner& tensors, StepReport& report,
+  void descend(const PassDriver& tensors, StepReport& report,
                const std::function<double(std::size_t)>& ratio_of) {
     std::vector<float> ratios(table().size());
     for (std::size_t tensor = 0; tensor < ratios.size(); ++tensor) {
@@ -82,7 +82,7 @@ class OneBitLamb final : public CompressedUpdater {
       ratios[tensor] = static_cast<float>(ratio_of(tensor));
       report.trust_ratios[table()[tensor].name] = ratios[tensor];
     }
-    tensors.apply_and_publish([&](std::size_t t) {
+    tensors.apply_and_all_gather([&](std::size_t t) {
       return passes::LambDescend{adam(t), ratios[t]};
     });
   }

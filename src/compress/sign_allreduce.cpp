@@ -27,21 +27,21 @@ double quantize_one(double& value, float scale) {
 
 /// Calls `work(bucket, values)` for one of the state's arrays, which it may change.
 template <class Work>
-void for_each_array(SlicedState& state, std::size_t array, const Work& work) {
+void for_each_array(ShardedState& state, std::size_t array, const Work& work) {
   state.for_each_bucket(StateUse::updating(array),
-                        [&](std::size_t bucket, const SlicedState::Arrays& arrays) {
+                        [&](std::size_t bucket, const ShardedState::Arrays& arrays) {
                           work(bucket, arrays.state[array]);
                         });
 }
 
 }  // namespace
 
-SignAllreduce::SignAllreduce(Workspace& space, SlicedState& state, Joining joining)
-    : space_(space),
+SignAllreduce::SignAllreduce(EngineContext& context, ShardedState& state, Joining joining)
+    : context_(context),
       state_(state),
-      workers_(space.plan.mesh.groups()),
-      me_(space.plan.mesh.group()),
-      cuts_(space.table, workers_, joining) {}
+      workers_(context.plan.mesh.replicate_size),
+      me_(context.plan.mesh.replicate_rank()),
+      cuts_(context.table, workers_, joining) {}
 
 std::span<double> SignAllreduce::padding_errors(std::size_t vector) {
   std::vector<double>& errors =
@@ -51,7 +51,7 @@ std::span<double> SignAllreduce::padding_errors(std::size_t vector) {
   return errors;
 }
 
-void SignAllreduce::run(const PassRunner& messages) {
+void SignAllreduce::run(const PassDriver& messages) {
   const std::vector<bool>& chosen = messages.chosen();
   active_.clear();
   for (const CompressedVector& vector : cuts_.vectors) {
@@ -63,31 +63,31 @@ void SignAllreduce::run(const PassRunner& messages) {
   if (std::ranges::count(active_, true) == 0) return;
 
   const std::int64_t run_bytes = cuts_.bits_per_server / 8;
-  const TensorView outgoing = space_.staging.take_beside_state(DType::kByte, run_bytes * workers_);
-  const TensorView incoming = space_.staging.take_beside_state(DType::kByte, outgoing.size);
+  const TensorView outgoing = context_.buffers.take_beside_state(DType::kByte, run_bytes * workers_);
+  const TensorView incoming = context_.buffers.take_beside_state(DType::kByte, outgoing.size);
   const std::vector<std::int64_t> counts(workers_, run_bytes);
 
   const Scales own_scales = send_signs(messages, outgoing);
-  const Pending arrival = space_.replicas->all_to_all(outgoing, counts, incoming, counts);
-  const Scales worker_scales = gather_lists(*space_.replicas, own_scales);
+  const Pending arrival = context_.replicate_group->all_to_all(outgoing, counts, incoming, counts);
+  const Scales worker_scales = gather_lists(*context_.replicate_group, own_scales);
   arrival->wait();
 
   const std::vector<ExactSum> squares =
-      sum_values(*space_.world, average(chosen, incoming, worker_scales));
+      sum_values(*context_.dp_group, average(chosen, incoming, worker_scales));
   const Scales chunk_scales = server_scales(worker_scales, squares);
   return_signs(chosen, outgoing, chunk_scales);
-  space_.replicas->all_gather(outgoing)->wait();
+  context_.replicate_group->all_gather(outgoing)->wait();
   unpack(messages, outgoing, chunk_scales);
 }
 
-SignAllreduce::Scales SignAllreduce::send_signs(const PassRunner& messages,
+SignAllreduce::Scales SignAllreduce::send_signs(const PassDriver& messages,
                                                 const TensorView& bits) {
   const auto measured = messages.measure([](std::size_t) { return passes::AddError{}; });
   std::vector<ExactSum> squares(cuts_.vectors.size());
   for (std::size_t v = 0; v < squares.size(); ++v) {
     for (const std::size_t tensor : cuts_.vectors[v].tensors) squares[v] += measured[tensor][0];
   }
-  squares = sum_values(*space_.shard_group, std::move(squares));
+  squares = sum_values(*context_.shard_group, std::move(squares));
 
   Scales scales;
   for (std::size_t v = 0; v < squares.size(); ++v) {
@@ -103,7 +103,7 @@ SignAllreduce::Scales SignAllreduce::send_signs(const PassRunner& messages,
       jobs.push_back({errors.slice(cell.range.begin, cell.range.size),
                       signs_of(cell, cell.server, bits, scales[cell.vector])});
     }
-    space_.backend->quantize(jobs);
+    context_.backend->quantize(jobs);
   });
   return scales;
 }
@@ -123,7 +123,7 @@ std::vector<ExactSum> SignAllreduce::average(const std::vector<bool>& chosen,
       }
       chunks.push_back(at(cell.chunk, cell.vector));
     }
-    const std::vector<ExactSum> measured = space_.backend->add_signs(sums);
+    const std::vector<ExactSum> measured = context_.backend->add_signs(sums);
     for (std::size_t i = 0; i < chunks.size(); ++i) squares[chunks[i]] += measured[i];
   });
   return squares;
@@ -160,28 +160,28 @@ void SignAllreduce::return_signs(const std::vector<bool>& chosen, const TensorVi
       jobs.push_back(
           {served(cell, errors), signs_of(cell, me_, bits, scales[at(cell.chunk, cell.vector)])});
     }
-    space_.backend->quantize(jobs);
+    context_.backend->quantize(jobs);
   });
 }
 
-void SignAllreduce::unpack(const PassRunner& messages, const TensorView& bits,
+void SignAllreduce::unpack(const PassDriver& messages, const TensorView& bits,
                            const Scales& scales) {
   for (std::size_t bucket = 0; bucket < cuts_.cells.size(); ++bucket) {
     std::vector<SignSum> sums;
     for (const Cell& cell : cuts_.cells[bucket]) {
       if (!messages.chosen()[cell.tensor]) continue;
-      sums.push_back({messages.gradients().slice(bucket).slice(cell.range.begin, cell.range.size),
+      sums.push_back({messages.gradients().shard(bucket).slice(cell.range.begin, cell.range.size),
                       {signs_of(cell, cell.server, bits, scales[at(cell.chunk, cell.vector)])},
                       /*restart=*/true});
     }
-    space_.backend->add_signs(sums);
+    context_.backend->add_signs(sums);
   }
 }
 
-void SignAllreduce::forget_errors(Workspace& space, SlicedState& state) {
+void SignAllreduce::forget_errors(EngineContext& context, ShardedState& state) {
   for (const std::size_t array : {passes::kWorkerError, passes::kServerError}) {
     for_each_array(state, array, [&](std::size_t /*bucket*/, const TensorView& errors) {
-      space.backend->copy(std::array{Copy{errors, {}}});
+      context.backend->copy(std::array{Copy{errors, {}}});
     });
   }
   std::erase_if(state.scalars(),

@@ -12,13 +12,13 @@ namespace shardwise {
 /// quantisation drops becomes the next error, so over a run nothing is lost.
 class SignAllreduce {
  public:
-  SignAllreduce(Workspace& space, SlicedState& state, Joining joining);
+  SignAllreduce(EngineContext& context, ShardedState& state, Joining joining);
 
   /// Collective. Replaces the message of each of the runner's tensors by the compressed mean.
-  void run(const PassRunner& messages);
+  void run(const PassDriver& messages);
 
   /// For when messages change their unit.
-  static void forget_errors(Workspace& space, SlicedState& state);
+  static void forget_errors(EngineContext& context, ShardedState& state);
 
  private:
   /// A number for each vector, for each worker or chunk: [index * vectors + vector].
@@ -32,12 +32,12 @@ class SignAllreduce {
   /// or a chunk has one value, which follows from the scales, so every rank works them all out.
   std::span<double> padding_errors(std::size_t vector);
 
-  Scales send_signs(const PassRunner& messages, const TensorView& bits);
+  Scales send_signs(const PassDriver& messages, const TensorView& bits);
   std::vector<ExactSum> average(const std::vector<bool>& chosen, const TensorView& bits,
                                 const Scales& scales);
   Scales server_scales(const Scales& worker_scales, const std::vector<ExactSum>& squares);
   void return_signs(const std::vector<bool>& chosen, const TensorView& bits, const Scales& scales);
-  void unpack(const PassRunner& messages, const TensorView& bits, const Scales& scales);
+  void unpack(const PassDriver& messages, const TensorView& bits, const Scales& scales);
 
   [[nodiscard]] Signs signs_of(const Cell& cell, int run, const TensorView& bits,
                                float scale) const {
@@ -49,8 +49,8 @@ class SignAllreduce {
     return part.slice(cell.range.begin - me_ * part.size, cell.range.size);
   }
 
-  Workspace& space_;
-  SlicedState& state_;
+  EngineContext& context_;
+  ShardedState& state_;
   int workers_;
   int me_;
   Cuts cuts_;

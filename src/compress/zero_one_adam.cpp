@@ -27,8 +27,8 @@ std::int64_t count_variance_updates(const Settings& s) {
 /// them. Once it is frozen, workers step on their own and average their drift, ever more rarely.
 class ZeroOneAdam final : public CompressedUpdater {
  public:
-  ZeroOneAdam(Workspace& space, const CompressedKind& kind)
-      : CompressedUpdater(space, kind, Joining::kEachTensorAlone) {}
+  ZeroOneAdam(EngineContext& context, const CompressedKind& kind)
+      : CompressedUpdater(context, kind, Joining::kEachTensorAlone) {}
 
  private:
   /// Of the tensor's local steps since the workers last agreed on it.
@@ -41,18 +41,18 @@ class ZeroOneAdam final : public CompressedUpdater {
            step() % doubling(variance_updates(), schedule("var_update_scaler")) == 0;
   }
 
-  void compressed_step(const PassRunner& present, StepReport& report) override {
+  void compressed_step(const PassDriver& present, StepReport& report) override {
     if (steps_locally()) return local_step(present, report);
     // No warning of latecomers yet: a later update of the variance may still take them in.
     std::ignore = present.measure([&](std::size_t t) { return passes::Outgoing{adam(t), {}}; });
-    const PassRunner messages = present.on_messages();
+    const PassDriver messages = present.on_messages();
     compress(messages, report);
-    messages.apply_and_publish([&](std::size_t t) {
+    messages.apply_and_all_gather([&](std::size_t t) {
       return passes::Incoming{adam(t), adam(t).moments.mean};
     });
   }
 
-  void local_step(const PassRunner& present, StepReport& report) {
+  void local_step(const PassDriver& present, StepReport& report) {
     require_everywhere(StateMask().set(passes::kAgreed).set(passes::kDrift));
     if (freezes_now()) forget_errors();  // They were errors of gradients, not of drifts.
 
@@ -66,7 +66,7 @@ class ZeroOneAdam final : public CompressedUpdater {
     if (synchronises) {
       present.apply(local);
     } else {
-      present.apply_and_publish(local);
+      present.apply_and_all_gather(local);
     }
     for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
       if (present.chosen()[tensor]) rate_sum(tensor) += adam(tensor).rate;
@@ -85,10 +85,10 @@ class ZeroOneAdam final : public CompressedUpdater {
   }
 
   void synchronise(const Reducer& memory, StepReport& report) {
-    const PassRunner messages = runner(&memory, drifted());
+    const PassDriver messages = runner(&memory, drifted());
     std::ignore = messages.measure([&](std::size_t t) { return passes::OutgoingDrift{adam(t)}; });
     compress(messages, report);
-    messages.apply_and_publish([&](std::size_t t) {
+    messages.apply_and_all_gather([&](std::size_t t) {
       return passes::IncomingDrift{adam(t), static_cast<float>(rate_sum(t))};
     });
     for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
@@ -96,14 +96,14 @@ class ZeroOneAdam final : public CompressedUpdater {
     }
   }
 
-  [[nodiscard]] bool is_per_group(std::string_view array) const override {
-    return array == "exp_avg" || array == "drift" || CompressedUpdater::is_per_group(array);
+  [[nodiscard]] bool is_per_replica(std::string_view array) const override {
+    return array == "exp_avg" || array == "drift" || CompressedUpdater::is_per_replica(array);
   }
 
   /// A checkpoint has one worker's weights only.
   void after_load() override {
     require_where(drifted(), StateMask().set(passes::kAgreed).set(passes::kDrift));
-    runner(nullptr, drifted()).apply_and_publish([](std::size_t) { return passes::Resume{}; });
+    runner(nullptr, drifted()).apply_and_all_gather([](std::size_t) { return passes::Resume{}; });
   }
 };
 

@@ -18,7 +18,7 @@ struct Parcel {
   TensorView message;
   std::vector<Copy> unpacking;
 
-  Parcel(Staging& staging, DType dtype,
+  Parcel(BufferPool& buffers, DType dtype,
          const std::vector<std::vector<TensorView>>& pieces_by_rank) {
     std::int64_t total = 0;
     for (const auto& pieces : pieces_by_rank) {
@@ -26,7 +26,7 @@ struct Parcel {
       for (const TensorView& piece : pieces) count += piece.size;
       total += count;
     }
-    message = staging.take(dtype, total);
+    message = buffers.take(dtype, total);
     std::int64_t at = 0;
     for (const auto& pieces : pieces_by_rank) {
       for (const TensorView& piece : pieces) {
@@ -50,21 +50,21 @@ void follow_weights(Backend& backend, std::span<const Copy> masters) {
 
 }  // namespace
 
-UpdaterFactory HostedUpdater::factory(Optimizer optimizer) {
-  return [optimizer = std::move(optimizer)](Workspace& space) {
-    return std::make_unique<HostedUpdater>(space, optimizer);
+UpdaterFactory CustomUpdater::factory(Optimizer optimizer) {
+  return [optimizer = std::move(optimizer)](EngineContext& context) {
+    return std::make_unique<CustomUpdater>(context, optimizer);
   };
 }
 
-HostedUpdater& HostedUpdater::of(EngineCore& engine) {
-  auto* hosted = dynamic_cast<HostedUpdater*>(&engine.updater());
-  if (hosted == nullptr) throw Error("this engine runs a built-in rule");
-  return *hosted;
+CustomUpdater& CustomUpdater::of(EngineCore& engine) {
+  auto* custom = dynamic_cast<CustomUpdater*>(&engine.updater());
+  if (custom == nullptr) throw Error("this engine runs a built-in rule");
+  return *custom;
 }
 
-HostedUpdater::HostedUpdater(Workspace& space, Optimizer optimizer)
-    : space_(space), optimizer_(std::move(optimizer)), state_(space, optimizer_.replicated) {
-  if (optimizer_.replicated && space.is_pipelined()) {
+CustomUpdater::CustomUpdater(EngineContext& context, Optimizer optimizer)
+    : context_(context), optimizer_(std::move(optimizer)), state_(context, optimizer_.replicated) {
+  if (optimizer_.replicated && context.is_pipelined()) {
     throw InvalidInput(concat(optimizer_.name,
                               " needs to see all tensors, but with model_group no ",
                               "rank has them all. Pass needs='tensor' if it may treat each part ",
@@ -72,8 +72,8 @@ HostedUpdater::HostedUpdater(Workspace& space, Optimizer optimizer)
   }
 }
 
-std::vector<std::string> HostedUpdater::check(std::span<const Hyperparameters> groups) const {
-  std::vector<std::string> terms = {
+std::vector<std::string> CustomUpdater::check(std::span<const Hyperparameters> groups) const {
+  std::vector<std::string> signature = {
       "the optimizer " + optimizer_.name,
       concat("needs=", optimizer_.replicated ? "all" : "tensor"),
   };
@@ -83,36 +83,36 @@ std::vector<std::string> HostedUpdater::check(std::span<const Hyperparameters> g
         throw InvalidInput(concat(optimizer_.name, ", parameter group ", group,
                                   ": lr must be a finite number of at least 0, but is ", value));
       }
-      terms.push_back(concat(name, "=", exact_text(value), " in group ", group));
+      signature.push_back(concat(name, "=", exact_text(value), " in group ", group));
     }
   }
-  return terms;
+  return signature;
 }
 
-void HostedUpdater::update(const CheckedGradient& gradient, StepReport& /*report*/) {
+void CustomUpdater::update(const CheckedGradient& gradient, StepReport& /*report*/) {
   // New memory every time: an optimizer may keep a gradient, as it could in plain PyTorch.
   std::vector<bool> mine = gradient.present;
   for (std::size_t tensor = 0; tensor < mine.size(); ++tensor) {
     mine[tensor] = mine[tensor] && state_.owns(tensor);
   }
-  gradients_ = space_.allocate_wholes(mine);
-  if (state_.is_replicated() || space_.plan.mesh.group_size == 1) {
+  gradients_ = context_.allocate_full(mine);
+  if (state_.is_replicated() || context_.plan.mesh.shard_size == 1) {
     return gradient.sums.gather(gradients_, gradient.scale);
   }
   TransferWindow window;
-  for (std::size_t bucket = 0; bucket < space_.table.buckets().size(); ++bucket) {
-    exchange(bucket, gradient.sums.slice(bucket), gradients_, gradient.present, Towards::kOwners,
+  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
+    exchange(bucket, gradient.sums.shard(bucket), gradients_, gradient.present, Towards::kOwners,
              window);
   }
   window.drain();
-  space_.backend->scale(gradients_, gradient.scale);
+  context_.backend->scale(gradients_, gradient.scale);
 }
 
-void HostedUpdater::exchange(std::size_t bucket, const TensorView& slice,
-                             const std::vector<TensorView>& wholes, const std::vector<bool>& chosen,
+void CustomUpdater::exchange(std::size_t bucket, const TensorView& slice,
+                             const std::vector<TensorView>& full, const std::vector<bool>& chosen,
                              Towards direction, TransferWindow& window) {
-  Communicator& ranks = *space_.shard_group;
-  const Bucket& layout = space_.table.buckets()[bucket];
+  Communicator& ranks = *context_.shard_group;
+  const Bucket& layout = context_.table.buckets()[bucket];
   std::vector<std::vector<TensorView>> by_owner(ranks.size());
   std::vector<std::vector<TensorView>> by_holder(ranks.size());
   for (int holder = 0; holder < ranks.size(); ++holder) {
@@ -120,7 +120,7 @@ void HostedUpdater::exchange(std::size_t bucket, const TensorView& slice,
       if (!chosen[s.tensor]) continue;
       const int owner = state_.owners()[s.tensor];
       if (holder == ranks.rank()) by_owner[owner].push_back(place_of(slice, s));
-      if (owner == ranks.rank()) by_holder[holder].push_back(elements_of(wholes[s.tensor], s));
+      if (owner == ranks.rank()) by_holder[holder].push_back(elements_of(full[s.tensor], s));
     }
   }
 
@@ -130,58 +130,58 @@ void HostedUpdater::exchange(std::size_t bucket, const TensorView& slice,
     for (std::size_t i = 0; i < by_owner[0].size(); ++i) {
       copies.push_back({by_holder[0][i], by_owner[0][i]});
     }
-    return space_.backend->copy(to_owners ? copies : reversed(copies));
+    return context_.backend->copy(to_owners ? copies : reversed(copies));
   }
-  const Parcel outgoing(space_.staging, slice.dtype, to_owners ? by_owner : by_holder);
-  Parcel incoming(space_.staging, slice.dtype, to_owners ? by_holder : by_owner);
-  space_.backend->copy(reversed(outgoing.unpacking));
+  const Parcel outgoing(context_.buffers, slice.dtype, to_owners ? by_owner : by_holder);
+  Parcel incoming(context_.buffers, slice.dtype, to_owners ? by_holder : by_owner);
+  context_.backend->copy(reversed(outgoing.unpacking));
   window.push(
       ranks.all_to_all(outgoing.message, outgoing.counts, incoming.message, incoming.counts),
-      [this, copies = std::move(incoming.unpacking)] { space_.backend->copy(copies); });
+      [this, copies = std::move(incoming.unpacking)] { context_.backend->copy(copies); });
 }
 
-std::vector<Copy> HostedUpdater::masters_from_weights() {
+std::vector<Copy> CustomUpdater::masters_from_weights() {
   std::vector<Copy> copies;
   for (std::size_t tensor = 0; tensor < state_.masters().size(); ++tensor) {
     const TensorView& master = state_.masters()[tensor];
-    if (master.size == 0 || space_.table.unit_of(tensor)) continue;
-    copies.push_back({master, space_.table[tensor].weight});
+    if (master.size == 0 || context_.table.unit_of(tensor)) continue;
+    copies.push_back({master, context_.table[tensor].weight});
   }
   return copies;
 }
 
-void HostedUpdater::follow_shards() {
+void CustomUpdater::follow_shards() {
   state_.grow();
-  if (std::exchange(followed_, space_.shards.edition()) == space_.shards.edition()) return;
-  for (std::size_t unit = 0; unit < space_.partition.units.size(); ++unit) {
+  if (std::exchange(followed_, context_.shards.version()) == context_.shards.version()) return;
+  for (std::size_t unit = 0; unit < context_.partition.units.size(); ++unit) {
     std::vector<Copy> pairs;
-    for (const auto& [tensor, weight] : space_.shards.copy_of(unit)) {
+    for (const auto& [tensor, weight] : context_.shards.copy_of(unit)) {
       const TensorView& master = state_.masters()[tensor];
       if (master.size > 0) pairs.push_back({master, weight});
     }
-    follow_weights(*space_.backend, pairs);
+    follow_weights(*context_.backend, pairs);
   }
 }
 
-void HostedUpdater::publish_to_shards() {
+void CustomUpdater::scatter_to_shards() {
   TransferWindow window;
-  std::vector<TensorView> slices;
-  for (std::size_t bucket = 0; bucket < space_.table.buckets().size(); ++bucket) {
-    const TensorView slice = space_.shards.slice(bucket);
+  std::vector<TensorView> shards;
+  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
+    const TensorView slice = context_.shards.shard(bucket);
     if (slice.data == nullptr) continue;
-    exchange(bucket, slice, state_.masters(), state_.has_owner(), Towards::kSlices, window);
-    slices.push_back(slice);
+    exchange(bucket, slice, state_.masters(), state_.has_owner(), Towards::kShards, window);
+    shards.push_back(slice);
   }
   window.drain();
-  broadcast_tensors(*space_.replicas, slices);
+  broadcast_tensors(*context_.replicate_group, shards);
   // Only one owner's result counts, and the others' masters must follow it.
-  const Mesh& mesh = space_.plan.mesh;
-  if (state_.is_replicated() ? mesh.ranks > 1 : mesh.groups() > 1) space_.shards.note_edit();
+  const DeviceMesh& mesh = context_.plan.mesh;
+  if (state_.is_replicated() ? mesh.dp_size() > 1 : mesh.replicate_size > 1) context_.shards.note_edit();
 }
 
-HostedUpdater::Handover HostedUpdater::hand_over() {
+CustomUpdater::Handover CustomUpdater::hand_over() {
   state_.grow();
-  follow_weights(*space_.backend, masters_from_weights());
+  follow_weights(*context_.backend, masters_from_weights());
   Handover handover{state_.masters(), std::exchange(gradients_, {}), state_.has_owner()};
   handover.gradients.resize(handover.masters.size());
   for (std::size_t tensor = 0; tensor < handover.masters.size(); ++tensor) {
@@ -190,32 +190,32 @@ HostedUpdater::Handover HostedUpdater::hand_over() {
   return handover;
 }
 
-void HostedUpdater::rebind_master(std::size_t tensor, TensorView master) {
+void CustomUpdater::rebind_master(std::size_t tensor, TensorView master) {
   TensorView& kept = state_.masters().at(tensor);
   if (master.size != kept.size || master.dtype != kept.dtype || master.device != kept.device) {
     throw Error(concat("the optimizer changed the size, dtype or device of '",
-                       space_.table[tensor].name, "'"));
+                       context_.table[tensor].name, "'"));
   }
   // A view of the same memory holds on to `kept`, so taking it would grow a chain with every step.
   if (master.data != kept.data) kept = std::move(master);
 }
 
-const std::vector<TensorView>& HostedUpdater::masters() {
+const std::vector<TensorView>& CustomUpdater::masters() {
   state_.grow();
   return state_.masters();
 }
 
-void HostedUpdater::follow_gradients(EngineCore& engine, const GradientChanges& changes) {
-  std::vector<bool> cleared(space_.table.size());
-  std::vector<bool> edited(space_.table.size());
+void CustomUpdater::follow_gradients(EngineCore& engine, const GradientChanges& changes) {
+  std::vector<bool> cleared(context_.table.size());
+  std::vector<bool> edited(context_.table.size());
   for (const auto& [tensor, values] : changes) {
     // As with the weights, the result of one owner counts.
-    if (state_.has_owner().at(tensor) && state_.owners()[tensor] == space_.plan.mesh.rank) {
+    if (state_.has_owner().at(tensor) && state_.owners()[tensor] == context_.plan.mesh.dp_rank()) {
       (values ? edited : cleared)[tensor] = true;
     }
   }
-  cleared = any_of_ranks(*space_.world, cleared);
-  edited = any_of_ranks(*space_.world, edited);
+  cleared = any_of_ranks(*context_.dp_group, cleared);
+  edited = any_of_ranks(*context_.dp_group, edited);
   if (std::ranges::count(edited, true) > 0) {
     engine.edit_gradient(
         edited, [&](const CheckedGradient& sums) { overwrite_sums(sums, changes, edited); });
@@ -231,21 +231,21 @@ void HostedUpdater::follow_gradients(EngineCore& engine, const GradientChanges& 
 }
 
 // One tensor is whole at a time, which is slow but rare.
-void HostedUpdater::overwrite_sums(const CheckedGradient& gradient, const GradientChanges& changes,
+void CustomUpdater::overwrite_sums(const CheckedGradient& gradient, const GradientChanges& changes,
                                    const std::vector<bool>& edited) {
-  Backend& backend = *space_.backend;
+  Backend& backend = *context_.backend;
   for (std::size_t tensor = 0; tensor < edited.size(); ++tensor) {
     if (!edited[tensor]) continue;
     const TensorView whole =
-        backend.allocate_state(DType::kFloat32, space_.table[tensor].weight.size);
+        backend.allocate_state(DType::kFloat32, context_.table[tensor].weight.size);
     const int owner = state_.owners()[tensor];
-    if (owner == space_.plan.mesh.rank) {
+    if (owner == context_.plan.mesh.dp_rank()) {
       backend.copy(std::array{Copy{whole, changes.at(tensor).value_or(TensorView{})}});
     }
-    broadcast_tensors(*space_.world, {&whole, 1}, {&owner, 1});
+    broadcast_tensors(*context_.dp_group, {&whole, 1}, {&owner, 1});
     backend.scale({&whole, 1}, 1 / gradient.scale);
-    for (const std::size_t bucket : space_.table.buckets_of(tensor)) {
-      for (const Segment& s : space_.table.slice_segments(bucket)) {
+    for (const std::size_t bucket : context_.table.buckets_of(tensor)) {
+      for (const Segment& s : context_.table.shard_segments(bucket)) {
         if (s.tensor != tensor) continue;
         backend.copy(std::array{Copy{gradient.sums.sum_of(bucket, s), elements_of(whole, s)}});
       }
@@ -253,34 +253,34 @@ void HostedUpdater::overwrite_sums(const CheckedGradient& gradient, const Gradie
   }
 }
 
-void HostedUpdater::publish(EngineCore& engine, const std::string& failure,
+void CustomUpdater::publish(EngineCore& engine, const std::string& failure,
                             const GradientChanges& changes) {
   engine.guarded([&] {
-    const RollCall roll = engine.meet(
-        {.call = Call::kPublish, .fatal = !failure.empty(), .changed_gradients = !changes.empty()},
+    const ControlExchange exchange = engine.rendezvous(
+        {.call = Call::kEndOfCustomStep, .fatal = !failure.empty(), .changed_gradients = !changes.empty()},
         failure);
-    HostedUpdater& self = of(engine);
-    Workspace& space = self.space_;
-    space.backend->copy(reversed(self.masters_from_weights()));
+    CustomUpdater& self = of(engine);
+    EngineContext& context = self.context_;
+    context.backend->copy(reversed(self.masters_from_weights()));
     // Replicas get the first group's result too. They would drift apart if the optimizer drew
     // random numbers, or rounded differently on another host.
-    broadcast_tensors(*space.world, space.table.weights(self.state_.has_owner()),
+    broadcast_tensors(*context.dp_group, context.table.weights(self.state_.has_owner()),
                       self.state_.owners());
-    self.publish_to_shards();
-    space.equalise_tied_weights();
-    if (roll.any(&Header::changed_gradients)) self.follow_gradients(engine, changes);
+    self.scatter_to_shards();
+    context.equalise_tied_weights();
+    if (exchange.any(&ControlMessage::changed_gradients)) self.follow_gradients(engine, changes);
   });
 }
 
-void HostedUpdater::gather_masters(const std::vector<TensorView>& wholes) {
+void CustomUpdater::gather_masters(const std::vector<TensorView>& full) {
   state_.grow();
   std::vector<Copy> copies;
-  for (std::size_t tensor = 0; tensor < wholes.size(); ++tensor) {
-    if (state_.masters()[tensor].size > 0 && wholes[tensor].data != nullptr)
-      copies.push_back({wholes[tensor], state_.masters()[tensor]});
+  for (std::size_t tensor = 0; tensor < full.size(); ++tensor) {
+    if (state_.masters()[tensor].size > 0 && full[tensor].data != nullptr)
+      copies.push_back({full[tensor], state_.masters()[tensor]});
   }
-  space_.backend->copy(copies);
-  broadcast_tensors(*space_.world, wholes, state_.owners());
+  context_.backend->copy(copies);
+  broadcast_tensors(*context_.dp_group, full, state_.owners());
 }
 
 }  // namespace shardwise

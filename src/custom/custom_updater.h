@@ -13,7 +13,7 @@ namespace shardwise {
 
 /// For an optimizer whose maths the host runs, on whole tensors. update() takes each gradient to
 /// its tensor's owner; the host then steps what it was handed, and calls publish().
-class HostedUpdater final : public Updater {
+class CustomUpdater final : public Updater {
  public:
   struct Optimizer {
     std::string name;
@@ -37,9 +37,9 @@ class HostedUpdater final : public Updater {
   static UpdaterFactory factory(Optimizer optimizer);
 
   /// Throws Error if the engine runs a built-in rule.
-  static HostedUpdater& of(EngineCore& engine);
+  static CustomUpdater& of(EngineCore& engine);
 
-  HostedUpdater(Workspace& space, Optimizer optimizer);
+  CustomUpdater(EngineContext& context, Optimizer optimizer);
 
   /// The masters, up to date, and the gradients of the last update(), which are handed out once.
   Handover hand_over();
@@ -62,19 +62,19 @@ class HostedUpdater final : public Updater {
       std::span<const Hyperparameters> groups) const override;
   void prepare(std::span<const Hyperparameters> /*groups*/) override { state_.grow(); }
   void update(const CheckedGradient& gradient, StepReport& report) override;
-  void gather_masters(const std::vector<TensorView>& wholes) override;
-  HeldState& state() override { return state_; }
+  void gather_masters(const std::vector<TensorView>& full) override;
+  OptimizerState& state() override { return state_; }
   [[nodiscard]] std::string name() const override { return optimizer_.name; }
   [[nodiscard]] std::string describe() const override { return optimizer_.description; }
 
  private:
-  enum class Towards : std::uint8_t { kOwners, kSlices };
+  enum class Towards : std::uint8_t { kOwners, kShards };
 
-  /// Collective. Copies between this rank's `slice` of a bucket and the owners' `wholes`, for the
+  /// Collective. Copies between this rank's `shard` of a bucket and the owners' `wholes`, for the
   /// `chosen` tensors.
-  void exchange(std::size_t bucket, const TensorView& slice, const std::vector<TensorView>& wholes,
+  void exchange(std::size_t bucket, const TensorView& slice, const std::vector<TensorView>& full,
                 const std::vector<bool>& chosen, Towards direction, TransferWindow& window);
-  void publish_to_shards();
+  void scatter_to_shards();
   void follow_gradients(EngineCore& engine, const GradientChanges& changes);
   void overwrite_sums(const CheckedGradient& gradient, const GradientChanges& changes,
                       const std::vector<bool>& edited);
@@ -82,7 +82,7 @@ class HostedUpdater final : public Updater {
   /// `{master, weight}` for each master whose weight is whole.
   std::vector<Copy> masters_from_weights();
 
-  Workspace& space_;
+  EngineContext& context_;
   Optimizer optimizer_;
   OwnedState state_;
   std::vector<TensorView> gradients_;

@@ -5,9 +5,9 @@
 
 namespace shardwise {
 
-OwnedState::OwnedState(Workspace& space, bool replicated)
-    : space_(space), replicated_(replicated), loads_(replicated ? 1 : space.plan.mesh.group_size) {
-  if (space.plan.placement.offload == Offload::kDisk) {
+OwnedState::OwnedState(EngineContext& context, bool replicated)
+    : context_(context), replicated_(replicated), loads_(replicated ? 1 : context.plan.mesh.shard_size) {
+  if (context.plan.placement.offload == Offload::kDisk) {
     throw InvalidInput(
         "offload='disk' needs a built-in rule: any other optimizer keeps its state in tensors of "
         "its own, which cannot be streamed. Use offload='cpu', or a class from shardwise.optim");
@@ -15,7 +15,7 @@ OwnedState::OwnedState(Workspace& space, bool replicated)
 }
 
 void OwnedState::grow() {
-  const TensorTable& table = space_.table;
+  const TensorTable& table = context_.table;
   has_owner_.resize(table.size());
   owners_.resize(table.size());
   masters_.resize(table.size());
@@ -32,33 +32,33 @@ void OwnedState::grow() {
     const std::size_t tensor = fresh[i];
     has_owner_[tensor] = true;
     owners_[tensor] = assigned[i];
-    const bool is_out_of_reach = table.unit_of(tensor) || space_.backend->offloads();
+    const bool is_out_of_reach = table.unit_of(tensor) || context_.backend->offloads();
     if (owns(tensor) && (!arrays_of(tensor).empty() || is_out_of_reach)) {
-      masters_[tensor] = space_.backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
+      masters_[tensor] = context_.backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
     }
   }
 }
 
 bool OwnedState::owns(std::size_t tensor) const {
-  return has_owner_[tensor] && (replicated_ || owners_[tensor] == space_.plan.mesh.position());
+  return has_owner_[tensor] && (replicated_ || owners_[tensor] == context_.plan.mesh.shard_rank());
 }
 
 std::vector<std::string_view> OwnedState::arrays_of(std::size_t tensor) const {
-  if (!has_owner_[tensor] || space_.table[tensor].weight.dtype == DType::kFloat32) return {};
+  if (!has_owner_[tensor] || context_.table[tensor].weight.dtype == DType::kFloat32) return {};
   return {kMasterName};
 }
 
 std::vector<Segment> OwnedState::held(std::string_view /*array*/) const {
   std::vector<Segment> segments;
   for (std::size_t tensor = 0; tensor < owners_.size(); ++tensor) {
-    const std::int64_t size = space_.table[tensor].weight.size;
+    const std::int64_t size = context_.table[tensor].weight.size;
     if (owns(tensor) && size > 0) segments.push_back({.tensor = tensor, .end = size});
   }
   return segments;
 }
 
 bool OwnedState::is_first_copy(std::string_view /*array*/) const {
-  return space_.plan.mesh.rank < static_cast<int>(loads_.size());
+  return context_.plan.mesh.dp_rank() < static_cast<int>(loads_.size());
 }
 
 bool OwnedState::is_elsewhere(std::size_t tensor) const {

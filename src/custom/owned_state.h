@@ -13,10 +13,10 @@ namespace shardwise {
 /// Who owns each whole tensor, and the masters of those that this rank owns: of the 16-bit ones,
 /// and of sharded ones, which are whole nowhere else.
 /// Every shard group has an owner for each tensor, at the same position.
-class OwnedState final : public HeldState {
+class OwnedState final : public OptimizerState {
  public:
   /// If `replicated`, every rank owns everything.
-  OwnedState(Workspace& space, bool replicated);
+  OwnedState(EngineContext& context, bool replicated);
 
   /// Finds owners for the tensors that were placed since the last call.
   void grow() override;
@@ -38,13 +38,13 @@ class OwnedState final : public HeldState {
   [[nodiscard]] bool is_first_copy(std::string_view array) const override;
   [[nodiscard]] bool is_whole() const override { return loads_.size() == 1; }
   [[nodiscard]] bool is_elsewhere(std::size_t tensor) const override;
-  [[nodiscard]] Cut cut_of(std::string_view /*array*/) const override { return Cut::kWholeTensors; }
+  [[nodiscard]] Cut cut_of(std::string_view /*array*/) const override { return Cut::kFullTensors; }
   void visit(Access access, const StateVisitor& visitor) override;
   [[nodiscard]] std::vector<StatePiece> pieces() const override;
   [[nodiscard]] std::int64_t bytes() const override;
 
  private:
-  Workspace& space_;
+  EngineContext& context_;
   bool replicated_;
   std::vector<std::int64_t> loads_;
   std::vector<bool> has_owner_;

@@ -24,19 +24,19 @@ namespace shardwise {
 /// step's phases, and sees to it that an error on one rank is an error on all.
 class EngineCore {
  public:
-  /// Collective. The ranks of a pipeline stage must agree on `host_terms` too, or no weight
+  /// Collective. The ranks of a pipeline stage must agree on `frontend_signature` too, or no weight
   /// changes.
   EngineCore(const UpdaterFactory& make_updater, std::span<const Parameter> parameters,
              std::vector<Hyperparameters> groups, const Options& options,
              const std::shared_ptr<Communicator>& ranks, Partition partition = {},
-             std::span<const std::string> host_terms = {});
+             std::span<const std::string> frontend_signature = {});
 
   /// Collective. Each parameter is new, or names a known tensor that is in no group.
   void add_group(Hyperparameters group, std::span<const Parameter> parameters);
 
   /// For bad input that the caller found: its next collective call raises it on every rank.
-  void refuse_next_call(const std::string& fault) {
-    if (refusal_.empty()) refusal_ = fault;
+  void defer_error(const std::string& error_text) {
+    if (refusal_.empty()) refusal_ = error_text;
   }
 
   /// Checked at the next step, where every rank can learn of a mistake.
@@ -44,20 +44,20 @@ class EngineCore {
   void rebind(std::size_t tensor, TensorView weight);
 
   /// Lines on which the ranks of a pipeline stage must agree at the next step, besides the groups.
-  void set_host_terms(std::vector<std::string> terms) { host_terms_ = std::move(terms); }
+  void set_frontend_signature(std::vector<std::string> signature) { frontend_signature_ = std::move(signature); }
 
   /// The next step warns if the ranks differ in this, unless each holds all of the state.
   void report_state_dict(StateDictUse use) { state_dict_use_ = std::max(state_dict_use_, use); }
 
-  // See Collector.
-  void add_gradient(std::size_t tensor, TensorView gradient, bool given = false);
+  // See GradBucketer.
+  void add_gradient(std::size_t tensor, TensorView gradient, bool exclusive = false);
   void unfreeze(std::size_t tensor);
-  void pass_over(std::size_t tensor);
+  void mark_unused(std::size_t tensor);
   void finish_backward();
-  void set_sync(bool sync) { collector_.set_sync(sync); }
+  void set_sync(bool sync) { bucketer_.set_sync(sync); }
   void rescale_gradient(std::size_t tensor, float factor);
   void discard_gradient(std::size_t tensor);
-  void report_fault(const std::string& fault) { collector_.report_fault(fault); }
+  void report_error(const std::string& error_text) { bucketer_.report_error(error_text); }
 
   /// For the next check, which refuses a backward pass whose loss no pipeline stage has scaled.
   void report_scaling(bool saw_backward, bool scaled) {
@@ -66,11 +66,11 @@ class EngineCore {
   }
 
   /// Stage 3. Call it through guarded().
-  Gatherer& gatherer() { return gatherer_; }
+  Unsharder& unsharder() { return unsharder_; }
 
-  /// Collective. See Gatherer.
-  void open_units(std::span<const std::size_t> units, UnitHost& host);
-  void keep_units(std::span<const std::size_t> units, UnitHost& host);
+  /// Collective. See Unsharder.
+  void open_units(std::span<const std::size_t> units, UnitMemory& memory);
+  void keep_units(std::span<const std::size_t> units, UnitMemory& memory);
 
   /// With `keep_zeros`, the tensors that had a gradient now have one of zero, and so still decay.
   void discard_gradients(bool keep_zeros);
@@ -97,12 +97,12 @@ class EngineCore {
 
   // The phases one by one, for a host that runs the optimizer itself. The gradient stays, and may
   // be added to and checked again, until finish_step().
-  struct Verdict {
+  struct GradStatus {
     bool finite = false;
     bool has_gradient = false;
     double mean_loss = 0;
   };
-  Verdict check(Call call, std::int64_t micro_batches, double loss = 0);
+  GradStatus check(Call call, std::int64_t micro_batches, double loss = 0);
   void update();
   void finish_step();
 
@@ -115,13 +115,13 @@ class EngineCore {
   [[nodiscard]] std::string describe(const std::vector<std::string>& notes = {}) const;
 
   // For collective operations that live outside this class.
-  Workspace& workspace() { return space_; }
+  EngineContext& context() { return context_; }
   Updater& updater() { return *updater_; }
   OverflowGuard& guard() { return guard_; }
 
   /// Collective, and the start of every collective operation. Throws on all ranks if `fault` or a
   /// refusal is set on any, or if they have come for different calls.
-  RollCall meet(Header header, std::string fault = "");
+  ControlExchange rendezvous(ControlMessage message, std::string error_text = "");
 
   /// Runs `work`. Bad input leaves the engine usable; after any other failure it refuses to go on.
   template <class Work>
@@ -150,8 +150,8 @@ class EngineCore {
   void require_intact() const;
 
  private:
-  void enrol(std::vector<Hyperparameters> groups, std::span<const Parameter> parameters,
-             std::span<const std::string> host_terms = {});
+  void register_parameters(std::vector<Hyperparameters> groups, std::span<const Parameter> parameters,
+             std::span<const std::string> frontend_signature = {});
   /// Collective, for state on disk: claims its space, and sees that none of it was lost.
   void reserve_state();
   void require_state_kept();
@@ -159,19 +159,19 @@ class EngineCore {
   void require_tensor(std::size_t tensor) const;
 
   /// Collective. Ends all rounds.
-  RollCall finish_gradient(Header header);
+  ControlExchange finish_gradient(ControlMessage message);
   void share_tied_presence();
-  void meet_about(Call call, std::span<const std::size_t> units);
-  [[nodiscard]] double divisor(const RollCall& roll) const;
+  void rendezvous_about(Call call, std::span<const std::size_t> units);
+  [[nodiscard]] double divisor(const ControlExchange& exchange) const;
 
-  Workspace space_;
-  Reducer reducer_{space_};
-  Collector collector_{space_, reducer_};
-  Gatherer gatherer_{space_, collector_};
-  OverflowGuard guard_{space_.plan};
+  EngineContext context_;
+  Reducer reducer_{context_};
+  GradBucketer bucketer_{context_, reducer_};
+  Unsharder unsharder_{context_, bucketer_};
+  OverflowGuard guard_{context_.plan};
   std::unique_ptr<Updater> updater_;
   std::vector<Hyperparameters> groups_;
-  std::vector<std::string> host_terms_;
+  std::vector<std::string> frontend_signature_;
   StateDictUse state_dict_use_ = StateDictUse::kNone;
   std::vector<int> lone_savers_;
   /// The tensors that had a gradient on any rank, at the last check and at the last step.
@@ -187,7 +187,7 @@ class EngineCore {
   std::string refusal_;
   std::string failure_;
   /// Every rank left the failed call at the same point, so they can still communicate.
-  bool failed_together_ = false;
+  bool failed_on_all_ranks_ = false;
 };
 
 }  // namespace shardwise

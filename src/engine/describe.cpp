@@ -8,25 +8,25 @@
 namespace shardwise {
 namespace {
 
-std::string sharding_text(const Workspace& space) {
-  const Mesh& mesh = space.plan.mesh;
-  std::string where = concat("stage ", space.plan.stage, " on ", counted(mesh.ranks, "rank"));
-  if (mesh.ranks == 1) return where;
-  std::string over = concat(where, " over ", space.world->name());
-  if (mesh.group_size == 1) return over + ", each with all state";
-  if (mesh.groups() == 1) return over;
-  return concat(over, ", in ", mesh.groups(), " shard groups of ", mesh.group_size);
+std::string sharding_text(const EngineContext& context) {
+  const DeviceMesh& mesh = context.plan.mesh;
+  std::string where = concat("stage ", context.plan.stage, " on ", counted(mesh.dp_size(), "rank"));
+  if (mesh.dp_size() == 1) return where;
+  std::string over = concat(where, " over ", context.dp_group->name());
+  if (mesh.shard_size == 1) return over + ", each with all state";
+  if (mesh.replicate_size == 1) return over;
+  return concat(over, ", in ", mesh.replicate_size, " shard groups of ", mesh.shard_size);
 }
 
-std::string units_text(const Workspace& space) {
+std::string units_text(const EngineContext& context) {
   const Unit* largest = nullptr;
   std::int64_t most = -1;
-  for (const Unit& unit : space.partition.units) {
+  for (const Unit& unit : context.partition.units) {
     std::int64_t bytes = 0;
-    for (const std::size_t tensor : unit.tensors) bytes += space.table[tensor].weight.bytes();
+    for (const std::size_t tensor : unit.tensors) bytes += context.table[tensor].weight.bytes();
     if (bytes > most) std::tie(largest, most) = std::pair(&unit, bytes);
   }
-  const auto inner = std::ssize(space.partition.units) - 1;
+  const auto inner = std::ssize(context.partition.units) - 1;
   if (inner == 0) return "the whole model is gathered at once; to gather less, pass units=";
   return concat("the root and ", inner, " more; the largest is ", largest->name, ", ",
                 bytes_text(most));
@@ -55,7 +55,7 @@ std::string weights_text(const TensorTable& table) {
 
 }  // namespace
 
-std::string describe_plan(const Workspace& space, const Updater& updater, const MemoryUse& memory,
+std::string describe_plan(const EngineContext& context, const Updater& updater, const MemoryUse& memory,
                           const std::vector<std::string>& notes) {
   std::ostringstream table;
   table << "shardwise " SHARDWISE_VERSION;
@@ -65,20 +65,20 @@ std::string describe_plan(const Workspace& space, const Updater& updater, const 
       table << "\n  " << std::left << std::setw(12) << label << line;
     }
   };
-  const Plan& plan = space.plan;
-  const auto buckets = static_cast<std::int64_t>(space.table.buckets().size());
+  const Plan& plan = context.plan;
+  const auto buckets = static_cast<std::int64_t>(context.table.buckets().size());
   row("rule", updater.describe());
-  row("kernel", space.backend->describe());
+  row("kernel", context.backend->describe());
   row("offload", plan.placement.describe_offload());
-  row("sharding", sharding_text(space));
-  if (plan.stage == 3) row("units", units_text(space));
-  if (space.is_pipelined()) {
-    row("pipeline", concat("part ", space.pipeline->rank() + 1, " of ", space.partition.stages,
-                           ", ", counted(std::ssize(space.partition.tied), "tied weight")));
+  row("sharding", sharding_text(context));
+  if (plan.stage == 3) row("units", units_text(context));
+  if (context.is_pipelined()) {
+    row("pipeline", concat("part ", context.pp_group->rank() + 1, " of ", context.partition.pp_size,
+                           ", ", counted(std::ssize(context.partition.tied), "tied weight")));
   }
   row("reduction", concat(plan.ordered ? "ordered" : "native", ", summed in fp32, ",
                           counted(buckets, "bucket")));
-  row("weights", weights_text(space.table));
+  row("weights", weights_text(context.table));
   row("clip norm", plan.clip_norm_text());
   row("loss scale", plan.loss_scale_text());
   row("per rank", concat("weights ", bytes_text(memory.weights), ", state ",

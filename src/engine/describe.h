@@ -8,7 +8,7 @@
 namespace shardwise {
 
 /// What will run, as a small table for people.
-std::string describe_plan(const Workspace& space, const Updater& updater, const MemoryUse& memory,
+std::string describe_plan(const EngineContext& context, const Updater& updater, const MemoryUse& memory,
                           const std::vector<std::string>& notes);
 
 }  // namespace shardwise

@@ -14,9 +14,9 @@
 namespace shardwise {
 
 /// The model's side of stage 3: it has the memory in which a unit is whole.
-class UnitHost {
+class UnitMemory {
  public:
-  virtual ~UnitHost() = default;
+  virtual ~UnitMemory() = default;
 
   /// The memory of the unit's tensors, in their order, allocated if it was released.
   virtual std::vector<TensorView> memory(std::size_t unit) = 0;
@@ -31,32 +31,32 @@ class UnitHost {
 /// A unit is whole during its forward, from the start of its backward to the start of another
 /// unit's, and while the user has it open. Calls that may gather are collective, but a rank that
 /// waits in a step or a save serves the others.
-class Gatherer {
+class Unsharder {
  public:
-  Gatherer(Workspace& space, Collector& collector);
+  Unsharder(EngineContext& context, GradBucketer& bucketer);
 
   /// `recomputing` if this forward runs inside a backward pass.
-  void enter_forward(std::size_t unit, bool recomputing, UnitHost& host);
+  void enter_forward(std::size_t unit, bool recomputing, UnitMemory& memory);
 
   /// If a backward pass may follow, the unit stays in memory until another needs the room.
   /// Returns the units whose forwards are still running, for enter_backward().
-  std::vector<std::size_t> leave_forward(std::size_t unit, bool expects_backward, UnitHost& host);
+  std::vector<std::size_t> leave_forward(std::size_t unit, bool expects_backward, UnitMemory& memory);
 
   /// Autograd runs later operations first, so all units that do not enclose this one are done.
-  void enter_backward(std::size_t unit, std::span<const std::size_t> enclosing, UnitHost& host);
+  void enter_backward(std::size_t unit, std::span<const std::size_t> enclosing, UnitMemory& memory);
 
   /// Releases all units but those that are open or in their forward.
-  void release_idle(UnitHost& host);
+  void release_idle(UnitMemory& memory);
 
   /// Collective, once all ranks have agreed on `units`. They stay whole until close().
-  void open(std::span<const std::size_t> units, UnitHost& host);
+  void open(std::span<const std::size_t> units, UnitMemory& memory);
 
   /// Collective likewise. Rank 0's values of these open units become everyone's.
-  void keep(std::span<const std::size_t> units, UnitHost& host);
-  void close(std::span<const std::size_t> units, UnitHost& host);
+  void keep(std::span<const std::size_t> units, UnitMemory& memory);
+  void close(std::span<const std::size_t> units, UnitMemory& memory);
 
   /// Whether a unit is in memory, where a change of the shards would not show.
-  [[nodiscard]] bool has_whole_units() const { return !in_memory_.empty(); }
+  [[nodiscard]] bool has_unsharded_units() const { return !in_memory_.empty(); }
 
  private:
   struct State {
@@ -71,19 +71,19 @@ class Gatherer {
   };
 
   /// A unit, and whether it was entered during a backward pass.
-  using Turn = std::pair<std::size_t, bool>;
+  using UnitPass = std::pair<std::size_t, bool>;
 
   [[nodiscard]] bool is_in_use(std::size_t unit) const;
-  void bring(Call call, Turn turn, UnitHost& host);
-  [[nodiscard]] std::optional<std::size_t> predict_after(Turn turn);
+  void bring(Call call, UnitPass pass, UnitMemory& memory);
+  [[nodiscard]] std::optional<std::size_t> predict_after(UnitPass pass);
   [[nodiscard]] bool encloses(std::size_t outer, std::size_t inner) const;
-  [[nodiscard]] Wholes memory_of(std::size_t unit, UnitHost& host) const;
-  void update_access(std::size_t unit, UnitHost& host);
-  void release_if_idle(std::size_t unit, UnitHost& host);
+  [[nodiscard]] FullTensors memory_of(std::size_t unit, UnitMemory& memory) const;
+  void update_access(std::size_t unit, UnitMemory& memory);
+  void release_if_idle(std::size_t unit, UnitMemory& memory);
   void drop_prefetch();
 
-  Workspace& space_;
-  Collector& collector_;
+  EngineContext& context_;
+  GradBucketer& bucketer_;
   std::vector<State> states_;
   // These hold a few units each, so the cost of a turn does not grow with the model.
   std::multiset<std::size_t> in_forward_;
@@ -91,8 +91,8 @@ class Gatherer {
   std::set<std::size_t> in_memory_;
   std::optional<Prefetch> prefetch_;
   /// The unit that followed each turn, the last time.
-  std::map<Turn, std::size_t> successors_;
-  std::optional<Turn> last_turn_;
+  std::map<UnitPass, std::size_t> successors_;
+  std::optional<UnitPass> last_pass_;
 };
 
 }  // namespace shardwise

@@ -27,7 +27,7 @@ RuleKind kind_of() {
       .layerwise = LayerwiseRule<R>,
       .describe = &R::describe,
       .make = [](const Settings& s,
-                 const Clock& clock) { return AnyRule(std::in_place_type<R>, s, clock); },
+                 const StepCounts& counts) { return AnyRule(std::in_place_type<R>, s, counts); },
   };
 }
 

@@ -33,7 +33,7 @@ struct RuleKind {
   std::vector<std::string> state;
   bool layerwise = false;
   std::string (*describe)(const Settings&) = nullptr;
-  AnyRule (*make)(const Settings&, const Clock&) = nullptr;
+  AnyRule (*make)(const Settings&, const StepCounts&) = nullptr;
 
   /// Throws InvalidInput, with the known names, if there is none by that name.
   static const RuleKind& named(std::string_view name);

@@ -1,4 +1,4 @@
-// Checkpoints honour all of HeldState, also the parts that no uncompressed rule uses.
+// Checkpoints honour all of OptimizerState, also the parts that no uncompressed rule uses.
 #include <gmock/gmock.h>
 
 #include <bit>
@@ -22,9 +22,9 @@ constexpr std::int64_t kSize = 1500;
 /// One tensor with three arrays, each laid out in its own way:
 /// "error" is per shard group, "server" is cut over all ranks, and "late" is whole on each rank.
 /// The tensor fills one bucket.
-class FakeUpdater final : public Updater, public HeldState {
+class FakeUpdater final : public Updater, public OptimizerState {
  public:
-  explicit FakeUpdater(const Workspace& space) : mesh_(space.plan.mesh), table_(space.table) {}
+  explicit FakeUpdater(const EngineContext& context) : mesh_(context.plan.mesh), table_(context.table) {}
 
   std::map<std::string_view, std::vector<float>> values = {
       {"error", std::vector<float>(kSize)},
@@ -50,17 +50,17 @@ class FakeUpdater final : public Updater, public HeldState {
   }
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override {
     if (array == "late") return {{.end = kSize}};
-    return table_.buckets()[0].segments_in(array == "error" ? table_.slice(0) : table_.part(0));
+    return table_.buckets()[0].segments_in(array == "error" ? table_.shard(0) : table_.subshard(0));
   }
   [[nodiscard]] Cut cut_of(std::string_view array) const override {
-    if (array == "late") return Cut::kWholeTensors;
-    return array == "error" ? Cut::kSlices : Cut::kParts;
+    if (array == "late") return Cut::kFullTensors;
+    return array == "error" ? Cut::kShards : Cut::kSubshards;
   }
-  [[nodiscard]] bool is_per_group(std::string_view array) const override {
+  [[nodiscard]] bool is_per_replica(std::string_view array) const override {
     return array == "error";
   }
   [[nodiscard]] bool is_first_copy(std::string_view array) const override {
-    return array != "late" || mesh_.rank == mesh_.ranks - 1;
+    return array != "late" || mesh_.dp_rank() == mesh_.dp_size() - 1;
   }
   /// An element at a time and backwards, which a visit is free to do.
   [[nodiscard]] std::vector<StatePiece> pieces() const override {
@@ -88,18 +88,18 @@ class FakeUpdater final : public Updater, public HeldState {
   void prepare(std::span<const Hyperparameters>) override {}
   void update(const CheckedGradient&, StepReport&) override {}
   void gather_masters(const std::vector<TensorView>&) override {}
-  HeldState& state() override { return *this; }
+  OptimizerState& state() override { return *this; }
   [[nodiscard]] std::string name() const override { return "fake"; }
   [[nodiscard]] std::string describe() const override { return "fake"; }
 
  private:
-  Mesh mesh_;
+  DeviceMesh mesh_;
   const TensorTable& table_;
 };
 
 struct Job {
   Job(const Ranks& ranks, int group_size)
-      : engine([](Workspace& space) { return std::make_unique<FakeUpdater>(space); },
+      : engine([](EngineContext& context) { return std::make_unique<FakeUpdater>(context); },
                std::array{Parameter{"w", {3, 500}, TensorView::of(weight)}}, {{}},
                {.shard_group_size = group_size, .threads = 1}, ranks) {}
 
@@ -118,22 +118,22 @@ struct Job {
     const Segment s = fake.held(array)[0];
     Values expected;
     for (std::int64_t i = s.begin; i < s.end; ++i) expected.push_back(offset + i);
-    EXPECT_EQ(fake.mine(array), expected) << array << " on rank " << mesh.rank;
+    EXPECT_EQ(fake.mine(array), expected) << array << " on rank " << mesh.dp_rank();
   }
 
   std::vector<float> weight = std::vector<float>(kSize);
   EngineCore engine;
   FakeUpdater& fake = static_cast<FakeUpdater&>(engine.updater());
-  const Mesh& mesh = engine.workspace().plan.mesh;
+  const DeviceMesh& mesh = engine.context().plan.mesh;
 };
 
 /// On two groups of two ranks, whose errors and weights differ.
 void save_two_groups(const ScratchFolder& folder) {
   for_each_rank(4, [&](const Ranks& ranks) {
     Job job(ranks, 2);
-    job.count_from("error", 100.0F * job.mesh.group());
+    job.count_from("error", 100.0F * job.mesh.replicate_rank());
     job.count_from("server", 1000);
-    std::ranges::fill(job.weight, 7 + job.mesh.group());
+    std::ranges::fill(job.weight, 7 + job.mesh.replicate_rank());
     job.save(folder);
   });
 }
@@ -145,7 +145,7 @@ TEST(CheckpointState, AsManyGroupsGetTheirOwnValuesBack) {
     for_each_rank(2 * group_size, [&](const Ranks& ranks) {
       Job job(ranks, group_size);
       job.load(folder);
-      job.expect_counts_from("error", 100 * job.mesh.group());
+      job.expect_counts_from("error", 100 * job.mesh.replicate_rank());
       job.expect_counts_from("server", 1000);
       EXPECT_THAT(job.weight, Each(7));
     });
@@ -189,12 +189,12 @@ TEST(CheckpointState, ClocksAndScalarsKeepEveryBitAndPrecedeAfterLoad) {
       1.0 / 3,       Limits::denorm_min(),
       Limits::max(), -Limits::infinity(),
       0x1p63,        std::bit_cast<double>(std::uint64_t{0xfff8000000000123})};
-  const Clock clock = {3, 5, 1};
+  const StepCounts counts = {3, 5, 1};
   const ScratchFolder folder;
   for_each_rank(2, [&](const Ranks& ranks) {
     Job saving(ranks, 2);
     saving.fake.scalars() = {{"numbers", numbers}, {"none", {}}};
-    saving.fake.clock(0) = clock;
+    saving.fake.counts(0) = counts;
     saving.weight[0] = 9;
     saving.save(folder);
 
@@ -204,7 +204,7 @@ TEST(CheckpointState, ClocksAndScalarsKeepEveryBitAndPrecedeAfterLoad) {
     loading.fake.on_load = [&] {
       ++calls;
       EXPECT_EQ(loading.weight[0], 9);
-      EXPECT_EQ(loading.fake.clock(0), clock);
+      EXPECT_EQ(loading.fake.counts(0), counts);
       ASSERT_EQ(loading.fake.scalars().size(), 2);
       const std::vector<double>& loaded = loading.fake.scalars().at("numbers");
       const auto bits = [](double value) { return std::bit_cast<std::uint64_t>(value); };

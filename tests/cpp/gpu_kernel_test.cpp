@@ -175,8 +175,8 @@ TEST_P(GpuKernels, RunEveryRuleInOneCall) {
   std::vector<AnyRule> rules;
   for (const RuleCase& rule : rule_cases()) {
     const RuleKind& kind = RuleKind::named(rule.rule);
-    for (const Clock& clock : {Clock{1, 1, 0}, Clock{12, 12, 1}}) {
-      rules.push_back(kind.make(Settings(kind.settings, rule.settings), clock));
+    for (const StepCounts& counts : {StepCounts{1, 1, 0}, StepCounts{12, 12, 1}}) {
+      rules.push_back(kind.make(Settings(kind.settings, rule.settings), counts));
     }
   }
   const auto run = [](Bench& b, std::span<const AnyRule> some) {

@@ -114,16 +114,16 @@ TEST(Layout, KeepsDtypesApartAndOrdersBucketsByTheirLastGradient) {
   });
 }
 
-TEST(Mesh, GivesEachRankAPartOfItsOwnInsideItsSlice) {
+TEST(DeviceMesh, GivesEachRankAPartOfItsOwnInsideItsSlice) {
   for (const int ranks : {1, 2, 3, 6, 12, 1000, 1024}) {
     for (int group_size = 1; group_size <= ranks; ++group_size) {
       if (ranks % group_size != 0) continue;
       std::set<int> parts;
       for (int rank = 0; rank < ranks; ++rank) {
-        const Mesh mesh{ranks, rank, group_size};
-        ASSERT_EQ(mesh.group() * group_size + mesh.position(), rank);
-        ASSERT_EQ(mesh.part_of(rank) / mesh.groups(), mesh.position());
-        parts.insert(mesh.part_of(rank));
+        const DeviceMesh mesh{ranks, rank, group_size};
+        ASSERT_EQ(mesh.replicate_rank() * group_size + mesh.shard_rank(), rank);
+        ASSERT_EQ(mesh.subshard_of(rank) / mesh.replicate_size, mesh.shard_rank());
+        parts.insert(mesh.subshard_of(rank));
       }
       ASSERT_EQ(std::ssize(parts), ranks);
     }

@@ -15,20 +15,20 @@ struct Arrangement {
   int ranks = 1;
   int stage = 3;
   std::optional<int> group_size = {};
-  bool hosted = false;
+  bool custom = false;
   /// Pipeline stages, which then share their first tensor.
   int parts = 1;
 };
 
 /// Plays the model and its framework. Records every weight that a forward pass would see.
-class Job final : private UnitHost {
+class Job final : private UnitMemory {
  public:
   Job(const Arrangement& how, Offload offload, const ScratchFolder& scratch, const Ranks& ranks)
       : how_(how),
         rank_(ranks->rank()),
         offload_(offload),
         model_(awkward_tensors(precisions().back().dtypes)),
-        engine_(how.hosted ? HostedUpdater::factory({"sign descent", false, ""})
+        engine_(how.custom ? CustomUpdater::factory({"sign descent", false, ""})
                            : fused_updater("lamb"),
                 model_.parameters(), {{{"lr", 0.1}}, {{"lr", 0.05}}},
                 {.stage = how.stage,
@@ -44,7 +44,7 @@ class Job final : private UnitHost {
   Bits step(int number) {
     Bits seen;
     for (int turn = 0; turn < 2; ++turn) pass(100 * number + 10 * rank_ + turn, seen);
-    if (how_.hosted) {
+    if (how_.custom) {
       step_by_hand();
     } else {
       engine_.step(2);
@@ -62,21 +62,21 @@ class Job final : private UnitHost {
 
  private:
   [[nodiscard]] Partition partition() const {
-    Partition parts{.units = {}, .stages = how_.parts, .tied = {}};
+    Partition parts{.units = {}, .pp_size = how_.parts, .tied = {}};
     if (how_.stage == 3) parts.units = units_;
     if (how_.parts > 1) parts.tied = {{{0, 1}, 0}};
     return parts;
   }
 
   std::vector<TensorView> memory(std::size_t unit) override {
-    std::vector<TensorView>& wholes = wholes_[unit];
-    for (std::size_t i = wholes.size(); i < units_[unit].tensors.size(); ++i) {
+    std::vector<TensorView>& full = full_[unit];
+    for (std::size_t i = full.size(); i < units_[unit].tensors.size(); ++i) {
       const TensorView& like = model_.parameters()[units_[unit].tensors[i]].weight;
-      wholes.push_back(make_tensor(Values(like.size, std::nan("")), like.dtype));
+      full.push_back(make_tensor(Values(like.size, std::nan("")), like.dtype));
     }
-    return wholes;
+    return full;
   }
-  void release(std::size_t unit) override { wholes_.erase(unit); }
+  void release(std::size_t unit) override { full_.erase(unit); }
   void set_readable(std::size_t /*unit*/, bool /*readable*/) override {}
 
   void pass(int micro_batch, Bits& seen) {
@@ -93,28 +93,28 @@ class Job final : private UnitHost {
       for (const Unit& unit : units_) deliver(unit);
       return engine_.finish_backward();
     }
-    Gatherer& gatherer = engine_.gatherer();
+    Unsharder& unsharder = engine_.unsharder();
     for (const std::size_t unit : {0, 1, 2}) {
-      gatherer.enter_forward(unit, false, *this);
-      look_at(wholes_.at(unit));
-      if (unit > 0) gatherer.leave_forward(unit, true, *this);
+      unsharder.enter_forward(unit, false, *this);
+      look_at(full_.at(unit));
+      if (unit > 0) unsharder.leave_forward(unit, true, *this);
     }
-    gatherer.leave_forward(0, true, *this);
+    unsharder.leave_forward(0, true, *this);
     for (const std::size_t unit : {0, 2, 1}) {
-      gatherer.enter_backward(unit, std::array<std::size_t, 1>{0}, *this);
+      unsharder.enter_backward(unit, std::array<std::size_t, 1>{0}, *this);
       if (unit > 0) deliver(units_[unit]);
     }
     deliver(units_[0]);
     engine_.finish_backward();
-    gatherer.release_idle(*this);
+    unsharder.release_idle(*this);
   }
 
   void step_by_hand() {
     ASSERT_TRUE(engine_.check(Call::kStep, 2).finite);
     engine_.update();
-    HostedUpdater& hosted = HostedUpdater::of(engine_);
-    hosted.follow_shards();
-    const HostedUpdater::Handover given = hosted.hand_over();
+    CustomUpdater& custom = CustomUpdater::of(engine_);
+    custom.follow_shards();
+    const CustomUpdater::Handover given = custom.hand_over();
     for (std::size_t tensor = 0; tensor < given.gradients.size(); ++tensor) {
       const TensorView& gradient = given.gradients[tensor];
       if (gradient.size == 0) continue;
@@ -128,7 +128,7 @@ class Job final : private UnitHost {
       for (const double value : values_of(weight)) values.push_back(value - slopes[values.size()]);
       overwrite(weight, std::as_bytes(std::span(values)));
     }
-    HostedUpdater::publish(engine_, "", {});
+    CustomUpdater::publish(engine_, "", {});
     engine_.finish_step();
   }
 
@@ -138,7 +138,7 @@ class Job final : private UnitHost {
   int rank_;
   Offload offload_;
   ToyModel model_;
-  std::map<std::size_t, std::vector<TensorView>> wholes_;
+  std::map<std::size_t, std::vector<TensorView>> full_;
   EngineCore engine_;
 };
 
@@ -163,7 +163,7 @@ class OffloadingStages : public GpuTest {
 
   static void expect_cpus_bits(const Arrangement& how) {
     std::vector offloads = {Offload::kNone, Offload::kCpu};
-    if (!how.hosted) offloads.push_back(Offload::kDisk);
+    if (!how.custom) offloads.push_back(Offload::kDisk);
     const auto expected = on_cpu([&] { return third_step(how, Offload::kNone, Offload::kNone); });
     for (const Offload first : offloads) {
       // Here both pipeline stages use the same names, which a checkpoint refuses.
@@ -184,15 +184,15 @@ TEST_P(OffloadingStages, StageThreeKeepsItsBits) {
 TEST_P(OffloadingStages, AHostsOptimizerKeepsItsBitsAndRunsOnTheHost) {
   for (const int stage : {1, 2, 3}) {
     for (const int ranks : {1, 3})
-      expect_cpus_bits({.ranks = ranks, .stage = stage, .hosted = true});
+      expect_cpus_bits({.ranks = ranks, .stage = stage, .custom = true});
   }
-  expect_cpus_bits({.ranks = 4, .group_size = 2, .hosted = true});
+  expect_cpus_bits({.ranks = 4, .group_size = 2, .custom = true});
 }
 
 TEST_P(OffloadingStages, PipelinesWithATiedWeightKeepTheirBits) {
-  for (const bool hosted : {false, true}) {
+  for (const bool custom : {false, true}) {
     for (const int ranks : {2, 4}) {
-      expect_cpus_bits({.ranks = ranks, .stage = 1, .hosted = hosted, .parts = 2});
+      expect_cpus_bits({.ranks = ranks, .stage = 1, .custom = custom, .parts = 2});
     }
   }
 }

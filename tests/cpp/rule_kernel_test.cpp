@@ -33,9 +33,9 @@ std::vector<AnyRule> rules_of(const RuleCase& rule) {
   const RuleKind& kind = RuleKind::named(rule.rule);
   const Settings settings = kind.resolve({&rule.settings, 1}).front();
   std::vector<AnyRule> rules;
-  for (Clock clock; clock.steps < kSteps;) {
-    clock.updates = ++clock.steps;
-    if (syncs(rules.emplace_back(kind.make(settings, clock)))) ++clock.syncs;
+  for (StepCounts counts; counts.steps < kSteps;) {
+    counts.updates = ++counts.steps;
+    if (syncs(rules.emplace_back(kind.make(settings, counts)))) ++counts.syncs;
   }
   return rules;
 }

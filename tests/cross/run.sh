@@ -25,7 +25,7 @@ fi
 gtest=/usr/src/googletest
 sources=(
   src/backend/cpu/*.cpp src/backend/{exact_sum,cuda/platform,cuda/missing}.cpp
-  src/layout/*.cpp src/rules/*.cpp src/util/*.cpp
+  src/layout/*.cpp src/rules/{.,base}/*.cpp src/util/*.cpp
   tests/cpp/{conversion,exact_sum,kernel,rule_kernel,sign_kernel}_test.cpp
   tests/cpp/support/{devices,numbers,reference,reference_rules,rule_cases,simd_targets,simulated_*}.cpp
   "$gtest"/googletest/src/gtest-all.cc "$gtest"/googlemock/src/gmock{-all,_main}.cc

@@ -45,7 +45,7 @@ class Model(nn.Module):
         return cross_entropy(self.lm_head(x).float().flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def whole_weights(model):
+def full_weights(model):
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         return {name: p.detach().float().clone() for name, p in model.named_parameters()}
 
@@ -117,7 +117,7 @@ def run(job):
                 result["saved_views"] = debugging_views(engine.module)
 
     result["norm"] = float(engine.get_global_grad_norm() or 0)
-    result["weights"] = whole_weights(engine.module)
+    result["weights"] = full_weights(engine.module)
     if engine.global_rank == 0:
         torch.save(result, job["result"])
     engine.destroy()

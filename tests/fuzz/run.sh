@@ -17,8 +17,8 @@ compiler=(${CXX_FUZZ:-clang++} -std=c++20 -O1 -gline-tables-only -Iinclude -Isrc
   -D_GLIBCXX_ASSERTIONS -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 objects=()
 for source in tests/fuzz/checkpoint_fuzzer.cpp src/util/{descriptor,digest,path_text,text}.cpp \
-  src/checkpoint/{element_type,file,folder,inspect,json,manifest,manifest_parser}.cpp \
-  src/checkpoint/{piece_index,reader,safetensors,stripes}.cpp src/layout/layout.cpp; do
+  src/checkpoint/format/{element_type,file,folder,json,manifest,manifest_parser}.cpp \
+  src/checkpoint/{format/{piece_index,safetensors,stripes},inspect,reader}.cpp src/layout/layout.cpp; do
   objects+=("$out/$(basename "$source" .cpp).o")
   $(command -v ccache) "${compiler[@]}" -c "$source" -o "${objects[-1]}"
 done

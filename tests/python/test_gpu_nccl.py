@@ -83,7 +83,7 @@ class OnDevice(Transport):
 
 
 def conformance(ctx):
-    ranks = core.Ranks.over(OnDevice(range(ctx.size), timedelta(seconds=60)))
+    ranks = core.Communicator.over(OnDevice(range(ctx.size), timedelta(seconds=60)))
     return ranks.check_conformance(), ranks.name
 
 

@@ -13,9 +13,9 @@ def passed_checks(ctx, kind):
     def line_for(transport, _buffer):
         if kind == "through the host":
             return backends.ThroughHost(transport._host, "this is a test")
-        return backends.BackendLine("NCCL's calls", transport._host.backend)
+        return backends.TorchBackend("NCCL's calls", transport._host.backend)
 
-    with mock.patch.object(transport.Transport, "_line_for", line_for):
+    with mock.patch.object(transport.Transport, "_backend_for", line_for):
         return transport.connect(ctx.group, timedelta(seconds=30)).check_conformance()
 
 

@@ -33,7 +33,7 @@ def used_on_gpu(members, index):
 def name_of_line(ctx, gpus, hosts, available):
     with fake_nccl(available=available), mock.patch.dict(os.environ, NCCL_HOSTID=hosts[ctx.rank]):
         transport = Transport([0, 1], TIMEOUT)
-        return transport._line_for(on_gpu(gpus[ctx.rank])).name
+        return transport._backend_for(on_gpu(gpus[ctx.rank])).name
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_the_watchdog_leaves_the_process_alive_and_its_finding_is_raised(ranks, 
 
 def exchange_after_a_failure(ctx, shared_memory):
     transport = Transport([0, 1], TIMEOUT)
-    everyone = core.Ranks.over(transport)
+    everyone = core.Communicator.over(transport)
     if shared_memory:
         everyone = everyone.with_shared_memory(30)
     with fake_nccl() as made:

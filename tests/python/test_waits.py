@@ -153,9 +153,9 @@ def test_a_collective_of_the_deepspeed_layer(ranks):
 
 def absent_from_large_gather(ctx):
     dist.barrier(ctx.group)
-    transport = transport.Transport([0, 1, 2], timedelta(seconds=TIMEOUT))
+    among = transport.Transport([0, 1, 2], timedelta(seconds=TIMEOUT))
     data = torch.zeros(3 << 16)
-    return waiting_in(lambda: [work.wait() for work in transport.all_gather(data)], ctx, 1)
+    return waiting_in(lambda: [work.wait() for work in among.all_gather(data)], ctx, 1)
 
 
 def test_weights_on_their_way_through_gloo(ranks):

@@ -8,16 +8,16 @@ from torch import nn
 
 from shardwise._model import param_registry
 from shardwise.optim import _state_dict
-from shardwise._runtime.runtime import Attachment
+from shardwise._runtime.runtime import Runtime
 from shardwise._base.optimizer_introspection import parameters_of
 from shardwise._model.meta import MetaTensors
 from shardwise._base.native import core
 from shardwise._model.overlap import require_disjoint
 from shardwise._model.pipeline import Pipeline
-from shardwise._model.stage3.unsharding import Gathering
+from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.stage3.units import Units
 from shardwise._model.tensors import ModelTensor, ModelTensors, overwritten
-from shardwise._distributed.transport import fault_text, together
+from shardwise._distributed.transport import describe_error, raise_on_all_ranks
 from shardwise._updates.update import Update
 
 
@@ -25,20 +25,20 @@ def attach(
     model: nn.Module,
     update: Update,
     options: core.Options,
-    ranks: core.Ranks,
+    ranks: core.Communicator,
     pipeline: Pipeline,
     units: Units | None,
     meta: MetaTensors,
-) -> Attachment:
+) -> Runtime:
     """Collective."""
     groups = update.optimizer.param_groups
-    with together(ranks):
+    with raise_on_all_ranks(ranks):
         tensors = ModelTensors(model, pipeline.names)
         for number, group in enumerate(groups):
             tensors.add(tensors.members(group, number), number)
         trained = [entry for _, entry in tensors.trained()]
         sharded = [tensors.entry_of(parameter) for parameter in units.of] if units else []
-        param_registry.require_unclaimed([*trained, *sharded])
+        param_registry.require_unregistered([*trained, *sharded])
         param_registry.require_not_retired(update.optimizer)
         require_disjoint(trained, tensors.entries if units else trained)
         update.require_no_views_of([entry for entry in sharded if entry.tensor not in meta])
@@ -48,51 +48,51 @@ def attach(
         part = _state_dict.loaded_part(_state_dict.optimizers_in(update.optimizer))
         loaded = None if part is None else _state_dict.unpack(part)
         state = update.existing_state(trained, part)
-        has_state = {name for name, tensor in state.items() if tensor.clock.updates > 0}
+        has_state = {name for name, tensor in state.items() if tensor.counts.updates > 0}
         has_state |= loaded.trained if loaded else set()
         parameters = [e.describe(e.group, e.name in has_state) for e in tensors.entries]
         settings = update.settings(groups)
-        terms = ["the state_dict of a sharded optimizer"]
+        signature = ["the state_dict of a sharded optimizer"]
         if loaded is None:
-            terms = _state_terms(update.optimizer) + update.changed_options()
+            signature = _state_signature(update.optimizer) + update.changed_options()
 
     partition = core.Partition(
         [
             core.Unit(unit.name, unit.parent, [tensors.index_of(p) for p in unit.parameters])
             for unit in (units.all if units else ())
         ],
-        pipeline.stages,
+        pipeline.pp_size,
         pipeline.tied_weights(tensors),
     )
     with overwritten(tensors.entries):
         engine = core.Engine(
-            update.updater(), parameters, settings, options, ranks, partition, terms
+            update.updater(), parameters, settings, options, ranks, partition, signature
         )
     del parameters  # They hold on to the whole weights.
     if state:
         core.adopt_state(engine, state)
     if loaded is not None:
-        with together(ranks):
+        with raise_on_all_ranks(ranks):
             core.restore_local_state(engine, loaded)
-    communicates = ranks.size > pipeline.stages
+    communicates = ranks.size > pipeline.pp_size
     param_registry.check_sharing(tensors.entries, scaled=engine.loss_scale != 1, communicates=communicates)
 
-    attachment = Attachment(engine, tensors, units, meta.awaiting_load(), communicates)
-    if meta.awaits_fill and units and attachment.gathering:
+    runtime = Runtime(engine, tensors, units, meta.awaiting_load(), communicates)
+    if meta.awaits_fill and units and runtime.unsharding:
         try:
-            _fill_by_units(meta, units, attachment.gathering, engine)
+            _fill_by_units(meta, units, runtime.unsharding, engine)
         except BaseException:
-            attachment.gathering.remove()
-            attachment.close()
+            runtime.unsharding.remove()
+            runtime.close()
             raise
         buffers = [ModelTensor(name, buffer) for name, buffer in model.named_buffers()]
         with overwritten(buffers):
             ranks.broadcast([entry.moved_memory() for entry in buffers])
-    return attachment
+    return runtime
 
 
 def _fill_by_units(
-    meta: MetaTensors, units: Units, gathering: Gathering, engine: core.Engine
+    meta: MetaTensors, units: Units, unsharding: Unsharding, engine: core.Engine
 ) -> None:
     numbers = {unit.module: number for number, unit in enumerate(units.all)}
 
@@ -101,17 +101,17 @@ def _fill_by_units(
         if module not in numbers:
             yield
             return
-        with gathering.opened([numbers[module]]):
+        with unsharding.opened([numbers[module]]):
             try:
                 yield
             except Exception as error:
                 # Leaving the context raises it on every rank, and so on outwards.
-                engine.refuse_next_call(fault_text(error))
+                engine.defer_error(describe_error(error))
 
     meta.fill(opened)
 
 
-def _state_terms(optimizer: torch.optim.Optimizer) -> list[str]:
+def _state_signature(optimizer: torch.optim.Optimizer) -> list[str]:
     """Weights are copied from rank 0, but state is not: each rank must have loaded its own."""
     states = getattr(optimizer, "state", {})
     return [

@@ -14,18 +14,18 @@ from shardwise._base.errors import InvalidInput
 from shardwise._updates.fused import CompressedUpdate, FusedUpdate
 from shardwise._base.optimizer_introspection import parameters_of, reachable
 from shardwise._probe.probe import NEEDS, Needs, probe
-from shardwise._updates.custom import HostedUpdate
+from shardwise._updates.custom import CustomUpdate
 from shardwise._base.loss_scale import DynamicLossScale
 from shardwise._model.meta import InitFn, MetaTensors
 from shardwise._base.native import core
 from shardwise._base.options import make_options, make_timeout
-from shardwise._model.pipeline import Pipeline, Tied, members_by_stage
+from shardwise._model.pipeline import Pipeline, Tied, members_by_pp_stage
 from shardwise._api.setup import attach
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._model.stage3.unsharding import abandoned_in
 from shardwise._model.stage3.units import BlockClasses, Units
 from shardwise._model.tensors import as_one_module
-from shardwise._distributed.transport import connect, connect_members, is_launched, together
+from shardwise._distributed.transport import connect, connect_members, is_launched, raise_on_all_ranks
 from shardwise._updates.update import Update
 from shardwise.optim._compressed import Compressed, OneBitAdam, OneBitLamb, ZeroOneAdam
 from shardwise.optim._lookahead import fused_rule
@@ -94,11 +94,11 @@ def shard(
         verbose: Whether rank 0 prints the plan to stderr.
     """
     patience = make_timeout(timeout)
-    ranks, stages = _connect(model, group, model_group, patience)
+    ranks, pp_size = _connect(model, group, model_group, patience)
     ranks.require_agreement([f"shared_memory={bool(shared_memory)}"])
     if shared_memory:
         ranks = ranks.with_shared_memory(patience.total_seconds())
-    with together(ranks):
+    with raise_on_all_ranks(ranks):
         if threads is None and not is_launched():
             threads = torch.get_num_threads()
         options = make_options(
@@ -119,12 +119,12 @@ def shard(
         blocks = Units(module, units) if stage == 3 else None
         meta = MetaTensors(module, init_fn)
         abandoned = abandoned_in(module)
-    for gathering in abandoned:
-        gathering.restore_weights()
-        gathering.remove()
+    for unsharding in abandoned:
+        unsharding.restore_weights()
+        unsharding.remove()
 
     with meta.undone_on_error():
-        with together(ranks):
+        with raise_on_all_ranks(ranks):
             if blocks is None:
                 meta.allocate(is_sharded=lambda _: False)
                 meta.fill()
@@ -133,9 +133,9 @@ def shard(
             update = _choose_update(instance, needs)
             if blocks is not None:
                 meta.allocate(is_sharded=blocks.of.__contains__)
-        pipeline = Pipeline(ranks, stages, module, tied)
-        attachment = attach(module, update, options, ranks, pipeline, blocks, meta)
-    sharded = ShardedOptimizer(update, attachment)
+        pipeline = Pipeline(ranks, pp_size, module, tied)
+        runtime = attach(module, update, options, ranks, pipeline, blocks, meta)
+    sharded = ShardedOptimizer(update, runtime)
     if verbose and ranks.rank == 0:
         print(sharded.describe(), file=sys.stderr, flush=True)
     return sharded
@@ -143,13 +143,13 @@ def shard(
 
 def _connect(
     model: Any, group: Any, model_group: Any, timeout: timedelta
-) -> tuple[core.Ranks, int]:
+) -> tuple[core.Communicator, int]:
     """All ranks, one pipeline stage after the other, and the number of stages."""
     if model_group is None:
         return connect(group, timeout, model), 1
-    stages = members_by_stage(group, model_group, timeout)
-    members = [rank for stage in stages for rank in stage]
-    return connect_members(lambda: members, timeout), len(stages)
+    pp_size = members_by_pp_stage(group, model_group, timeout)
+    members = [rank for stage in pp_size for rank in stage]
+    return connect_members(lambda: members, timeout), len(pp_size)
 
 
 def instance_of(optimizer: object, parameters: Iterable[Any]) -> torch.optim.Optimizer:
@@ -184,4 +184,4 @@ def _choose_update(optimizer: torch.optim.Optimizer, needs: Needs | None) -> Upd
         )
     if rule := fused_rule(optimizer):
         return FusedUpdate(optimizer, rule)
-    return HostedUpdate(optimizer, probe(optimizer, needs))
+    return CustomUpdate(optimizer, probe(optimizer, needs))

@@ -12,11 +12,11 @@ import torch
 
 from shardwise._model import param_registry
 from shardwise._grads import scaled_losses
-from shardwise._runtime.runtime import Attachment
+from shardwise._runtime.runtime import Runtime
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.save import save
 from shardwise._base.errors import Error, InvalidInput
-from shardwise._updates.custom import HostedUpdate
+from shardwise._updates.custom import CustomUpdate
 from shardwise._base.native import core
 from shardwise._updates.optimizer_watch import OptimizerWatch
 from shardwise._model.overlap import require_disjoint
@@ -25,7 +25,7 @@ from shardwise._base.reports import MemoryUse, StepReport, copy_report
 from shardwise._base.signals import interruptible, uninterrupted, uninterrupted_context
 from shardwise._model.stage3.unsharding import Parameters, parameters_in
 from shardwise._model.tensors import ModelTensor, overwritten, plain_name, rebind
-from shardwise._distributed.transport import fault_text
+from shardwise._distributed.transport import describe_error
 from shardwise._updates.update import Closure, Update
 
 
@@ -36,12 +36,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
     may rewrite the weights, so every rank must call it.
     """
 
-    def __init__(self, update: Update, attachment: Attachment) -> None:
+    def __init__(self, update: Update, runtime: Runtime) -> None:
         self._update = update
-        self._attachment = attachment
+        self._runtime = runtime
         self._syncing = True
-        self._watch = OptimizerWatch(update, attachment)
-        self._abandon = weakref.finalize(self, _abandon, attachment, self._watch, update.optimizer)
+        self._watch = OptimizerWatch(update, runtime)
+        self._abandon = weakref.finalize(self, _abandon, runtime, self._watch, update.optimizer)
         # This is how torch sets an optimizer up without making new groups.
         self.__setstate__(_take_step_hooks(update.optimizer))
 
@@ -84,7 +84,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         self._watch.send_changes()
         closure = closure and partial(watched, interruptible(closure))
-        loss = self._update.step(self._attachment, closure, micro_batches)
+        loss = self._update.step(self._runtime, closure, micro_batches)
         # A scheduler that was made before shard() looks here to see that a step came first.
         self.unwrapped._opt_called = True  # type: ignore[attr-defined]
         return loss
@@ -92,16 +92,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @uninterrupted
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients since the last step. If there are any, every rank must call."""
-        self._attachment.hooks.zero_grad(set_to_none)
+        self._runtime.hooks.zero_grad(set_to_none)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """`loss` times the loss scale, for `backward`. The step divides it out again."""
-        self._attachment.loss_was_scaled = True
+        self._runtime.loss_was_scaled = True
         if (scale := self.loss_scale) == 1:
             return loss
         scaled = loss.float() * scale
         if len(param_registry.open_optimizers) > 1:
-            scaled_losses.watch(scaled, self._attachment.hooks, scale)
+            scaled_losses.watch(scaled, self._runtime.hooks, scale)
         return scaled
 
     @property
@@ -127,17 +127,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
         settings, parameters = {}, []
         try:
             self.unwrapped.add_param_group(param_group)
-            members = self._attachment.tensors.members(self.param_groups[number], number)
-            param_registry.require_unclaimed(members)
-            require_disjoint(members, [*members, *(e for _, e in self._attachment.trained)])
+            members = self._runtime.tensors.members(self.param_groups[number], number)
+            param_registry.require_unregistered(members)
+            require_disjoint(members, [*members, *(e for _, e in self._runtime.trained)])
             self._update.admit_new_group()
             settings = self._update.settings(self.param_groups[number:])[0]
             parameters = [entry.describe(number) for entry in members]
         except Exception as error:
-            engine.refuse_next_call(fault_text(error))
+            engine.defer_error(describe_error(error))
         try:
             engine.set_groups(self._update.settings(self.param_groups[:number]))
-            self._attachment.hooks.sweep()
+            self._runtime.hooks.collect_assigned_grads()
             with overwritten(members):
                 engine.add_group(settings, parameters)
         except InvalidInput:
@@ -145,8 +145,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             for entry in members:
                 entry.forget_memory()
             raise
-        self._attachment.tensors.add(members, number)
-        self._attachment.watch_new_parameters()
+        self._runtime.tensors.add(members, number)
+        self._runtime.watch_new_parameters()
         self._watch.add_group(self.param_groups[number])
 
     @uninterrupted
@@ -177,9 +177,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         A checkpoint that is there stays until the new one is on the disk. `extra` is tensors and
         plain Python data, such as a scheduler's `state_dict()`. It and the buffers are rank 0's.
         """
-        self._attachment.before_reading()
+        self._runtime.before_reading()
         self._watch.send_changes()
-        save(self._update, self._attachment, path, extra)
+        save(self._update, self._runtime, path, extra)
 
     @uninterrupted
     def load(self, path: str | os.PathLike[str]) -> Any:
@@ -188,32 +188,32 @@ class ShardedOptimizer(torch.optim.Optimizer):
         Every rank must call. Gradients since the last step are dropped. A checkpoint that is
         damaged, or is of another model or optimizer, raises InvalidInput and changes nothing.
         """
-        extra = load(self._update, self._attachment, path)
+        extra = load(self._update, self._runtime, path)
         self._watch.follow_load()
         return extra
 
     @uninterrupted
     def full_parameters(self) -> dict[str, torch.Tensor]:
         """Whole fp32 copies by name; of 16-bit weights, their masters. Every rank must call."""
-        self._attachment.before_reading()
-        rebind(self._engine, self._attachment.tensors.parameters())
+        self._runtime.before_reading()
+        rebind(self._engine, self._runtime.tensors.parameters())
         return self._by_name(self._engine.full_parameters())
 
     @uninterrupted
     def full_gradients(self, *, micro_batches: int = 1) -> dict[str, torch.Tensor]:
         """Whole fp32 gradients by name, unscaled and not yet clipped. Every rank must call."""
-        with self._attachment.hooks.sweeping():
-            wholes = self._engine.full_gradients(self._attachment.count_of(micro_batches))
-        self._attachment.hooks.cover()
-        return self._by_name(wholes)
+        with self._runtime.hooks.collecting_assigned_grads():
+            full = self._engine.full_gradients(self._runtime.count_of(micro_batches))
+        self._runtime.hooks.set_placeholders()
+        return self._by_name(full)
 
     @uninterrupted_context
     def gathered(self, params: Parameters | None = None) -> Iterator[None]:
         """At stage 3, makes these parameters or modules whole; by default, all. Every rank must
         call. Rank 0's edits are kept. At other stages weights are always whole."""
-        if gathering := self._attachment.gathering:
-            self._attachment.hooks.notice_edits()
-            with gathering.opened(gathering.units_of(params)):
+        if unsharding := self._runtime.unsharding:
+            self._runtime.hooks.notice_edits()
+            with unsharding.opened(unsharding.units_of(params)):
                 yield
         else:
             parameters_in(() if params is None else params)
@@ -224,20 +224,20 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """What the latest step did; None before the first."""
         return (
             copy_report(StepReport, self._engine.last_step)
-            if self._attachment.has_stepped
+            if self._runtime.has_stepped
             else None
         )
 
     @property
     def memory(self) -> MemoryUse:
         use = copy_report(MemoryUse, self._engine.memory())
-        return replace(use, state=use.state + self._update.host_state_bytes())
+        return replace(use, state=use.state + self._update.frontend_state_bytes())
 
     def describe(self) -> str:
         """The resolved plan: rule, kernel, stage, dtypes and bytes per rank."""
         idle = [
             entry.name
-            for _, entry in self._attachment.tensors.parameters()
+            for _, entry in self._runtime.tensors.parameters()
             if entry.group == core.NO_GROUP and entry.tensor.requires_grad
         ]
         notes = []
@@ -253,20 +253,20 @@ class ShardedOptimizer(torch.optim.Optimizer):
         At stage 3 that gathers them, so every rank must call. For a model that does not fit, or is
         not needed any more, pass `keep_weights=False`.
         """
-        gathering = self._attachment.gathering
+        unsharding = self._runtime.unsharding
         try:
-            if gathering and keep_weights:
-                gathering.restore_weights()
+            if unsharding and keep_weights:
+                unsharding.restore_weights()
         except InvalidInput:
             raise  # Nothing is lost: all ranks can call again.
         except Error:
             self.close(keep_weights=False)
             raise
-        if gathering:
-            gathering.remove()
+        if unsharding:
+            unsharding.remove()
         self._abandon.detach()
         self._watch.close()
-        self._attachment.close()
+        self._runtime.close()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -275,13 +275,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if isinstance(found, torch.optim.Optimizer | type) or not callable(found):
             return found
         update = self._update
-        if not isinstance(update, HostedUpdate):
+        if not isinstance(update, CustomUpdate):
             return found
 
         @wraps(found)
         def on_owners(*args: Any, **kwargs: Any) -> Any:
             self._watch.send_changes()
-            return update.call(self._attachment, lambda: found(*args, **kwargs))
+            return update.call(self._runtime, lambda: found(*args, **kwargs))
 
         return on_owners
 
@@ -300,30 +300,30 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @property
     def _engine(self) -> core.Engine:
-        return self._attachment.engine
+        return self._runtime.engine
 
-    def _by_name(self, wholes: Sequence[torch.Tensor | None]) -> dict[str, torch.Tensor]:
-        tensors = self._attachment.tensors
+    def _by_name(self, full: Sequence[torch.Tensor | None]) -> dict[str, torch.Tensor]:
+        tensors = self._runtime.tensors
         names = {id(tensor): plain_name(name) for name, tensor in tensors.model.named_parameters()}
         return {
             names.get(id(entry.tensor), entry.name): whole.view(entry.tensor.shape)
             for index, entry in tensors.parameters()
-            if (whole := wholes[index]) is not None
+            if (whole := full[index]) is not None
         }
 
 
 def _abandon(
-    attachment: Attachment, watch: OptimizerWatch, optimizer: torch.optim.Optimizer
+    runtime: Runtime, watch: OptimizerWatch, optimizer: torch.optim.Optimizer
 ) -> None:
     """Without `close`, the result of `shard` was probably just not assigned. Each rank would then
     train on its own, and nothing would show it. At stage 3 the model keeps the hooks that gather
     its weights: ranks do not collect garbage together, so only the next `shard` can take them."""
-    if gathering := attachment.gathering:
-        gathering.is_abandoned = True
-        if attachment.load_guard.is_up():
-            gathering.remove()  # There are no weights to gather.
+    if unsharding := runtime.unsharding:
+        unsharding.is_abandoned = True
+        if runtime.load_guard.is_up():
+            unsharding.remove()  # There are no weights to gather.
     watch.close()
-    attachment.close()
+    runtime.close()
     param_registry.retire(optimizer)
 
 

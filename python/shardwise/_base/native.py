@@ -7,7 +7,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from shardwise import _core as core
 
-__all__ = ["FLOATING", "borrowed", "core", "lend"]
+__all__ = ["FLOATING", "borrowed", "core", "to_core"]
 
 OLDEST_TORCH = (2, 8)
 
@@ -21,7 +21,7 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
 FLOATING = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def lend(tensor: torch.Tensor) -> Any:
+def to_core(tensor: torch.Tensor) -> Any:
     """A contiguous tensor's memory, for one use by the core. Other dtypes go as bytes."""
     if tensor.dtype not in FLOATING:
         tensor = tensor.detach().reshape(-1).view(torch.uint8)
@@ -38,11 +38,11 @@ def _allocate(device: int, size: int) -> Any:
 
 
 # Kernels run in order with the model's, and their memory comes from torch's cache.
-core.set_cuda_host(stream=_current_stream, allocate=_allocate)
+core.set_cuda_frontend(stream=_current_stream, allocate=_allocate)
 
 
 def borrowed(tensors: list[torch.Tensor | None]) -> list[Any]:
-    """For a call that is done with them when it returns. A recent PyTorch needs no `lend`."""
+    """For a call that is done with them when it returns. A recent PyTorch needs no `to_core`."""
     if type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule":
         return tensors
-    return [None if tensor is None else lend(tensor) for tensor in tensors]
+    return [None if tensor is None else to_core(tensor) for tensor in tensors]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Attachment
+from shardwise._runtime.runtime import Runtime
 from shardwise._checkpoint import pipeline
 from shardwise._checkpoint.encoding.attachments import Attachments, read_document
 from shardwise._checkpoint.encoding.graph_codec import KEPT, GraphDecoder, GraphEncoder, Landmarks
@@ -30,27 +30,27 @@ def _is_state(attribute: str) -> bool:
     return not is_hooks and attribute not in ("defaults", "_opt_called", "_zero_grad_profile_name")
 
 
-def _landmarks(optimizer: torch.optim.Optimizer, attachment: Attachment) -> Landmarks:
-    return Landmarks(optimizer, {e.name: e.tensor for _, e in attachment.tensors.parameters()})
+def _landmarks(optimizer: torch.optim.Optimizer, runtime: Runtime) -> Landmarks:
+    return Landmarks(optimizer, {e.name: e.tensor for _, e in runtime.tensors.parameters()})
 
 
-def _names_where(attachment: Attachment, flags: list[bool]) -> list[str]:
-    return [entry.name for index, entry in attachment.trained if flags[index]]
+def _names_where(runtime: Runtime, flags: list[bool]) -> list[str]:
+    return [entry.name for index, entry in runtime.trained if flags[index]]
 
 
-def _state_device(attachment: Attachment) -> torch.device:
-    entries = attachment.tensors.entries
-    on_host = not entries or core.offloads(attachment.engine)
+def _state_device(runtime: Runtime) -> torch.device:
+    entries = runtime.tensors.entries
+    on_host = not entries or core.offloads(runtime.engine)
     return torch.device("cpu") if on_host else entries[0].tensor.device
 
 
-def attach(optimizer: torch.optim.Optimizer, attachment: Attachment, into: Attachments) -> None:
-    ownership = core.ownership(attachment.engine)
+def attach(optimizer: torch.optim.Optimizer, runtime: Runtime, into: Attachments) -> None:
+    ownership = core.ownership(runtime.engine)
     if not ownership.is_first_copy:
         return
     document = _document_of(ownership.number)
-    marks = _landmarks(optimizer, attachment)
-    elsewhere = set(_names_where(attachment, ownership.elsewhere))
+    marks = _landmarks(optimizer, runtime)
+    elsewhere = set(_names_where(runtime, ownership.elsewhere))
     encoder = GraphEncoder(into, document, marks, elsewhere)
     members = marks.members()
 
@@ -70,8 +70,8 @@ def attach(optimizer: torch.optim.Optimizer, attachment: Attachment, into: Attac
         "classes": [type(item).__name__ for item in marks.optimizers],
         "members": members,
         "outer_groups": len(optimizer.param_groups),
-        "ran_on_cpu": _state_device(attachment).type == "cpu",
-        "owns": _names_where(attachment, ownership.owned),
+        "ran_on_cpu": _state_device(runtime).type == "cpu",
+        "owns": _names_where(runtime, ownership.owned),
         "optimizers": [attributes(item) for item in marks.optimizers],
         "groups": [settings(number, group) for number, group in enumerate(marks.groups)],
     }
@@ -91,18 +91,18 @@ def read_documents(checkpoint: core.Checkpoint) -> list[Any]:
     return documents
 
 
-class HostedLoad:
+class CustomLoad:
     """Making one verifies all that `restore` will read, and changes nothing."""
 
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        attachment: Attachment,
+        runtime: Runtime,
         checkpoint: core.Checkpoint,
     ) -> None:
-        self._attachment = attachment
+        self._runtime = runtime
         self._checkpoint = checkpoint
-        self._marks = _landmarks(optimizer, attachment)
+        self._marks = _landmarks(optimizer, runtime)
         self._documents = read_documents(checkpoint)
         self._require_same_optimizer()
         self._ran_on_cpu = bool(self._documents[0].get("ran_on_cpu", True))
@@ -125,12 +125,12 @@ class HostedLoad:
         return merger.conflicts
 
     def _decoder(self, rehearsal: bool) -> GraphDecoder:
-        device = _state_device(self._attachment)
+        device = _state_device(self._runtime)
         return GraphDecoder(self._checkpoint, device, self._marks, self._ran_on_cpu, rehearsal)
 
     def _merger(self) -> Merger:
-        elsewhere = core.ownership(self._attachment.engine).elsewhere
-        mine = {entry.name for index, entry in self._attachment.trained if not elsewhere[index]}
+        elsewhere = core.ownership(self._runtime.engine).elsewhere
+        mine = {entry.name for index, entry in self._runtime.trained if not elsewhere[index]}
         return Merger(self._checkpoint, self._documents, mine)
 
     def _require_same_optimizer(self) -> None:
@@ -142,7 +142,7 @@ class HostedLoad:
             raise InvalidInput(f"{other}: it was saved by {saved}, but this is {running}")
         members, saved_members = self._marks.members(), pipeline.all_members(self._documents)
         is_one_cut = saved_members == self._documents[0]["members"]
-        if is_one_cut and core.place_of(self._attachment.engine).stages == 1:
+        if is_one_cut and core.place_of(self._runtime.engine).pp_size == 1:
             if members != saved_members:
                 raise InvalidInput(f"{other}: its groups list their parameters in another order")
         elif len(members) != len(saved_members):

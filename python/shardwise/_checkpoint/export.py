@@ -58,7 +58,7 @@ def _of_built_in_rule(checkpoint: core.Checkpoint) -> _GroupsAndStates:
     for tensor in checkpoint.manifest.tensors:
         if tensor.group == core.NO_GROUP:
             continue
-        group, clock = groups[tensor.group], tensor.clock
+        group, clock = groups[tensor.group], tensor.counts
         if "lookahead_k" in group:
             group["lookahead_step"] = clock.steps
         if clock.updates == 0:

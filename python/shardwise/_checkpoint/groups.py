@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Attachment
+from shardwise._runtime.runtime import Runtime
 from shardwise._checkpoint.encoding.attachments import Attachments, read_document
 from shardwise._checkpoint.encoding.codec import Decoder, Encoder
 from shardwise._base.native import core
@@ -13,10 +13,10 @@ from shardwise.optim._rules import restore_group
 _DOCUMENT = "groups"
 
 
-def attach(optimizer: torch.optim.Optimizer, attachment: Attachment, into: Attachments) -> None:
-    if not core.place_of(attachment.engine).is_first:
+def attach(optimizer: torch.optim.Optimizer, runtime: Runtime, into: Attachments) -> None:
+    if not core.place_of(runtime.engine).is_first:
         return
-    names = {id(entry.tensor): entry.name for entry in attachment.tensors.entries}
+    names = {id(entry.tensor): entry.name for entry in runtime.tensors.entries}
     groups = [
         {key: value for key, value in group.items() if not callable(value)}
         | {"params": [names[id(parameter)] for parameter in group["params"]]}

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._runtime.runtime import Attachment
-from shardwise._checkpoint.encoding.attachments import Attachments, host_array, read_document
+from shardwise._runtime.runtime import Runtime
+from shardwise._checkpoint.encoding.attachments import Attachments, frontend_array, read_document
 from shardwise._checkpoint.encoding.codec import Decoder, Encoder
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
@@ -16,8 +16,8 @@ from shardwise._model.tensors import ModelTensor
 CONFIG = "config.json"
 
 
-def _modules_of(stage: int) -> str:
-    return f"modules{stage or ''}"
+def _modules_of(pp_stage: int) -> str:
+    return f"modules{pp_stage or ''}"
 
 
 def _persistent_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -32,10 +32,10 @@ def _persistent_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 class ModelNow:
     """The model as it is now: it may have replaced, added or dropped buffers since `shard`."""
 
-    def __init__(self, attachment: Attachment) -> None:
-        tensors = attachment.tensors
+    def __init__(self, runtime: Runtime) -> None:
+        tensors = runtime.tensors
         self._model, self._naming = tensors.model, tensors.names
-        held = [e for _, e in attachment.trained] + [e for e in tensors.entries if e.is_sharded]
+        held = [e for _, e in runtime.trained] + [e for e in tensors.entries if e.is_sharded]
         entries = {id(entry.tensor): entry for entry in held}
         self._names: dict[str, list[str]] = {entry.name: [] for entry in entries.values()}
         self.untrained: list[ModelTensor] = []
@@ -47,15 +47,15 @@ class ModelNow:
         self._names |= {names[0]: names for names in self._naming.of_tied.values()}
 
     def describe(self) -> core.Model:
-        arrays = [host_array(e.name, e.tensor, e.moved_memory()) for e in self.untrained]
+        arrays = [frontend_array(e.name, e.tensor, e.moved_memory()) for e in self.untrained]
         return core.Model(arrays, self._names)
 
-    def attach(self, into: Attachments, stage: int) -> None:
+    def attach(self, into: Attachments, pp_stage: int) -> None:
         if modules := self._modules_with_extra_state():
             states = {name: module.get_extra_state() for name, module in modules.items()}
-            document = _modules_of(stage)
+            document = _modules_of(pp_stage)
             into.add_document(document, Encoder(into, document).encode(states, "get_extra_state"))
-        if stage > 0:
+        if pp_stage > 0:
             return
         # With this beside it, an exported Transformers model needs nothing else.
         if to_text := getattr(getattr(self._model, "config", None), "to_json_string", None):
@@ -65,8 +65,8 @@ class ModelNow:
         self, checkpoint: core.Checkpoint, device: torch.device, is_whole: bool
     ) -> list[tuple[nn.Module, Any]]:
         states: dict[str, Any] = {}
-        for stage in range(checkpoint.manifest.ranks):
-            node = read_document(checkpoint, _modules_of(stage))
+        for pp_stage in range(checkpoint.manifest.ranks):
+            node = read_document(checkpoint, _modules_of(pp_stage))
             states |= Decoder(checkpoint, device).decode(node) or {}
         modules = self._modules_with_extra_state()
         missing = modules.keys() - states.keys()

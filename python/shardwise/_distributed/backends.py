@@ -21,7 +21,7 @@ class Work(Protocol):
 Works = list[Work]
 
 
-class Line(Protocol):
+class CommBackend(Protocol):
     """A way between the ranks, with the calls of the core's Communicator."""
 
     name: str
@@ -41,7 +41,7 @@ class Line(Protocol):
     def broadcast(self, data: torch.Tensor, root: int) -> Works: ...
 
 
-class BackendLine:
+class TorchBackend:
     """On a bare backend of torch.distributed."""
 
     def __init__(self, name: str, backend: Any) -> None:
@@ -73,7 +73,7 @@ class BackendLine:
         return [collective(*arguments)]
 
 
-class NcclLine(BackendLine):
+class NcclBackend(TorchBackend):
     def __init__(self, backend: Any, timeout: timedelta) -> None:
         super().__init__("NCCL, and Gloo for host memory", backend)
         self._timeout = timeout
@@ -119,7 +119,7 @@ class _NcclWork:
 class ThroughHost:
     """Copies to the host, uses a line there, and copies back at the wait."""
 
-    def __init__(self, host: Line, why: str) -> None:
+    def __init__(self, host: CommBackend, why: str) -> None:
         self.name = f"{host.name}, through host memory because {why}"
         self._host = host
 
@@ -162,12 +162,12 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def open_nccl(
     store: Store, rank: int, size: int, device: torch.device, timeout: timedelta
-) -> NcclLine:
+) -> NcclBackend:
     """Collective."""
-    return NcclLine(nccl.connect(PrefixStore("nccl", store), rank, size, device, timeout), timeout)
+    return NcclBackend(nccl.connect(PrefixStore("nccl", store), rank, size, device, timeout), timeout)
 
 
-def open_gpu_line(host: Line, peers: Peers, device: torch.device) -> Line:
+def open_gpu_backend(host: CommBackend, peers: Peers, device: torch.device) -> CommBackend:
     """Collective."""
     if why := nccl.obstacle(peers.exchange("gpu", nccl.gpu_identity(device))):
         return ThroughHost(host, why)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise._base.errors import CommunicationError
-from shardwise._distributed.backends import BackendLine, Works
+from shardwise._distributed.backends import TorchBackend, Works
 from shardwise._distributed.peers import NAP, Health, Peers
 
 # Up to this many bytes from each rank, a copy costs less than a call for each peer.
@@ -28,7 +28,7 @@ _SLACK = timedelta(minutes=1)
 Poll = Callable[[], bool]
 
 
-class GlooLine(BackendLine):
+class GlooBackend(TorchBackend):
     def __init__(self, peers: Peers, health: Health) -> None:
         self._peers = peers
         self._health = health
@@ -134,11 +134,11 @@ class GlooLine(BackendLine):
 
 
 class _Work:
-    def __init__(self, line: GlooLine, number: int, poll: Poll) -> None:
-        self._line, self._number, self._poll = line, number, poll
+    def __init__(self, backend: GlooBackend, number: int, poll: Poll) -> None:
+        self._backend, self._number, self._poll = backend, number, poll
 
     def wait(self) -> None:
-        self._line.wait(self._number, self._poll)
+        self._backend.wait(self._number, self._poll)
 
 
 def _poll(work: Any) -> bool:

@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from shardwise._distributed.default_group import start_default_group
 from shardwise._base.errors import InvalidInput
-from shardwise._distributed.gloo import GlooLine
-from shardwise._distributed.backends import Line, NcclLine, Works, open_gpu_line
+from shardwise._distributed.gloo import GlooBackend
+from shardwise._distributed.backends import CommBackend, NcclBackend, Works, open_gpu_backend
 from shardwise._base.native import core
 from shardwise._distributed.peers import Health, Peers
 
-_whole_jobs: WeakKeyDictionary[object, core.Ranks] = WeakKeyDictionary()
+_whole_jobs: WeakKeyDictionary[object, core.Communicator] = WeakKeyDictionary()
 
 
 class Transport:
@@ -33,8 +33,8 @@ class Transport:
         self._peers = peers = Peers.in_job(members, timeout)
         self.members, self.rank, self.size = peers.members, peers.rank, peers.size
         self._health = health or Health(peers)
-        self._host = GlooLine(peers, self._health)
-        self._gpu: Line | None = None
+        self._host = GlooBackend(peers, self._health)
+        self._gpu: CommBackend | None = None
         # Shared memory uses these, so that its waits end as Gloo's do.
         self.on_idle, self.require_intact = self._health.on_idle, self._health.require_intact
         self.has_nccl = self._health.has_checks
@@ -55,28 +55,28 @@ class Transport:
         send_counts: list[int],
         receive_counts: list[int],
     ) -> Works:
-        return self._line_for(send).all_to_all(send, receive, send_counts, receive_counts)
+        return self._backend_for(send).all_to_all(send, receive, send_counts, receive_counts)
 
     def all_gather(self, data: torch.Tensor) -> Works:
-        return self._line_for(data).all_gather(data)
+        return self._backend_for(data).all_gather(data)
 
     def reduce_scatter(self, send: torch.Tensor, receive: torch.Tensor) -> Works:
-        return self._line_for(send).reduce_scatter(send, receive)
+        return self._backend_for(send).reduce_scatter(send, receive)
 
     def sum_integers(self, data: torch.Tensor) -> Works:
         self.require_intact()
         return self._host.sum_integers(data)
 
     def broadcast(self, data: torch.Tensor, root: int) -> Works:
-        return self._line_for(data).broadcast(data, root)
+        return self._backend_for(data).broadcast(data, root)
 
-    def _line_for(self, buffer: torch.Tensor) -> Line:
+    def _backend_for(self, buffer: torch.Tensor) -> CommBackend:
         self.require_intact()
         if not buffer.is_cuda:
             return self._host
         if self._gpu is None:
-            self._gpu = open_gpu_line(self._host, self._peers, buffer.device)
-            if isinstance(self._gpu, NcclLine):
+            self._gpu = open_gpu_backend(self._host, self._peers, buffer.device)
+            if isinstance(self._gpu, NcclBackend):
                 self._health.add_check(self._gpu.require_intact)
         return self._gpu
 
@@ -88,23 +88,23 @@ def is_launched() -> bool:
 
 def connect(
     group: "dist.ProcessGroup | None", timeout: timedelta, model: object = None
-) -> core.Ranks:
+) -> core.Communicator:
     """The ranks of `group`, of the whole job, or this process alone."""
     return connect_members(lambda: _members_of(group), timeout, model)
 
 
 def connect_members(
     find: Callable[[], list[int]], timeout: timedelta, model: object = None
-) -> core.Ranks:
+) -> core.Communicator:
     """The ranks that `find` lists, in its order, once this process has joined the job."""
     if not is_launched():
-        return core.Ranks.single()
+        return core.Communicator.single()
     if not dist.is_initialized():
         start_default_group(_device_of(model), timeout)
     members = find()
     if len(members) == 1:
-        return core.Ranks.single()
-    return core.Ranks.over(Transport(members, timeout))
+        return core.Communicator.single()
+    return core.Communicator.over(Transport(members, timeout))
 
 
 def wait_for_job() -> None:
@@ -136,17 +136,17 @@ def _members_of(group: "dist.ProcessGroup | None") -> list[int]:
     return dist.get_process_group_ranks(group)
 
 
-def fault_text(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """An error as other ranks are told of it."""
     return str(error) if isinstance(error, InvalidInput) else f"{type(error).__name__}: {error}"
 
 
 @contextmanager
-def together(ranks: core.Ranks) -> Iterator[None]:
+def raise_on_all_ranks(ranks: core.Communicator) -> Iterator[None]:
     """Collective. An error in this block on any rank is an InvalidInput on all."""
     try:
         yield
     except Exception as error:
-        raise InvalidInput(ranks.first_fault(fault_text(error))) from error
-    if fault := ranks.first_fault(""):
-        raise InvalidInput(fault)
+        raise InvalidInput(ranks.first_error(describe_error(error))) from error
+    if error_text := ranks.first_error(""):
+        raise InvalidInput(error_text)

@@ -16,7 +16,7 @@ from shardwise._base.autograd import (
     will_reach,
 )
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core, lend
+from shardwise._base.native import core, to_core
 from shardwise._grads.placeholder import GradientPlaceholder, Placeholder
 from shardwise._base.signals import uninterrupted
 from shardwise._model.tensors import ModelTensor
@@ -40,7 +40,7 @@ class GradientHooks:
         # The tensors that the last backward pass did not reach, and those that this one has.
         self._idle: set[int] = set()
         self._reached: set[int] = set()
-        self._covered: set[int] = set()
+        self._with_placeholder: set[int] = set()
         # The tensors that still show the gradient which the last step consumed, and with what.
         self._consumed: set[int] = set()
         self._after_step: dict[int, GradientPlaceholder] = {}
@@ -70,14 +70,14 @@ class GradientHooks:
         ]
         parameter.requires_grad_(trainable)
 
-    def sweep(self) -> None:
+    def collect_assigned_grads(self) -> None:
         """Takes the gradients that were written to `p.grad` without a hook."""
-        with self.sweeping():
+        with self.collecting_assigned_grads():
             pass
-        self._cover_if_any()
+        self._set_placeholders_if_any()
 
     @contextmanager
-    def sweeping(self) -> Iterator[None]:
+    def collecting_assigned_grads(self) -> Iterator[None]:
         """`sweep`, for a step. That would only clear the placeholders, so it gets none unless it
         fails."""
         self.notice_edits()
@@ -88,17 +88,17 @@ class GradientHooks:
         try:
             yield
         except BaseException:
-            self._cover_if_any()
+            self._set_placeholders_if_any()
             raise
 
-    def cover(self) -> None:
+    def set_placeholders(self) -> None:
         """Marks that there are gradients, if perhaps only from other ranks."""
         self._has_gradients = True
         for index, entry in self._watched.items():
-            if index in self._frozen or index in self._covered:
+            if index in self._frozen or index in self._with_placeholder:
                 continue
             if index in self._consumed or entry.tensor.grad is None:
-                self._cover(index)
+                self._set_placeholder(index)
 
     def zero_grad(self, set_to_none: bool) -> None:
         assigned = []
@@ -106,14 +106,14 @@ class GradientHooks:
             self.notice_edits()
             assigned = [index for index, _ in self._assigned()]
         self._engine.discard_gradients(keep_zeros=not set_to_none)
-        had_any = bool(assigned or self._covered or self._consumed)
+        had_any = bool(assigned or self._with_placeholder or self._consumed)
         self.clear()
         if had_any and not set_to_none:
             for index in assigned:
                 self._engine.add_zero_gradient(index)
                 self._frozen.discard(index)
-            self.cover()
-            self._zeroed = set(self._covered)
+            self.set_placeholders()
+            self._zeroed = set(self._with_placeholder)
 
     def clear(self) -> None:
         """Leaves every `p.grad` None, without telling the engine."""
@@ -129,7 +129,7 @@ class GradientHooks:
         """After a check, and whatever a user's optimizer then did to the gradients."""
         self._show_only(self._engine.consumed())
         if any(self._engine.present()):
-            self.cover()
+            self.set_placeholders()
 
     def _show_only(self, consumed: list[bool]) -> None:
         self._forget()
@@ -159,7 +159,7 @@ class GradientHooks:
         if factor == 0:
             self._foreign_scales.pop(index, None)
             self._zeroed.add(index)
-            self._cover(index)
+            self._set_placeholder(index)
 
     @uninterrupted
     def give_values(self, placeholder: GradientPlaceholder) -> None:
@@ -189,15 +189,15 @@ class GradientHooks:
         elif index in self._consumed:
             self._show_consumed(index)
         elif self._placeholders.pop(index, None) is not None:
-            self._cover(index)
+            self._set_placeholder(index)
 
     def _assigned(self) -> list[tuple[int, torch.Tensor]]:
         """The gradients that were written to `p.grad` without a hook."""
-        covered, consumed = self._covered, self._consumed
+        with_placeholder, consumed = self._with_placeholder, self._consumed
         return [
             (index, gradient)
             for index, entry in self._watched.items()
-            if index not in covered
+            if index not in with_placeholder
             and index not in consumed
             and (gradient := entry.tensor.grad) is not None
         ]
@@ -205,18 +205,18 @@ class GradientHooks:
     def _refuse_foreign_scales(self) -> None:
         if self._foreign_scales:
             index, scale = next(iter(self._foreign_scales.items()))
-            self._engine.refuse_next_call(
+            self._engine.defer_error(
                 f"the gradient of '{self._watched[index].name}' comes from a loss that another "
                 f"sharded optimizer multiplied by its loss scale of {scale:g}, and two cannot "
                 "share a scale; use bfloat16, or one optimizer with several groups"
             )
 
-    def _cover_if_any(self) -> None:
+    def _set_placeholders_if_any(self) -> None:
         if self._has_gradients:
-            self.cover()
+            self.set_placeholders()
 
     def _forget(self) -> None:
-        self._covered.clear()
+        self._with_placeholder.clear()
         self._placeholders.clear()
         self._consumed.clear()
         self._zeroed.clear()
@@ -227,12 +227,12 @@ class GradientHooks:
         self._has_gradients = False
         self._graph_task = None
 
-    def _cover(self, index: int) -> None:
+    def _set_placeholder(self, index: int) -> None:
         parameter = self._watched[index].tensor
         if index not in self._placeholders:
             self._placeholders[index] = GradientPlaceholder(parameter, self, index)
         parameter.grad = self._placeholders[index]
-        self._covered.add(index)
+        self._with_placeholder.add(index)
         self._consumed.discard(index)
 
     def _show_consumed(self, index: int) -> None:
@@ -252,8 +252,8 @@ class GradientHooks:
             placeholder = self._placeholders[index]
             if placeholder.memory is not None and watched[index].tensor.grad is placeholder:
                 watched[index].tensor.grad = placeholder.memory
-        cleared = [i for i in self._covered if watched[i].tensor.grad is not self._placeholders[i]]
-        if cleared and len(cleared) == len(self._covered) and not self._consumed:
+        cleared = [i for i in self._with_placeholder if watched[i].tensor.grad is not self._placeholders[i]]
+        if cleared and len(cleared) == len(self._with_placeholder) and not self._consumed:
             self._engine.discard_gradients(keep_zeros=False)
             self._forget()
         else:
@@ -261,7 +261,7 @@ class GradientHooks:
                 self._engine.discard_gradient(index)
                 del self._placeholders[index]
                 self._foreign_scales.pop(index, None)
-            self._covered.difference_update(cleared)
+            self._with_placeholder.difference_update(cleared)
             self._zeroed.difference_update(cleared)
         for index in [i for i in self._frozen if self._watched[i].tensor.requires_grad]:
             self._engine.unfreeze(index)
@@ -277,16 +277,16 @@ class GradientHooks:
             if not is_queued(self._after_backward):
                 self.notice_edits()
                 self._zeroed.clear()
-                self._pass_over_idle_tensors()
+                self._mark_unused_tensors()
                 after_backward(self._after_backward)
             self._graph_task = task
-        if index in self._covered or index in self._consumed:
-            self._covered.discard(index)
+        if index in self._with_placeholder or index in self._consumed:
+            self._with_placeholder.discard(index)
             self._consumed.discard(index)
             self._watched[index].tensor.grad = None
             self._has_gradients = True
 
-    def _pass_over_idle_tensors(self) -> None:
+    def _mark_unused_tensors(self) -> None:
         """Waiting for one would keep all later gradients here until the backward pass ends.
 
         Reentrant checkpointing hides tensors from the graph, so this asks only of idle ones.
@@ -294,7 +294,7 @@ class GradientHooks:
         for index, entry in self._watched.items():
             parameter = entry.tensor
             if not parameter.requires_grad or (index in self._idle and not will_reach(parameter)):
-                self._engine.pass_over(index)
+                self._engine.mark_unused(index)
 
     @uninterrupted
     def _after_accumulation(self, index: int, parameter: torch.Tensor) -> None:
@@ -305,7 +305,7 @@ class GradientHooks:
         if (gradient := parameter.grad) is not None:
             if type(gradient) is torch.Tensor:
                 gradient = gradient.detach()  # Whoever still has p.grad now counts as an owner.
-            self._cover(index)
+            self._set_placeholder(index)
             self._take(index, gradient, from_autograd=True)
 
     @uninterrupted
@@ -314,31 +314,31 @@ class GradientHooks:
         if self._reached:
             self._idle, self._reached = self._watched.keys() - self._reached, set()
         self._engine.finish_backward()
-        self._cover_if_any()
+        self._set_placeholders_if_any()
 
     def _take(self, index: int, gradient: torch.Tensor, from_autograd: bool = False) -> None:
         entry = self._watched[index]
         self._zeroed.discard(index)
         self._frozen.discard(index)
         if isinstance(gradient, Placeholder):
-            self._engine.report_fault(
+            self._engine.report_error(
                 f"the gradient of '{entry.name}' was set to an earlier p.grad, which is only a "
                 "placeholder; to keep gradients for later, use full_gradients()"
             )
         elif gradient.layout != torch.strided:
-            self._engine.report_fault(
+            self._engine.report_error(
                 f"'{entry.name}' has a sparse gradient, which cannot be sharded; use sparse=False"
             )
         elif (gradient.shape, gradient.dtype) != self._forms[index]:
-            self._engine.report_fault(
+            self._engine.report_error(
                 f"the gradient of '{entry.name}' is {gradient.dtype} {list(gradient.shape)}, "
                 "unlike the weight that was sharded"
             )
         else:
             gradient = gradient.contiguous()
-            given = from_autograd and is_sole_owner(gradient)
-            if from_autograd and not given and entry.is_sharded:
+            exclusive = from_autograd and is_sole_owner(gradient)
+            if from_autograd and not exclusive and entry.is_sharded:
                 # It may be a view of a weight, whose memory goes when the unit is released.
-                gradient, given = gradient.clone(), True
-            self._engine.add_gradient(index, lend(gradient), given)
+                gradient, exclusive = gradient.clone(), True
+            self._engine.add_gradient(index, to_core(gradient), exclusive)
         self._has_gradients = True

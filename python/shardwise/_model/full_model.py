@@ -9,27 +9,27 @@ from torch import nn
 from shardwise._checkpoint.encoding.attachments import read_tensor
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
-from shardwise._model.stage3.unsharding import Gathering, gathering_of
+from shardwise._model.stage3.unsharding import Unsharding, unsharding_of
 from shardwise._model.tensors import plain_name
 
 
-def _each_whole(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+def _each_unsharded(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """Each is whole until the next is asked for."""
-    by_unit: dict[tuple[Gathering, int], list[torch.Tensor]] = {}
+    by_unit: dict[tuple[Unsharding, int], list[torch.Tensor]] = {}
     for tensor in tensors:
-        if gathering := gathering_of(tensor):
-            by_unit.setdefault((gathering, gathering.units_of(tensor)[0]), []).append(tensor)
+        if unsharding := unsharding_of(tensor):
+            by_unit.setdefault((unsharding, unsharding.units_of(tensor)[0]), []).append(tensor)
         else:
             yield tensor
-    for (gathering, unit), parameters in by_unit.items():
-        with gathering.opened([unit]):
+    for (unsharding, unit), parameters in by_unit.items():
+        with unsharding.opened([unit]):
             yield from parameters
 
 
-def whole_state_dict(model: nn.Module, wanted_here: bool, *, frozen: bool = True) -> dict[str, Any]:
+def full_state_dict(model: nn.Module, wanted_here: bool, *, frozen: bool = True) -> dict[str, Any]:
     """With parameters copied to host memory, and tied ones still tied. Empty where not wanted."""
     copies = {}
-    for weight in _each_whole(p for p in model.parameters() if frozen or p.requires_grad):
+    for weight in _each_unsharded(p for p in model.parameters() if frozen or p.requires_grad):
         if wanted_here:
             copies[weight] = weight.detach().to("cpu", copy=True)
     if not wanted_here:
@@ -60,5 +60,5 @@ def read_weights(model: nn.Module, checkpoint: core.Checkpoint, *, strict: bool)
         if (shape := list(checkpoint.array(key).shape)) != list(tensor.shape):
             raise InvalidInput(f"{refusal}: its '{key}' is {shape}, not {list(tensor.shape)}")
         checkpoint.verify(key)
-    for tensor in _each_whole(keys):
+    for tensor in _each_unsharded(keys):
         tensor.detach().copy_(read_tensor(checkpoint, keys[tensor]))

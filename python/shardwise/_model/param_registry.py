@@ -14,14 +14,14 @@ from shardwise._base.errors import InvalidInput
 from shardwise._model.tensors import ModelTensor, wrapper_of
 
 # By id: an entry keeps its tensor alive, so the id cannot be reused while it is listed.
-_claimed: WeakValueDictionary[int, ModelTensor] = WeakValueDictionary()
+_registered: WeakValueDictionary[int, ModelTensor] = WeakValueDictionary()
 _scaled: WeakSet[ModelTensor] = WeakSet()
 # The sharded optimizers of this process, and whether each has other data-parallel ranks.
 open_optimizers: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
-def require_unclaimed(entries: Iterable[ModelTensor]) -> None:
-    if taken := _claims_on(entry.tensor for entry in entries):
+def require_unregistered(entries: Iterable[ModelTensor]) -> None:
+    if taken := _registered_among(entry.tensor for entry in entries):
         raise InvalidInput(
             f"parameter '{taken[0].name}' already belongs to a sharded optimizer; "
             "call close() on that one first"
@@ -30,7 +30,7 @@ def require_unclaimed(entries: Iterable[ModelTensor]) -> None:
 
 def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: bool) -> None:
     """One backward pass may feed several optimizers, and none of them knows of the others."""
-    others = _claims_on(entry.tensor for entry in model)
+    others = _registered_among(entry.tensor for entry in model)
     for other in others:
         if scaled or other in _scaled:
             raise InvalidInput(
@@ -50,16 +50,16 @@ def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: b
         )
 
 
-def _claims_on(tensors: Iterable[torch.Tensor]) -> list[ModelTensor]:
-    keys = [id(tensor) for tensor in tensors if id(tensor) in _claimed]
+def _registered_among(tensors: Iterable[torch.Tensor]) -> list[ModelTensor]:
+    keys = [id(tensor) for tensor in tensors if id(tensor) in _registered]
     if keys:
         gc.collect()  # Their optimizer may be unreachable, but part of a cycle with a scheduler.
-    return [_claimed[key] for key in keys if key in _claimed]
+    return [_registered[key] for key in keys if key in _registered]
 
 
-def claim(entry: ModelTensor, scaled: bool) -> None:
+def register(entry: ModelTensor, scaled: bool) -> None:
     _watch_for_wrappers()
-    _claimed[id(entry.tensor)] = entry
+    _registered[id(entry.tensor)] = entry
     if scaled:
         _scaled.add(entry)
 
@@ -75,15 +75,15 @@ def _refuse_wrapper(parent: nn.Module, _name: str, child: nn.Module | None) -> N
     if wrapper != "DistributedDataParallel" or child is None:
         return
     ignored = getattr(parent, "parameters_to_ignore", ())
-    if taken := _claims_on(p for name, p in child.named_parameters() if name not in ignored):
+    if taken := _registered_among(p for name, p in child.named_parameters() if name not in ignored):
         raise InvalidInput(
             f"{wrapper} cannot wrap a model that is already sharded: '{taken[0].name}' belongs to "
             "a sharded optimizer. shard() takes the place of DDP, so use the plain model"
         )
 
 
-def release(entry: ModelTensor) -> None:
-    _claimed.pop(id(entry.tensor), None)
+def unregister(entry: ModelTensor) -> None:
+    _registered.pop(id(entry.tensor), None)
 
 
 def retire(optimizer: torch.optim.Optimizer) -> None:

@@ -14,12 +14,12 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._distributed.peers import Peers
 from shardwise._model.tensors import ModelTensors, Names, plain_name
-from shardwise._distributed.transport import together
+from shardwise._distributed.transport import raise_on_all_ranks
 
 Tied = Mapping[str, torch.Tensor] | Iterable[torch.Tensor] | torch.Tensor
 
 
-def members_by_stage(group: Any, model_group: Any, timeout: timedelta) -> list[list[int]]:
+def members_by_pp_stage(group: Any, model_group: Any, timeout: timedelta) -> list[list[int]]:
     """Collective. The data-parallel ranks of each stage, in the order of their pipelines."""
     if not isinstance(model_group, dist.ProcessGroup):
         raise InvalidInput(
@@ -44,7 +44,7 @@ def members_by_stage(group: Any, model_group: Any, timeout: timedelta) -> list[l
             "group and model_group must form a grid: each model_group has one rank of every "
             f"stage, and each group one rank of every model_group. Here they give {pipelines}"
         )
-    return [list(stage) for stage in zip(*pipelines, strict=True)]
+    return [list(pp_stage) for pp_stage in zip(*pipelines, strict=True)]
 
 
 def _gathered(mine: Any, group: "dist.ProcessGroup | None", timeout: timedelta) -> list[Any]:
@@ -55,52 +55,52 @@ def _gathered(mine: Any, group: "dist.ProcessGroup | None", timeout: timedelta) 
 class Pipeline:
     """Gives each tensor a name that holds in all stages: if possible, the unsplit model's."""
 
-    def __init__(self, ranks: core.Ranks, stages: int, model: nn.Module, tied: Tied | None) -> None:
-        self.stages = stages
-        self.stage = ranks.rank * stages // ranks.size
+    def __init__(self, ranks: core.Communicator, pp_size: int, model: nn.Module, tied: Tied | None) -> None:
+        self.pp_size = pp_size
+        self.pp_stage = ranks.rank * pp_size // ranks.size
         self.names = Names()
         self._ties: list[tuple[list[int], torch.Tensor | None]] = []
-        with together(ranks):
-            if tied is not None and stages == 1:
+        with raise_on_all_ranks(ranks):
+            if tied is not None and pp_size == 1:
                 raise InvalidInput(
                     "tied is for weights that pipeline stages share, so it needs a model_group; "
                     "within one model, use the same parameter in both places"
                 )
             mine = _by_key(tied, model)
-        if stages > 1:
+        if pp_size > 1:
             self._agree_on_names(ranks, model, mine)
 
     def tied_weights(self, tensors: ModelTensors) -> list[core.TiedWeight]:
         return [
-            core.TiedWeight(stages, None if tensor is None else tensors.index_of(tensor))
-            for stages, tensor in self._ties
+            core.TiedWeight(holders, None if tensor is None else tensors.index_of(tensor))
+            for holders, tensor in self._ties
         ]
 
     def _agree_on_names(
-        self, ranks: core.Ranks, model: nn.Module, mine: dict[str, torch.Tensor]
+        self, ranks: core.Communicator, model: nn.Module, mine: dict[str, torch.Tensor]
     ) -> None:
         self.names.drops_list_index = _are_chunks_of_one_model(model)
         paths: dict[torch.Tensor, list[str]] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            paths.setdefault(parameter, []).append(self.names.in_stage(name))
+            paths.setdefault(parameter, []).append(self.names.in_pp_stage(name))
         shared = {key: paths.pop(tensor) for key, tensor in mine.items()}
         own = [name for names in paths.values() for name in names]
         texts = ranks.gather_texts(json.dumps([own, shared]))
-        by_stage = [json.loads(text) for text in texts[:: ranks.size // self.stages]]
-        with together(ranks):
-            if list(shared) != list(by_stage[self.stage][1]):
+        by_pp_stage = [json.loads(text) for text in texts[:: ranks.size // self.pp_size]]
+        with raise_on_all_ranks(ranks):
+            if list(shared) != list(by_pp_stage[self.pp_stage][1]):
                 raise InvalidInput("the ranks of one pipeline stage must pass the same tied")
 
-        keys = list(dict.fromkeys(key for _, theirs in by_stage for key in theirs))
-        uses = Counter(name for theirs, _ in by_stage for name in theirs)
+        keys = list(dict.fromkeys(key for _, theirs in by_pp_stage for key in theirs))
+        uses = Counter(name for theirs, _ in by_pp_stage for name in theirs)
         for key in keys:
-            uses.update({name for _, theirs in by_stage for name in theirs.get(key, ())})
+            uses.update({name for _, theirs in by_pp_stage for name in theirs.get(key, ())})
         clash = max(uses.values(), default=0) > 1
-        prefixes = [f"stage{stage}." if clash else "" for stage in range(self.stages)]
-        self.names.prefix, self.names.outside = prefixes[self.stage], f"stage{self.stage}."
+        prefixes = [f"stage{pp_stage}." if clash else "" for pp_stage in range(self.pp_size)]
+        self.names.prefix, self.names.outside = prefixes[self.pp_stage], f"stage{self.pp_stage}."
 
         for key in keys:
-            holders = [stage for stage, (_, theirs) in enumerate(by_stage) if key in theirs]
+            holders = [pp_stage for pp_stage, (_, theirs) in enumerate(by_pp_stage) if key in theirs]
             if len(holders) < 2:
                 raise InvalidInput(
                     f"only stage {holders[0]} has the tied weight {key}; every stage with a copy "
@@ -108,7 +108,7 @@ class Pipeline:
                 )
             self._ties.append((holders, mine.get(key)))
             if key in mine:
-                names = (prefixes[s] + name for s in holders for name in by_stage[s][1][key])
+                names = (prefixes[s] + name for s in holders for name in by_pp_stage[s][1][key])
                 self.names.of_tied[mine[key]] = list(dict.fromkeys(names))
 
 

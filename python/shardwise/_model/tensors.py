@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import FLOATING, core, lend
+from shardwise._base.native import FLOATING, core, to_core
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
 
@@ -25,14 +25,14 @@ class Names:
     of_tied: dict[torch.Tensor, list[str]] = field(default_factory=dict)
     """Its names in all pipeline stages, of which the first counts."""
 
-    def in_stage(self, path: str) -> str:
+    def in_pp_stage(self, path: str) -> str:
         name = plain_name(path)
         return name.partition(".")[2] if self.drops_list_index else name
 
     def of(self, path: str, tensor: torch.Tensor | None = None) -> str:
         if tensor is not None and tensor in self.of_tied:
             return self.of_tied[tensor][0]
-        return self.prefix + self.in_stage(path)
+        return self.prefix + self.in_pp_stage(path)
 
 
 class ModelTensor:
@@ -59,7 +59,7 @@ class ModelTensor:
                 )
             group = core.NO_GROUP
         self._bound = None
-        memory = lend(tensor.new_empty(0)) if self.is_sharded else self.moved_memory()
+        memory = to_core(tensor.new_empty(0)) if self.is_sharded else self.moved_memory()
         described = core.Parameter(
             self.name, tensor.shape, memory, group, trainable=tensor.requires_grad or has_state
         )
@@ -85,7 +85,7 @@ class ModelTensor:
         if place == self._bound:
             return None
         self._bound = place
-        return lend(tensor)
+        return to_core(tensor)
 
     def forget_memory(self) -> None:
         self._bound = None
@@ -156,7 +156,7 @@ def rebind(engine: core.Engine, entries: Sequence[tuple[int, ModelTensor]]) -> N
             engine.rebind(index, memory)
         except InvalidInput as error:
             entry.forget_memory()
-            engine.refuse_next_call(str(error))
+            engine.defer_error(str(error))
 
 
 @contextmanager

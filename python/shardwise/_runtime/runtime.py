@@ -13,13 +13,13 @@ from shardwise._base.errors import Error
 from shardwise._grads.hooks import GradientHooks
 from shardwise._model.meta import LoadGuard
 from shardwise._base.native import core
-from shardwise._model.stage3.unsharding import Gathering
+from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.stage3.units import Units
 from shardwise._model.tensors import ModelTensor, ModelTensors, note_overwritten, rebind
 from shardwise._grads.tied import lower_tied_peaks
 
 
-class Attachment:
+class Runtime:
     """Keeps the engine's view of gradients and weights in line with PyTorch's."""
 
     def __init__(
@@ -38,7 +38,7 @@ class Attachment:
         self.has_stepped = False
         param_registry.open_optimizers[self] = communicates
         self.watch_new_parameters()
-        self.gathering = Gathering(engine, tensors, units) if units else None
+        self.unsharding = Unsharding(engine, tensors, units) if units else None
         self.load_guard = LoadGuard(tensors.model, empty)
 
     @property
@@ -58,7 +58,7 @@ class Attachment:
         watched = {index for index, _ in self.trained}
         for index, entry in self.tensors.trained():
             if index not in watched:
-                param_registry.claim(entry, scaled=self.engine.loss_scale != 1)
+                param_registry.register(entry, scaled=self.engine.loss_scale != 1)
                 self.hooks.watch(index, entry)
                 self.trained.append((index, entry))
 
@@ -70,7 +70,7 @@ class Attachment:
             not isinstance(micro_batches, SupportsIndex)
             or abs(operator.index(micro_batches)) >= 2**53
         ):
-            engine.refuse_next_call(f"micro_batches must be a whole number, not {micro_batches!r}")
+            engine.defer_error(f"micro_batches must be a whole number, not {micro_batches!r}")
             return 0
         return operator.index(micro_batches)
 
@@ -80,24 +80,24 @@ class Attachment:
     def before_reading(self) -> None:
         """Collective. Brings the engine up to date with edits that are under way."""
         self.hooks.notice_edits()
-        if self.gathering:
-            self.gathering.keep_edits()
+        if self.unsharding:
+            self.unsharding.keep_edits()
         self._require_values()
 
     def before_writing(self) -> None:
         self.follow_weights()
-        if self.gathering:
-            self.gathering.release_idle()
+        if self.unsharding:
+            self.unsharding.release_idle()
 
     def _require_values(self) -> None:
         if self.load_guard.is_up():
-            self.engine.refuse_next_call(LoadGuard.MESSAGE)
+            self.engine.defer_error(LoadGuard.MESSAGE)
 
-    def check(self, call: core.Call, micro_batches: object, loss: float = 0) -> core.Verdict:
+    def check(self, call: core.Call, micro_batches: object, loss: float = 0) -> core.GradStatus:
         """Collective: the step's check phase."""
         self.before_writing()
         self._require_values()
-        with self.hooks.sweeping():
+        with self.hooks.collecting_assigned_grads():
             return self.engine.check(call, self.count_of(micro_batches), loss)
 
     @contextmanager
@@ -127,6 +127,6 @@ class Attachment:
             for handle in self._module_hooks:
                 handle.remove()
             for _, entry in self.trained:
-                param_registry.release(entry)
+                param_registry.unregister(entry)
             del param_registry.open_optimizers[self]
-            self._open = self.gathering = None
+            self._open = self.unsharding = None

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from shardwise._base import optimizer_introspection
-from shardwise._runtime.runtime import Attachment
+from shardwise._runtime.runtime import Runtime
 from shardwise._base.errors import Error, InvalidInput
-from shardwise._updates.custom_gradients import LentGradients
+from shardwise._updates.custom_gradients import OwnedGradients
 from shardwise._probe.numbers import numbers_of
 from shardwise._updates.custom_options import Options
 from shardwise._probe.probe import Finding, probe
-from shardwise._base.native import core, lend
+from shardwise._base.native import core, to_core
 from shardwise._base.signals import uninterrupted
 from shardwise.optim._state_dict import Part
 from shardwise._model.tensors import ModelTensor
@@ -30,7 +30,7 @@ from shardwise.optim._base import evaluate
 _HALF = (torch.bfloat16, torch.float16)
 
 
-class HostedUpdate(Update):
+class CustomUpdate(Update):
     reads_its_groups = True
 
     def __init__(self, optimizer: torch.optim.Optimizer, finding: Finding) -> None:
@@ -43,12 +43,12 @@ class HostedUpdate(Update):
         self._weights: dict[int, torch.Tensor] = {}
         self._mastered: list[int] = []
         self._unguarded = ExitStack()
-        self._lent = LentGradients({}, outlasts=False)
+        self._owned_gradients = OwnedGradients({}, outlasts=False)
 
     def updater(self) -> core.Updater:
         replicated = self.finding.needs == "all"
         placement = "all state on every rank" if replicated else "each tensor whole on one owner"
-        return core.hosted_updater(
+        return core.custom_updater(
             self._name,
             replicated,
             f"{type(self.optimizer).__module__}.{self._name}, run by its own code in PyTorch\n"
@@ -123,19 +123,19 @@ class HostedUpdate(Update):
                     f"{finding.reason}; pass needs='all' to shard()"
                 )
 
-    def take_over(self, attachment: Attachment, loaded: Part | None = None) -> None:
+    def take_over(self, runtime: Runtime, loaded: Part | None = None) -> None:
         if loaded is not None:
             self._undo_rounding(loaded.get("fp32", {}))
             self._options.accept_notes()
             self._dropped.clear()
-        if core.offloads(attachment.engine):
-            self._move_state_to_host([e for _, e in attachment.trained if not e.is_sharded])
-        if any(entry.tensor.dtype in _HALF for _, entry in attachment.trained):
+        if core.offloads(runtime.engine):
+            self._move_state_to_host([e for _, e in runtime.trained if not e.is_sharded])
+        if any(entry.tensor.dtype in _HALF for _, entry in runtime.trained):
             # State that was made in the weights' dtype must now match their masters.
             for tensor in optimizer_introspection.state_tensors(self.optimizer):
                 if tensor.dtype in _HALF:
                     tensor.data = tensor.data.float()
-        self._drop_state_of_others(attachment, core.ownership(attachment.engine).elsewhere)
+        self._drop_state_of_others(runtime, core.ownership(runtime.engine).elsewhere)
 
     def _move_state_to_host(self, entries: list[ModelTensor]) -> None:
         if name := self._viewed(entries):
@@ -146,163 +146,163 @@ class HostedUpdate(Update):
         for tensor in optimizer_introspection.state_tensors(self.optimizer):
             tensor.data = tensor.data.cpu()
 
-    def host_state_bytes(self) -> int:
+    def frontend_state_bytes(self) -> int:
         return optimizer_introspection.state_bytes(self.optimizer)
 
-    def step(self, attachment: Attachment, closure: Closure | None, micro_batches: int) -> Any:
+    def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
         if closure is not None and self.finding.reevaluates:
-            return self._step_with_evaluations(attachment, closure, micro_batches)
+            return self._step_with_evaluations(runtime, closure, micro_batches)
         loss = evaluate(closure)
-        verdict = attachment.check(core.Call.step, micro_batches, _as_float(loss))
-        if verdict.finite:
-            attachment.engine.update()
-            answer = [] if closure is None else [partial(_shared_loss, loss, verdict)]
-            self._run(attachment, lambda: self.optimizer.step(*answer))
-        attachment.finish_step()
+        status = runtime.check(core.Call.step, micro_batches, _as_float(loss))
+        if status.finite:
+            runtime.engine.update()
+            answer = [] if closure is None else [partial(_shared_loss, loss, status)]
+            self._run(runtime, lambda: self.optimizer.step(*answer))
+        runtime.finish_step()
         return loss
 
     @uninterrupted
     def _step_with_evaluations(
-        self, attachment: Attachment, closure: Closure, micro_batches: int
+        self, runtime: Runtime, closure: Closure, micro_batches: int
     ) -> Any:
         """Each call of the closure is a publish, a backward pass and a check of its own."""
-        engine = attachment.engine
+        engine = runtime.engine
         if engine.loss_scale != 1:
             raise InvalidInput(
                 f"{self._name} calls its closure in the middle of a step, where an overflow "
                 "cannot be skipped; use bfloat16 or float32 without a loss scale"
             )
         losses: list[Any] = []
-        earlier = attachment.check(core.Call.step, micro_batches)
+        earlier = runtime.check(core.Call.step, micro_batches)
 
         def evaluate_everywhere() -> Any:
-            self._publish(attachment)
+            self._publish(runtime)
             losses.append(evaluate(closure))
-            verdict = attachment.check(core.Call.step, micro_batches, _as_float(losses[-1]))
-            if not verdict.finite and not earlier.has_gradient and len(losses) == 1:
+            status = runtime.check(core.Call.step, micro_batches, _as_float(losses[-1]))
+            if not status.finite and not earlier.has_gradient and len(losses) == 1:
                 raise _Skipped
             engine.update()
-            self._lend(attachment, outlasts=True)
-            return _shared_loss(losses[-1], verdict)
+            self._enter(runtime, outlasts=True)
+            return _shared_loss(losses[-1], status)
 
         def step() -> None:
             try:
                 self.optimizer.step(evaluate_everywhere)
             except _Skipped:
-                self._lend(attachment)
+                self._enter(runtime)
 
         if earlier.finite:
             engine.update()
-            self._run(attachment, step, outlasts=True)
-        attachment.finish_step()
+            self._run(runtime, step, outlasts=True)
+        runtime.finish_step()
         return losses[0] if losses else None
 
     @uninterrupted
-    def call(self, attachment: Attachment, method: Callable[[], Any]) -> Any:
+    def call(self, runtime: Runtime, method: Callable[[], Any]) -> Any:
         """Collective. Runs a method of the optimizer's own as a step would be run.
 
         It sees the gradient so far, which stays as the method leaves it.
         """
-        if attachment.check(core.Call.method, 1).has_gradient:
-            attachment.engine.update()
+        if runtime.check(core.Call.method, 1).has_gradient:
+            runtime.engine.update()
 
         def run() -> Any:
-            self._lent.give_consumed(attachment.engine.consumed())
+            self._owned_gradients.give_consumed(runtime.engine.consumed())
             return method()
 
-        result = self._run(attachment, run, outlasts=True)
+        result = self._run(runtime, run, outlasts=True)
         if isinstance(result, AbstractContextManager):
-            return _ContextOnOwners(result, partial(self.call, attachment))
+            return _ContextOnOwners(result, partial(self.call, runtime))
         return result
 
     def load_state_dict(
-        self, attachment: Attachment, state_dict: dict[str, Any], part: Part
+        self, runtime: Runtime, state_dict: dict[str, Any], part: Part
     ) -> None:
-        attachment.follow_weights()
+        runtime.follow_weights()
         # torch casts the state to its parameter's dtype.
-        self._swap_in(attachment, core.masters(attachment.engine))
+        self._swap_in(runtime, core.masters(runtime.engine))
         try:
             self.optimizer.load_state_dict(state_dict)
         finally:
-            self._swap_out(attachment)
+            self._swap_out(runtime)
         self._options.accept_notes()
         self._dropped.clear()
-        self._drop_state_of_others(attachment, core.ownership(attachment.engine).elsewhere)
+        self._drop_state_of_others(runtime, core.ownership(runtime.engine).elsewhere)
 
-    def _run(self, attachment: Attachment, work: Callable[[], Any], outlasts: bool = False) -> Any:
+    def _run(self, runtime: Runtime, work: Callable[[], Any], outlasts: bool = False) -> Any:
         try:
-            self._lend(attachment, outlasts)
+            self._enter(runtime, outlasts)
             result = work()
         except Exception as error:
             # This raises on every rank; here, with the original error as its context.
-            self._publish(attachment, f"{self._name} raised {type(error).__name__}: {error}")
+            self._publish(runtime, f"{self._name} raised {type(error).__name__}: {error}")
             raise
         except BaseException:
-            self._take_back(attachment)
+            self._leave(runtime)
             raise
-        self._publish(attachment)
+        self._publish(runtime)
         return result
 
-    def _lend(self, attachment: Attachment, outlasts: bool = False) -> None:
+    def _enter(self, runtime: Runtime, outlasts: bool = False) -> None:
         """With `outlasts`, the gradients are still there when the optimizer has run."""
-        core.follow_shards(attachment.engine)
-        handover = core.hand_over(attachment.engine)
+        core.follow_shards(runtime.engine)
+        handover = core.hand_over(runtime.engine)
         gradients, elsewhere = handover.gradients, handover.elsewhere
-        attachment.hooks.clear()
-        attachment.hooks.suspended = True
-        self._drop_state_of_others(attachment, elsewhere)
-        self._swap_in(attachment, handover.masters)
-        owned = {index: entry.tensor for index, entry in attachment.trained if not elsewhere[index]}
-        self._lent = LentGradients(owned, outlasts)
+        runtime.hooks.clear()
+        runtime.hooks.suspended = True
+        self._drop_state_of_others(runtime, elsewhere)
+        self._swap_in(runtime, handover.masters)
+        owned = {index: entry.tensor for index, entry in runtime.trained if not elsewhere[index]}
+        self._owned_gradients = OwnedGradients(owned, outlasts)
         for index in owned:
             if gradients[index] is not None:
-                self._lent.give(index, gradients[index])
+                self._owned_gradients.give(index, gradients[index])
 
-    def _take_back(self, attachment: Attachment) -> None:
-        self._lent = LentGradients({}, outlasts=False)
+    def _leave(self, runtime: Runtime) -> None:
+        self._owned_gradients = OwnedGradients({}, outlasts=False)
         self._options.accept()
-        attachment.hooks.suspended = False
-        attachment.hooks.clear()
-        self._swap_out(attachment)
+        runtime.hooks.suspended = False
+        runtime.hooks.clear()
+        self._swap_out(runtime)
 
-    def _publish(self, attachment: Attachment, failure: str = "") -> None:
-        changes = {} if failure else self._lent.changes()
-        outlasts = self._lent.outlasts
+    def _publish(self, runtime: Runtime, failure: str = "") -> None:
+        changes = {} if failure else self._owned_gradients.changes()
+        outlasts = self._owned_gradients.outlasts
         try:
-            self._take_back(attachment)
+            self._leave(runtime)
         except Error as error:
             failure = failure or str(error)
-        attachment.follow_weights()
-        with attachment.writing_weights():
-            core.publish(attachment.engine, failure, changes)
+        runtime.follow_weights()
+        with runtime.writing_weights():
+            core.publish(runtime.engine, failure, changes)
         if outlasts:
-            attachment.hooks.follow_engine()
+            runtime.hooks.follow_engine()
 
-    def _swap_in(self, attachment: Attachment, masters: list[Any]) -> None:
-        if attachment.gathering:
-            self._unguarded.enter_context(attachment.gathering.unguarded(attachment.trained))
-        self._mastered = [index for index, _ in attachment.trained if masters[index] is not None]
-        on_host = core.offloads(attachment.engine)
-        others = [entry for index, entry in attachment.trained if masters[index] is None]
+    def _swap_in(self, runtime: Runtime, masters: list[Any]) -> None:
+        if runtime.unsharding:
+            self._unguarded.enter_context(runtime.unsharding.unguarded(runtime.trained))
+        self._mastered = [index for index, _ in runtime.trained if masters[index] is not None]
+        on_host = core.offloads(runtime.engine)
+        others = [entry for index, entry in runtime.trained if masters[index] is None]
         blanks = _blanks([entry for entry in others if entry.is_sharded or on_host], on_host)
-        for index, entry in attachment.trained:
+        for index, entry in runtime.trained:
             values = blanks.get(entry.name) if masters[index] is None else masters[index]
             if values is not None:
                 self._weights[index] = entry.tensor.data
                 entry.tensor.data = values.view(entry.tensor.shape)
 
-    def _swap_out(self, attachment: Attachment) -> None:
+    def _swap_out(self, runtime: Runtime) -> None:
         lent = {}
         with self._unguarded:
             for index, weight in self._weights.items():
-                parameter = attachment.tensors.entries[index].tensor
+                parameter = runtime.tensors.entries[index].tensor
                 lent[index], parameter.data = parameter.data, weight
         self._weights.clear()
         for index in filter(lent.__contains__, self._mastered):
-            core.rebind_master(attachment.engine, index, lend(lent[index].contiguous()))
+            core.rebind_master(runtime.engine, index, to_core(lent[index].contiguous()))
 
-    def _drop_state_of_others(self, attachment: Attachment, elsewhere: list[bool]) -> None:
-        fresh = [(i, e) for i, e in attachment.trained if elsewhere[i] and i not in self._dropped]
+    def _drop_state_of_others(self, runtime: Runtime, elsewhere: list[bool]) -> None:
+        fresh = [(i, e) for i, e in runtime.trained if elsewhere[i] and i not in self._dropped]
         if fresh:
             optimizer_introspection.drop_state(self.optimizer, [entry.tensor for _, entry in fresh])
             self._dropped.update(index for index, _ in fresh)
@@ -347,8 +347,8 @@ def _as_float(loss: Any) -> float:
     return float(loss) if isinstance(loss, int | float) else 0.0
 
 
-def _shared_loss(loss: Any, verdict: core.Verdict) -> Any:
+def _shared_loss(loss: Any, status: core.GradStatus) -> Any:
     """The ranks' mean loss, so that optimizers which use it decide alike."""
     if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-        return torch.full_like(loss, verdict.mean_loss, dtype=torch.float32)
-    return verdict.mean_loss if isinstance(loss, int | float) else loss
+        return torch.full_like(loss, status.mean_loss, dtype=torch.float32)
+    return status.mean_loss if isinstance(loss, int | float) else loss

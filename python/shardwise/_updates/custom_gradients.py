@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from shardwise._base.native import lend
+from shardwise._base.native import to_core
 from shardwise._grads.placeholder import GradientPlaceholder
 
 
-class LentGradients:
+class OwnedGradients:
     """Of the parameters that this rank owns. With `outlasts`, the gradients are used again after
     the optimizer has run, so its edits of their values count too."""
 
@@ -41,7 +41,7 @@ class LentGradients:
                 continue
             given = self._given.get(index)
             if given is None or not torch.equal(_bits(gradient), given):
-                changes[index] = lend(gradient.detach().to_dense().contiguous())
+                changes[index] = to_core(gradient.detach().to_dense().contiguous())
         return changes
 
     def rescale(self, placeholder: GradientPlaceholder, factor: float) -> None:

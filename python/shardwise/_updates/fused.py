@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Attachment
+from shardwise._runtime.runtime import Runtime
 from shardwise.optim._single_rank import adopt_scalars, send_masks
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
-from shardwise.optim._rules import AnyRule, clock_of, restore_group, settings_of, whole_state
+from shardwise.optim._rules import AnyRule, step_counts_of, restore_group, settings_of, full_state
 from shardwise.optim._state_dict import Part
 from shardwise._updates.state_view import StateView, check_stubs
 from shardwise._model.tensors import ModelTensor
@@ -39,16 +39,16 @@ class FusedUpdate(Update):
         states = {}
         for entry in () if loaded else entries:
             state = self.optimizer.state.get(entry.tensor, {})
-            clock = clock_of(state, self.optimizer.param_groups[entry.group])
-            if clock.updates > 0 or clock.steps > 0:
-                states[entry.name] = whole_state(self.rule, entry.name, entry.tensor, state, clock)
+            counts = step_counts_of(state, self.optimizer.param_groups[entry.group])
+            if counts.updates > 0 or counts.steps > 0:
+                states[entry.name] = full_state(self.rule, entry.name, entry.tensor, state, counts)
         return states
 
-    def take_over(self, attachment: Attachment, loaded: Part | None = None) -> None:
+    def take_over(self, runtime: Runtime, loaded: Part | None = None) -> None:
         if self._view is None:
             holder = self.optimizer
             holder = holder.optimizer if isinstance(holder, Lookahead) else holder
-            self._view = StateView(holder, attachment, self.rule.state)
+            self._view = StateView(holder, runtime, self.rule.state)
             if loaded is None:
                 holder.state.clear()
                 self._view.install()
@@ -57,13 +57,13 @@ class FusedUpdate(Update):
             try:
                 self._view.send_edits(is_loaded=True)  # The user may have edited what was loaded.
             except InvalidInput as error:
-                attachment.engine.refuse_next_call(str(error))
+                runtime.engine.defer_error(str(error))
 
     def check_loaded(
-        self, attachment: Attachment, part: Part, state_dict: dict[str, Any] | None = None
+        self, runtime: Runtime, part: Part, state_dict: dict[str, Any] | None = None
     ) -> None:
         table = self.optimizer.state if state_dict is None else self._table_of(state_dict)
-        check_stubs([entry for _, entry in attachment.trained], table, part)
+        check_stubs([entry for _, entry in runtime.trained], table, part)
 
     def _numbered(self, state_dict: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor]]:
         for saved, group in zip(
@@ -100,17 +100,17 @@ class FusedUpdate(Update):
             self._view.remove()
         self._view = None
 
-    def step(self, attachment: Attachment, closure: Closure | None, micro_batches: int) -> Any:
+    def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
         loss = evaluate(closure)
-        if attachment.check(core.Call.step, micro_batches).finite:
-            with attachment.writing_weights():
-                attachment.engine.update()
+        if runtime.check(core.Call.step, micro_batches).finite:
+            with runtime.writing_weights():
+                runtime.engine.update()
             self.follow_engine()
-        attachment.finish_step()
+        runtime.finish_step()
         return loss
 
     def load_state_dict(
-        self, attachment: Attachment, state_dict: dict[str, Any], part: Part
+        self, runtime: Runtime, state_dict: dict[str, Any], part: Part
     ) -> None:
         pairs = zip(self.optimizer.param_groups, state_dict["param_groups"], strict=True)
         for group, saved in pairs:
@@ -123,12 +123,12 @@ class FusedUpdate(Update):
 
 
 class CompressedUpdate(FusedUpdate):
-    def take_over(self, attachment: Attachment, loaded: Part | None = None) -> None:
+    def take_over(self, runtime: Runtime, loaded: Part | None = None) -> None:
         if self._view is None and loaded is None and self.optimizer.state:
-            adopt_scalars(attachment.engine, attachment.trained, self.optimizer.state)
-        vars(self.optimizer).pop("_worker", None)
-        super().take_over(attachment, loaded)
+            adopt_scalars(runtime.engine, runtime.trained, self.optimizer.state)
+        vars(self.optimizer).pop("_engine", None)
+        super().take_over(runtime, loaded)
 
-    def step(self, attachment: Attachment, closure: Closure | None, micro_batches: int) -> Any:
-        send_masks(attachment.engine, attachment.trained, self.optimizer.param_groups)
-        return super().step(attachment, closure, micro_batches)
+    def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
+        send_masks(runtime.engine, runtime.trained, self.optimizer.param_groups)
+        return super().step(runtime, closure, micro_batches)

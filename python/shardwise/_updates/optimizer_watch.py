@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from shardwise.optim import _state_dict
-from shardwise._runtime.runtime import Attachment
+from shardwise._runtime.runtime import Runtime
 from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import core
 from shardwise._updates.update import Update
@@ -18,8 +18,8 @@ class OptimizerWatch:
     """Passes its settings, members and loaded state on to the engine, and completes its
     `state_dict`. It must not refer to the sharded optimizer, which could then never be dropped."""
 
-    def __init__(self, update: Update, attachment: Attachment) -> None:
-        self._update, self._attachment = update, attachment
+    def __init__(self, update: Update, runtime: Runtime) -> None:
+        self._update, self._runtime = update, runtime
         self._optimizers = _state_dict.optimizers_in(update.optimizer)
         self._members = [list(group["params"]) for group in update.optimizer.param_groups]
         self._part: dict[str, Any] | None = None
@@ -37,7 +37,7 @@ class OptimizerWatch:
         ]
         part = _state_dict.loaded_part(self._optimizers)
         _state_dict.drop_loaded_part(self._optimizers)
-        update.take_over(attachment, part)
+        update.take_over(runtime, part)
 
     @property
     def group_count(self) -> int:
@@ -45,7 +45,7 @@ class OptimizerWatch:
 
     def add_group(self, group: dict[str, Any]) -> None:
         self._members.append(list(group["params"]))
-        self._update.take_over(self._attachment)
+        self._update.take_over(self._runtime)
 
     def close(self) -> None:
         while self._handles:
@@ -54,14 +54,14 @@ class OptimizerWatch:
 
     def send_changes(self) -> None:
         """For a collective call, which raises on every rank what cannot be followed."""
-        engine, groups = self._attachment.engine, self._update.optimizer.param_groups
+        engine, groups = self._runtime.engine, self._update.optimizer.param_groups
         try:
-            terms = self._member_terms(groups)
+            signature = self._member_signature(groups)
             self._send_state()
             engine.set_groups(self._update.settings(groups))
-            engine.set_host_terms(terms + self._update.changed_options())
+            engine.set_frontend_signature(signature + self._update.changed_options())
         except InvalidInput as error:
-            engine.refuse_next_call(str(error))
+            engine.defer_error(str(error))
 
     def state_dict(self) -> dict[str, Any]:
         self._part = self._pack()
@@ -76,10 +76,10 @@ class OptimizerWatch:
             _state_dict.check_groups(groups, state_dict["param_groups"])
         part, own = _state_dict.split(state_dict)
         local = _state_dict.unpack(part)
-        self._update.check_loaded(self._attachment, part, own)
-        core.restore_local_state(self._attachment.engine, local)
+        self._update.check_loaded(self._runtime, part, own)
+        core.restore_local_state(self._runtime.engine, local)
         _state_dict.drop_loaded_part(self._optimizers)
-        self._update.load_state_dict(self._attachment, own, part)
+        self._update.load_state_dict(self._runtime, own, part)
 
     def follow_load(self) -> None:
         """A checkpoint has replaced all state, and so whatever was still to be sent."""
@@ -90,43 +90,43 @@ class OptimizerWatch:
         if (part := _state_dict.loaded_part(self._optimizers)) is not None:
             # If it does not fit, it stays, and every step is refused until a load that does.
             local = _state_dict.unpack(part)
-            self._update.check_loaded(self._attachment, part)
-            core.restore_local_state(self._attachment.engine, local)
+            self._update.check_loaded(self._runtime, part)
+            core.restore_local_state(self._runtime.engine, local)
             _state_dict.drop_loaded_part(self._optimizers)
-            self._update.take_over(self._attachment, part)
+            self._update.take_over(self._runtime, part)
         self._update.send_state_edits()
 
     def _pack(self) -> dict[str, Any]:
-        engine = self._attachment.engine
+        engine = self._runtime.engine
         self._send_state()
         engine.report_state_dict(core.StateDictUse.taken)
-        part = _state_dict.pack(engine, partial(_report_pickling, weakref.ref(self._attachment)))
+        part = _state_dict.pack(engine, partial(_report_pickling, weakref.ref(self._runtime)))
         part.update(self._update.exact_state())
         return part
 
     def _before_state_dict(self) -> None:
-        if not self._attachment.hooks.suspended:
+        if not self._runtime.hooks.suspended:
             self._send_state()
         self._update.before_state_dict()
 
     def _add_part(self, state_dict: dict[str, Any]) -> None:
         self._update.after_state_dict(state_dict)
         # An optimizer may take its own state_dict in the middle of a step.
-        if not self._attachment.hooks.suspended:
+        if not self._runtime.hooks.suspended:
             state_dict["param_groups"][0][_state_dict.KEY] = self._part or self._pack()
 
-    def _member_terms(self, groups: list[dict[str, Any]]) -> list[str]:
+    def _member_signature(self, groups: list[dict[str, Any]]) -> list[str]:
         if len(groups) != len(self._members):
             raise InvalidInput(
                 "parameter groups were added or removed behind the sharded optimizer's back; "
                 "call add_param_group() on what shard() returned"
             )
-        terms = []
+        signature = []
         for number, (group, before) in enumerate(zip(groups, self._members, strict=True)):
             now = group["params"]
             if len(now) == len(before) and all(map(operator.is_, now, before)):
                 continue
-            names = {id(entry.tensor): entry.name for _, entry in self._attachment.trained}
+            names = {id(entry.tensor): entry.name for _, entry in self._runtime.trained}
             names |= {id(p): "" for members in self._members for p in members if id(p) not in names}
             is_reordered = sorted(map(id, now)) == sorted(map(id, before))
             is_known = all(id(parameter) in names for parameter in now)
@@ -137,11 +137,11 @@ class OptimizerWatch:
                     "requires_grad_(False) on it"
                 )
             listed = zlib.crc32("\n".join(names[id(parameter)] for parameter in now).encode())
-            terms.append(f"a changed list of {len(now)} parameters in group {number} ({listed:x})")
-        return terms
+            signature.append(f"a changed list of {len(now)} parameters in group {number} ({listed:x})")
+        return signature
 
 
-def _report_pickling(reference: "weakref.ref[Attachment]") -> None:
-    if (attachment := reference()) is not None:
+def _report_pickling(reference: "weakref.ref[Runtime]") -> None:
+    if (runtime := reference()) is not None:
         with suppress(Error):  # It may have been closed.
-            attachment.engine.report_state_dict(core.StateDictUse.pickled)
+            runtime.engine.report_state_dict(core.StateDictUse.pickled)

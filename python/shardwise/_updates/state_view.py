@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Attachment
+from shardwise._runtime.runtime import Runtime
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core, lend
+from shardwise._base.native import core, to_core
 from shardwise._grads.placeholder import StatePlaceholder
 from shardwise.optim._state_dict import Part
 from shardwise._model.tensors import ModelTensor
@@ -23,9 +23,9 @@ class StateView(UserDict[Any, Any]):
     """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, attachment: Attachment, arrays: list[str]
+        self, optimizer: torch.optim.Optimizer, runtime: Runtime, arrays: list[str]
     ) -> None:
-        self._optimizer, self._attachment, self._arrays = optimizer, attachment, arrays
+        self._optimizer, self._runtime, self._arrays = optimizer, runtime, arrays
         self._entries: dict[Any, Any] | None = None
         self._shown: dict[int, _Shown] = {}
 
@@ -61,7 +61,7 @@ class StateView(UserDict[Any, Any]):
     def stubs(self) -> dict[Any, Any]:
         """The entries for a `state_dict` or a copy. Their step ties them to the rank's part."""
         stubs = {key: {n: _as_stub(v) for n, v in state.items()} for key, state in self.items()}
-        for index, entry in self._attachment.trained:
+        for index, entry in self._runtime.trained:
             if index in self._shown and entry.tensor in stubs:
                 stubs[entry.tensor].setdefault("step", torch.tensor(float(self._shown[index][0])))
         return stubs
@@ -83,9 +83,9 @@ class StateView(UserDict[Any, Any]):
         """Shows what the engine has now, in the dicts and tensors that the user may still hold."""
         if self._entries is None:
             return
-        outline = core.state_outline(self._attachment.engine)
+        outline = core.state_outline(self._runtime.engine)
         shown = {}
-        for index, entry in self._attachment.trained:
+        for index, entry in self._runtime.trained:
             if index not in outline:
                 for key in ("step", *self._arrays):
                     self._entries.get(entry.tensor, {}).pop(key, None)
@@ -113,13 +113,13 @@ class StateView(UserDict[Any, Any]):
             return
         was_filled, entries = self.is_filled, self.data
         try:
-            trained = self._attachment.trained
+            trained = self._runtime.trained
             if not is_loaded:
                 check_stubs([entry for _, entry in trained], table, None)
             found = (self._edit_of(i, e, table.get(e.tensor)) for i, e in trained)
             edits = [edit for edit in found if edit is not None]
             if edits:
-                core.edit_state(self._attachment.engine, edits)
+                core.edit_state(self._runtime.engine, edits)
         except InvalidInput:
             entries.clear()
             self.refresh()
@@ -159,7 +159,7 @@ class StateView(UserDict[Any, Any]):
             elif isinstance(array, StatePlaceholder):
                 raise refusal(f"'{name}' was set to a placeholder from another place or time")
             else:
-                values[name] = lend(array.detach().to(entry.tensor.device).float().contiguous())
+                values[name] = to_core(array.detach().to(entry.tensor.device).float().contiguous())
         try:
             step = int(state.get("step", max(updates, 1)))
         except (TypeError, ValueError, RuntimeError):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Attachment
+from shardwise._runtime.runtime import Runtime
 from shardwise._base.native import core
 from shardwise.optim._state_dict import Part
 from shardwise._model.tensors import ModelTensor
@@ -39,24 +39,24 @@ class Update(ABC):
         """
 
     @abstractmethod
-    def take_over(self, attachment: Attachment, loaded: Part | None = None) -> None:
+    def take_over(self, runtime: Runtime, loaded: Part | None = None) -> None:
         """Changes the optimizer to suit the engine, now that nothing more can be refused.
 
         Also for a new group, and for a `state_dict` that the optimizer itself has `loaded`.
         """
 
     @abstractmethod
-    def step(self, attachment: Attachment, closure: Closure | None, micro_batches: int) -> Any:
+    def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
         """Collective. Returns the closure's loss."""
 
     @abstractmethod
     def load_state_dict(
-        self, attachment: Attachment, state_dict: dict[str, Any], part: Part
+        self, runtime: Runtime, state_dict: dict[str, Any], part: Part
     ) -> None:
         """Restores what `self.optimizer.state_dict()` gave on this rank."""
 
     def check_loaded(  # noqa: B027
-        self, attachment: Attachment, part: Part, state_dict: dict[str, Any] | None = None
+        self, runtime: Runtime, part: Part, state_dict: dict[str, Any] | None = None
     ) -> None:
         """Raises unless `part` belongs to `state_dict`, or to the state that is loaded."""
 
@@ -89,6 +89,6 @@ class Update(ABC):
     def close(self) -> None:  # noqa: B027
         """Gives the optimizer back."""
 
-    def host_state_bytes(self) -> int:
+    def frontend_state_bytes(self) -> int:
         """State that the engine does not hold."""
         return 0

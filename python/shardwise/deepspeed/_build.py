@@ -51,19 +51,19 @@ def make_optimizer(
         params["adam_w_mode"] = config.rule == "adamw"
     if config.optimizer.name == "Muon":
         params["names"] = {parameter: name for name, parameter in model.named_parameters()}
-    with _as_config_fault(config, "optimizer"):
+    with _as_config_problem(config, "optimizer"):
         optimizer: torch.optim.Optimizer = config.optimizer.load()(groups, **params)
     return optimizer
 
 
 def make_scheduler(config: Config, optimizer: torch.optim.Optimizer) -> Any:
     assert config.scheduler is not None
-    with _as_config_fault(config, "scheduler"):
+    with _as_config_problem(config, "scheduler"):
         return config.scheduler.load()(optimizer, **config.params("scheduler"))
 
 
 @contextmanager
-def _as_config_fault(config: Config, section: str) -> Iterator[None]:
+def _as_config_problem(config: Config, section: str) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, LookupError, RuntimeError) as error:

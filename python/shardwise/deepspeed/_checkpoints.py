@@ -18,7 +18,7 @@ from shardwise._base.files import as_folder, replacing
 from shardwise._base.native import core
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.text import printable
-from shardwise._model.full_model import read_weights, whole_state_dict
+from shardwise._model.full_model import read_weights, full_state_dict
 from shardwise.deepspeed._job import device, from_all_ranks, on_first_rank
 
 Folder = str | os.PathLike[str]
@@ -99,7 +99,7 @@ def load_weights(model: nn.Module, folder: Path, *, strict: bool) -> Any:
 
 
 def save_model(model: nn.Module, path: Path, *, frozen: bool) -> None:
-    state = whole_state_dict(model, dist.get_rank() == 0, frozen=frozen)
+    state = full_state_dict(model, dist.get_rank() == 0, frozen=frozen)
 
     def write() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

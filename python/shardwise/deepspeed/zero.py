@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise._base.errors import InvalidInput
-from shardwise._model.stage3.unsharding import gathering_of
+from shardwise._model.stage3.unsharding import unsharding_of
 from shardwise._distributed.transport import wait_for_job
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._config import Config
@@ -84,8 +84,8 @@ def GatheredParameters(
         return
     chosen = [params] if isinstance(params, torch.Tensor) else list(params)
     with ExitStack() as stack:
-        for gathering in dict.fromkeys(filter(None, map(gathering_of, chosen))):
-            stack.enter_context(gathering.opened(gathering.units_of(chosen)))
+        for unsharding in dict.fromkeys(filter(None, map(unsharding_of, chosen))):
+            stack.enter_context(unsharding.opened(unsharding.units_of(chosen)))
         yield
         if modifier_rank is not None and dist.is_initialized():
             wait_for_job()

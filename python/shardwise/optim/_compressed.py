@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from shardwise.optim._single_rank import SoleWorker
+from shardwise.optim._single_rank import SingleRankEngine
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise.optim._rates import tensor_rates_kept
@@ -30,7 +30,7 @@ class Compressed(torch.optim.Optimizer):
     """
 
     _rule_name: ClassVar[str]
-    _worker: SoleWorker | None = None
+    _engine: SingleRankEngine | None = None
 
     def __init__(self, params: Params, **defaults: Any) -> None:
         super().__init__(params, defaults)
@@ -51,19 +51,19 @@ class Compressed(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._check([*self.param_groups, self.defaults | param_group])
         super().add_param_group(param_group)
-        self._worker = None
+        self._engine = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with tensor_rates_kept(self):
             load_in_fp32(self, self._rule.state, state_dict)
-        self._worker = None
+        self._engine = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = evaluate(closure)
-        if self._worker is None:
+        if self._engine is None:
             require_no_loaded_part(self.param_groups)
-            self._worker = SoleWorker(self._rule, self.param_groups, self.state)
-        self._worker.step()
+            self._engine = SingleRankEngine(self._rule, self.param_groups, self.state)
+        self._engine.step()
         return loss
 
 

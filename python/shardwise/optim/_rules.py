@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import FLOATING, core, lend
+from shardwise._base.native import FLOATING, core, to_core
 from shardwise._grads.placeholder import GradientPlaceholder
 
 MASTER = "master"
@@ -45,8 +45,8 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def clock_of(state: Mapping[str, Any], group: Mapping[str, Any]) -> core.Clock:
-    return core.Clock(updates_of(state), int(group.get("lookahead_step", 0)), syncs_of(state))
+def step_counts_of(state: Mapping[str, Any], group: Mapping[str, Any]) -> core.StepCounts:
+    return core.StepCounts(updates_of(state), int(group.get("lookahead_step", 0)), syncs_of(state))
 
 
 def updates_of(state: Mapping[str, Any]) -> int:
@@ -60,8 +60,8 @@ def syncs_of(state: Mapping[str, Any]) -> int:
     return int(state.get("lookahead_syncs", "lookahead_slow" in state))
 
 
-def whole_state(
-    rule: AnyRule, name: str, like: torch.Tensor, state: Mapping[str, Any], clock: core.Clock
+def full_state(
+    rule: AnyRule, name: str, like: torch.Tensor, state: Mapping[str, Any], counts: core.StepCounts
 ) -> core.TensorState:
     """A parameter's state from a plain optimizer, for the engine to adopt."""
     arrays = {}
@@ -73,8 +73,8 @@ def whole_state(
                 f"the state '{key}' of '{name}' has shape {list(values.shape)}, "
                 f"but the parameter has {list(like.shape)}"
             )
-        arrays[key] = {0: lend(values.float().contiguous())}
-    return core.TensorState(clock, arrays)
+        arrays[key] = {0: to_core(values.float().contiguous())}
+    return core.TensorState(counts, arrays)
 
 
 def check_steppable(parameter: torch.Tensor, gradient: torch.Tensor) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core, lend
+from shardwise._base.native import core, to_core
 from shardwise._base.options import fixed_loss_scale
-from shardwise.optim._rules import check_steppable, clock_of, settings_of, whole_state
+from shardwise.optim._rules import check_steppable, step_counts_of, settings_of, full_state
 from shardwise._model.tensors import ModelTensor, overwritten, rebind
 
 # In an optimizer's `state`: the numbers of a parameter, and those that belong to none.
@@ -22,12 +22,12 @@ def send_masks(engine: core.Engine, entries: Entries, groups: list[dict[str, Any
     for index, entry in entries:
         mask = groups[entry.group].get("exp_avg_mask")
         try:
-            core.set_momentum_mask(engine, index, None if mask is None else _lend_mask(mask, entry))
+            core.set_momentum_mask(engine, index, None if mask is None else _full_mask(mask, entry))
         except InvalidInput as error:
-            engine.refuse_next_call(str(error))
+            engine.defer_error(str(error))
 
 
-def _lend_mask(mask: Any, entry: ModelTensor) -> Any:
+def _full_mask(mask: Any, entry: ModelTensor) -> Any:
     if not isinstance(mask, torch.Tensor) or not ((mask == 0) | (mask == 1)).all():
         raise InvalidInput(f"exp_avg_mask of group {entry.group} must be a tensor of 1s and 0s")
     try:
@@ -37,7 +37,7 @@ def _lend_mask(mask: Any, entry: ModelTensor) -> Any:
             f"exp_avg_mask of group {entry.group} has shape {list(mask.shape)}, which does not "
             f"broadcast to the shape {list(entry.tensor.shape)} of '{entry.name}'"
         ) from None
-    return lend(whole.contiguous())
+    return to_core(whole.contiguous())
 
 
 def adopt_scalars(engine: core.Engine, entries: Entries, states: dict[Any, Any]) -> None:
@@ -48,7 +48,7 @@ def adopt_scalars(engine: core.Engine, entries: Entries, states: dict[Any, Any])
     core.set_scalars(engine, scalars)
 
 
-class SoleWorker:
+class SingleRankEngine:
     """An engine of one rank, without hooks. It starts from `states`, and keeps them up to date."""
 
     def __init__(
@@ -61,8 +61,8 @@ class SoleWorker:
         for (_, entry), (number, parameter) in zip(self._entries, members, strict=True):
             entry.group = number
             if state := states.get(parameter):
-                clock = clock_of(state, groups[number])
-                known[entry.name] = whole_state(rule, entry.name, parameter, state, clock)
+                counts = step_counts_of(state, groups[number])
+                known[entry.name] = full_state(rule, entry.name, parameter, state, counts)
             parameters.append(entry.describe(number, has_state=entry.name in known))
 
         options = core.Options()
@@ -74,7 +74,7 @@ class SoleWorker:
             parameters,
             settings_of(rule, groups),
             options,
-            core.Ranks.single(),
+            core.Communicator.single(),
         )
         core.adopt_state(self._engine, known)
         adopt_scalars(self._engine, self._entries, states)
@@ -88,7 +88,7 @@ class SoleWorker:
         for index, _, _ in gradients:
             engine.unfreeze(index)
         for index, _, gradient in gradients:
-            engine.add_gradient(index, lend(gradient.contiguous()), given=False)
+            engine.add_gradient(index, to_core(gradient.contiguous()), exclusive=False)
         engine.set_groups(settings_of(self._rule, self._groups))
         send_masks(engine, self._entries, self._groups)
         rebind(engine, self._entries)
@@ -109,10 +109,10 @@ class SoleWorker:
         self._states[_SCALARS] = scalars.get("", {})
         tensors = local.tensors
         for _, entry in self._entries:
-            if (held := tensors.get(entry.name)) is None or held.clock.updates == 0:
+            if (held := tensors.get(entry.name)) is None or held.counts.updates == 0:
                 continue
             self._states[entry.tensor] = {
-                "step": held.clock.updates,
+                "step": held.counts.updates,
                 _SCALARS: scalars.get(entry.name, {}),
                 **{k: runs[0].view(entry.tensor.shape) for k, runs in held.arrays.items() if runs},
             }

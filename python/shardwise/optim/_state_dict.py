@@ -12,13 +12,13 @@ import torch
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.optimizer_introspection import reachable
-from shardwise._base.native import core, lend
+from shardwise._base.native import core, to_core
 
 KEY = "shardwise"
 
 Part = Mapping[str, Any]
 
-_CLOCK_FIELDS = ("updates", "steps", "syncs")
+_COUNT_FIELDS = ("updates", "steps", "syncs")
 _GUARD_FIELDS = ("scale", "credit", "clean_in_a_row", "skipped_in_a_row")
 
 
@@ -44,7 +44,7 @@ def pack(engine: core.Engine, on_pickle: Callable[[], None]) -> dict[str, Any]:
         guard=_fields(state.guard, _GUARD_FIELDS),
         scalars=state.scalars,
         tensors={
-            name: {"clock": _fields(tensor.clock, _CLOCK_FIELDS), "arrays": tensor.arrays}
+            name: {"clock": _fields(tensor.counts, _COUNT_FIELDS), "arrays": tensor.arrays}
             for name, tensor in state.tensors.items()
         },
     )
@@ -73,10 +73,10 @@ def unpack(part: Part) -> core.LocalState:
 
 def _tensor_state(clock: Mapping[str, int], arrays: Mapping[str, Any]) -> core.TensorState:
     lent = {
-        array: {begin: lend(values.contiguous()) for begin, values in runs.items()}
+        array: {begin: to_core(values.contiguous()) for begin, values in runs.items()}
         for array, runs in arrays.items()
     }
-    return core.TensorState(core.Clock(**clock), lent)
+    return core.TensorState(core.StepCounts(**clock), lent)
 
 
 def split(state_dict: Mapping[str, Any]) -> tuple[Part, dict[str, Any]]:

@@ -13,7 +13,7 @@ namespace shardwise::cuda {
 
 /// What a framework lends of its own. Without one, work goes to the default stream, and memory
 /// comes from the driver's pool.
-struct Host {
+struct Frontend {
   /// The calling thread's stream on that device, as a cudaStream_t.
   std::function<std::uintptr_t(int device)> stream;
   /// As Accelerator::allocate(), on that stream.
@@ -21,7 +21,7 @@ struct Host {
 };
 
 /// Call before any device is opened.
-void set_host(Host lent);
+void set_frontend(Frontend calls);
 
 /// Throws InvalidInput in a build without CUDA.
 gpu::Platform& platform();

@@ -3,7 +3,7 @@
 
 namespace shardwise::cuda {
 
-void set_host(Host /*lent*/) {}  // NOLINT(performance-unnecessary-value-param)
+void set_frontend(Frontend /*calls*/) {}  // NOLINT(performance-unnecessary-value-param)
 
 gpu::Platform& platform() {
   throw InvalidInput(

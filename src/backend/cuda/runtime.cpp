@@ -14,10 +14,10 @@ namespace {
 
 using gpu::Queue;
 
-Host& host() {
+Frontend& frontend() {
   // Never destroyed: it may hold objects of an interpreter that is gone by then.
-  static auto* const lent = new Host;
-  return *lent;
+  static auto* const calls = new Frontend;
+  return *calls;
 }
 
 std::string architectures_text() {
@@ -128,7 +128,7 @@ class CudaAccelerator final : public gpu::Accelerator {
   }
 
   std::shared_ptr<void> allocate(std::int64_t bytes) override {
-    if (host().allocate) return host().allocate(device_, bytes);
+    if (frontend().allocate) return frontend().allocate(device_, bytes);
     const OnDevice current(device_);
     void* memory = nullptr;
     check(cudaMallocAsync(&memory, bytes, nullptr), concat("allocating ", bytes_text(bytes)));
@@ -185,9 +185,9 @@ class CudaAccelerator final : public gpu::Accelerator {
 
   /// kWork stays one sequence when the caller moves to another stream.
   cudaStream_t callers_stream() {
-    if (!host().stream) return nullptr;
+    if (!frontend().stream) return nullptr;
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    auto* stream = reinterpret_cast<cudaStream_t>(host().stream(device_));
+    auto* stream = reinterpret_cast<cudaStream_t>(frontend().stream(device_));
     if (work_ && *work_ != stream) Event(*work_).hold_up(stream);
     work_ = stream;
     return stream;
@@ -224,7 +224,7 @@ class CudaPlatform final : public gpu::Platform {
 
 }  // namespace
 
-void set_host(Host lent) { host() = std::move(lent); }
+void set_frontend(Frontend calls) { frontend() = std::move(calls); }
 
 gpu::Platform& platform() {
   static CudaPlatform cuda;

@@ -21,7 +21,7 @@ class GpuBackend final : public Backend {
         device_(make_kernel_backend(*accelerator_)),
         host_(make_cpu_backend(threads)),
         offload_(offload),
-        ferry_(*accelerator_, pinned_bytes) {}
+        pipeline_(*accelerator_, pinned_bytes) {}
 
   [[nodiscard]] std::string describe() const override {
     if (!offload_) return device_->describe();
@@ -39,7 +39,7 @@ class GpuBackend final : public Backend {
   }
 
   void finish() override {
-    abandoning_on_error([&] { ferry_.finish(); });
+    abandoning_on_error([&] { pipeline_.finish(); });
   }
 
   void copy(std::span<const Copy> copies) override {
@@ -180,26 +180,26 @@ class GpuBackend final : public Backend {
     abandoning_on_error([&] {
       std::vector<Job> parts;
       std::vector<std::size_t> origins;
-      const auto depart = [&] {
-        ferry_.depart([work, load = std::exchange(parts, {}), from = std::exchange(origins, {})] {
-          work(std::span(load), std::span(from));
+      const auto submit = [&] {
+        pipeline_.submit([work, batch = std::exchange(parts, {}), from = std::exchange(origins, {})] {
+          work(std::span(batch), std::span(from));
         });
       };
-      ferry_.begin();
+      pipeline_.begin();
       for (std::size_t i = 0; i < jobs.size(); ++i) {
         for (std::int64_t at = 0; at < operands.size(jobs[i]);) {
           const std::int64_t count =
               elements_that_fit(jobs[i], operands, operands.size(jobs[i]) - at);
           if (count == 0) {
-            depart();
+            submit();
             continue;
           }
-          parts.push_back(boarded(jobs[i], operands, {at, count}));
+          parts.push_back(staged(jobs[i], operands, {at, count}));
           origins.push_back(i);
           at += count;
         }
       }
-      if (!parts.empty()) depart();
+      if (!parts.empty()) submit();
     });
   }
 
@@ -208,19 +208,19 @@ class GpuBackend final : public Backend {
   std::int64_t elements_that_fit(const Job& job, const Operands<Job>& operands, std::int64_t left) {
     const std::int64_t width = bytes_on_device(job, operands);
     // There are no more views than bytes per element.
-    const std::int64_t padding = width * Ferry::kPadding;
-    const std::int64_t room = ferry_.room(width * kBlock + padding) - padding;
+    const std::int64_t padding = width * PinnedPipeline::kPadding;
+    const std::int64_t room = pipeline_.room(width * kBlock + padding) - padding;
     if (width * left <= room || width == 0) return left;
     return std::max<std::int64_t>(room, 0) / width / kBlock * kBlock;
   }
 
   template <class Job>
-  Job boarded(Job job, const Operands<Job>& operands, Range part) {
+  Job staged(Job job, const Operands<Job>& operands, Range part) {
     operands.skip(job, part.begin);
     operands.views(job, [&](TensorView& view, Access access) {
       if (view.data == nullptr) return;
       view = view.slice(part.begin, part.size);
-      if (is_on_device(view)) view = ferry_.board(view, access);
+      if (is_on_device(view)) view = pipeline_.add(view, access);
     });
     return job;
   }
@@ -231,7 +231,7 @@ class GpuBackend final : public Backend {
     try {
       work();
     } catch (...) {
-      ferry_.abandon();
+      pipeline_.abandon();
       throw;
     }
   }
@@ -240,7 +240,7 @@ class GpuBackend final : public Backend {
   std::unique_ptr<Backend> device_;
   std::unique_ptr<Backend> host_;
   bool offload_;
-  Ferry ferry_;
+  PinnedPipeline pipeline_;
 };
 
 }  // namespace

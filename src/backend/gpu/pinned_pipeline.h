@@ -16,16 +16,16 @@ namespace shardwise::gpu {
 /// has one of them, later ones are on their way down and earlier ones on their way up.
 ///
 /// In order: begin(); for each load, board() until there is no room(), and depart(); finish().
-class Ferry {
+class PinnedPipeline {
  public:
   /// What each view takes beyond its bytes, at most.
   static constexpr std::int64_t kPadding = 64;
 
-  Ferry(Accelerator& accelerator, std::int64_t buffer_bytes)
+  PinnedPipeline(Accelerator& accelerator, std::int64_t buffer_bytes)
       : accelerator_(accelerator), buffer_bytes_(buffer_bytes) {}
-  Ferry(const Ferry&) = delete;
-  Ferry& operator=(const Ferry&) = delete;
-  ~Ferry() { abandon(); }
+  PinnedPipeline(const PinnedPipeline&) = delete;
+  PinnedPipeline& operator=(const PinnedPipeline&) = delete;
+  ~PinnedPipeline() { abandon(); }
 
   /// What boards from now on sees the results of all kernels so far.
   void begin();
@@ -34,11 +34,11 @@ class Ferry {
   std::int64_t room(std::int64_t least);
 
   /// A host view that stands for `on_device` while the load's work runs.
-  TensorView board(const TensorView& on_device, Access access);
+  TensorView add(const TensorView& on_device, Access access);
 
   /// Ends a load. Its `work` runs, after that of earlier loads, when a buffer is needed or at
   /// finish(). Until then kernels must not change what it reads.
-  void depart(std::function<void()> work);
+  void submit(std::function<void()> work);
 
   /// Runs all work. Kernels from now on see what it wrote; the host does not wait for that.
   void finish();
@@ -49,13 +49,13 @@ class Ferry {
  private:
   static constexpr std::size_t kBuffers = 8;
 
-  struct Load {
+  struct Batch {
     TensorView pinned;
     std::int64_t used = 0;
     bool downloads = false;
     /// Keeps device memory alive.
-    std::vector<TensorView> passengers = {};
-    std::vector<Copy> returning = {};
+    std::vector<TensorView> sources = {};
+    std::vector<Copy> uploads = {};
     std::function<void()> work = {};
     /// The end of its transfers down or up, while any may be under way.
     std::unique_ptr<Mark> arrival = {};
@@ -66,9 +66,9 @@ class Ferry {
   Accelerator& accelerator_;
   std::int64_t buffer_bytes_;
   /// Oldest first: those that have been worked on, those that wait for it, and one that boards.
-  std::deque<Load> loads_;
+  std::deque<Batch> batches_;
   std::size_t worked_ = 0;
-  bool boarding_ = false;
+  bool filling_ = false;
   bool uploading_ = false;
 };
 

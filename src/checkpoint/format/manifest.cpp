@@ -69,9 +69,9 @@ std::string tensor_text(const SavedTensor& tensor) {
       {"exported_as", list_of(tensor.exported_as, json_text)},
       {"group", to_string(tensor.group)},
       {"placed", tensor.placed ? "true" : "false"},
-      {"updates", to_string(tensor.clock.updates)},
-      {"steps", to_string(tensor.clock.steps)},
-      {"syncs", to_string(tensor.clock.syncs)},
+      {"updates", to_string(tensor.counts.updates)},
+      {"steps", to_string(tensor.counts.steps)},
+      {"syncs", to_string(tensor.counts.syncs)},
       {"state", object_of(tensor.state, [](int copies) { return to_string(copies); })},
   });
 }

@@ -78,7 +78,7 @@ struct SavedTensor {
   int group = Parameter::kNoGroup;
   /// It had a place in the layout: it was trainable, or had been.
   bool placed = false;
-  Clock clock;
+  StepCounts counts;
   /// How many copies there are of each array: one, or one per shard group.
   std::map<std::string, int, std::less<>> state;
 };

@@ -197,7 +197,7 @@ class Parser {
         .group = static_cast<int>(
             json["group"].integer(Parameter::kNoGroup, std::ssize(manifest_.groups) - 1)),
         .placed = json["placed"].flag(),
-        .clock = {counter("updates"), counter("steps"), counter("syncs")},
+        .counts = {counter("updates"), counter("steps"), counter("syncs")},
         .state = {},
     });
     if (tensor.placed && tensor.group == Parameter::kNoGroup) json.refuse("is placed in no group");

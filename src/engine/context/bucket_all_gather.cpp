@@ -4,14 +4,14 @@
 
 namespace shardwise {
 
-void Publisher::publish(std::size_t bucket) {
-  if (space_.shard_group->size() == 1) return;
-  const Bucket& layout = space_.table.buckets()[bucket];
+void BucketAllGather::publish(std::size_t bucket) {
+  if (context_.shard_group->size() == 1) return;
+  const Bucket& layout = context_.table.buckets()[bucket];
   const auto is_wanted = [&](const Segment& s) { return tensors_[s.tensor].data != nullptr; };
   const auto first = std::ranges::find_if(layout.segments, is_wanted);
   if (first == layout.segments.end()) return;
 
-  const TensorView message = space_.staging.take(tensors_[first->tensor].dtype, layout.size);
+  const TensorView message = context_.buffers.take(tensors_[first->tensor].dtype, layout.size);
   const auto unpacking = [&](Range range) {
     std::vector<Copy> copies;
     for (const Segment& s : layout.segments_in(range)) {
@@ -22,20 +22,20 @@ void Publisher::publish(std::size_t bucket) {
     return copies;
   };
 
-  const Range mine = space_.table.slice(bucket);
-  space_.backend->copy(reversed(unpacking(mine)));
+  const Range mine = context_.table.shard(bucket);
+  context_.backend->copy(reversed(unpacking(mine)));
 
   const std::int64_t end = mine.begin + mine.size;
   window_.push(
-      space_.shard_group->all_gather(message),
+      context_.shard_group->all_gather(message),
       [this, before = unpacking({0, mine.begin}), after = unpacking({end, layout.size - end})] {
-        space_.backend->copy(before);
-        space_.backend->copy(after);
+        context_.backend->copy(before);
+        context_.backend->copy(after);
       });
 }
 
-void Publisher::publish_all() {
-  for (std::size_t bucket = 0; bucket < space_.table.buckets().size(); ++bucket) publish(bucket);
+void BucketAllGather::publish_all() {
+  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) publish(bucket);
   finish();
 }
 

@@ -8,12 +8,12 @@
 namespace shardwise {
 
 /// The publish phase: makes tensors whole on every rank of a shard group, each of which has the
-/// right values in its own slices. Buckets travel while later ones are still being computed.
-class Publisher {
+/// right values in its own shards. Buckets travel while later ones are still being computed.
+class BucketAllGather {
  public:
   /// `tensors` is by tensor index. All ranks leave out the same ones, by views without data.
-  Publisher(Workspace& space, std::vector<TensorView> tensors)
-      : space_(space), tensors_(std::move(tensors)) {}
+  BucketAllGather(EngineContext& context, std::vector<TensorView> tensors)
+      : context_(context), tensors_(std::move(tensors)) {}
 
   /// Collective.
   void publish(std::size_t bucket);
@@ -23,7 +23,7 @@ class Publisher {
   void publish_all();
 
  private:
-  Workspace& space_;
+  EngineContext& context_;
   std::vector<TensorView> tensors_;
   TransferWindow window_;
 };

@@ -2,11 +2,11 @@
 
 namespace shardwise {
 
-TensorView Staging::take_beside_state(DType dtype, std::int64_t size) {
-  return take_from(backend_.offloads() ? offloaded_ : buffers_, dtype, size);
+TensorView BufferPool::take_beside_state(DType dtype, std::int64_t size) {
+  return take_from(backend_.offloads() ? offloaded_ : free_, dtype, size);
 }
 
-TensorView Staging::take_from(std::vector<TensorView>& pool, DType dtype, std::int64_t size) {
+TensorView BufferPool::take_from(std::vector<TensorView>& pool, DType dtype, std::int64_t size) {
   const std::int64_t bytes = size * item_size(dtype);
   // The smallest free buffer that fits; failing that, any free one, to be replaced.
   TensorView* chosen = nullptr;
@@ -25,9 +25,9 @@ TensorView Staging::take_from(std::vector<TensorView>& pool, DType dtype, std::i
   return {chosen->data, size, dtype, chosen->device, chosen->owner};
 }
 
-std::int64_t Staging::bytes() const {
+std::int64_t BufferPool::bytes() const {
   std::int64_t total = 0;
-  for (const TensorView& buffer : buffers_) total += buffer.size;
+  for (const TensorView& buffer : free_) total += buffer.size;
   for (const TensorView& buffer : offloaded_) total += buffer.size;
   return total;
 }

@@ -12,12 +12,12 @@
 namespace shardwise {
 
 /// Reusable memory for messages. A buffer is free again when the last view of it is gone.
-class Staging {
+class BufferPool {
  public:
-  explicit Staging(Backend& backend) : backend_(backend) {}
+  explicit BufferPool(Backend& backend) : backend_(backend) {}
 
   /// Its contents are arbitrary.
-  TensorView take(DType dtype, std::int64_t size) { return take_from(buffers_, dtype, size); }
+  TensorView take(DType dtype, std::int64_t size) { return take_from(free_, dtype, size); }
 
   /// As take(), in the memory of Backend::allocate_state().
   TensorView take_beside_state(DType dtype, std::int64_t size);
@@ -28,7 +28,7 @@ class Staging {
   TensorView take_from(std::vector<TensorView>& pool, DType dtype, std::int64_t size);
 
   Backend& backend_;
-  std::vector<TensorView> buffers_;
+  std::vector<TensorView> free_;
   std::vector<TensorView> offloaded_;
 };
 

@@ -28,7 +28,7 @@ std::string_view name_of(Call call) {
       return "add_param_group";
     case Call::kMethod:
       return "a method of the optimizer";
-    case Call::kPublish:
+    case Call::kEndOfCustomStep:
       return "the end of the optimizer's own step";
     case Call::kSave:
       return "save";
@@ -44,10 +44,10 @@ std::string_view name_of(Call call) {
 
 }  // namespace
 
-RollCall::RollCall(Communicator& ranks, const Header& mine) {
+ControlExchange::ControlExchange(Communicator& ranks, const ControlMessage& mine) {
   const CurrentCall call(name_of(mine.call));
   try {
-    headers_ = gather_values(ranks, mine);
+    messages_ = gather_values(ranks, mine);
   } catch (const FailedWait&) {
     throw;
   } catch (const CommunicationError& error) {
@@ -57,89 +57,89 @@ RollCall::RollCall(Communicator& ranks, const Header& mine) {
   }
 }
 
-bool RollCall::any(bool Header::*flag) const { return std::ranges::any_of(headers_, flag); }
+bool ControlExchange::any(bool ControlMessage::*flag) const { return std::ranges::any_of(messages_, flag); }
 
-bool RollCall::all_equal(std::uint64_t Header::*field, int stages) const {
-  const std::size_t run = headers_.size() / stages;
-  for (std::size_t rank = 0; rank < headers_.size(); ++rank) {
-    if (headers_[rank].*field != headers_[rank / run * run].*field) return false;
+bool ControlExchange::all_equal(std::uint64_t ControlMessage::*field, int pp_size) const {
+  const std::size_t run = messages_.size() / pp_size;
+  for (std::size_t rank = 0; rank < messages_.size(); ++rank) {
+    if (messages_[rank].*field != messages_[rank / run * run].*field) return false;
   }
   return true;
 }
 
-bool RollCall::has(Call call) const {
-  return std::ranges::find(headers_, call, &Header::call) != headers_.end();
+bool ControlExchange::has(Call call) const {
+  return std::ranges::find(messages_, call, &ControlMessage::call) != messages_.end();
 }
 
-bool RollCall::has_unit() const { return std::ranges::any_of(headers_, &Header::is_at_unit); }
+bool ControlExchange::has_unit() const { return std::ranges::any_of(messages_, &ControlMessage::is_at_unit); }
 
-std::int64_t RollCall::total_micro_batches(int stages) const {
-  std::vector<std::int64_t> totals(stages);
-  for (std::size_t rank = 0; rank < headers_.size(); ++rank) {
-    totals[rank * stages / headers_.size()] += headers_[rank].micro_batches;
+std::int64_t ControlExchange::total_micro_batches(int pp_size) const {
+  std::vector<std::int64_t> totals(pp_size);
+  for (std::size_t rank = 0; rank < messages_.size(); ++rank) {
+    totals[rank * pp_size / messages_.size()] += messages_[rank].micro_batches;
   }
-  if (std::ranges::count(totals, totals[0]) == stages) return totals[0];
+  if (std::ranges::count(totals, totals[0]) == pp_size) return totals[0];
   throw InvalidInput(concat(
       "every pipeline stage must count the same micro_batches, but they have ", join(totals)));
 }
 
-double RollCall::total_loss() const {
+double ControlExchange::total_loss() const {
   double total = 0;
-  for (const Header& header : headers_) total += header.loss;
+  for (const ControlMessage& message : messages_) total += message.loss;
   return total;
 }
 
-bool RollCall::has_unscaled_loss(int stages) const {
-  const std::size_t run = headers_.size() / stages;
+bool ControlExchange::has_unscaled_loss(int pp_size) const {
+  const std::size_t run = messages_.size() / pp_size;
   std::vector<bool> scaled(run);
-  for (std::size_t rank = 0; rank < headers_.size(); ++rank) {
-    if (headers_[rank].scaled) scaled[rank % run] = true;
+  for (std::size_t rank = 0; rank < messages_.size(); ++rank) {
+    if (messages_[rank].scaled) scaled[rank % run] = true;
   }
-  for (std::size_t rank = 0; rank < headers_.size(); ++rank) {
-    if (headers_[rank].saw_backward && !scaled[rank % run]) return true;
+  for (std::size_t rank = 0; rank < messages_.size(); ++rank) {
+    if (messages_[rank].saw_backward && !scaled[rank % run]) return true;
   }
   return false;
 }
 
-std::vector<int> RollCall::lone_savers() const {
-  const StateDictUse least = std::ranges::min(headers_, {}, &Header::state_dict_use).state_dict_use;
+std::vector<int> ControlExchange::lone_savers() const {
+  const StateDictUse least = std::ranges::min(messages_, {}, &ControlMessage::state_dict_use).state_dict_use;
   std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(headers_); ++rank) {
-    if (headers_[rank].state_dict_use != least) ranks.push_back(rank);
+  for (int rank = 0; rank < std::ssize(messages_); ++rank) {
+    if (messages_[rank].state_dict_use != least) ranks.push_back(rank);
   }
   return ranks;
 }
 
-const Header& RollCall::leader() const {
-  return *std::ranges::find_if(headers_, &Header::is_at_unit);
+const ControlMessage& ControlExchange::leader() const {
+  return *std::ranges::find_if(messages_, &ControlMessage::is_at_unit);
 }
 
-std::size_t RollCall::ready_buckets() const {
+std::size_t ControlExchange::ready_buckets() const {
   std::size_t ready = leader().ready_buckets;
-  for (const Header& header : headers_) {
-    if (header.is_at_unit()) ready = std::min(ready, header.ready_buckets);
+  for (const ControlMessage& message : messages_) {
+    if (message.is_at_unit()) ready = std::min(ready, message.ready_buckets);
   }
   return ready;
 }
 
-std::string RollCall::unit_mismatch(std::span<const Unit> units) const {
-  const auto whereabouts = [&](const Header& header) {
-    return concat("rank ", &header - headers_.data(), " is in the ", name_of(header.call), " of ",
-                  units[header.unit].name);
+std::string ControlExchange::unit_mismatch(std::span<const Unit> units) const {
+  const auto whereabouts = [&](const ControlMessage& message) {
+    return concat("rank ", &message - messages_.data(), " is in the ", name_of(message.call), " of ",
+                  units[message.unit].name);
   };
-  const Header& first = leader();
-  for (const Header& other : headers_) {
+  const ControlMessage& first = leader();
+  for (const ControlMessage& other : messages_) {
     if (!other.is_at_unit() || (other.call == first.call && other.unit == first.unit)) continue;
     return concat(whereabouts(first), " while ", whereabouts(other));
   }
   return "";
 }
 
-void RollCall::require_one_call() const {
-  for (std::size_t rank = 1; rank < headers_.size(); ++rank) {
-    if (headers_[rank].call == headers_[0].call) continue;
-    throw InvalidInput(concat("rank 0 called ", name_of(headers_[0].call), " while rank ", rank,
-                              " called ", name_of(headers_[rank].call),
+void ControlExchange::require_one_call() const {
+  for (std::size_t rank = 1; rank < messages_.size(); ++rank) {
+    if (messages_[rank].call == messages_[0].call) continue;
+    throw InvalidInput(concat("rank 0 called ", name_of(messages_[0].call), " while rank ", rank,
+                              " called ", name_of(messages_[rank].call),
                               "; every rank must call these, in the same order"));
   }
 }

@@ -23,7 +23,7 @@ enum class Call : std::uint8_t {
   kFullParameters,
   kAddGroup,
   kMethod,
-  kPublish,
+  kEndOfCustomStep,
   kSave,
   kLoad,
   kOpen,
@@ -39,14 +39,14 @@ inline constexpr std::size_t kNoUnit = -1;
 
 /// Ranks exchange these before every round and every collective call. None therefore starts a
 /// collective that the others mean differently, which would swap data without any error.
-struct Header {
+struct ControlMessage {
   Call call = Call::kRound;
   /// This round carries local fp32 sums, so every rank must send fp32.
   bool wide = false;
   /// A tensor that was frozen needs a place in the layout.
   bool unfreezing = false;
   /// This rank has bad input to report.
-  bool fault = false;
+  bool error_text = false;
   /// That fault struck halfway through an update.
   bool fatal = false;
   /// The host's optimizer cleared or changed a gradient that it was given.
@@ -75,30 +75,30 @@ struct Header {
   [[nodiscard]] bool is_at_unit() const { return unit != kNoUnit; }
 };
 
-class RollCall {
+class ControlExchange {
  public:
   /// Collective.
-  RollCall(Communicator& ranks, const Header& mine);
+  ControlExchange(Communicator& ranks, const ControlMessage& mine);
 
-  [[nodiscard]] bool any(bool Header::*flag) const;
+  [[nodiscard]] bool any(bool ControlMessage::*flag) const;
   [[nodiscard]] bool has(Call call) const;
   [[nodiscard]] bool has_unit() const;
 
   /// Within each of `stages` equal runs of ranks.
-  [[nodiscard]] bool all_equal(std::uint64_t Header::*field, int stages = 1) const;
+  [[nodiscard]] bool all_equal(std::uint64_t ControlMessage::*field, int pp_size = 1) const;
 
   /// Of one pipeline stage. Throws InvalidInput unless all have the same.
-  [[nodiscard]] std::int64_t total_micro_batches(int stages) const;
+  [[nodiscard]] std::int64_t total_micro_batches(int pp_size) const;
   [[nodiscard]] double total_loss() const;
 
   /// Whether some rank ran a backward pass that neither it nor a counterpart has scaled.
-  [[nodiscard]] bool has_unscaled_loss(int stages) const;
+  [[nodiscard]] bool has_unscaled_loss(int pp_size) const;
 
   /// The ranks that did more with their state_dict than some other rank.
   [[nodiscard]] std::vector<int> lone_savers() const;
 
   /// Of the ranks that are at a unit: the first, and the buckets that all of them could send.
-  [[nodiscard]] const Header& leader() const;
+  [[nodiscard]] const ControlMessage& leader() const;
   [[nodiscard]] std::size_t ready_buckets() const;
 
   /// Names two ranks that are at different units or in different passes, if there are any.
@@ -108,7 +108,7 @@ class RollCall {
   void require_one_call() const;
 
  private:
-  std::vector<Header> headers_;
+  std::vector<ControlMessage> messages_;
 };
 
 }  // namespace shardwise

@@ -9,31 +9,31 @@
 namespace shardwise {
 namespace {
 
-std::shared_ptr<Communicator> line_of(const std::shared_ptr<Communicator>& world, int first,
+std::shared_ptr<Communicator> subgroup(const std::shared_ptr<Communicator>& dp_group, int first,
                                       int stride, int count) {
   if (count == 1) return single_rank();
-  if (count == world->size()) return world;
+  if (count == dp_group->size()) return dp_group;
   std::vector<int> members(count);
   for (int i = 0; i < count; ++i) members[i] = first + i * stride;
-  return world->split(members);
+  return dp_group->split(members);
 }
 
-std::shared_ptr<Communicator> stage_of(const std::shared_ptr<Communicator>& everyone, int stages) {
-  const int size = everyone->size() / stages;
-  return line_of(everyone, everyone->rank() / size * size, 1, size);
+std::shared_ptr<Communicator> stage_of(const std::shared_ptr<Communicator>& world, int pp_size) {
+  const int size = world->size() / pp_size;
+  return subgroup(world, world->rank() / size * size, 1, size);
 }
 
 Plan agree_on_plan(const Options& options, bool compressed, std::span<const Parameter> parameters,
-                   const Partition& partition, Communicator& everyone, Communicator& world) {
-  Hosts hosts = survey_hosts(world);
-  if (partition.stages > 1) hosts.cores_for_this_rank = survey_hosts(everyone).cores_for_this_rank;
+                   const Partition& partition, Communicator& world, Communicator& dp_group) {
+  Nodes nodes = survey_nodes(dp_group);
+  if (partition.pp_size > 1) nodes.cores_for_this_rank = survey_nodes(world).cores_for_this_rank;
   Plan plan;
-  raise_together(everyone, fault_of([&] {
-                   plan = Plan::resolve(options, compressed, parameters, world.rank(), world.size(),
-                                        hosts);
+  raise_on_all_ranks(world, invalid_input_from([&] {
+                   plan = Plan::resolve(options, compressed, parameters, dp_group.rank(), dp_group.size(),
+                                        nodes);
                    plan.require_fit(partition);
                  }));
-  require_agreement(everyone, plan.terms());
+  require_agreement(world, plan.signature());
   return plan;
 }
 
@@ -41,7 +41,7 @@ std::vector<Tie> ties_of(const Partition& partition, Communicator& pipeline) {
   std::vector<Tie> ties;
   for (std::size_t number = 0; number < partition.tied.size(); ++number) {
     const TiedWeight& tied = partition.tied[number];
-    auto holders = pipeline.split(tied.tensor ? tied.stages : std::vector{pipeline.rank()});
+    auto holders = pipeline.split(tied.tensor ? tied.pp_stages : std::vector{pipeline.rank()});
     if (tied.tensor) ties.push_back({number, *tied.tensor, std::move(holders)});
   }
   return ties;
@@ -49,46 +49,46 @@ std::vector<Tie> ties_of(const Partition& partition, Communicator& pipeline) {
 
 }  // namespace
 
-Workspace::Workspace(const Options& options, bool compressed, std::span<const Parameter> parameters,
+EngineContext::EngineContext(const Options& options, bool compressed, std::span<const Parameter> parameters,
                      Partition parts, std::shared_ptr<Communicator> ranks)
     : partition(std::move(parts)),
-      everyone(metered(std::move(ranks), bytes_sent)),
-      world(stage_of(everyone, partition.stages)),
-      pipeline(line_of(everyone, world->rank(), world->size(), partition.stages)),
-      plan(agree_on_plan(options, compressed, parameters, partition, *everyone, *world)),
-      shard_group(line_of(world, plan.mesh.rank - plan.mesh.position(), 1, plan.mesh.group_size)),
-      replicas(line_of(world, plan.mesh.position(), plan.mesh.group_size, plan.mesh.groups())),
+      world(metered(std::move(ranks), bytes_sent)),
+      dp_group(stage_of(world, partition.pp_size)),
+      pipeline(subgroup(world, dp_group->rank(), dp_group->size(), partition.pp_size)),
+      plan(agree_on_plan(options, compressed, parameters, partition, *world, *dp_group)),
+      shard_group(subgroup(dp_group, plan.mesh.dp_rank() - plan.mesh.shard_rank(), 1, plan.mesh.shard_size)),
+      replicate_group(subgroup(dp_group, plan.mesh.shard_rank(), plan.mesh.shard_size, plan.mesh.replicate_size)),
       ties(ties_of(partition, *pipeline)),
       backend(plan.placement.make_backend()),
-      staging(*backend),
+      buffers(*backend),
       table(plan, partition),
-      shards(plan, table, *backend, staging, *shard_group, partition.units) {}
+      shards(plan, table, *backend, buffers, *shard_group, partition.units) {}
 
-std::vector<TensorView> Workspace::allocate_wholes(const std::vector<bool>& chosen) const {
-  std::vector<TensorView> wholes(chosen.size());
+std::vector<TensorView> EngineContext::allocate_full(const std::vector<bool>& chosen) const {
+  std::vector<TensorView> full(chosen.size());
   for (std::size_t tensor = 0; tensor < chosen.size(); ++tensor) {
     if (chosen[tensor])
-      wholes[tensor] = backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
+      full[tensor] = backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
   }
-  return wholes;
+  return full;
 }
 
-void Workspace::place(const std::vector<bool>& wanted) {
+void EngineContext::place(const std::vector<bool>& wanted) {
   table.place(wanted);
   shards.follow_layout();
 }
 
-TensorView Workspace::weight_in(std::size_t bucket, const Segment& segment) const {
-  return table.unit_of(segment.tensor) ? place_of(shards.slice(bucket), segment)
+TensorView EngineContext::weight_in(std::size_t bucket, const Segment& segment) const {
+  return table.unit_of(segment.tensor) ? place_of(shards.shard(bucket), segment)
                                        : elements_of(table[segment.tensor].weight, segment);
 }
 
-bool Workspace::is_later_copy(std::size_t tensor) const {
+bool EngineContext::is_later_copy(std::size_t tensor) const {
   const auto tie = std::ranges::find(ties, tensor, &Tie::tensor);
   return tie != ties.end() && tie->holders->rank() > 0;
 }
 
-void Workspace::equalise_tied_weights() const {
+void EngineContext::equalise_tied_weights() const {
   for (const Tie& tie : ties) broadcast_tensors(*tie.holders, {&table[tie.tensor].weight, 1});
 }
 

@@ -10,13 +10,13 @@
 namespace shardwise {
 
 /// Collective. As require_agreement(), among the ranks of each stage.
-void require_agreement_by_stage(const Workspace& space, const std::vector<std::string>& lines);
+void require_agreement_by_pp_stage(const EngineContext& context, const std::vector<std::string>& lines);
 
 /// Lines on which all stages must agree, since they are parts of one optimizer.
-std::vector<std::string> shared_terms(const Updater& updater,
+std::vector<std::string> shared_signature(const Updater& updater,
                                       std::span<const Hyperparameters> groups);
 
 /// Collective. The copies of each tied weight must be alike once `enrolling` is in the table.
-void require_alike_ties(const Workspace& space, std::span<const Parameter> enrolling);
+void require_alike_ties(const EngineContext& context, std::span<const Parameter> registering);
 
 }  // namespace shardwise

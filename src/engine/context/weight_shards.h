@@ -13,7 +13,7 @@
 namespace shardwise {
 
 /// Whole tensors, by index.
-using Wholes = std::map<std::size_t, TensorView>;
+using FullTensors = std::map<std::size_t, TensorView>;
 
 /// Elements of a weight, from `begin` on.
 struct WeightPiece {
@@ -21,7 +21,7 @@ struct WeightPiece {
   TensorView values;
 };
 
-/// Stage 3: this rank's slices of the units' weights.
+/// Stage 3: this rank's shards of the units' weights.
 ///
 /// A trained tensor is cut as its gradient is, so an update needs no communication. Frozen ones lie
 /// in buckets that the rest of the engine does not know of, and move when they are placed.
@@ -34,15 +34,15 @@ class WeightShards {
     Pending transfer;
   };
 
-  WeightShards(const Plan& plan, TensorTable& table, Backend& backend, Staging& staging,
+  WeightShards(const Plan& plan, TensorTable& table, Backend& backend, BufferPool& buffers,
                Communicator& shard_group, std::span<const Unit> units);
 
   /// Collective, whenever the table has placed tensors. The first call takes the weights over from
   /// the table; those without data start as zeros.
   void follow_layout();
 
-  /// This rank's slice of one of the table's buckets. No data if its tensors stay whole.
-  [[nodiscard]] TensorView slice(std::size_t bucket) const;
+  /// This rank's shard of one of the table's buckets. No data if its tensors stay whole.
+  [[nodiscard]] TensorView shard(std::size_t bucket) const;
 
   [[nodiscard]] std::vector<WeightPiece> pieces_of(std::size_t tensor) const;
 
@@ -50,21 +50,21 @@ class WeightShards {
   [[nodiscard]] std::vector<Bucket> layouts() const;
 
   /// Collective. Fills `wholes`, which may lack any of the unit's tensors, through a few buffers.
-  void gather(std::size_t unit, const Wholes& wholes);
+  void gather(std::size_t unit, const FullTensors& full);
 
   /// Collective. The first half of gather(), for a unit that has no memory yet.
   [[nodiscard]] std::vector<Arrival> start_gather(std::size_t unit);
-  void finish_gather(const std::vector<Arrival>& arrivals, const Wholes& wholes);
+  void finish_gather(const std::vector<Arrival>& arrivals, const FullTensors& full);
 
-  /// Takes this rank's slices from `wholes`.
-  void keep(std::size_t unit, const Wholes& wholes);
+  /// Takes this rank's shards from `wholes`.
+  void keep(std::size_t unit, const FullTensors& full);
 
   /// Collective. The unit's weights, in new memory.
-  [[nodiscard]] Wholes copy_of(std::size_t unit);
+  [[nodiscard]] FullTensors copy_of(std::size_t unit);
 
   /// Grows whenever weights may have changed by other means than a step.
-  [[nodiscard]] std::int64_t edition() const { return edition_; }
-  void note_edit() { ++edition_; }
+  [[nodiscard]] std::int64_t version() const { return version_; }
+  void note_edit() { ++version_; }
 
   [[nodiscard]] std::int64_t bytes() const;
 
@@ -77,19 +77,19 @@ class WeightShards {
   [[nodiscard]] Range mine(const Bucket& layout) const;
   [[nodiscard]] Shard make_shard(Bucket layout);
   [[nodiscard]] Arrival start(const Shard& shard);
-  void unpack(const Bucket& layout, const TensorView& message, const Wholes& wholes);
+  void unpack(const Bucket& layout, const TensorView& message, const FullTensors& full);
   void lay_out(std::size_t unit);
 
   const Plan& plan_;
   TensorTable& table_;
   Backend& backend_;
-  Staging& staging_;
+  BufferPool& buffers_;
   Communicator& shard_group_;
   std::span<const Unit> units_;
   /// By unit; empty until the first follow_layout().
   std::vector<std::vector<Shard>> shards_;
-  std::map<std::size_t, TensorView> slices_;
-  std::int64_t edition_ = 0;
+  std::map<std::size_t, TensorView> bucket_shards_;
+  std::int64_t version_ = 0;
 };
 
 }  // namespace shardwise

@@ -14,7 +14,7 @@ struct GlobalCheck {
 
 /// The check phase: one exchange settles the norms, overflow, and which tensors got a gradient.
 /// There are `gradients` of them, and this rank's `squares` belong to the one numbered `mine`.
-GlobalCheck check_globally(const Workspace& space, const ExactSum& squares, int mine, int gradients,
+GlobalCheck check_globally(const EngineContext& context, const ExactSum& squares, int mine, int gradients,
                            const std::vector<bool>& present);
 
 }  // namespace shardwise

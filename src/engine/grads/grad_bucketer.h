@@ -20,22 +20,22 @@ namespace shardwise {
 ///
 /// At stage 3 gathers come between the buckets, and all ranks must interleave the two alike. There
 /// a bucket leaves only at a roll call that shows it complete on every rank.
-class Collector {
+class GradBucketer {
  public:
-  Collector(Workspace& space, Reducer& reducer) : space_(space), reducer_(reducer) {}
+  GradBucketer(EngineContext& context, Reducer& reducer) : context_(context), reducer_(reducer) {}
 
   /// Call when the table has new tensors.
   void grow();
 
   /// For `given`, see Reducer.
-  void add(std::size_t tensor, TensorView gradient, bool given);
+  void add(std::size_t tensor, TensorView gradient, bool exclusive);
 
   /// The tensor counts as having a gradient, even if none arrives.
   void add_zero(std::size_t tensor);
 
   /// The backward pass under way will not reach this tensor, so its buckets need not wait for it.
   /// If a gradient comes after all, it starts a new round.
-  void pass_over(std::size_t tensor) { passed_over_.push_back(tensor); }
+  void mark_unused(std::size_t tensor) { unused_.push_back(tensor); }
 
   /// Asks for a place in the layout, which all ranks make at the next round.
   void unfreeze(std::size_t tensor);
@@ -48,12 +48,12 @@ class Collector {
   void flush();
 
   /// Collective. Takes part in other ranks' rounds and gathers until all have come to some call.
-  RollCall meet(Header header);
+  ControlExchange rendezvous(ControlMessage message);
 
   /// Collective. Returns once all ranks that still run the model are at the header's unit. They
   /// must then gather what the roll asks for, and call send_agreed_buckets().
-  RollCall reach(Header header);
-  void send_agreed_buckets(const RollCall& roll);
+  ControlExchange reach(ControlMessage message);
+  void send_agreed_buckets(const ControlExchange& exchange);
 
   /// These edit what has been gathered. Other ranks hold most of each sum, so they must do the same
   /// between the same rounds, which their headers show.
@@ -68,8 +68,8 @@ class Collector {
   void reset();
 
   /// Bad input is kept until the step, where every rank can learn of it.
-  void report_fault(const std::string& fault);
-  [[nodiscard]] const std::string& fault() const { return fault_; }
+  void report_error(const std::string& error_text);
+  [[nodiscard]] const std::string& error_text() const { return fault_; }
 
   /// The tensors that got a gradient on this rank.
   [[nodiscard]] const std::vector<bool>& present() const { return present_; }
@@ -84,27 +84,27 @@ class Collector {
 
   [[nodiscard]] bool accepts(std::size_t tensor, const TensorView& gradient);
   void add_locally(std::size_t tensor, const TensorView& gradient);
-  void hold(std::size_t tensor, TensorView gradient, bool given = false);
+  void hold(std::size_t tensor, TensorView gradient, bool exclusive = false);
   [[nodiscard]] bool has_local_sums() const;
 
-  [[nodiscard]] bool is_paced() const { return space_.plan.stage == 3; }
+  [[nodiscard]] bool is_paced() const { return context_.plan.stage == 3; }
   [[nodiscard]] std::size_t ready_buckets();
 
-  RollCall call_roll(Header header);
+  ControlExchange call_roll(ControlMessage message);
   /// Joins the rounds that other ranks start, until a roll call shows none.
-  RollCall call_roll_past_rounds(Header header);
+  ControlExchange call_roll_past_rounds(ControlMessage message);
   /// As that, but also serves their gathers, until a roll call shows neither.
-  RollCall call_roll_past_passes(Header header);
-  void require_one_unit(const RollCall& roll);
-  void serve_gathers(const RollCall& roll);
+  ControlExchange call_roll_past_passes(ControlMessage message);
+  void require_one_unit(const ControlExchange& exchange);
+  void serve_gathers(const ControlExchange& exchange);
   void open_round(std::optional<std::size_t> first);
-  void count_round(const RollCall& roll);
+  void count_round(const ControlExchange& exchange);
   void send_buckets_before(std::size_t end);
   void finish_round();
   void close_round();
   void forget_round();
 
-  Workspace& space_;
+  EngineContext& context_;
   Reducer& reducer_;
   bool sync_ = true;
 
@@ -129,10 +129,10 @@ class Collector {
   bool open_ = false;
   bool wide_ = false;
   std::size_t next_bucket_ = 0;
-  std::vector<std::size_t> passed_over_;
+  std::vector<std::size_t> unused_;
   std::vector<bool> arrived_;
   std::vector<TensorView> held_;
-  std::vector<bool> given_;
+  std::vector<bool> exclusive_;
   /// The first segment whose gradient has not arrived.
   std::size_t waiting_bucket_ = 0;
   std::size_t waiting_segment_ = 0;

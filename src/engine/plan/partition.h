@@ -19,17 +19,17 @@ struct Unit {
 /// A weight of which several pipeline stages have a copy.
 struct TiedWeight {
   /// In ascending order.
-  std::vector<int> stages;
+  std::vector<int> pp_stages;
   /// This stage's copy, if it has one.
   std::optional<std::size_t> tensor;
 };
 
-/// How the model is cut up, apart from the slices that data parallelism makes.
+/// How the model is cut up, apart from the shards that data parallelism makes.
 struct Partition {
   /// For stage 3, in the order of the forward pass. A tensor in no unit stays whole.
   std::vector<Unit> units;
   /// The ranks are this many equal runs, each of which holds another part of the model.
-  int stages = 1;
+  int pp_size = 1;
   /// Every stage lists them all, in one order.
   std::vector<TiedWeight> tied;
 };

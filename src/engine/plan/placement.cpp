@@ -23,12 +23,12 @@ bool Placement::holds(const TensorView& view) const {
 }
 
 Placement Placement::resolve(const Options& options, std::span<const Parameter> parameters,
-                             const Hosts& hosts) {
+                             const Nodes& nodes) {
   TensorView first = parameters.empty() ? TensorView{} : parameters.front().weight;
   for (const Parameter& p : parameters) {
     if (first.data == nullptr && p.weight.device == first.device) first = p.weight;
   }
-  Placement placement = beside(first, options.threads.value_or(hosts.cores_for_this_rank));
+  Placement placement = beside(first, options.threads.value_or(nodes.cores_for_this_rank));
   placement.offload = options.offload;
   placement.offload_dir = options.offload_dir;
   if (options.offload == Offload::kDisk) {
@@ -42,7 +42,7 @@ Placement Placement::resolve(const Options& options, std::span<const Parameter> 
   return placement;
 }
 
-std::vector<std::string> Placement::terms() const {
+std::vector<std::string> Placement::signature() const {
   constexpr std::array kOffloads = {"no offload", "offload=cpu", "offload=disk"};
   return {concat("its parameters on ", device == Device::kCpu ? "the CPU" : "a CUDA device"),
           kOffloads.at(static_cast<std::size_t>(offload))};

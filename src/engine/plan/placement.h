@@ -26,7 +26,7 @@ struct Placement {
 
   /// Throws InvalidInput for options that cannot be honoured.
   static Placement resolve(const Options& options, std::span<const Parameter> parameters,
-                           const Hosts& hosts);
+                           const Nodes& nodes);
 
   /// For a step of one tensor, without offload.
   static Placement beside(const TensorView& weight, int threads);
@@ -35,7 +35,7 @@ struct Placement {
   [[nodiscard]] bool holds(const TensorView& view) const;
 
   /// All that must be equal on every rank, as lines for require_agreement().
-  [[nodiscard]] std::vector<std::string> terms() const;
+  [[nodiscard]] std::vector<std::string> signature() const;
 
   /// Empty without offload.
   [[nodiscard]] std::string describe_offload() const;

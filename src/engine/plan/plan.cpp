@@ -17,23 +17,23 @@ void require_positive(std::string_view name, Value value) {
   }
 }
 
-int default_group_size(const Options& options, bool compressed, int ranks, const Hosts& hosts) {
+int default_group_size(const Options& options, bool compressed, int ranks, const Nodes& nodes) {
   if (options.stage == 0) return 1;
   if (!compressed) return ranks;
-  if (hosts.count * hosts.most_ranks_on_one != ranks) {
+  if (nodes.count * nodes.most_ranks_on_one != ranks) {
     throw InvalidInput(
         "the hosts hold different numbers of ranks, so a compressed optimizer cannot "
         "take each as a shard group; pass shard_group_size");
   }
-  return hosts.most_ranks_on_one;
+  return nodes.most_ranks_on_one;
 }
 
-int group_size_of(const Options& options, bool compressed, int ranks, const Hosts& hosts) {
+int group_size_of(const Options& options, bool compressed, int ranks, const Nodes& nodes) {
   if (options.stage < 0 || options.stage > 3) {
     throw InvalidInput(concat("stage must be 0, 1, 2 or 3, but is ", options.stage));
   }
   const int size = options.shard_group_size ? *options.shard_group_size
-                                            : default_group_size(options, compressed, ranks, hosts);
+                                            : default_group_size(options, compressed, ranks, nodes);
   if (size < 1 || ranks % size != 0) {
     throw InvalidInput(
         concat("shard_group_size must divide the number of ranks, ", ranks, ", but is ", size));
@@ -68,19 +68,19 @@ std::optional<LossScale> loss_scale_of(const Options& options,
 }  // namespace
 
 Plan Plan::resolve(const Options& options, bool compressed, std::span<const Parameter> parameters,
-                   int rank, int ranks, const Hosts& hosts) {
-  const bool crowded_hosts = hosts.count > 1 && hosts.most_ranks_on_one > 1;
+                   int rank, int ranks, const Nodes& nodes) {
+  const bool crowded_nodes = nodes.count > 1 && nodes.most_ranks_on_one > 1;
   Plan plan{
       .stage = options.stage,
-      .mesh = {ranks, rank, group_size_of(options, compressed, ranks, hosts)},
+      .mesh = {ranks, rank, group_size_of(options, compressed, ranks, nodes)},
       .compressed = compressed,
-      .ordered = options.reduction == Reduction::kAuto ? !crowded_hosts
+      .ordered = options.reduction == Reduction::kAuto ? !crowded_nodes
                                                        : options.reduction == Reduction::kOrdered,
       .bucket_size = options.bucket_size.value_or(default_bucket_size(ranks)),
       .clip_norm = options.clip_norm,
       .loss_scale = loss_scale_of(options, parameters),
       .max_skipped_steps = options.max_skipped_steps,
-      .placement = Placement::resolve(options, parameters, hosts),
+      .placement = Placement::resolve(options, parameters, nodes),
   };
   if (plan.clip_norm) require_positive("clip_norm", *plan.clip_norm);
   require_positive("bucket_size", plan.bucket_size);
@@ -89,13 +89,13 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
   // No model is this large, and rounding it up cannot overflow.
   plan.bucket_size = std::min(plan.bucket_size, std::int64_t{1} << 60);
   if (plan.placement.offload == Offload::kDisk) {
-    plan.bucket_size = std::min(plan.bucket_size, kLargestDiskArray * plan.mesh.group_size);
+    plan.bucket_size = std::min(plan.bucket_size, kLargestDiskArray * plan.mesh.shard_size);
   }
   return plan;
 }
 
 void Plan::require_fit(const Partition& partition) const {
-  if (stage == 3 && partition.stages > 1) {
+  if (stage == 3 && partition.pp_size > 1) {
     throw InvalidInput(
         "stage 3 cannot be combined with model_group, since a pipeline would gather every weight "
         "again for each micro-batch; use stage 0, 1 or 2");
@@ -124,17 +124,17 @@ std::string Plan::loss_scale_text() const {
                 ", hysteresis ", loss_scale->hysteresis, ", minimum ", loss_scale->minimum, ")");
 }
 
-std::vector<std::string> Plan::terms() const {
+std::vector<std::string> Plan::signature() const {
   return {
       concat("stage=", stage),
       compressed ? "a compressed optimizer" : "an uncompressed optimizer",
-      concat("shard_group_size=", mesh.group_size),
+      concat("shard_group_size=", mesh.shard_size),
       concat("reduce=", ordered ? "ordered" : "native"),
       concat("bucket_size=", bucket_size),
       concat("clip_norm=", clip_norm_text()),
       concat("loss_scale=", loss_scale_text()),
       concat("max_skipped_steps=", max_skipped_steps),
-      join(placement.terms()),
+      join(placement.signature()),
   };
 }
 

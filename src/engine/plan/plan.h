@@ -17,7 +17,7 @@ namespace shardwise {
 /// Options with every default resolved.
 struct Plan {
   int stage = 2;
-  Mesh mesh;
+  DeviceMesh mesh;
   /// Shard groups are the workers of a compressed rule.
   bool compressed = false;
   bool ordered = true;
@@ -30,20 +30,20 @@ struct Plan {
   /// Throws InvalidInput for options that cannot be honoured.
   static Plan resolve(const Options& options, bool compressed,
                       std::span<const Parameter> parameters, int rank, int ranks,
-                      const Hosts& hosts);
+                      const Nodes& nodes);
 
   /// Throws InvalidInput for a combination that cannot work.
   void require_fit(const Partition& partition) const;
 
   /// All that must be equal on every rank, as lines for require_agreement().
-  [[nodiscard]] std::vector<std::string> terms() const;
+  [[nodiscard]] std::vector<std::string> signature() const;
 
   /// Whether each round goes across the replicas. See Reducer.
-  [[nodiscard]] bool rounds_cross_groups() const { return mesh.group_size == 1 && !compressed; }
+  [[nodiscard]] bool rounds_cross_replicas() const { return mesh.shard_size == 1 && !compressed; }
 
   /// Whether gradients may pile up on a rank instead of being sent.
   [[nodiscard]] bool may_accumulate_locally() const {
-    return stage < 2 && (rounds_cross_groups() ? mesh.ranks : mesh.group_size) > 1;
+    return stage < 2 && (rounds_cross_replicas() ? mesh.dp_size() : mesh.shard_size) > 1;
   }
 
   [[nodiscard]] std::string clip_norm_text() const;

@@ -50,25 +50,25 @@ void check_disjoint(std::vector<const Parameter*> trained) {
 
 }  // namespace
 
-std::string parameter_terms(const Parameter& p) {
-  std::string terms = concat(
+std::string parameter_signature(const Parameter& p) {
+  std::string signature = concat(
       "'", p.name, "' ", shape_text(p.shape), " in ",
       p.weight.dtype == DType::kByte ? bytes_text(p.weight.size) : dtype_name(p.weight.dtype));
-  if (p.group == Parameter::kNoGroup) return terms + " (in no group)";
-  return concat(terms, " (", p.trainable ? "" : "frozen, ", "group ", p.group, ")");
+  if (p.group == Parameter::kNoGroup) return signature + " (in no group)";
+  return concat(signature, " (", p.trainable ? "" : "frozen, ", "group ", p.group, ")");
 }
 
 TensorTable::TensorTable(const Plan& plan, const Partition& partition) : plan_(plan) {
   for (std::size_t unit = 0; unit < partition.units.size(); ++unit) {
     for (const std::size_t tensor : partition.units[unit].tensors) {
       units_[tensor] = unit;
-      lanes_[tensor] = -1 - static_cast<std::int64_t>(unit);
+      bucket_keys_[tensor] = -1 - static_cast<std::int64_t>(unit);
     }
   }
   // With buckets to itself, a tied weight is cut alike in every stage.
-  std::int64_t lane = 0;
+  std::int64_t key = 0;
   for (const TiedWeight& tied : partition.tied) {
-    if (tied.tensor) lanes_[*tied.tensor] = ++lane;
+    if (tied.tensor) bucket_keys_[*tied.tensor] = ++key;
   }
 }
 
@@ -111,7 +111,7 @@ void TensorTable::check(std::span<const Parameter> parameters, std::size_t group
   check_disjoint(std::move(trained));
 }
 
-void TensorTable::enrol(std::span<const Parameter> parameters) {
+void TensorTable::register_parameters(std::span<const Parameter> parameters) {
   std::vector<std::size_t> indices;
   for (const Parameter& p : parameters) {
     const std::size_t index = by_name_.emplace(p.name, size()).first->second;
@@ -135,15 +135,15 @@ void TensorTable::place(const std::vector<bool>& wanted) {
     if (!wanted[tensor] || placed_[tensor]) continue;
     placed_[tensor] = true;
     const TensorView& weight = tensors_[tensor].weight;
-    const std::int64_t lane = lanes_.contains(tensor) ? lanes_[tensor] : 0;
-    backward_orders[lane].push_back({tensor, weight.size, weight.dtype});
+    const std::int64_t key = bucket_keys_.contains(tensor) ? bucket_keys_[tensor] : 0;
+    backward_orders[key].push_back({tensor, weight.size, weight.dtype});
   }
-  for (const auto& [lane, tensors] : backward_orders) {
-    for (Bucket& planned : plan_buckets(tensors, plan_.mesh.ranks, plan_.bucket_size)) {
+  for (const auto& [key, tensors] : backward_orders) {
+    for (Bucket& planned : plan_buckets(tensors, plan_.mesh.dp_size(), plan_.bucket_size)) {
       const std::size_t index = buckets_.size();
       const Bucket& bucket = buckets_.emplace_back(std::move(planned));
       for (const Segment& segment : bucket.segments) buckets_of_[segment.tensor].push_back(index);
-      slice_segments_.push_back(bucket.segments_in(slice(index)));
+      shard_segments_.push_back(bucket.segments_in(shard(index)));
     }
   }
 }

@@ -23,7 +23,7 @@ class TensorTable {
   void check(std::span<const Parameter> parameters, std::size_t groups) const;
 
   /// Appends each parameter, or gives a group to the known tensor of its name.
-  void enrol(std::span<const Parameter> parameters);
+  void register_parameters(std::span<const Parameter> parameters);
 
   /// Lays out those `wanted` tensors that have no buckets yet, in new buckets.
   void place(const std::vector<bool>& wanted);
@@ -54,16 +54,16 @@ class TensorTable {
   }
 
   /// The range of a bucket whose state this rank holds, and what lies in it.
-  [[nodiscard]] Range slice(std::size_t bucket) const {
-    return buckets_[bucket].share(plan_.mesh.position(), plan_.mesh.group_size);
+  [[nodiscard]] Range shard(std::size_t bucket) const {
+    return buckets_[bucket].share(plan_.mesh.shard_rank(), plan_.mesh.shard_size);
   }
-  [[nodiscard]] std::span<const Segment> slice_segments(std::size_t bucket) const {
-    return slice_segments_[bucket];
+  [[nodiscard]] std::span<const Segment> shard_segments(std::size_t bucket) const {
+    return shard_segments_[bucket];
   }
 
-  /// The range within its slice that no replica of this rank has as its own.
-  [[nodiscard]] Range part(std::size_t bucket) const {
-    return buckets_[bucket].share(plan_.mesh.part_of(plan_.mesh.rank), plan_.mesh.ranks);
+  /// The range within its shard that no replica of this rank has as its own.
+  [[nodiscard]] Range subshard(std::size_t bucket) const {
+    return buckets_[bucket].share(plan_.mesh.subshard_of(plan_.mesh.dp_rank()), plan_.mesh.dp_size());
   }
 
   /// Each tensor's weight where `chosen`, else an empty view.
@@ -73,17 +73,17 @@ class TensorTable {
   const Plan& plan_;
   std::map<std::size_t, std::size_t> units_;
   /// No bucket mixes tensors of two lanes, and lower lanes come first. The usual lane is 0.
-  std::map<std::size_t, std::int64_t> lanes_;
+  std::map<std::size_t, std::int64_t> bucket_keys_;
   std::vector<Parameter> tensors_;
   std::map<std::string, std::size_t> by_name_;
   std::vector<bool> placed_;
   std::vector<std::vector<std::size_t>> buckets_of_;
   std::vector<Bucket> buckets_;
-  std::vector<std::vector<Segment>> slice_segments_;
+  std::vector<std::vector<Segment>> shard_segments_;
 };
 
 /// All of a parameter that must be equal on every rank, as a line for require_agreement().
-std::string parameter_terms(const Parameter& parameter);
+std::string parameter_signature(const Parameter& parameter);
 
 /// The elements of `whole` that `segment` names. A view without data stays one.
 inline TensorView elements_of(const TensorView& whole, const Segment& segment) {

@@ -7,17 +7,17 @@
 
 namespace shardwise {
 
-void HeldState::note_edit(std::size_t tensor, std::string_view array, std::optional<float> factor) {
+void OptimizerState::note_edit(std::size_t tensor, std::string_view array, std::optional<float> factor) {
   Edit& edit = edits_[{tensor, std::string(array)}];
   edit = factor ? Edit{edit.replaced && *factor != 0, edit.factor * *factor} : Edit{true, 1};
 }
 
-std::string HeldState::history(std::size_t tensors) {
-  clocks_.resize(std::max(tensors, clocks_.size()));
+std::string OptimizerState::history(std::size_t tensors) {
+  counts_.resize(std::max(tensors, counts_.size()));
   std::int64_t step = 0;
-  for (const Clock& clock : clocks_) step = std::max(step, clock.updates);
-  const std::string_view bytes(reinterpret_cast<const char*>(clocks_.data()),
-                               clocks_.size() * sizeof(Clock));
+  for (const StepCounts& counts : counts_) step = std::max(step, counts.updates);
+  const std::string_view bytes(reinterpret_cast<const char*>(counts_.data()),
+                               counts_.size() * sizeof(StepCounts));
   std::uint64_t hash = digest(bytes);
   for (const auto& [where, edit] : edits_) {
     hash = digest(concat(where.first, where.second, edit.replaced, " ", edit.factor), hash);

@@ -31,16 +31,16 @@ struct StatePiece {
 /// What a rule keeps besides arrays and clocks, under names of its own.
 using Scalars = std::map<std::string, std::vector<double>, std::less<>>;
 
-/// What each rank holds of an array: whole tensors, or its slice or its part of every bucket.
-enum class Cut : std::uint8_t { kWholeTensors, kSlices, kParts };
+/// What each rank holds of an array: whole tensors, or its shard or its part of every bucket.
+enum class Cut : std::uint8_t { kFullTensors, kShards, kSubshards };
 
 using StateVisitor = std::function<void(std::span<const StatePiece>)>;
 
 /// The optimizer state that the engine holds on this rank, by tensor and logical index, however it
 /// is laid out. This is all that saving and restoring need to know of it.
-class HeldState {
+class OptimizerState {
  public:
-  virtual ~HeldState() = default;
+  virtual ~OptimizerState() = default;
 
   /// Every array that a tensor could have.
   [[nodiscard]] virtual std::vector<std::string_view> array_names() const = 0;
@@ -58,7 +58,7 @@ class HeldState {
 
   /// Whether each shard group has values of its own in `array`, as with a compression error.
   /// Restored on another number of groups, each gets the mean of the saved ones.
-  [[nodiscard]] virtual bool is_per_group(std::string_view /*array*/) const { return false; }
+  [[nodiscard]] virtual bool is_per_replica(std::string_view /*array*/) const { return false; }
 
   /// The ranks for which this is true hold every element of `array` exactly once between them; if
   /// it is per group, once in each group.
@@ -91,9 +91,9 @@ class HeldState {
   [[nodiscard]] virtual std::int64_t bytes() const = 0;
 
   /// The same on all ranks.
-  Clock& clock(std::size_t tensor) {
-    if (tensor >= clocks_.size()) clocks_.resize(tensor + 1);
-    return clocks_[tensor];
+  StepCounts& counts(std::size_t tensor) {
+    if (tensor >= counts_.size()) counts_.resize(tensor + 1);
+    return counts_[tensor];
   }
 
   /// The same on all ranks.
@@ -114,7 +114,7 @@ class HeldState {
   };
   std::map<std::pair<std::size_t, std::string>, Edit> edits_;
   Scalars scalars_;
-  std::vector<Clock> clocks_;
+  std::vector<StepCounts> counts_;
 };
 
 }  // namespace shardwise

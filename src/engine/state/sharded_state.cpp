@@ -7,18 +7,18 @@
 
 namespace shardwise {
 
-SlicedState::SlicedState(Workspace& space, std::vector<std::string> names)
-    : space_(space),
+ShardedState::ShardedState(EngineContext& context, std::vector<std::string> names)
+    : context_(context),
       names_(std::move(names)),
-      store_(space.plan.placement.make_store(*space.backend)) {}
+      store_(context.plan.placement.make_store(*context.backend)) {}
 
-void SlicedState::require_all(std::size_t tensor, StateMask arrays) {
-  tensors_.resize(space_.table.size());
+void ShardedState::require_all(std::size_t tensor, StateMask arrays) {
+  tensors_.resize(context_.table.size());
   std::optional<StateMask>& known = tensors_[tensor];
   if (known && (*known | arrays) == *known) return;
   known = known.value_or(0) | arrays;
 
-  const TensorTable& table = space_.table;
+  const TensorTable& table = context_.table;
   buckets_.resize(table.buckets().size());
   for (const std::size_t bucket : table.buckets_of(tensor)) {
     const auto create = [&](std::optional<std::size_t>& number, std::string_view array) {
@@ -34,51 +34,51 @@ void SlicedState::require_all(std::size_t tensor, StateMask arrays) {
   }
 }
 
-Range SlicedState::range_of(std::size_t bucket, std::string_view array) const {
-  return is_divided(array) ? space_.table.part(bucket) : space_.table.slice(bucket);
+Range ShardedState::range_of(std::size_t bucket, std::string_view array) const {
+  return is_divided(array) ? context_.table.subshard(bucket) : context_.table.shard(bucket);
 }
 
-bool SlicedState::is_first_copy(std::string_view array) const {
-  return space_.plan.mesh.group() == 0 || is_divided(array) || is_per_group(array);
+bool ShardedState::is_first_copy(std::string_view array) const {
+  return context_.plan.mesh.replicate_rank() == 0 || is_divided(array) || is_per_replica(array);
 }
 
-bool SlicedState::is_whole() const {
-  const Plan& plan = space_.plan;
-  return plan.compressed ? plan.mesh.ranks == 1 : plan.mesh.group_size == 1;
+bool ShardedState::is_whole() const {
+  const Plan& plan = context_.plan;
+  return plan.compressed ? plan.mesh.dp_size() == 1 : plan.mesh.shard_size == 1;
 }
 
-void SlicedState::require(std::size_t tensor, std::string_view array) {
+void ShardedState::require(std::size_t tensor, std::string_view array) {
   StateMask arrays;
   if (array != kMasterName) arrays.set(std::ranges::find(names_, array) - names_.begin());
   require_all(tensor, arrays);
 }
 
-std::vector<std::string_view> SlicedState::array_names() const {
+std::vector<std::string_view> ShardedState::array_names() const {
   std::vector<std::string_view> names = {kMasterName};
   names.insert(names.end(), names_.begin(), names_.end());
   return names;
 }
 
-std::vector<Segment> SlicedState::held(std::string_view array) const {
+std::vector<Segment> ShardedState::held(std::string_view array) const {
   std::vector<Segment> segments;
-  for (std::size_t bucket = 0; bucket < space_.table.buckets().size(); ++bucket) {
-    const auto inside = space_.table.buckets()[bucket].segments_in(range_of(bucket, array));
+  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
+    const auto inside = context_.table.buckets()[bucket].segments_in(range_of(bucket, array));
     segments.insert(segments.end(), inside.begin(), inside.end());
   }
   return segments;
 }
 
-std::vector<std::string_view> SlicedState::arrays_of(std::size_t tensor) const {
+std::vector<std::string_view> ShardedState::arrays_of(std::size_t tensor) const {
   std::vector<std::string_view> names;
   if (tensor >= tensors_.size() || !tensors_[tensor]) return names;
-  if (space_.table[tensor].weight.dtype != DType::kFloat32) names.push_back(kMasterName);
+  if (context_.table[tensor].weight.dtype != DType::kFloat32) names.push_back(kMasterName);
   for (std::size_t i = 0; i < names_.size(); ++i) {
     if ((*tensors_[tensor])[i]) names.emplace_back(names_[i]);
   }
   return names;
 }
 
-void SlicedState::reserve() {
+void ShardedState::reserve() {
   const StateMask later = needed_later();
   std::int64_t elements = 0;
   for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
@@ -89,7 +89,7 @@ void SlicedState::reserve() {
   store_->reserve(elements * item_size(DType::kFloat32));
 }
 
-SlicedState::Arrays SlicedState::open(std::size_t bucket, const StateUse& use, Access writing) {
+ShardedState::Arrays ShardedState::open(std::size_t bucket, const StateUse& use, Access writing) {
   Arrays arrays;
   if (bucket >= buckets_.size()) return arrays;
   const auto opened = [&](std::size_t number, bool written) {
@@ -107,7 +107,7 @@ SlicedState::Arrays SlicedState::open(std::size_t bucket, const StateUse& use, A
   return arrays;
 }
 
-void SlicedState::prefetch(std::size_t bucket, const StateUse& use) {
+void ShardedState::prefetch(std::size_t bucket, const StateUse& use) {
   if (bucket >= buckets_.size()) return;
   const BucketEntry& numbers = buckets_[bucket];
   if (numbers.master && use.touches_weight) store_->prefetch(*numbers.master);
@@ -116,9 +116,9 @@ void SlicedState::prefetch(std::size_t bucket, const StateUse& use) {
   }
 }
 
-void SlicedState::sweep(const StateUse& use, Access writing, const BucketWork& work) {
+void ShardedState::sweep(const StateUse& use, Access writing, const BucketWork& work) {
   constexpr std::size_t kBucketsAhead = 2;
-  for (std::size_t bucket = 0; bucket < space_.table.buckets().size(); ++bucket) {
+  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
     for (std::size_t ahead = 0; writing != Access::kOverwrite && ahead <= kBucketsAhead; ++ahead) {
       prefetch(bucket + ahead, use);
     }
@@ -127,15 +127,15 @@ void SlicedState::sweep(const StateUse& use, Access writing, const BucketWork& w
   store_->flush();
 }
 
-void SlicedState::for_each_bucket(const StateUse& use, const BucketWork& work) {
+void ShardedState::for_each_bucket(const StateUse& use, const BucketWork& work) {
   sweep(use, Access::kUpdate, work);
 }
 
-void SlicedState::require_no_failure() const {
+void ShardedState::require_no_failure() const {
   if (const std::string cause = failure(); !cause.empty()) throw Error(cause);
 }
 
-std::vector<UpdateSpan> SlicedState::spans(std::size_t bucket, const Arrays& arrays,
+std::vector<UpdateSpan> ShardedState::spans(std::size_t bucket, const Arrays& arrays,
                                            const Reducer* gradients,
                                            const std::vector<bool>& chosen) const {
   if (!failure().empty()) return {};  // Lost state must not reach the weights.
@@ -144,7 +144,7 @@ std::vector<UpdateSpan> SlicedState::spans(std::size_t bucket, const Arrays& arr
     if (!is_divided(names_[i])) starts[i] = static_cast<float*>(arrays.state[i].data);
   }
   std::vector<UpdateSpan> spans;
-  for (const Segment& segment : space_.table.slice_segments(bucket)) {
+  for (const Segment& segment : context_.table.shard_segments(bucket)) {
     if (!chosen[segment.tensor]) continue;
     const auto at = [&](void* start) {
       return start == nullptr ? nullptr : static_cast<float*>(start) + segment.offset;
@@ -152,7 +152,7 @@ std::vector<UpdateSpan> SlicedState::spans(std::size_t bucket, const Arrays& arr
     UpdateSpan& span = spans.emplace_back(UpdateSpan{
         .tensor = segment.tensor,
         .begin = segment.begin,
-        .weight = space_.weight_in(bucket, segment),
+        .weight = context_.weight_in(bucket, segment),
         .gradient = gradients == nullptr ? TensorView{} : gradients->sum_of(bucket, segment),
         .master = at(arrays.master.data),
     });
@@ -161,17 +161,17 @@ std::vector<UpdateSpan> SlicedState::spans(std::size_t bucket, const Arrays& arr
   return spans;
 }
 
-Cut SlicedState::cut_of(std::string_view array) const {
-  return is_divided(array) ? Cut::kParts : Cut::kSlices;
+Cut ShardedState::cut_of(std::string_view array) const {
+  return is_divided(array) ? Cut::kSubshards : Cut::kShards;
 }
 
-std::vector<StatePiece> SlicedState::pieces_in(std::size_t bucket, const Arrays& arrays) const {
+std::vector<StatePiece> ShardedState::pieces_in(std::size_t bucket, const Arrays& arrays) const {
   const std::vector<std::string_view> names = array_names();
   std::vector<StatePiece> pieces;
   for (std::size_t i = 0; i < names.size(); ++i) {
     const TensorView& flat = i == 0 ? arrays.master : arrays.state[i - 1];
     for (const Segment& s :
-         space_.table.buckets()[bucket].segments_in(range_of(bucket, names[i]))) {
+         context_.table.buckets()[bucket].segments_in(range_of(bucket, names[i]))) {
       if (std::ranges::count(arrays_of(s.tensor), names[i]) == 0) continue;
       const TensorView unopened{nullptr, s.size(), DType::kFloat32};
       pieces.push_back(
@@ -181,7 +181,7 @@ std::vector<StatePiece> SlicedState::pieces_in(std::size_t bucket, const Arrays&
   return pieces;
 }
 
-void SlicedState::visit(Access access, const StateVisitor& visitor) {
+void ShardedState::visit(Access access, const StateVisitor& visitor) {
   if (access == Access::kOverwrite) store_->forget_failure();
   sweep(StateUse::everything(), access, [&](std::size_t bucket, const Arrays& arrays) {
     require_no_failure();
@@ -190,25 +190,25 @@ void SlicedState::visit(Access access, const StateVisitor& visitor) {
   require_no_failure();
 }
 
-std::vector<StatePiece> SlicedState::pieces() const {
+std::vector<StatePiece> ShardedState::pieces() const {
   std::vector<StatePiece> all;
-  for (std::size_t bucket = 0; bucket < space_.table.buckets().size(); ++bucket) {
+  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
     std::ranges::move(pieces_in(bucket, {}), std::back_inserter(all));
   }
   return all;
 }
 
-void SlicedState::gather_masters(const std::vector<TensorView>& wholes) {
+void ShardedState::gather_masters(const std::vector<TensorView>& full) {
   for_each_bucket({.touches_weight = true}, [&](std::size_t bucket, const Arrays& arrays) {
     if (arrays.master.data == nullptr) return;
     std::vector<Copy> copies;
-    for (const Segment& s : space_.table.slice_segments(bucket)) {
-      if (wholes[s.tensor].data == nullptr) continue;
-      copies.push_back({elements_of(wholes[s.tensor], s), place_of(arrays.master, s)});
+    for (const Segment& s : context_.table.shard_segments(bucket)) {
+      if (full[s.tensor].data == nullptr) continue;
+      copies.push_back({elements_of(full[s.tensor], s), place_of(arrays.master, s)});
     }
-    space_.backend->copy(copies);
+    context_.backend->copy(copies);
   });
-  Publisher(space_, wholes).publish_all();
+  BucketAllGather(context_, full).publish_all();
 }
 
 }  // namespace shardwise

@@ -16,16 +16,16 @@
 
 namespace shardwise {
 
-/// A built-in rule's state for this rank's slices. An array exists once a tensor has needed it.
-class SlicedState : public HeldState {
+/// A built-in rule's state for this rank's shards. An array exists once a tensor has needed it.
+class ShardedState : public OptimizerState {
  public:
-  /// One bucket's arrays, laid out like its slice. Those that do not exist have no data.
+  /// One bucket's arrays, laid out like its shard. Those that do not exist have no data.
   struct Arrays {
     TensorView master;
     std::array<TensorView, kMaxState> state;
   };
 
-  SlicedState(Workspace& space, std::vector<std::string> names);
+  ShardedState(EngineContext& context, std::vector<std::string> names);
 
   /// From now on the tensor, which must be placed, has these arrays, and a master if it is 16-bit.
   void require_all(std::size_t tensor, StateMask arrays);
@@ -42,7 +42,7 @@ class SlicedState : public HeldState {
                                               const std::vector<bool>& chosen) const;
 
   /// Collective. See Updater.
-  void gather_masters(const std::vector<TensorView>& wholes);
+  void gather_masters(const std::vector<TensorView>& full);
 
   [[nodiscard]] std::vector<std::string_view> array_names() const override;
   [[nodiscard]] std::vector<std::string_view> arrays_of(std::size_t tensor) const override;
@@ -58,7 +58,7 @@ class SlicedState : public HeldState {
   [[nodiscard]] std::int64_t bytes() const override { return bytes_; }
 
  protected:
-  /// Whether the replicas divide this array among them: each has its part, not its whole slice.
+  /// Whether the replicas divide this array among them: each has its part, not its whole shard.
   [[nodiscard]] virtual bool is_divided(std::string_view /*array*/) const { return false; }
 
   /// The arrays that tensors do not have yet, but will come to need.
@@ -78,7 +78,7 @@ class SlicedState : public HeldState {
     std::array<std::optional<std::size_t>, kMaxState> state;
   };
 
-  Workspace& space_;
+  EngineContext& context_;
   std::vector<std::string> names_;
   std::unique_ptr<Store> store_;
   /// By tensor; empty until the first require.

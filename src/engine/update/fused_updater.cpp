@@ -12,32 +12,32 @@ namespace {
 
 class FusedUpdater final : public Updater {
  public:
-  FusedUpdater(Workspace& space, const RuleKind& kind)
-      : space_(space), kind_(kind), state_(space, kind.state) {}
+  FusedUpdater(EngineContext& context, const RuleKind& kind)
+      : context_(context), kind_(kind), state_(context, kind.state) {}
 
   [[nodiscard]] std::vector<std::string> check(
       std::span<const Hyperparameters> groups) const override {
-    return settings_terms(kind_.name, kind_.resolve(groups));
+    return settings_signature(kind_.name, kind_.resolve(groups));
   }
 
   void prepare(std::span<const Hyperparameters> groups) override {
     settings_ = kind_.resolve(groups);
     std::vector<StateMask> in_use;
     for (const Settings& group : settings_) in_use.push_back(kind_.state_in_use(group));
-    const TensorTable& table = space_.table;
+    const TensorTable& table = context_.table;
     for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
       if (table.is_placed(tensor)) state_.require_all(tensor, in_use[table[tensor].group]);
     }
   }
 
   void update(const CheckedGradient& gradient, StepReport& report) override {
-    const TensorTable& table = space_.table;
+    const TensorTable& table = context_.table;
     RuleStep step(kind_, settings_, table.size(), gradient.scale);
     for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
       if (table[tensor].group == Parameter::kNoGroup) continue;
-      Clock& clock = state_.clock(tensor);
-      ++clock.steps;
-      if (gradient.present[tensor]) step.include(tensor, table[tensor].group, clock);
+      StepCounts& counts = state_.counts(tensor);
+      ++counts.steps;
+      if (gradient.present[tensor]) step.include(tensor, table[tensor].group, counts);
     }
 
     const auto for_each_bucket = [&](Phase phase, const auto& work) {
@@ -47,28 +47,28 @@ class FusedUpdater final : public Updater {
     };
     if (step.adapts()) {
       for_each_bucket(Phase::kMeasure, [&](std::size_t /*bucket*/, std::vector<UpdateSpan> spans) {
-        step.measure(*space_.backend, std::move(spans));
+        step.measure(*context_.backend, std::move(spans));
       });
-      step.exchange_norms(*space_.shard_group);
+      step.exchange_norms(*context_.shard_group);
     }
 
-    Publisher publisher(space_, table.weights(gradient.present));
+    BucketAllGather all_gather(context_, table.weights(gradient.present));
     for_each_bucket(Phase::kApply, [&](std::size_t bucket, std::vector<UpdateSpan> spans) {
-      step.apply(*space_.backend, std::move(spans));
-      publisher.publish(bucket);
+      step.apply(*context_.backend, std::move(spans));
+      all_gather.publish(bucket);
     });
-    publisher.finish();
+    all_gather.finish();
 
     for (std::size_t tensor = 0; kind_.layerwise && tensor < table.size(); ++tensor) {
       if (gradient.present[tensor]) report.trust_ratios[table[tensor].name] = step.trust(tensor);
     }
   }
 
-  void gather_masters(const std::vector<TensorView>& wholes) override {
-    state_.gather_masters(wholes);
+  void gather_masters(const std::vector<TensorView>& full) override {
+    state_.gather_masters(full);
   }
 
-  HeldState& state() override { return state_; }
+  OptimizerState& state() override { return state_; }
   [[nodiscard]] std::string name() const override { return kind_.name; }
 
   [[nodiscard]] std::string describe() const override {
@@ -86,17 +86,17 @@ class FusedUpdater final : public Updater {
   }
 
  private:
-  Workspace& space_;
+  EngineContext& context_;
   const RuleKind& kind_;
   std::vector<Settings> settings_;
-  SlicedState state_;
+  ShardedState state_;
 };
 
 }  // namespace
 
 UpdaterFactory fused_updater(std::string_view rule) {
-  return [name = std::string(rule)](Workspace& space) {
-    return std::make_unique<FusedUpdater>(space, RuleKind::named(name));
+  return [name = std::string(rule)](EngineContext& context) {
+    return std::make_unique<FusedUpdater>(context, RuleKind::named(name));
   };
 }
 

@@ -6,7 +6,7 @@
 
 namespace shardwise {
 
-/// Runs a built-in rule on the slices, where they lie.
+/// Runs a built-in rule on the shards, where they lie.
 UpdaterFactory fused_updater(std::string_view rule);
 
 }  // namespace shardwise

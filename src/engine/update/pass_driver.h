@@ -9,22 +9,22 @@
 
 namespace shardwise {
 
-/// Runs passes over this rank's slices of some tensors.
-class PassRunner {
+/// Runs passes over this rank's shards of some tensors.
+class PassDriver {
  public:
   using PassFor = std::function<AnyPass(std::size_t tensor)>;
 
   /// Without `gradients`, passes must not use any.
-  PassRunner(Workspace& space, SlicedState& state, const Reducer* gradients,
+  PassDriver(EngineContext& context, ShardedState& state, const Reducer* gradients,
              std::vector<bool> chosen, float gradient_scale = 1)
-      : space_(space),
+      : context_(context),
         state_(state),
         gradients_(gradients),
         chosen_(std::move(chosen)),
         gradient_scale_(gradient_scale) {}
 
   /// For the passes that find a message where the gradient was.
-  [[nodiscard]] PassRunner on_messages() const { return {space_, state_, gradients_, chosen_}; }
+  [[nodiscard]] PassDriver on_messages() const { return {context_, state_, gradients_, chosen_}; }
 
   /// By tensor, of this rank's elements only.
   [[nodiscard]] std::vector<NormSums> measure(const PassFor& pass_for) const;
@@ -37,7 +37,7 @@ class PassRunner {
   void apply(const PassFor& pass_for) const;
 
   /// Collective in the shard group.
-  void apply_and_publish(const PassFor& pass_for) const;
+  void apply_and_all_gather(const PassFor& pass_for) const;
 
   [[nodiscard]] const std::vector<bool>& chosen() const { return chosen_; }
   [[nodiscard]] const Reducer& gradients() const { return *gradients_; }
@@ -46,8 +46,8 @@ class PassRunner {
   using Work = std::function<void(std::size_t bucket, std::span<const UpdateSpan>)>;
   void for_each_bucket(const PassFor& pass_for, Phase phase, const Work& work) const;
 
-  Workspace& space_;
-  SlicedState& state_;
+  EngineContext& context_;
+  ShardedState& state_;
   const Reducer* gradients_;
   std::vector<bool> chosen_;
   float gradient_scale_;

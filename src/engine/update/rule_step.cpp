@@ -10,17 +10,17 @@ RuleStep::RuleStep(const RuleKind& kind, std::span<const Settings> groups, std::
                    float gradient_scale)
     : kind_(kind), groups_(groups), gradient_scale_(gradient_scale), tensors_(tensors) {}
 
-void RuleStep::include(std::size_t tensor, std::size_t group, Clock& clock) {
-  auto found = prepared_.find({group, clock});
+void RuleStep::include(std::size_t tensor, std::size_t group, StepCounts& counts) {
+  auto found = prepared_.find({group, counts});
   if (found == prepared_.end()) {
-    Clock after = clock;
+    StepCounts after = counts;
     // Momentum that is switched on late must still see its first step as the first.
     if (kind_.state_in_use(groups_[group]).any()) ++after.updates;
     Prepared fresh{kind_.make(groups_[group], after), after};
     if (syncs(fresh.rule)) ++fresh.after.syncs;
-    found = prepared_.emplace(std::pair(group, clock), fresh).first;
+    found = prepared_.emplace(std::pair(group, counts), fresh).first;
   }
-  clock = found->second.after;
+  counts = found->second.after;
   tensors_[tensor].rule = &found->second.rule;
   if (shardwise::adapts(found->second.rule)) {
     tensors_[tensor].norms = norms_.size();
@@ -67,15 +67,15 @@ void RuleStep::find_trust(Tensor& tensor) const {
       trust_ratio(*tensor.rule, std::sqrt(first.value()), std::sqrt(second.value())));
 }
 
-void RuleStep::step_wholes(Backend& backend, std::span<const UpdateSpan> wholes) {
+void RuleStep::step_full_tensors(Backend& backend, std::span<const UpdateSpan> full) {
   // On a CPU, a few tensors at a time, so that the second pass finds them in the cache.
-  const bool is_batched = adapts() && wholes.front().weight.device == Device::kCpu;
-  for (auto next = wholes.begin(); next != wholes.end();) {
+  const bool is_batched = adapts() && full.front().weight.device == Device::kCpu;
+  for (auto next = full.begin(); next != full.end();) {
     std::vector<UpdateSpan> batch;
     std::int64_t elements = 0;
     do {
       elements += batch.emplace_back(*next++).weight.size;
-    } while (next != wholes.end() &&
+    } while (next != full.end() &&
              (!is_batched || elements + next->weight.size <= kCachedElements));
 
     if (adapts()) measure(backend, batch);

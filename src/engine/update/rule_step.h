@@ -19,7 +19,7 @@ class RuleStep {
            float gradient_scale);
 
   /// The tensor has a gradient. Advances its clock, but for `steps`: the caller has done that.
-  void include(std::size_t tensor, std::size_t group, Clock& clock);
+  void include(std::size_t tensor, std::size_t group, StepCounts& counts);
 
   /// Whether any tensor needs its norms.
   [[nodiscard]] bool adapts() const { return !norms_.empty(); }
@@ -33,7 +33,7 @@ class RuleStep {
   void exchange_norms(Communicator& holders);
 
   /// In place of measure() to apply(), for spans that are whole tensors.
-  void step_wholes(Backend& backend, std::span<const UpdateSpan> wholes);
+  void step_full_tensors(Backend& backend, std::span<const UpdateSpan> full);
 
   void apply(Backend& backend, std::vector<UpdateSpan> spans) const;
 
@@ -42,7 +42,7 @@ class RuleStep {
  private:
   struct Prepared {
     AnyRule rule;
-    Clock after;
+    StepCounts after;
   };
 
   struct Tensor {
@@ -59,7 +59,7 @@ class RuleStep {
   std::span<const Settings> groups_;
   float gradient_scale_;
   /// Tensors of one group mostly agree on the time, and then share their coefficients.
-  std::map<std::pair<std::size_t, Clock>, Prepared> prepared_;
+  std::map<std::pair<std::size_t, StepCounts>, Prepared> prepared_;
   std::vector<Tensor> tensors_;
   std::vector<NormSums> norms_;
 };

@@ -67,10 +67,10 @@ void step_standalone(const RuleKind& kind, std::span<const Hyperparameters> grou
 
   RuleStep step(kind, settings, tensors.size(), 1);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    ++tensors[i].clock.steps;
-    step.include(i, tensors[i].group, tensors[i].clock);
+    ++tensors[i].counts.steps;
+    step.include(i, tensors[i].group, tensors[i].counts);
   }
-  for (const Site& site : sites) step.step_wholes(*site.backend, site.spans);
+  for (const Site& site : sites) step.step_full_tensors(*site.backend, site.spans);
 }
 
 }  // namespace shardwise

@@ -18,7 +18,7 @@ struct StandaloneTensor {
   TensorView master;
   /// In the order of the rule's names. Those that the group does not use may be empty.
   std::vector<TensorView> state;
-  Clock clock;
+  StepCounts counts;
 };
 
 /// A plain optimizer step in one process, on the engine's kernels. It neither clips nor skips.

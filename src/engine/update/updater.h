@@ -42,9 +42,9 @@ class Updater {
   virtual void update(const CheckedGradient& gradient, StepReport& report) = 0;
 
   /// Collective. Fills those of `wholes` that have data with their 16-bit weights' masters.
-  virtual void gather_masters(const std::vector<TensorView>& wholes) = 0;
+  virtual void gather_masters(const std::vector<TensorView>& full) = 0;
 
-  virtual HeldState& state() = 0;
+  virtual OptimizerState& state() = 0;
 
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual std::string describe() const = 0;
@@ -52,7 +52,7 @@ class Updater {
 
 /// An updater needs a workspace, whose plan depends on whether that updater compresses.
 struct UpdaterFactory {
-  using Make = std::function<std::unique_ptr<Updater>(Workspace&)>;
+  using Make = std::function<std::unique_ptr<Updater>(EngineContext&)>;
 
   template <std::convertible_to<Make> Callable>
   UpdaterFactory(Callable callable,

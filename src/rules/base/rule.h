@@ -36,7 +36,7 @@ inline constexpr std::size_t kMaxState = 7;
 using StateMask = std::bitset<kMaxState>;
 
 /// Where one tensor stands in time.
-struct Clock {
+struct StepCounts {
   /// Updates that its state has seen, the one being made included.
   std::int64_t updates = 0;
   /// Steps of its group, whether or not it had a gradient in them, the one being made included.
@@ -44,7 +44,7 @@ struct Clock {
   /// Earlier synchronisations of its slow weights.
   std::int64_t syncs = 0;
 
-  auto operator<=>(const Clock&) const = default;
+  auto operator<=>(const StepCounts&) const = default;
 };
 
 template <class R>
@@ -53,7 +53,7 @@ concept Rule = requires(const R rule, const Settings& settings) {
   { R::kSettings[0] } -> std::convertible_to<Setting>;
   { R::kState[0] } -> std::convertible_to<std::string_view>;
   { R::describe(settings) } -> std::same_as<std::string>;
-  { R(settings, Clock{}).state_in_use() } -> std::same_as<StateMask>;
+  { R(settings, StepCounts{}).state_in_use() } -> std::same_as<StateMask>;
 };
 
 /// A rule that sees two norms of its tensor: measure(), then trust_ratio(), then apply().

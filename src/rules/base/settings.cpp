@@ -74,14 +74,14 @@ std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Sett
   return resolved;
 }
 
-std::vector<std::string> settings_terms(std::string_view rule, std::span<const Settings> groups) {
-  std::vector<std::string> terms = {concat("the rule ", rule)};
+std::vector<std::string> settings_signature(std::string_view rule, std::span<const Settings> groups) {
+  std::vector<std::string> signature = {concat("the rule ", rule)};
   for (std::size_t group = 0; group < groups.size(); ++group) {
     for (const auto& [name, value] : groups[group].values()) {
-      terms.push_back(name + "=" + exact_text(value) + " in group " + std::to_string(group));
+      signature.push_back(name + "=" + exact_text(value) + " in group " + std::to_string(group));
     }
   }
-  return terms;
+  return signature;
 }
 
 }  // namespace shardwise

@@ -32,8 +32,8 @@ struct Average {
 };
 
 /// How much of its weight a running average that started at zero has gathered.
-inline double warmed_up(double beta, const Clock& clock) {
-  return 1 - std::pow(beta, static_cast<double>(clock.updates));
+inline double warmed_up(double beta, const StepCounts& counts) {
+  return 1 - std::pow(beta, static_cast<double>(counts.updates));
 }
 
 /// Adam's two moments, in state arrays 0 and 1.
@@ -100,13 +100,13 @@ struct Momentum {
   float factor;
   bool nesterov;
 
-  Momentum(const Settings& s, const Clock& clock)
+  Momentum(const Settings& s, const StepCounts& counts)
       : factor(s.single("momentum")), nesterov(s.flag("nesterov")) {
     if (nesterov && (factor == 0 || s["dampening"] != 0)) {
       throw InvalidInput("nesterov needs a momentum above 0 and a dampening of 0");
     }
     // The first direction enters undamped.
-    if (clock.updates > 1) buffer = {factor, static_cast<float>(1 - s["dampening"])};
+    if (counts.updates > 1) buffer = {factor, static_cast<float>(1 - s["dampening"])};
   }
 
   [[nodiscard]] StateMask state_in_use() const { return factor == 0 ? 0b0 : 0b1; }

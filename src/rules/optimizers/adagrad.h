@@ -19,14 +19,14 @@ class Adagrad {
 
   static std::string describe(const Settings& s) { return "Adagrad, " + Decay::describe(s, "L2"); }
 
-  Adagrad(const Settings& s, const Clock& clock)
+  Adagrad(const Settings& s, const StepCounts& counts)
       : decay_(Decay::l2(s)),
         orientation_(orientation(s)),
         rate_(static_cast<float>(s["lr"] /
-                                 (1 + static_cast<double>(clock.updates - 1) * s["lr_decay"]))),
+                                 (1 + static_cast<double>(counts.updates - 1) * s["lr_decay"]))),
         initial_sum_(s.single("initial_accumulator_value")),
         eps_(s.single("eps")),
-        first_(clock.updates == 1) {}
+        first_(counts.updates == 1) {}
 
   static StateMask state_in_use() { return 0b1; }
 

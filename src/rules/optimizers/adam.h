@@ -31,12 +31,12 @@ class Adam {
            (s.flag("bias_correction") ? "" : ", no bias correction");
   }
 
-  Adam(const Settings& s, const Clock& clock)
+  Adam(const Settings& s, const StepCounts& counts)
       : moments_(s),
         decay_(Decay::of(s, s.flag("decoupled_weight_decay"))),
         orientation_(orientation(s)),
-        rate_(static_cast<float>(s["lr"] / bias(s, "beta1", clock))),
-        root_correction_(static_cast<float>(1 / std::sqrt(bias(s, "beta2", clock)))),
+        rate_(static_cast<float>(s["lr"] / bias(s, "beta1", counts))),
+        root_correction_(static_cast<float>(1 / std::sqrt(bias(s, "beta2", counts)))),
         eps_(s.single("eps")),
         amsgrad_(s.flag("amsgrad")) {}
 
@@ -58,8 +58,8 @@ class Adam {
  private:
   static constexpr std::size_t kLargestSquare = 2;
 
-  static double bias(const Settings& s, std::string_view beta, const Clock& clock) {
-    return s.flag("bias_correction") ? warmed_up(s[beta], clock) : 1;
+  static double bias(const Settings& s, std::string_view beta, const StepCounts& counts) {
+    return s.flag("bias_correction") ? warmed_up(s[beta], counts) : 1;
   }
 
   Moments moments_;

@@ -28,10 +28,10 @@ class ClampedLamb {
     return "LAMB with a clamped trust ratio, " + Decay::describe(s, "trust-scaled");
   }
 
-  ClampedLamb(const Settings& s, const Clock& clock)
+  ClampedLamb(const Settings& s, const StepCounts& counts)
       : moments_(s),
         decay_(Decay::l2(s)),
-        rate_(static_cast<float>(s["lr"] * correction(s, clock))),
+        rate_(static_cast<float>(s["lr"] * correction(s, counts))),
         least_trust_(s["min_coeff"]),
         most_trust_(s["max_coeff"]) {
     if (least_trust_ > most_trust_) throw InvalidInput("min_coeff is above max_coeff");
@@ -58,9 +58,9 @@ class ClampedLamb {
   }
 
  private:
-  static double correction(const Settings& s, const Clock& clock) {
+  static double correction(const Settings& s, const StepCounts& counts) {
     if (!s.flag("bias_correction")) return 1;
-    return std::sqrt(warmed_up(s["beta2"], clock)) / warmed_up(s["beta1"], clock);
+    return std::sqrt(warmed_up(s["beta2"], counts)) / warmed_up(s["beta1"], counts);
   }
 
   template <class Element>

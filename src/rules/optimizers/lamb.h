@@ -30,7 +30,7 @@ class Lamb {
            (Lamb(s, {1}).adapts() ? "" : ", so no trust ratio (see always_adapt)");
   }
 
-  Lamb(const Settings& s, const Clock& clock)
+  Lamb(const Settings& s, const StepCounts& counts)
       : moments_(s),
         decay_(s.flag("decoupled_decay") ? Decay::decoupled(s, decay_rate(s)) : Decay::l2(s)),
         rate_(s.single("lr")),
@@ -39,8 +39,8 @@ class Lamb {
         trust_clip_(s.flag("trust_clip")) {
     if (!s.flag("grad_averaging")) moments_.mean.take = 1;
     if (s.flag("bias_correction")) {
-      mean_correction_ = static_cast<float>(1 / warmed_up(s["beta1"], clock));
-      root_correction_ = static_cast<float>(1 / std::sqrt(warmed_up(s["beta2"], clock)));
+      mean_correction_ = static_cast<float>(1 / warmed_up(s["beta1"], counts));
+      root_correction_ = static_cast<float>(1 / std::sqrt(warmed_up(s["beta2"], counts)));
     }
   }
 

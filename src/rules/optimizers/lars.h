@@ -28,8 +28,8 @@ class Lars {
            (Lars(s, {1}).adapts() ? "" : ", so no trust ratio (see always_adapt)");
   }
 
-  Lars(const Settings& s, const Clock& clock)
-      : momentum_(s, clock),
+  Lars(const Settings& s, const StepCounts& counts)
+      : momentum_(s, counts),
         decay_(Decay::l2(s)),
         rate_(s.single("lr")),
         trust_coeff_(s["trust_coeff"]),

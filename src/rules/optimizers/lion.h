@@ -21,7 +21,7 @@ class Lion {
     return "Lion, " + Decay::describe(s, "decoupled");
   }
 
-  Lion(const Settings& s, const Clock& /*clock*/)
+  Lion(const Settings& s, const StepCounts& /*counts*/)
       : vote_(Average::with(s["beta1"])),
         memory_(Average::with(s["beta2"])),
         decay_(Decay::decoupled(s, decay_rate(s))),

@@ -30,11 +30,11 @@ class Lookahead : public Inner {
     return "Lookahead around " + Inner::describe(s);
   }
 
-  Lookahead(const Settings& s, const Clock& clock)
-      : Inner(s, clock),
+  Lookahead(const Settings& s, const StepCounts& counts)
+      : Inner(s, counts),
         alpha_(s.single("lookahead_alpha")),
-        syncs_(clock.steps % static_cast<std::int64_t>(s["lookahead_k"]) == 0),
-        has_slow_(clock.syncs > 0) {}
+        syncs_(counts.steps % static_cast<std::int64_t>(s["lookahead_k"]) == 0),
+        has_slow_(counts.syncs > 0) {}
 
   [[nodiscard]] StateMask state_in_use() const { return Inner::state_in_use().set(kSlow); }
   [[nodiscard]] bool syncs() const { return syncs_; }

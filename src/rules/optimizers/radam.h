@@ -8,13 +8,13 @@ namespace shardwise {
 /// plain momentum for the first few steps.
 class Rectified {
  public:
-  Rectified(const Settings& s, const Clock& clock) : eps_(s.single("eps")) {
-    const double gathered = warmed_up(s["beta2"], clock);
+  Rectified(const Settings& s, const StepCounts& counts) : eps_(s.single("eps")) {
+    const double gathered = warmed_up(s["beta2"], counts);
     const double longest = 2 / (1 - s["beta2"]) - 1;
     const double length =
-        longest - 2 * static_cast<double>(clock.updates) * (1 - gathered) / gathered;
+        longest - 2 * static_cast<double>(counts.updates) * (1 - gathered) / gathered;
     adaptive_ = length > 5;
-    double factor = 1 / warmed_up(s["beta1"], clock);
+    double factor = 1 / warmed_up(s["beta1"], counts);
     if (adaptive_) {
       factor *= std::sqrt(gathered * (length - 4) * (length - 2) * longest /
                           ((longest - 4) * (longest - 2) * length));
@@ -52,9 +52,9 @@ class RAdam {
     return "RAdam, " + Decay::describe(s, s.flag("decoupled_weight_decay") ? "decoupled" : "L2");
   }
 
-  RAdam(const Settings& s, const Clock& clock)
+  RAdam(const Settings& s, const StepCounts& counts)
       : moments_(s),
-        rectified_(s, clock),
+        rectified_(s, counts),
         decay_(Decay::of(s, s.flag("decoupled_weight_decay"))),
         orientation_(orientation(s)),
         rate_(s.single("lr")) {}

@@ -24,9 +24,9 @@ class Ralamb {
     return "Ralamb, " + Decay::describe(s, "decoupled");
   }
 
-  Ralamb(const Settings& s, const Clock& clock)
+  Ralamb(const Settings& s, const StepCounts& counts)
       : moments_(s),
-        rectified_(s, clock),
+        rectified_(s, counts),
         decay_(Decay::decoupled(s, s["lr"])),
         rate_(s.single("lr")) {}
 

@@ -19,8 +19,8 @@ class Sgd {
 
   static std::string describe(const Settings& s) { return "SGD, " + Decay::describe(s, "L2"); }
 
-  Sgd(const Settings& s, const Clock& clock)
-      : momentum_(s, clock),
+  Sgd(const Settings& s, const StepCounts& counts)
+      : momentum_(s, counts),
         decay_(Decay::l2(s)),
         orientation_(orientation(s)),
         rate_(s.single("lr")) {}

@@ -7,22 +7,22 @@ from typing import Any
 import torch
 
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core, lend
+from shardwise._base.native import core, to_core
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def host_array(name: str, tensor: torch.Tensor, memory: Any) -> core.HostArray:
-    return core.HostArray(name, dtype_name(tensor.dtype), tensor.shape, memory)
+def frontend_array(name: str, tensor: torch.Tensor, memory: Any) -> core.FrontendArray:
+    return core.FrontendArray(name, dtype_name(tensor.dtype), tensor.shape, memory)
 
 
 class Attachments:
     """Collects this rank's. Tensors are not copied unless they are strided."""
 
     def __init__(self) -> None:
-        self.arrays: list[core.HostArray] = []
+        self.arrays: list[core.FrontendArray] = []
         self._counts: Counter[str] = Counter()
 
     def add_tensor(self, document: str, tensor: torch.Tensor) -> str:
@@ -33,12 +33,12 @@ class Attachments:
         plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
         # The stride of a dimension of one element can be anything, but a view as bytes needs 1.
         flat = plain.as_strided((plain.numel(),), (1,))
-        self.arrays.append(host_array(name, plain, lend(flat)))
+        self.arrays.append(frontend_array(name, plain, to_core(flat)))
         return name
 
     def add_text(self, name: str, text: str) -> None:
         letters = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-        self.arrays.append(host_array(name, letters, lend(letters)))
+        self.arrays.append(frontend_array(name, letters, to_core(letters)))
 
     def add_document(self, document: str, content: Any) -> None:
         text = json.dumps(content, allow_nan=False, separators=(",", ":"))
@@ -55,7 +55,7 @@ def empty_tensor(checkpoint: core.Checkpoint, key: str, device: str) -> torch.Te
 def read_tensor(checkpoint: core.Checkpoint, key: str) -> torch.Tensor:
     tensor = empty_tensor(checkpoint, key, "cpu")
     if tensor.numel() > 0:
-        checkpoint.read_into(key, lend(tensor))
+        checkpoint.read_into(key, to_core(tensor))
     return tensor
 
 

@@ -7,7 +7,7 @@ import torch
 
 from shardwise._model import released
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core, lend
+from shardwise._base.native import core, to_core
 from shardwise._model.tensors import ModelTensor
 
 # An edit through `.data` shows only in the values, and reading them all every time would be slow.
@@ -38,7 +38,7 @@ class _Weight:
     def memory(self) -> Any:
         if self.storage.nbytes() == 0:
             released.allocate(self.storage, self.values.nbytes)
-        return lend(self.values)
+        return to_core(self.values)
 
     def release(self) -> None:
         # Who has a view keeps the old storage. NumPy's views make one fixed in size.
@@ -113,7 +113,7 @@ class UnitMemory:
                 continue
             if weight.end_use():
                 # Not a fault of the gradient, so zero_grad must not clear it.
-                self._engine.refuse_next_call(
+                self._engine.defer_error(
                     f"'{weight.name}' was changed during a forward or backward pass, and stage 3 "
                     "has lost that change; change it inside `with opt.gathered():`, or use stage 2"
                 )

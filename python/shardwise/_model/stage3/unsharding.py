@@ -21,7 +21,7 @@ from shardwise._base.signals import uninterrupted, uninterrupted_context
 from shardwise._model.stage3.memory import UnitMemory
 from shardwise._model.stage3.units import Units
 from shardwise._model.tensors import ModelTensor, ModelTensors
-from shardwise._distributed.transport import fault_text
+from shardwise._distributed.transport import describe_error
 
 Parameters = torch.Tensor | nn.Module | Iterable[torch.Tensor | nn.Module]
 
@@ -68,7 +68,7 @@ def _frame_of_module_call() -> FrameType | None:
     return frame
 
 
-class Gathering:
+class Unsharding:
     def __init__(self, engine: core.Engine, tensors: ModelTensors, units: Units) -> None:
         self._engine = engine
         self._units = units
@@ -150,7 +150,7 @@ class Gathering:
             try:
                 self._memory.accept_edits(unit)
             except InvalidInput as error:
-                self._engine.refuse_next_call(fault_text(error))
+                self._engine.defer_error(describe_error(error))
         core.keep_units(self._engine, self._memory, units)
 
     def _leave_interrupted(self) -> None:
@@ -191,38 +191,38 @@ class Gathering:
             for node in nodes:
                 # One node may end several nested forwards. The outer ones' turns begin first.
                 if self not in node.metadata:
-                    turns = node.metadata.setdefault(self, [])
-                    node.register_prehook(partial(self._before_backward, turns))
+                    entered = node.metadata.setdefault(self, [])
+                    node.register_prehook(partial(self._before_backward, entered))
                 node.metadata[self].insert(0, (unit, enclosing))
 
     @uninterrupted
-    def _before_backward(self, turns: list[tuple[int, list[int]]], _gradients: Any) -> None:
+    def _before_backward(self, entered: list[tuple[int, list[int]]], _gradients: Any) -> None:
         if not self._handles:
             return
         if self._backward != (task := current_backward()):
             self._backward = task
             after_backward(self.release_idle)
-        for unit, enclosing in turns:
+        for unit, enclosing in entered:
             core.enter_backward(self._engine, self._memory, unit, enclosing)
 
 
-def gathering_of(parameter: torch.Tensor) -> Gathering | None:
+def unsharding_of(parameter: torch.Tensor) -> Unsharding | None:
     """None unless it is sharded at stage 3."""
-    gathering: Gathering | None = keepers.get(id(parameter))
-    return gathering
+    unsharding: Unsharding | None = keepers.get(id(parameter))
+    return unsharding
 
 
-def abandoned_in(model: nn.Module) -> list[Gathering]:
+def abandoned_in(model: nn.Module) -> list[Unsharding]:
     """Those that outlived their optimizers. Raises for any other weight that is not whole."""
-    if any(map(gathering_of, model.parameters())):
+    if any(map(unsharding_of, model.parameters())):
         gc.collect()  # The optimizer may be unreachable, but part of a cycle with a scheduler.
-    abandoned: dict[Gathering, None] = {}
+    abandoned: dict[Unsharding, None] = {}
     for name, parameter in model.named_parameters():
-        if (gathering := gathering_of(parameter)) is None:
+        if (unsharding := unsharding_of(parameter)) is None:
             if isinstance(parameter, Released):
                 raise InvalidInput(f"'{name}' cannot be sharded: {why_released(parameter)}")
-        elif gathering.is_abandoned:
-            abandoned[gathering] = None
+        elif unsharding.is_abandoned:
+            abandoned[unsharding] = None
         else:
             raise InvalidInput(
                 f"'{name}' already belongs to a sharded optimizer at stage 3; "

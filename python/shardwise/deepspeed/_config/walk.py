@@ -10,7 +10,7 @@ from shardwise.deepspeed._config.keys import AUTO, FLAG, TEXT, Fate, Key, shown,
 from shardwise.deepspeed._config.schema import KEYS, SPELLINGS, SWITCHES
 from shardwise.deepspeed._config.types import Type, optimizer_type, scheduler_type
 
-_MOST_FAULTS = 5
+_MOST_PROBLEMS = 5
 
 
 @dataclass
@@ -33,8 +33,8 @@ def walk(document: dict[str, Any]) -> Findings:
         keys |= under(f"{section}.params", chosen.keys if chosen else [])
     walker = _Walker(Findings(keys, optimizer, scheduler))
     walker.visit_section("", document)
-    if walker.faults:
-        raise InvalidInput(". ".join(walker.faults))
+    if walker.problems:
+        raise InvalidInput(". ".join(walker.problems))
     return walker.findings
 
 
@@ -50,17 +50,17 @@ def _type_in(document: dict[str, Any], name: str, find: Callable[[str], Type]) -
 class _Walker:
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
-        self.faults: list[str] = []
+        self.problems: list[str] = []
         self._sections = {path.rpartition(".")[0] for path in findings.keys} - {""}
 
     def visit_section(self, prefix: str, section: dict[str, Any]) -> None:
         for name, value in section.items():
-            if len(self.faults) == _MOST_FAULTS:
+            if len(self.problems) == _MOST_PROBLEMS:
                 return
             try:
                 self._visit(prefix, name, value)
-            except InvalidInput as fault:
-                self.faults.append(str(fault))
+            except InvalidInput as problem:
+                self.problems.append(str(problem))
 
     def _visit(self, prefix: str, name: str, value: Any) -> None:
         written = prefix + name

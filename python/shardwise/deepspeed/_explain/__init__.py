@@ -148,7 +148,7 @@ def _estimate(
             options.shard_group_size = min(group_size, 2**30)
         if ranks > 2**20:
             raise InvalidInput(f"{ranks:,} ranks are more than shardwise takes")
-        text, state_bytes = ("", 0.0) if rule else _hosted_optimizer(config, assumptions)
+        text, state_bytes = ("", 0.0) if rule else _custom_optimizer(config, assumptions)
         workload = core.Workload(
             parameters=parameters,
             dtype=core.DType[config.precision or "fp32"],
@@ -179,7 +179,7 @@ def _settings(rule: str, params: dict[str, Any]) -> dict[str, float]:
     return {name: float(params[name]) for name in known if name in params}
 
 
-def _hosted_optimizer(config: Config, assumptions: list[str]) -> tuple[str, float]:
+def _custom_optimizer(config: Config, assumptions: list[str]) -> tuple[str, float]:
     """Its rule in words, and its bytes of state per parameter."""
     assert config.optimizer is not None
     assumptions.append("whole tensors divide evenly among the ranks")
