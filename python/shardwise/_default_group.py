@@ -12,7 +12,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from shardwise import _nccl
 from shardwise._native import core
-from shardwise._peers import Peers, connecting
+from shardwise._peers import Peers, connecting, fresh_part_of
 
 
 def start_default_group(
@@ -32,9 +32,13 @@ def start_default_group(
         waiting = core.Wait(me, timeout.total_seconds(), core.run_signal_handlers)
         store, rank, world_size = connecting(partial(next, meetings), waiting)
         store.set_timeout(timeout)
+        store = fresh_part_of(store)
     peers = Peers(PrefixStore("shardwise", store), range(world_size), rank, timeout)
     has_nccl = not _nccl.obstacle(peers.exchange("gpu", _nccl.gpu_identity(device)))
     nccl_device = device if has_nccl else None
+    # A group that is bound to a device makes subgroups by splitting, which needs all ranks even
+    # where the user's call does not. So it is bound only where torch would guess another device.
+    is_guessed = str(device.index) == os.environ.get("LOCAL_RANK")
     start = partial(
         dist.init_process_group,
         "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
@@ -42,17 +46,17 @@ def start_default_group(
         store=PrefixStore("default_pg", store),  # As torch does with a store that it has opened.
         rank=rank,
         world_size=world_size,
-        device_id=nccl_device,
+        device_id=None if is_guessed else nccl_device,
     )
     peers.connect(start, nccl_device)
     atexit.unregister(_leave_job)
-    atexit.register(_leave_job, nccl_device)
+    atexit.register(_leave_job, nccl_device, timeout)
 
 
-def _leave_job(nccl_device: torch.device | None) -> None:
+def _leave_job(nccl_device: torch.device | None, timeout: timedelta) -> None:
     if not dist.is_initialized():
         return
     if nccl_device is None:
         dist.destroy_process_group()
     else:
-        _nccl.abort_default_group(nccl_device)
+        _nccl.abort_default_group(nccl_device, timeout)

@@ -127,11 +127,11 @@ def abort_all() -> None:
         closer._thread.join(2 * _SECONDS_AT_EXIT)
 
 
-def abort_default_group(device: torch.device) -> None:
-    """For a process that ends, perhaps alone."""
-    abort_all()
+def abort_default_group(device: torch.device, timeout: timedelta) -> None:
+    """For a process that ends, perhaps alone. Others may be slow to join its last collective."""
     if not hasattr(sys, "last_value"):  # Python sets it for an exception that nobody caught.
-        _let_finish(torch.cuda.current_stream(device).query, _SECONDS_AT_EXIT)
+        _let_finish(torch.cuda.current_stream(device).query, timeout.total_seconds())
+    abort_all()
     dist.distributed_c10d._abort_process_group()
 
 

@@ -1,13 +1,13 @@
 """Some ranks of the job, and how to wait for them. The job's store tells who has arrived."""
 
+import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,14 @@ NAP = timedelta(milliseconds=100)
 
 # The members of a group meet in one order, so a count names each meeting for all of them.
 _made: Counter[tuple[int, ...]] = Counter()
+
+
+def fresh_part_of(store: Store) -> Store:
+    """torchrun's store outlives a restart, and with it the addresses of ranks that are gone.
+    Nodes may count restarts differently, so only a job on one node can go by that count."""
+    is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if is_one_node else "0"
+    return PrefixStore(f"restart{restarts}", store)
 
 
 class Peers:
@@ -42,7 +50,7 @@ class Peers:
         _made[members] += 1
         # Hashes of integers are the same in every process.
         prefix = f"shardwise/{hash(members)}/{_made[members]}"
-        store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        store = PrefixStore(prefix, fresh_part_of(dist.distributed_c10d._get_default_store()))
         return cls(store, members, members.index(dist.get_rank()), timeout)
 
     def new_wait(self, on_idle: Callable[[], None] = core.run_signal_handlers) -> core.Wait:
@@ -76,10 +84,8 @@ class Peers:
         return connecting(call, self.new_wait(), device)
 
 
-def connecting(
-    call: Callable[[], Result], waiting: core.Wait, device: torch.device | None = None
-) -> Result:
-    """`call()`, which blocks inside PyTorch until other ranks answer. So it gets a thread."""
+def _in_thread(call: Callable[[], Result], device: torch.device | None = None) -> Future[Result]:
+    """An executor's thread would keep the process from ending while it is stuck."""
     outcome: Future[Result] = Future()
 
     def run() -> None:
@@ -90,8 +96,15 @@ def connecting(
         except Exception as error:
             outcome.set_exception(error)
 
-    start = time.monotonic()
-    threading.Thread(target=run, name="shardwise-connect", daemon=True).start()
+    threading.Thread(target=run, name="shardwise-wait", daemon=True).start()
+    return outcome
+
+
+def connecting(
+    call: Callable[[], Result], waiting: core.Wait, device: torch.device | None = None
+) -> Result:
+    """`call()`, which blocks inside PyTorch until other ranks answer. So it gets a thread."""
+    start, outcome = time.monotonic(), _in_thread(call, device)
     try:
         while not wait([outcome], NAP.total_seconds()).done:
             waiting.check(time.monotonic() - start, list)
@@ -114,7 +127,7 @@ class Health:
     def __init__(self, peers: Peers) -> None:
         """Collective, before the ranks connect."""
         self._peers = peers
-        self._has_store = True
+        self._asked: Future[Any] | None = None
         self._checks: list[Callable[[], None]] = []
         self.has_checks = core.Flag()
         if peers.rank == 0:
@@ -154,9 +167,11 @@ class Health:
         self.ask_store(lambda: self._peers.store.compare_set(self._KEY, "", reason))
 
     def ask_store(self, question: Callable[[], Result]) -> Result | None:
-        """None once the store has gone with its process. Training does not need it."""
-        if self._has_store:
-            with suppress(dist.DistError):
-                return question()
-            self._has_store = False
-        return None
+        """None if the store has gone with its process, or its node does not answer. Training
+        does not need it, and a call of it knows no time-out."""
+        if self._asked is not None and (not self._asked.done() or self._asked.exception()):
+            return None
+        self._asked = answer = _in_thread(question)
+        if not wait([answer], 1).done or isinstance(answer.exception(), dist.DistError):
+            return None
+        return answer.result()

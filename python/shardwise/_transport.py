@@ -111,9 +111,13 @@ def wait_for_job() -> None:
     """Collective. Before a call of torch.distributed's own, whose wait would say nothing."""
     job = dist.group.WORLD
     if job not in _whole_jobs:
-        store: Any = dist.distributed_c10d._get_default_store()
-        _whole_jobs[job] = connect(None, store.timeout)
+        _whole_jobs[job] = connect(None, _timeout_of(job))
     _whole_jobs[job].gather_texts("")
+
+
+def _timeout_of(group: Any) -> timedelta:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", timedelta(minutes=30))
 
 
 def _device_of(model: object) -> torch.device:

@@ -126,12 +126,8 @@ bool File::try_lock() const {
 
 void replace_file(const Path& from, const Path& to) {
   if (::rename(from.c_str(), to.c_str()) == 0) return;
-  if (!is_unsupported()) {
-    const std::string cause = last_error();
-    remove_quietly(from);
-    throw InvalidInput(concat("cannot replace ", in_quotes(to), ": ", cause));
-  }
   try {
+    if (!is_unsupported()) fail_on(to, "replace");
     copy_in_order(from, to);
   } catch (const InvalidInput& error) {
     throw InvalidInput(concat(error.what(), "; all that it should hold is in ", in_quotes(from)));

@@ -1,7 +1,11 @@
 """Real NCCL calls, on two GPUs or on one that the ranks share. Without a GPU, Gloo stands in."""
 
+import os
 import re
+import subprocess
+import sys
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -178,3 +182,32 @@ def test_a_time_out_raises_and_the_process_lives(pool):
     answers = pool.wreck(2, on_nccl, wait_for_an_absent_root)
     assert [type(answer) for answer in answers] == [type(None), str], answers
     assert re.search("timed? ?out", answers[1], re.IGNORECASE)
+
+
+OWN_COLLECTIVES = f"""
+import os, torch, torch.distributed as dist, shardwise as sw
+from benchmarks.gpu.nccl import take_gpu
+if "{DEVICE}" == "cuda":
+    take_gpu(int(os.environ["RANK"]), 2)
+opt = sw.shard(torch.nn.Linear(4, 4, device="{DEVICE}"), sw.optim.SGD, timeout=60, verbose=False)
+dist.new_group([0], backend="gloo")
+total = torch.ones(1, device="{DEVICE}")
+dist.all_reduce(total)
+print(dist.get_backend_config(), total.item())
+"""
+
+
+def test_the_default_group_that_shard_starts_serves_the_user_and_ends(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(OWN_COLLECTIVES)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+    path = os.pathsep.join([str(Path(__file__).parents[2]), os.getenv("PYTHONPATH", "")])
+    job = subprocess.run(
+        [*launcher, "--standalone", "--nproc-per-node=2", script],
+        env=os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.count(f"cuda:{LIBRARY.lower()} 2.0") == 2

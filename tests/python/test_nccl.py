@@ -137,6 +137,8 @@ def default_group(ctx, entry, gpus, port):
     dist.destroy_process_group()
     gpu = torch.device("cuda", gpus[ctx.rank])
     os.environ.update(RANK=str(ctx.rank), WORLD_SIZE="2", LOCAL_RANK=str(gpu.index))
+    if entry == "shard":  # The DeepSpeed layer takes its GPU from there.
+        os.environ["LOCAL_RANK"] = str(ctx.rank)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     with torch.device("meta"):
         model = torch.nn.Linear(2, 2)
@@ -161,7 +163,8 @@ def free_port():
 @pytest.mark.parametrize("entry", ["shard", "deepspeed"])
 def test_the_default_group_has_nccl_unless_ranks_share_a_gpu(ranks, entry):
     assert ranks.wreck(2, default_group, entry, [3, 1], free_port()) == [
-        ("cpu:gloo,cuda:nccl", torch.device("cuda", index)) for index in (3, 1)
+        ("cpu:gloo,cuda:nccl", torch.device("cuda", 3) if entry == "shard" else None),
+        ("cpu:gloo,cuda:nccl", None),  # LOCAL_RANK names its GPU.
     ]
     assert ranks.wreck(2, default_group, entry, [0, 0], free_port()) == [("gloo", None)] * 2
 

@@ -141,7 +141,7 @@ def test_a_rank_that_was_never_started(ranks):
 
 def absent_from_deepspeed_call(ctx):
     dist.barrier(ctx.group)
-    dist.distributed_c10d._get_default_store().set_timeout(timedelta(seconds=TIMEOUT))
+    dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout = timedelta(seconds=TIMEOUT)
     assert from_all_ranks(ctx.rank) == [0, 1, 2]
     return waiting_in(lambda: from_all_ranks(None), ctx, 1)
 

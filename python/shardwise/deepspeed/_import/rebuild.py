@@ -1,7 +1,6 @@
 """A DeepSpeed checkpoint as a model and an optimizer of one process."""
 
 import math
-import mmap
 import os
 import shutil
 from pathlib import Path
@@ -45,7 +44,9 @@ class Scratch:
         # A disk that fills up under a mapping would kill the process.
         with path.open("w+b") as file:
             os.posix_fallocate(file.fileno(), 0, size)
-            return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+            # torch takes only UTF-8 paths, and Python's mmap would keep each file open.
+            alias = f"/proc/self/fd/{file.fileno()}"
+            return torch.from_file(alias, shared=True, size=size, dtype=torch.uint8)
 
 
 def rebuild_model(shards: Shards, scratch: Scratch, notes: list[str]) -> nn.Module:
