@@ -35,7 +35,7 @@ class FusedUpdate(Update):
     def existing_state(
         self, entries: list[ModelTensor], loaded: Part | None
     ) -> dict[str, core.TensorState]:
-        check_stubs(entries, self.optimizer.state, loaded)
+        check_stubs(self.rule.state, entries, self.optimizer.state, loaded)
         states = {}
         for entry in () if loaded else entries:
             state = self.optimizer.state.get(entry.tensor, {})
@@ -63,7 +63,7 @@ class FusedUpdate(Update):
         self, attachment: Attachment, part: Part, state_dict: dict[str, Any] | None = None
     ) -> None:
         table = self.optimizer.state if state_dict is None else self._table_of(state_dict)
-        check_stubs([entry for _, entry in attachment.trained], table, part)
+        check_stubs(self.rule.state, [entry for _, entry in attachment.trained], table, part)
 
     def _numbered(self, state_dict: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor]]:
         for saved, group in zip(

@@ -115,7 +115,7 @@ class StateView(UserDict[Any, Any]):
         try:
             trained = self._attachment.trained
             if not is_loaded:
-                check_stubs([entry for _, entry in trained], table, None)
+                check_stubs(self._arrays, [entry for _, entry in trained], table, None)
             found = (self._edit_of(i, e, table.get(e.tensor)) for i, e in trained)
             edits = [edit for edit in found if edit is not None]
             if edits:
@@ -170,12 +170,12 @@ class StateView(UserDict[Any, Any]):
 
 
 def check_stubs(
-    entries: Iterable[ModelTensor], table: Mapping[Any, Any], part: Part | None
+    arrays: list[str], entries: Iterable[ModelTensor], table: Mapping[Any, Any], part: Part | None
 ) -> None:
     """A script may have put a `state_dict` together from the halves of two."""
     for entry in entries:
         state = table.get(entry.tensor)
-        if not isinstance(state, Mapping) or not any(map(_is_stub, state.values())):
+        if not isinstance(state, Mapping) or not any(_is_stub(state.get(n)) for n in arrays):
             continue
         saved = (part or {}).get("tensors", {}).get(entry.name)
         if saved is None or state.get("step") != saved["clock"]["updates"]:

@@ -162,7 +162,7 @@ def test_snippets_run(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = torch.ones(3, 2, 4)
     scope = {"torch": torch, "sw": sw, "model": Model(), "dataset": data, "windows": [data]}
-    scope |= {"step": 1, "steps": 2}
+    scope |= {"step": 1, "steps": 2, "rank": 0}
     for language, snippet in FENCE.findall(read(path)):
         if language == "python":
             exec(snippet, scope)

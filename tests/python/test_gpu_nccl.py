@@ -193,7 +193,7 @@ opt = sw.shard(torch.nn.Linear(4, 4, device="{DEVICE}"), sw.optim.SGD, timeout=6
 dist.new_group([0], backend="gloo")
 total = torch.ones(1, device="{DEVICE}")
 dist.all_reduce(total)
-print(dist.get_backend_config(), total.item())
+os.write(1, (dist.get_backend_config() + " " + str(total.item())).encode())
 """
 
 

@@ -72,4 +72,4 @@ def slower_than_the_stores_timeout(ctx):
 
 
 def test_the_deepspeed_layer_waits_as_long_as_the_process_group(ranks):
-    assert ranks.wreck(2, slower_than_the_stores_timeout) == [0, 1]
+    assert ranks.wreck(3, slower_than_the_stores_timeout) == [0, 1, 2]
