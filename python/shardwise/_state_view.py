@@ -46,7 +46,7 @@ class StateView(UserDict[Any, Any]):
     def get(self, key: Any, default: Any = None) -> Any:
         return self.data.get(key, default)
 
-    def pop(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def pop(self, *arguments: Any) -> Any:
         return self.data.pop(*arguments)
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
@@ -148,7 +148,7 @@ class StateView(UserDict[Any, Any]):
         values: dict[str, Any] = {}
         factors: dict[str, float] = {}
         for name, array in given.items():
-            if array is shown.get(name):
+            if name in shown and array is shown[name]:
                 factors |= {} if array.factor == 1 else {name: array.factor}
             elif _is_stub(array):
                 continue
