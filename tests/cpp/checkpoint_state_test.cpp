@@ -62,6 +62,7 @@ class FakeUpdater final : public Updater, public HeldState {
   [[nodiscard]] bool is_first_copy(std::string_view array) const override {
     return array != "late" || mesh_.rank == mesh_.ranks - 1;
   }
+  [[nodiscard]] bool is_whole() const override { return false; }
   /// An element at a time and backwards, which a visit is free to do.
   [[nodiscard]] std::vector<StatePiece> pieces() const override {
     std::vector<StatePiece> all;
