@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "comm/messages.h"
 #include "shardwise/error.h"
@@ -39,14 +40,19 @@ std::string signature_of(EngineCore& engine) {
   return concat(engine.updater().name(), " for parameters ", std::hex, parameters);
 }
 
-std::optional<TensorView> find_elements(const Runs& runs, std::int64_t begin, std::int64_t size) {
-  auto run = runs.upper_bound(begin);
-  if (run == runs.begin()) return std::nullopt;
-  const auto& [first, values] = *--run;
-  if (first < 0 || values.dtype != DType::kFloat32 || begin + size > first + values.size) {
-    return std::nullopt;
+/// The stretches of `runs` that make up these elements, end to end; or nothing if any is missing.
+std::optional<std::vector<TensorView>> find_elements(const Runs& runs, std::int64_t begin,
+                                                     std::int64_t size) {
+  std::vector<TensorView> found;
+  for (const std::int64_t end = begin + size; begin < end; begin += found.back().size) {
+    auto run = runs.upper_bound(begin);
+    if (run == runs.begin()) return std::nullopt;
+    const auto& [first, values] = *--run;
+    if (first < 0 || values.dtype != DType::kFloat32 || begin >= first + values.size)
+      return std::nullopt;
+    found.push_back(values.slice(begin - first, std::min(end, first + values.size) - begin));
   }
-  return values.slice(begin - first, size);
+  return found;
 }
 
 /// State from a disk is only passing through its buffer.
@@ -253,9 +259,16 @@ void adopt_state(EngineCore& engine, const TensorStates& states) {
     for (const StatePiece& piece : pieces) {
       const auto& arrays = sources[piece.tensor]->arrays;
       const auto runs = arrays.find(piece.array);
-      TensorView from;
-      if (runs != arrays.end()) from = *find_elements(runs->second, piece.begin, piece.values.size);
-      if (from.data != piece.values.data) copies.push_back({piece.values, from});
+      if (runs == arrays.end()) {
+        copies.push_back({piece.values, {}});
+        continue;
+      }
+      const auto stretches = find_elements(runs->second, piece.begin, piece.values.size).value();
+      std::int64_t at = 0;
+      for (const TensorView& from : stretches) {
+        const TensorView to = piece.values.slice(std::exchange(at, at + from.size), from.size);
+        if (from.data != to.data) copies.push_back({to, from});
+      }
     }
     space.backend->copy(copies);
   });

@@ -63,6 +63,14 @@ def test_a_whole_state_dict_resumes_exactly_on_any_ranks(ranks, rule, dtype, sav
         assert_same_bits(outcomes[-1].masters, unbroken.masters)
 
 
+@pytest.mark.parametrize("bucket_size", [256, 100_000])
+def test_a_whole_state_dict_resumes_with_other_buckets(ranks, bucket_size):
+    (unbroken,) = ranks.run(1, train, Tower(), TORCH_ADAMW)
+    files = ranks.run(1, first_half, Tower(), TORCH_ADAMW, bucket_size=384)
+    (outcome,) = ranks.run(1, second_half, Tower(), TORCH_ADAMW, files, bucket_size=bucket_size)
+    assert_same_bits(outcome.masters, unbroken.masters)
+
+
 @pytest.mark.parametrize("before_shard", [True, False])
 @pytest.mark.parametrize("rule", [TORCH_ADAMW, ADAMW, Own(Layerwise), Own(wrapped)], ids=repr)
 def test_each_rank_resumes_from_its_own_through_the_plain_optimizer(ranks, rule, before_shard):
