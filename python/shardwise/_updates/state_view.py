@@ -46,7 +46,7 @@ class StateView(UserDict[Any, Any]):
     def get(self, key: Any, default: Any = None) -> Any:
         return self.data.get(key, default)
 
-    def pop(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def pop(self, *arguments: Any) -> Any:
         return self.data.pop(*arguments)
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
@@ -115,7 +115,7 @@ class StateView(UserDict[Any, Any]):
         try:
             trained = self._runtime.trained
             if not is_loaded:
-                check_stubs([entry for _, entry in trained], table, None)
+                check_stubs(self._arrays, [entry for _, entry in trained], table, None)
             found = (self._edit_of(i, e, table.get(e.tensor)) for i, e in trained)
             edits = [edit for edit in found if edit is not None]
             if edits:
@@ -148,7 +148,7 @@ class StateView(UserDict[Any, Any]):
         values: dict[str, Any] = {}
         factors: dict[str, float] = {}
         for name, array in given.items():
-            if array is shown.get(name):
+            if name in shown and array is shown[name]:
                 factors |= {} if array.factor == 1 else {name: array.factor}
             elif _is_stub(array):
                 continue
@@ -170,12 +170,12 @@ class StateView(UserDict[Any, Any]):
 
 
 def check_stubs(
-    entries: Iterable[ModelTensor], table: Mapping[Any, Any], part: Part | None
+    arrays: list[str], entries: Iterable[ModelTensor], table: Mapping[Any, Any], part: Part | None
 ) -> None:
     """A script may have put a `state_dict` together from the halves of two."""
     for entry in entries:
         state = table.get(entry.tensor)
-        if not isinstance(state, Mapping) or not any(map(_is_stub, state.values())):
+        if not isinstance(state, Mapping) or not any(_is_stub(state.get(n)) for n in arrays):
             continue
         saved = (part or {}).get("tensors", {}).get(entry.name)
         if saved is None or state.get("step") != saved["clock"]["updates"]:
