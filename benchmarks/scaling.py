@@ -14,8 +14,8 @@ from benchmarks.machine import available_bytes, peak_resident_bytes, reset_peak,
 from benchmarks.optimizer_step import SHAPE, THREADS
 from benchmarks.report import Comparison, Target
 from benchmarks.timing import milliseconds
-from shardwise._distributed.launch import run_on_ranks
 from shardwise._base.native import core
+from shardwise._distributed.launch import run_on_ranks
 
 MILLIONS = (10, 100, 1000)
 UNITS = (250, 1000, 4000)

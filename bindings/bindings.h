@@ -25,11 +25,11 @@ void bind_errors();
 void bind_ranks(nb::module_& module);
 void bind_options(nb::module_& module);
 void bind_rules(nb::module_& module);
+void bind_units(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_custom(nb::module_& module);
 void bind_state(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_estimate(nb::module_& module);
-void bind_machine(nb::module_& module);
 
 }  // namespace shardwise::bindings

@@ -35,12 +35,13 @@ struct Ownership {
   std::vector<bool> elsewhere;
 };
 
-Ownership ownership_of(EngineCore& engine) {
-  const auto& state = dynamic_cast<const OwnedState&>(engine.updater().state());
+Ownership ownership_of(Checkpointable& engine) {
+  const auto& state = dynamic_cast<const OwnedState&>(engine.state());
   Ownership ownership;
   ownership.is_first_copy = state.is_first_copy(kMasterName);
   const EngineContext& context = engine.context();
-  ownership.number = context.pp_group->rank() * context.plan.mesh.shard_size + context.plan.mesh.dp_rank();
+  ownership.number =
+      context.pp_group->rank() * context.plan.mesh.shard_size + context.plan.mesh.dp_rank();
   for (std::size_t tensor = 0; tensor < state.has_owner().size(); ++tensor) {
     ownership.owned.push_back(state.owns(tensor));
     ownership.elsewhere.push_back(state.has_owner()[tensor] && !state.owns(tensor));
@@ -49,7 +50,7 @@ Ownership ownership_of(EngineCore& engine) {
 }
 
 /// For the state of another library's scaler.
-void resume_loss_scale(EngineCore& engine, double scale, std::int64_t clean_steps) {
+void resume_loss_scale(Checkpointable& engine, double scale, std::int64_t clean_steps) {
   if (!std::isfinite(scale) || scale <= 0 || clean_steps < 0) {
     throw InvalidInput("its scale must be finite and above 0, and its count of steps at least 0");
   }
@@ -123,7 +124,7 @@ void bind_checkpoint(nb::module_& module) {
       .def_ro("pp_size", &Place::pp_size)
       .def_ro("rank", &Place::rank)
       .def_prop_ro("is_first", [](const Place& place) { return place.pp_stage + place.rank == 0; });
-  module.def("place_of", [](EngineCore& engine) {
+  module.def("place_of", [](Checkpointable& engine) {
     const EngineContext& context = engine.context();
     return Place{context.pp_group->rank(), context.pp_group->size(), context.dp_group->rank()};
   });
@@ -132,7 +133,7 @@ void bind_checkpoint(nb::module_& module) {
   module.def("save", &save, WithoutGil());
   module.def(
       "load",
-      [](EngineCore& engine, const Path& folder, const Model& model, const Callback& check,
+      [](Checkpointable& engine, const Path& folder, const Model& model, const Callback& check,
          const Callback& restore) {
         // By pointer, which Python gets as a reference rather than as a copy.
         load(engine, folder, model,

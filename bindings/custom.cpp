@@ -26,7 +26,7 @@ void bind_custom(nb::module_& module) {
   module.def("rebind_master", [](EngineCore& engine, std::size_t tensor, TensorView master) {
     CustomUpdater::of(engine).rebind_master(tensor, std::move(master));
   });
-  module.def("publish", &CustomUpdater::publish, nb::arg("engine"), nb::arg("failure"),
+  module.def("finish_update", &CustomUpdater::finish_update, nb::arg("engine"), nb::arg("failure"),
              nb::arg("changes"), WithoutGil());
 }
 

@@ -1,12 +1,34 @@
 #include "api/built_in.h"
 #include "bindings.h"
 #include "engine/core.h"
-#include "units.h"
 
 namespace shardwise::bindings {
+namespace {
+
+void bind_grads(nb::module_& module) {
+  nb::class_<GradBucketer>(module, "GradBucketer")
+      .def(
+          "add",
+          [](GradBucketer& grads, std::size_t tensor, TensorView gradient, bool exclusive) {
+            grads.add(tensor, {std::move(gradient), exclusive});
+          },
+          nb::arg("tensor"), nb::arg("gradient"), nb::arg("exclusive"), WithoutGil())
+      .def("add_zero", &GradBucketer::add_zero)
+      .def("unfreeze", &GradBucketer::unfreeze)
+      .def("mark_unused", &GradBucketer::mark_unused)
+      .def("finish_backward", &GradBucketer::finish_backward, WithoutGil())
+      .def("set_sync", &GradBucketer::set_sync)
+      .def("rescale", &GradBucketer::rescale, WithoutGil())
+      .def("discard", &GradBucketer::discard, WithoutGil())
+      .def("discard_all", &GradBucketer::discard_all, nb::arg("keep_zeros"), WithoutGil())
+      .def("forget_consumed", &GradBucketer::forget_consumed)
+      .def("consumed", &GradBucketer::consumed);
+}
+
+}  // namespace
 
 void bind_engine(nb::module_& module) {
-  bind_units(module);
+  bind_grads(module);
   const nb::class_<UpdaterFactory> updater(module, "Updater");
   module.def("built_in_updater", &built_in_updater);
 
@@ -16,13 +38,13 @@ void bind_engine(nb::module_& module) {
       .value("taken", StateDictUse::kTaken)
       .value("pickled", StateDictUse::kPickled);
 
-  using GradStatus = EngineCore::GradStatus;
   nb::class_<GradStatus>(module, "GradStatus")
       .def_ro("finite", &GradStatus::finite)
       .def_ro("has_gradient", &GradStatus::has_gradient)
       .def_ro("mean_loss", &GradStatus::mean_loss);
 
-  nb::class_<EngineCore>(module, "Engine")
+  const nb::class_<Checkpointable> base(module, "Checkpointable");
+  nb::class_<EngineCore, Checkpointable>(module, "Engine")
       .def(nb::init<const UpdaterFactory&, const std::vector<Parameter>&,
                     std::vector<Hyperparameters>, const Options&,
                     const std::shared_ptr<Communicator>&, Partition,
@@ -30,40 +52,23 @@ void bind_engine(nb::module_& module) {
            nb::arg("updater"), nb::arg("parameters"), nb::arg("groups"), nb::arg("options"),
            nb::arg("ranks"), nb::arg("partition") = Partition{},
            nb::arg("frontend_signature") = std::vector<std::string>{}, WithoutGil())
-      .def(
-          "add_group",
-          [](EngineCore& engine, Hyperparameters group, const std::vector<Parameter>& parameters) {
-            engine.add_group(std::move(group), parameters);
-          },
-          WithoutGil())
-      .def("defer_error", &EngineCore::defer_error)
+      .def("add_group", &EngineCore::add_group, WithoutGil())
+      .def("defer_error", [](EngineCore& e, const std::string& error) { e.errors().defer(error); })
+      .def("report_gradient_error",
+           [](EngineCore& e, const std::string& error) { e.errors().report_gradient_error(error); })
       .def("set_groups",
-           [](EngineCore& engine, std::vector<Hyperparameters> groups) {
-             engine.groups() = std::move(groups);
-           })
+           [](EngineCore& e, const std::vector<Hyperparameters>& all) { e.groups() = all; })
+      .def("rebind", [](EngineCore& e, std::size_t tensor,
+                        const TensorView& weight) { e.context().table.rebind(tensor, weight); })
       .def("set_frontend_signature", &EngineCore::set_frontend_signature)
       .def("report_state_dict", &EngineCore::report_state_dict)
-      .def("rebind", &EngineCore::rebind)
-      .def("add_gradient", &EngineCore::add_gradient, nb::arg("tensor"), nb::arg("gradient"),
-           nb::arg("exclusive"), WithoutGil())
-      .def("unfreeze", &EngineCore::unfreeze)
-      .def("mark_unused", &EngineCore::mark_unused)
-      .def("finish_backward", &EngineCore::finish_backward, WithoutGil())
-      .def("set_sync", &EngineCore::set_sync)
-      .def("rescale_gradient", &EngineCore::rescale_gradient, WithoutGil())
-      .def("discard_gradient", &EngineCore::discard_gradient, WithoutGil())
-      .def("discard_gradients", &EngineCore::discard_gradients, nb::arg("keep_zeros"), WithoutGil())
-      .def("add_zero_gradient", &EngineCore::add_zero_gradient)
-      .def("forget_consumed_gradients",
-           [](EngineCore& engine, const std::vector<std::size_t>& tensors) {
-             engine.forget_consumed_gradients(tensors);
-           })
-      .def("consumed", &EngineCore::consumed)
-      .def("present", &EngineCore::present)
-      .def("report_error", &EngineCore::report_error)
       .def("report_scaling", &EngineCore::report_scaling)
-      .def("check", &EngineCore::check, WithoutGil())
-      .def("update", &EngineCore::update, WithoutGil())
+      .def_prop_ro("grads", &EngineCore::grads)
+      .def_prop_ro("unsharder", &EngineCore::unsharder)
+      .def("step", &EngineCore::step, nb::rv_policy::reference_internal, WithoutGil())
+      .def("begin_step", &EngineCore::begin_step, WithoutGil())
+      .def("present", [](EngineCore& engine) { return engine.current_step().present(); })
+      .def("apply_step", &EngineCore::apply_step, WithoutGil())
       .def("finish_step", &EngineCore::finish_step)
       .def_prop_ro("last_step", &EngineCore::last_step, nb::rv_policy::reference_internal)
       .def("full_parameters", &EngineCore::full_parameters, WithoutGil())

@@ -1,8 +1,8 @@
 #include "bindings.h"
 #include "compress/kinds.h"
-#include "interop/cuda.h"
 #include "engine/core.h"
 #include "engine/update/standalone.h"
+#include "interop/cuda.h"
 
 namespace shardwise::bindings {
 namespace {
@@ -22,7 +22,7 @@ std::vector<std::vector<bool>> state_in_use(const RuleKind& kind,
 
 /// Takes flat lists, since with thousands of small tensors Python objects cost more than the maths.
 /// For each parameter, `arrays` has its weight, gradient, master and state, and `counts` its group
-/// and its clock. Returns the new clocks' updates and syncs.
+/// and its step counts. Returns the new updates and syncs.
 std::pair<Counts, Counts> step(const RuleKind& kind, const std::vector<Hyperparameters>& groups,
                                const nb::list& arrays, const Counts& counts, int threads) {
   std::vector<StandaloneTensor> tensors(counts.size() / 4);
@@ -43,12 +43,12 @@ std::pair<Counts, Counts> step(const RuleKind& kind, const std::vector<Hyperpara
     const nb::gil_scoped_release no_gil;
     step_standalone(kind, groups, tensors, threads);
   }
-  std::pair<Counts, Counts> clocks;
+  std::pair<Counts, Counts> after;
   for (const StandaloneTensor& tensor : tensors) {
-    clocks.first.push_back(tensor.counts.updates);
-    clocks.second.push_back(tensor.counts.syncs);
+    after.first.push_back(tensor.counts.updates);
+    after.second.push_back(tensor.counts.syncs);
   }
-  return clocks;
+  return after;
 }
 
 void bind_compressed_rules(nb::module_& module) {

@@ -42,7 +42,9 @@ void bind_state(nb::module_& module) {
   module.def("state_outline", &state_outline);
   module.def(
       "edit_state",
-      [](EngineCore& engine, const std::vector<StateEdit>& edits) { edit_state(engine, edits); },
+      [](Checkpointable& engine, const std::vector<StateEdit>& edits) {
+        edit_state(engine, edits);
+      },
       WithoutGil());
   module.def("adopt_state", &adopt_state, WithoutGil());
 }

@@ -16,8 +16,8 @@ from shardwise._check import conclude, examine
 from shardwise._check.alone import Baseline
 from shardwise._check.problem import Setup, Weights
 from shardwise._check.sharded import train_sharded
-from shardwise._probe.probe import Finding, brief
 from shardwise._distributed.launch import run_on_ranks
+from shardwise._probe.probe import Finding, brief
 
 RANK_COUNTS = (2, 3)
 

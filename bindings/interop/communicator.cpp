@@ -1,16 +1,17 @@
+#include "comm/communicator.h"
+
 #include <atomic>
 #include <cmath>
 
 #include "bindings.h"
-#include "comm/communicator.h"
 #include "comm/conformance.h"
 #include "comm/messages.h"
 #include "comm/shared_memory.h"
 #include "comm/wait.h"
 #include "engine/context/bucket_all_gather.h"
 #include "interop/python_ref.h"
-#include "shardwise/error.h"
 #include "interop/signals.h"
+#include "shardwise/error.h"
 #include "util/text.h"
 
 namespace shardwise::bindings {

@@ -60,7 +60,7 @@ class Engine {
   /// the ranks' total of `micro_batches`.
   const StepReport& step(std::int64_t micro_batches = 1);
 
-  /// Collective. A whole fp32 copy of every floating tensor: for a 16-bit weight, of its master.
+  /// Collective. A full fp32 copy of every floating tensor: for a 16-bit weight, of its master.
   [[nodiscard]] std::vector<TensorView> full_parameters();
 
   /// Collective. Writes all weights, state and settings, and rank 0's `extra` bytes, to a folder
@@ -79,6 +79,11 @@ class Engine {
 
   /// The resolved plan, for people.
   [[nodiscard]] std::string describe() const;
+
+ protected:
+  /// For the library's own use, such as stage 3, which has no C++ interface.
+  explicit Engine(std::unique_ptr<EngineCore> core);
+  EngineCore& core() { return *core_; }
 
  private:
   std::unique_ptr<EngineCore> core_;

@@ -8,11 +8,11 @@ from shardwise._base.loss_scale import DynamicLossScale
 
 if TYPE_CHECKING:
     from shardwise import optim
-    from shardwise._check import check
-    from shardwise._check.report import CheckReport
-    from shardwise._base.reports import MemoryUse, StepReport
     from shardwise._api.shard import shard
     from shardwise._api.sharded import ShardedOptimizer
+    from shardwise._base.reports import MemoryUse, StepReport
+    from shardwise._check import check
+    from shardwise._check.report import CheckReport
 
 __version__ = "0.1.0"
 

@@ -11,12 +11,12 @@ import torch
 import transformers
 from torch import nn
 
-from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core
 from shardwise._api.shard import shard
 from shardwise._api.sharded import ShardedOptimizer
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
+from shardwise._checkpoint.full_model import full_state_dict
 from shardwise._model.stage3.unsharding import unsharding_of
-from shardwise._model.full_model import full_state_dict
 
 __all__ = ["Trainer"]
 

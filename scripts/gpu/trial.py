@@ -7,8 +7,8 @@ import sys
 
 import torch
 
-from shardwise.cli._doctor import examine
 from shardwise._base.native import core
+from shardwise.cli._doctor import examine
 
 
 def main() -> None:

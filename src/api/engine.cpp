@@ -2,8 +2,8 @@
 
 #include "api/built_in.h"
 #include "checkpoint/attempt.h"
-#include "checkpoint/format/bytes.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/format/bytes.h"
 #include "comm/wait.h"
 #include "engine/core.h"
 #include "util/text.h"
@@ -35,22 +35,23 @@ Engine::Engine(std::string_view rule, const std::vector<Parameter>& parameters,
                                        options, ranks ? ranks : single_rank());
 }
 
+Engine::Engine(std::unique_ptr<EngineCore> core) : core_(std::move(core)) {}
 Engine::Engine(Engine&& other) noexcept = default;
 Engine& Engine::operator=(Engine&& other) noexcept = default;
 Engine::~Engine() = default;
 
 void Engine::add_gradient(std::size_t tensor, TensorView gradient) {
   const CurrentCall call("backward");
-  core_->add_gradient(tensor, std::move(gradient));
+  core_->grads().add(tensor, {std::move(gradient)});
 }
 
-void Engine::unfreeze(std::size_t tensor) { core_->unfreeze(tensor); }
+void Engine::unfreeze(std::size_t tensor) { core_->grads().unfreeze(tensor); }
 void Engine::finish_backward() {
   const CurrentCall call("backward");
-  core_->finish_backward();
+  core_->grads().finish_backward();
 }
-void Engine::set_sync(bool sync) { core_->set_sync(sync); }
-void Engine::discard_gradients() { core_->discard_gradients(/*keep_zeros=*/false); }
+void Engine::set_sync(bool sync) { core_->grads().set_sync(sync); }
+void Engine::discard_gradients() { core_->grads().discard_all(/*keep_zeros=*/false); }
 
 void Engine::set(std::size_t group, const std::string& setting, double value) {
   std::vector<Hyperparameters>& groups = core_->groups();

@@ -21,7 +21,7 @@ double others_shares(double bytes, int ranks) { return bytes * (ranks - 1) / ran
 Plan plan_of(const Workload& w, const Options& options, bool compressed) {
   if (w.nodes < 1 || w.ranks < 1 || w.ranks % w.nodes != 0) {
     throw InvalidInput(
-        concat(counted(w.ranks, "rank"), " cannot be spread evenly over ", w.nodes, " hosts"));
+        concat(counted(w.ranks, "rank"), " cannot be spread evenly over ", w.nodes, " nodes"));
   }
   std::array<Parameter, 1> model{};
   model[0].weight.dtype = w.dtype;
@@ -30,7 +30,7 @@ Plan plan_of(const Workload& w, const Options& options, bool compressed) {
 }
 
 double padded_size(const Workload& w, const Plan& plan) {
-  const std::array model = {TensorExtent{0, w.parameters, w.dtype}};
+  const std::array model = {TensorExtent{0, w.parameters, DTypes::of(w.dtype)}};
   std::int64_t size = 0;
   for (const Bucket& bucket : plan_buckets(model, w.ranks, plan.bucket_size)) size += bucket.size;
   return static_cast<double>(size);
@@ -43,25 +43,25 @@ class Estimator {
         compressed_(CompressedKind::find(workload.rule)),
         plan_(plan_of(workload, options, compressed_ != nullptr)),
         size_(padded_size(workload, plan_)),
-        slice_(size_ / plan_.mesh.shard_size),
+        shard_(size_ / plan_.mesh.shard_size),
         item_(static_cast<double>(item_size(workload.dtype))) {}
 
   [[nodiscard]] Estimate run() const {
     Estimate result;
     // At stage 3 a user's optimizer has no whole weights to step, so owners keep copies.
     const bool copies = workload_.rule.empty() && plan_.stage == 3;
-    const double masters = workload_.dtype != DType::kFloat32 || copies ? 1 : 0;
+    const double masters = DTypes::of(workload_.dtype).has_master() || copies ? 1 : 0;
     const double arrays = resolve_rule(result.rule);
     const auto whole = static_cast<double>(workload_.parameters);
     result.memory = {
-        .weights = std::llround(item_ * (plan_.stage == 3 ? slice_ : whole)),
-        .state = std::llround(kFloat * slice_ * (masters + arrays)),
-        .gradients = std::llround(kFloat * (slice_ + (accumulates_locally() ? whole : 0))),
+        .weights = std::llround(item_ * (plan_.stage == 3 ? shard_ : whole)),
+        .state = std::llround(kFloat * shard_ * (masters + arrays)),
+        .gradients = std::llround(kFloat * (shard_ + (accumulates_locally() ? whole : 0))),
     };
     const double every_step = rounds() + to_owners() + weights();
     result.bytes_sent = std::llround(every_step + exact_exchange());
     if (compressed_ != nullptr && plan_.mesh.replicate_size > 1) {
-      const double signs = 2 * others_shares(slice_ / 8, plan_.mesh.replicate_size);
+      const double signs = 2 * others_shares(shard_ / 8, plan_.mesh.replicate_size);
       result.compressed_bytes_sent = std::llround(every_step + signs);
     }
     return result;
@@ -101,17 +101,18 @@ class Estimator {
   /// Groups add up their parts, unless the rounds have, and then gather them.
   [[nodiscard]] double exact_exchange() const {
     const double passes = plan_.rounds_cross_replicas() ? 1 : 2;
-    return passes * others_shares(kFloat * slice_, plan_.mesh.replicate_size);
+    return passes * others_shares(kFloat * shard_, plan_.mesh.replicate_size);
   }
 
   [[nodiscard]] double to_owners() const {
-    return workload_.rule.empty() ? others_shares(kFloat * slice_, plan_.mesh.shard_size) : 0;
+    return workload_.rule.empty() ? others_shares(kFloat * shard_, plan_.mesh.shard_size) : 0;
   }
 
   [[nodiscard]] double weights() const {
     const DeviceMesh& mesh = plan_.mesh;
     if (plan_.stage < 3) {
-      return others_shares(item_ * size_, workload_.rule.empty() ? mesh.dp_size() : mesh.shard_size);
+      return others_shares(item_ * size_,
+                           workload_.rule.empty() ? mesh.dp_size() : mesh.shard_size);
     }
     const double gathered = 2 * size_ - static_cast<double>(workload_.root_parameters);
     const double from_owners = to_owners() / kFloat * item_;
@@ -123,7 +124,7 @@ class Estimator {
   const CompressedKind* compressed_;
   Plan plan_;
   double size_;
-  double slice_;
+  double shard_;
   double item_;
 };
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "checkpoint/reader.h"
-#include "engine/core.h"
+#include "engine/state/checkpointable.h"
 
 namespace shardwise::checkpoint {
 
@@ -31,7 +31,7 @@ struct Model {
 
 /// Each rank may add `attachments`, under names that no other rank uses. Unless this returns, the
 /// checkpoint that was in `folder` stays there.
-void save(EngineCore& engine, const Path& folder, const Model& model,
+void save(Checkpointable& engine, const Path& folder, const Model& model,
           const std::vector<FrontendArray>& attachments);
 
 /// The host's share of a load. Each returns what went wrong on this rank, or nothing.
@@ -44,6 +44,7 @@ struct FrontendLoad {
 
 /// After an InvalidInput, nothing has changed. If a file fails once it has been verified, the
 /// engine refuses to go on until a load succeeds.
-void load(EngineCore& engine, const Path& folder, const Model& model, const FrontendLoad& frontend);
+void load(Checkpointable& engine, const Path& folder, const Model& model,
+          const FrontendLoad& frontend);
 
 }  // namespace shardwise::checkpoint

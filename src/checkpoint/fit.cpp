@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <set>
-#include <tuple>
 
 #include "comm/messages.h"
 #include "util/text.h"
@@ -43,7 +42,8 @@ std::vector<const SavedTensor*> require_same_model(const Reader& reader, const W
 
 }  // namespace
 
-void require_nothing_left(const Reader& reader, const EngineContext& context, const Weights& weights) {
+void require_nothing_left(const Reader& reader, const EngineContext& context,
+                          const Weights& weights) {
   std::set<std::string_view> ours;
   for (const Weights::Weight& weight : weights.all()) ours.insert(weight.array.name);
   const std::vector<SavedTensor>& saved = reader.manifest().tensors;
@@ -59,17 +59,16 @@ void require_nothing_left(const Reader& reader, const EngineContext& context, co
   }));
 }
 
-std::vector<const SavedTensor*> require_fit(const Reader& reader, EngineCore& engine,
+std::vector<const SavedTensor*> require_fit(const Reader& reader, Checkpointable& engine,
                                             const Weights& weights) {
   const Manifest& manifest = reader.manifest();
-  Updater& updater = engine.updater();
-  if (manifest.optimizer != updater.name()) {
+  if (manifest.optimizer != engine.optimizer_name()) {
     refuse(reader, "optimizer", "it was saved by ", manifest.optimizer, ", but this is ",
-           updater.name());
+           engine.optimizer_name());
   }
 
   const std::vector<const SavedTensor*> records = require_same_model(reader, weights);
-  const std::vector<std::string_view> known = updater.state().array_names();
+  const std::vector<std::string_view> known = engine.state().array_names();
   std::vector<const SavedTensor*> by_tensor(engine.context().table.size());
   for (std::size_t i = 0; i < records.size(); ++i) {
     const Weights::Weight& weight = weights.all()[i];
@@ -91,7 +90,7 @@ std::vector<const SavedTensor*> require_fit(const Reader& reader, EngineCore& en
            ", but this one has ", engine.groups().size());
   }
   try {
-    std::ignore = updater.check(manifest.groups);
+    engine.check(manifest.groups);
   } catch (const InvalidInput& error) {
     refuse(reader, "optimizer", error.what());
   }

@@ -8,10 +8,11 @@ namespace shardwise::checkpoint {
 
 /// The checkpoint's record of each of the engine's tensors, by index; null for those in no group.
 /// Throws InvalidInput, with the first difference, if it is of another model or optimizer.
-std::vector<const SavedTensor*> require_fit(const Reader& reader, EngineCore& engine,
+std::vector<const SavedTensor*> require_fit(const Reader& reader, Checkpointable& engine,
                                             const Weights& weights);
 
 /// Collective. Throws InvalidInput on all ranks if a saved tensor is in no pipeline stage.
-void require_nothing_left(const Reader& reader, const EngineContext& context, const Weights& weights);
+void require_nothing_left(const Reader& reader, const EngineContext& context,
+                          const Weights& weights);
 
 }  // namespace shardwise::checkpoint

@@ -2,9 +2,9 @@
 #include <optional>
 
 #include "checkpoint/attempt.h"
-#include "checkpoint/format/bytes.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/fit.h"
+#include "checkpoint/format/bytes.h"
 #include "comm/messages.h"
 #include "util/text.h"
 
@@ -14,10 +14,10 @@ namespace {
 /// Brings a checkpoint that fits into this rank's part of the engine.
 class Restorer {
  public:
-  Restorer(EngineCore& engine, Reader& reader, const Model& model)
+  Restorer(Checkpointable& engine, Reader& reader, const Model& model)
       : engine_(engine),
         context_(engine.context()),
-        state_(engine.updater().state()),
+        state_(engine.state()),
         reader_(reader),
         model_(model),
         records_(require_fit(reader, engine, Weights(context_, model))) {}
@@ -97,11 +97,12 @@ class Restorer {
       }
       const auto mean = [&](double sum) { return static_cast<float>(sum / keys.size()); };
       std::ranges::transform(sums, values.begin(), mean);
-      context_.backend->copy(std::array{Copy{piece.values.slice(at, count), TensorView::of(values)}});
+      context_.backend->copy(
+          std::array{Copy{piece.values.slice(at, count), TensorView::of(values)}});
     }
   }
 
-  EngineCore& engine_;
+  Checkpointable& engine_;
   EngineContext& context_;
   OptimizerState& state_;
   Reader& reader_;
@@ -109,42 +110,43 @@ class Restorer {
   std::vector<const SavedTensor*> records_;
 };
 
-void load_on_all_ranks(EngineCore& engine, const Path& folder, const Model& model,
-                   const FrontendLoad& frontend) {
+void load_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& model,
+                       const FrontendLoad& frontend) {
   Communicator& world = *engine.context().world;
-  engine.rendezvous({.call = Call::kLoad});
+  engine.context().coordinator.rendezvous({.call = Call::kLoad});
 
   // One rank reads the manifest, so that all load the same save.
   std::optional<Reader> reader;
   raise_on_all_ranks(world, attempt([&] {
-                   if (world.rank() == 0) reader.emplace(folder);
-                 }));
+                       if (world.rank() == 0) reader.emplace(folder);
+                     }));
   std::string text = broadcast_text(world, reader ? reader->manifest_text() : "", 0);
 
   std::optional<Restorer> restorer;
-  std::string error_text = attempt([&] {
+  std::string error = attempt([&] {
     if (!reader) reader.emplace(folder, std::move(text));
     restorer.emplace(engine, *reader, model).verify();
     reader->verify_headers(world.rank(), world.size());
   });
-  if (error_text.empty()) error_text = frontend.check(*reader);
-  raise_on_all_ranks(world, error_text);
+  if (error.empty()) error = frontend.check(*reader);
+  raise_on_all_ranks(world, error);
 
   require_nothing_left(*reader, engine.context(), Weights(engine.context(), model));
 
-  error_text = attempt([&] { restorer->restore(); });
-  if (error_text.empty()) error_text = frontend.restore(*reader);
-  if (!error_text.empty()) error_text = "loading failed after the checkpoint was verified: " + error_text;
-  engine.rendezvous({.call = Call::kLoad, .fatal = !error_text.empty()}, error_text);
-  engine.updater().state().after_load();
+  error = attempt([&] { restorer->restore(); });
+  if (error.empty()) error = frontend.restore(*reader);
+  if (!error.empty()) error = "loading failed after the checkpoint was verified: " + error;
+  engine.context().coordinator.rendezvous({.call = Call::kLoad, .fatal = !error.empty()}, error);
+  engine.state().after_load();
   // The next step's report is to count its own traffic only.
   *engine.context().bytes_sent = 0;
 }
 
 }  // namespace
 
-void load(EngineCore& engine, const Path& folder, const Model& model, const FrontendLoad& frontend) {
-  engine.reviving([&] { load_on_all_ranks(engine, folder, model, frontend); });
+void load(Checkpointable& engine, const Path& folder, const Model& model,
+          const FrontendLoad& frontend) {
+  engine.errors().recovering([&] { load_on_all_ranks(engine, folder, model, frontend); });
 }
 
 }  // namespace shardwise::checkpoint

@@ -14,30 +14,30 @@ namespace {
 
 using Runs = std::map<std::int64_t, TensorView>;
 
-std::string layout_of(EngineCore& engine) {
+std::string layout_of(Checkpointable& engine) {
   const EngineContext& context = engine.context();
   std::uint64_t cuts = 0;
   for (const Bucket& bucket : context.table.buckets()) {
     for (const Segment& s : bucket.segments) {
       const Parameter& p = context.table[s.tensor];
-      cuts = digest(concat(p.name, shape_text(p.shape), dtype_name(bucket.dtype), " ", s.begin, " ",
-                           s.offset, " ", bucket.size),
+      cuts = digest(concat(p.name, shape_text(p.shape), dtype_name(bucket.dtypes.compute), " ",
+                           s.begin, " ", s.offset, " ", bucket.size),
                     cuts);
     }
   }
   const DeviceMesh& mesh = context.plan.mesh;
-  return concat(engine.updater().name(), " on rank ", mesh.dp_rank(), " of ", mesh.dp_size(),
+  return concat(engine.optimizer_name(), " on rank ", mesh.dp_rank(), " of ", mesh.dp_size(),
                 " in shard groups of ", mesh.shard_size, ", with buckets ", std::hex, cuts);
 }
 
-std::string signature_of(EngineCore& engine) {
+std::string signature_of(Checkpointable& engine) {
   std::uint64_t parameters = 0;
   for (const Parameter& p : engine.context().table.tensors()) {
     if (p.group == Parameter::kNoGroup) continue;
     parameters = digest(
         concat(p.name, shape_text(p.shape), dtype_name(p.weight.dtype), " ", p.group), parameters);
   }
-  return concat(engine.updater().name(), " for parameters ", std::hex, parameters);
+  return concat(engine.optimizer_name(), " for parameters ", std::hex, parameters);
 }
 
 /// The stretches of `runs` that make up these elements, end to end; or nothing if any is missing.
@@ -63,8 +63,8 @@ TensorView lasting(EngineContext& context, const TensorView& values) {
   return copy;
 }
 
-void check_covers(EngineCore& engine, const TensorStates& states) {
-  const OptimizerState& held = engine.updater().state();
+void check_covers(Checkpointable& engine, const TensorStates& states) {
+  const OptimizerState& held = engine.state();
   const std::vector<std::string_view> known = held.array_names();
   for (const auto& [name, state] : states) {
     if (std::min({state.counts.updates, state.counts.steps, state.counts.syncs}) < 0) {
@@ -90,10 +90,10 @@ void check_covers(EngineCore& engine, const TensorStates& states) {
 }
 
 /// What this rank needs and `saved`, of another layout, lacks; or nothing.
-std::string shortfall(EngineCore& engine, const LocalState& saved) {
+std::string shortfall(Checkpointable& engine, const LocalState& saved) {
   if (saved.signature != signature_of(engine)) return "it is of another optimizer or model";
   const TensorTable& table = engine.context().table;
-  const OptimizerState& state = engine.updater().state();
+  const OptimizerState& state = engine.state();
   for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
     const std::string& name = table[tensor].name;
     if (saved.trained.contains(name) && !table.is_placed(tensor)) {
@@ -111,9 +111,9 @@ std::string shortfall(EngineCore& engine, const LocalState& saved) {
   return invalid_input_from([&] { check_covers(engine, saved.tensors); });
 }
 
-void check_fits(EngineCore& engine, const LocalState& saved) {
-  engine.require_intact();
-  engine.updater().state().grow();
+void check_fits(Checkpointable& engine, const LocalState& saved) {
+  engine.errors().require_intact();
+  engine.state().grow();
   const std::string layout = layout_of(engine);
   if (saved.layout == layout) return check_covers(engine, saved.tensors);
   // A state_dict from before there were signatures fits its own layout only.
@@ -125,7 +125,7 @@ void check_fits(EngineCore& engine, const LocalState& saved) {
       "options. save() and load() work on any number of ranks"));
 }
 
-void check_edit(EngineCore& engine, const StateEdit& edit) {
+void check_edit(Checkpointable& engine, const StateEdit& edit) {
   const EngineContext& context = engine.context();
   const Parameter& p = context.table[edit.tensor];
   const auto refuse = [&](const auto&... why) {
@@ -134,7 +134,7 @@ void check_edit(EngineCore& engine, const StateEdit& edit) {
   if (context.plan.compressed) refuse("a compressed optimizer's depends on its phase");
   if (!context.table.is_placed(edit.tensor)) refuse("it has been frozen from the start");
   if (edit.updates.value_or(0) < 0) refuse("its step count would be negative");
-  const std::vector<std::string_view> known = engine.updater().state().array_names();
+  const std::vector<std::string_view> known = engine.state().array_names();
   for (const auto& [array, values] : edit.values) {
     if (array == kMasterName || std::ranges::find(known, array) == known.end()) {
       refuse("this rule keeps no '", array, "'");
@@ -176,10 +176,10 @@ void apply_edit(Backend& backend, const StateEdit& edit, const StatePiece& piece
 
 }  // namespace
 
-LocalState local_state(EngineCore& engine) {
-  engine.require_intact();
+LocalState local_state(Checkpointable& engine) {
+  engine.errors().require_intact();
   const TensorTable& table = engine.context().table;
-  OptimizerState& state = engine.updater().state();
+  OptimizerState& state = engine.state();
   state.grow();
   LocalState local{
       layout_of(engine), {}, engine.guard().state(), state.scalars(), signature_of(engine), {}, {}};
@@ -200,16 +200,16 @@ LocalState local_state(EngineCore& engine) {
   return local;
 }
 
-void restore_local_state(EngineCore& engine, const LocalState& saved) {
+void restore_local_state(Checkpointable& engine, const LocalState& saved) {
   check_fits(engine, saved);
   adopt_state(engine, saved.tensors);
-  engine.updater().state().scalars() = saved.scalars;
+  engine.state().scalars() = saved.scalars;
   engine.guard().restore(saved.guard);
 }
 
 std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> state_outline(
-    EngineCore& engine) {
-  OptimizerState& state = engine.updater().state();
+    Checkpointable& engine) {
+  OptimizerState& state = engine.state();
   std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> outline;
   for (std::size_t tensor = 0; tensor < engine.context().table.size(); ++tensor) {
     std::vector<std::string_view> arrays = state.arrays_of(tensor);
@@ -220,9 +220,9 @@ std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> state_o
   return outline;
 }
 
-void edit_state(EngineCore& engine, std::span<const StateEdit> edits) {
-  engine.guarded([&] {
-    OptimizerState& state = engine.updater().state();
+void edit_state(Checkpointable& engine, std::span<const StateEdit> edits) {
+  engine.errors().guarded([&] {
+    OptimizerState& state = engine.state();
     for (const StateEdit& edit : edits) check_edit(engine, edit);
     std::map<std::size_t, const StateEdit*> by_tensor;
     for (const StateEdit& edit : edits) by_tensor[edit.tensor] = &edit;
@@ -237,11 +237,11 @@ void edit_state(EngineCore& engine, std::span<const StateEdit> edits) {
   });
 }
 
-void adopt_state(EngineCore& engine, const TensorStates& states) {
-  engine.require_intact();
+void adopt_state(Checkpointable& engine, const TensorStates& states) {
+  engine.errors().require_intact();
   check_covers(engine, states);
   EngineContext& context = engine.context();
-  OptimizerState& state = engine.updater().state();
+  OptimizerState& state = engine.state();
 
   state.forget_edits();
   const TensorState blank;

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/core.h"
+#include "engine/state/checkpointable.h"
 
 namespace shardwise {
 
@@ -50,21 +50,21 @@ struct StateEdit {
 };
 
 /// The views share memory with the engine, but are copies of state that is on disk.
-LocalState local_state(EngineCore& engine);
+LocalState local_state(Checkpointable& engine);
 
 /// Throws InvalidInput, before it changes anything, unless `saved` fits this rank.
-void restore_local_state(EngineCore& engine, const LocalState& saved);
+void restore_local_state(Checkpointable& engine, const LocalState& saved);
 
 /// By tensor: the updates that its state has seen, and the names of the rule's arrays for it.
 std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> state_outline(
-    EngineCore& engine);
+    Checkpointable& engine);
 
 /// Every rank must make the same edits before its next step, which checks that they did.
 /// Throws InvalidInput, before it changes anything, for one that cannot be made.
-void edit_state(EngineCore& engine, std::span<const StateEdit> edits);
+void edit_state(Checkpointable& engine, std::span<const StateEdit> edits);
 
 /// Replaces the rule's state by this rank's part of `states`, whose runs may cover more than that.
 /// Throws InvalidInput, before it changes anything, if they cover less.
-void adopt_state(EngineCore& engine, const TensorStates& states);
+void adopt_state(Checkpointable& engine, const TensorStates& states);
 
 }  // namespace shardwise

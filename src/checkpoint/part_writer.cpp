@@ -57,7 +57,7 @@ void PartWriter::write(const std::string& key, std::int64_t begin, const TensorV
   const std::size_t run = next_slot_ < slots.size() ? slots[next_slot_].run : runs_.size();
   if (run == runs_.size() || runs_[run].key != key || runs_[run].elements.begin != begin ||
       runs_[run].elements.size != values.size) {
-    throw Error(concat("'", key, "' has elements from ", begin, " on that come out of turn"));
+    throw Error(concat("'", key, "' has elements from ", begin, " on that come out of order"));
   }
   values_[run] = values;
   write_ready();

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <optional>
-#include <tuple>
 
 #include "checkpoint/attempt.h"
 #include "checkpoint/checkpoint.h"
@@ -13,8 +12,8 @@
 namespace shardwise::checkpoint {
 namespace {
 
-int copies_of(EngineCore& engine, std::string_view array) {
-  return engine.updater().state().is_per_replica(array) ? engine.context().plan.mesh.replicate_size : 1;
+int copies_of(Checkpointable& engine, std::string_view array) {
+  return engine.state().is_per_replica(array) ? engine.context().plan.mesh.replicate_size : 1;
 }
 
 /// The numbers that a mesh's ranks have in a checkpoint, which count over all pipeline stages.
@@ -22,7 +21,8 @@ class MeshRanks {
  public:
   /// Collective.
   explicit MeshRanks(const EngineContext& context)
-      : mesh_(context.plan.mesh), numbers_(gather_values(*context.dp_group, context.world->rank())) {}
+      : mesh_(context.plan.mesh),
+        numbers_(gather_values(*context.dp_group, context.world->rank())) {}
 
   [[nodiscard]] int mine() const { return numbers_[mesh_.dp_rank()]; }
 
@@ -34,7 +34,8 @@ class MeshRanks {
 
   [[nodiscard]] RankList by_subshard() const {
     std::vector<int> ordered(numbers_.size());
-    for (int rank = 0; rank < mesh_.dp_size(); ++rank) ordered[mesh_.subshard_of(rank)] = numbers_[rank];
+    for (int rank = 0; rank < mesh_.dp_size(); ++rank)
+      ordered[mesh_.subshard_of(rank)] = numbers_[rank];
     return std::make_shared<const std::vector<int>>(std::move(ordered));
   }
 
@@ -46,8 +47,8 @@ class MeshRanks {
 /// The engine's state, as far as it is this rank's to write.
 class StateShare {
  public:
-  explicit StateShare(EngineCore& engine)
-      : engine_(engine), context_(engine.context()), state_(engine.updater().state()) {}
+  explicit StateShare(Checkpointable& engine)
+      : engine_(engine), context_(engine.context()), state_(engine.state()) {}
 
   void announce(PartWriter& writer, const MeshRanks& ranks) const {
     for (const std::string_view array : state_.array_names()) {
@@ -88,7 +89,8 @@ class StateShare {
     for (std::size_t tensor = 0; tensor < context_.table.size(); ++tensor) {
       const Parameter& p = context_.table[tensor];
       // No rank holds any element of an empty tensor, but its arrays exist all the same.
-      if ((p.weight.size > 0 && !known.contains(tensor)) || context_.is_later_copy(tensor)) continue;
+      if ((p.weight.size > 0 && !known.contains(tensor)) || context_.is_later_copy(tensor))
+        continue;
       if (std::ranges::count(state_.arrays_of(tensor), array) == 0) continue;
       writer.describe(state_key(p.name, array, 0), {&ElementType::of(DType::kFloat32), p.shape,
                                                     known[tensor], copies_of(engine_, array)});
@@ -104,12 +106,12 @@ class StateShare {
     return state_key(context_.table[piece.tensor].name, piece.array, copy);
   }
 
-  EngineCore& engine_;
+  Checkpointable& engine_;
   EngineContext& context_;
   OptimizerState& state_;
 };
 
-Contents write_part(EngineCore& engine, const Path& path, const MeshRanks& ranks,
+Contents write_part(Checkpointable& engine, const Path& path, const MeshRanks& ranks,
                     const Weights& weights, const std::vector<FrontendArray>& attachments) {
   const StateShare state(engine);
   PartWriter writer(*engine.context().backend, ranks.mine());
@@ -129,14 +131,14 @@ Contents merged(const std::vector<std::string>& shares) {
   return whole;
 }
 
-SavedTensor describe(EngineCore& engine, const Model& model, const Weights::Weight& weight) {
+SavedTensor describe(Checkpointable& engine, const Model& model, const Weights::Weight& weight) {
   SavedTensor saved;
   saved.name = weight.array.name;
   const auto names = model.exported_as.find(saved.name);
   saved.exported_as = names == model.exported_as.end() ? std::vector{saved.name} : names->second;
   if (!weight.tensor) return saved;
 
-  OptimizerState& state = engine.updater().state();
+  OptimizerState& state = engine.state();
   saved.group = weight.group;
   saved.placed = engine.context().table.is_placed(*weight.tensor);
   saved.counts = state.counts(*weight.tensor);
@@ -146,7 +148,7 @@ SavedTensor describe(EngineCore& engine, const Model& model, const Weights::Weig
   return saved;
 }
 
-Manifest describe(EngineCore& engine, const Model& model, const Weights& weights,
+Manifest describe(Checkpointable& engine, const Model& model, const Weights& weights,
                   Contents contents) {
   const Plan& plan = engine.context().plan;
   std::vector<SavedTensor> tensors;
@@ -157,31 +159,33 @@ Manifest describe(EngineCore& engine, const Model& model, const Weights& weights
       .written_by = "shardwise " SHARDWISE_VERSION,
       .ranks = engine.context().world->size(),
       .stage = plan.stage,
-      .optimizer = engine.updater().name(),
+      .optimizer = engine.optimizer_name(),
       .groups = engine.groups(),
       .guard = engine.guard().state(),
-      .scalars = engine.updater().state().scalars(),
+      .scalars = engine.state().scalars(),
       .tensors = std::move(tensors),
       .contents = std::move(contents),
   };
 }
 
-void save_on_all_ranks(EngineCore& engine, const Path& folder, const Model& model,
-                   const std::vector<FrontendArray>& attachments) {
+void save_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& model,
+                       const std::vector<FrontendArray>& attachments) {
   const EngineContext& context = engine.context();
   Communicator& world = *context.world;
-  const auto together = [&](const auto& work) { raise_on_all_ranks(world, attempt(work)); };
+  const auto on_all_ranks = [&](const auto& work) { raise_on_all_ranks(world, attempt(work)); };
 
   std::optional<Weights> weights;
-  engine.rendezvous({.call = Call::kSave}, attempt([&] {
-                weights.emplace(engine.context(), model);
-                for (const FrontendArray& array : attachments) checked_type(array);
-                // Settings that a step would refuse would be refused by a load too.
-                std::ignore = engine.updater().check(engine.groups());
-              }));
+  engine.context().coordinator.rendezvous({.call = Call::kSave}, attempt([&] {
+                                            weights.emplace(engine.context(), model);
+                                            for (const FrontendArray& array : attachments)
+                                              checked_type(array);
+                                            // Settings that a step would refuse would be refused by
+                                            // a load too.
+                                            engine.check(engine.groups());
+                                          }));
 
   std::optional<Replacement> replacement;  // Rank 0's.
-  together([&] {
+  on_all_ranks([&] {
     if (world.rank() == 0) replacement.emplace(folder);
   });
   const std::int64_t generation =
@@ -191,7 +195,7 @@ void save_on_all_ranks(EngineCore& engine, const Path& folder, const Model& mode
 
   try {
     std::string share;
-    together([&] {
+    on_all_ranks([&] {
       if (!std::filesystem::is_directory(folder)) {
         throw InvalidInput(concat(in_quotes(folder), " does not exist here, although rank 0 has ",
                                   "made its folder; all ranks must save to one shared folder"));
@@ -200,13 +204,13 @@ void save_on_all_ranks(EngineCore& engine, const Path& folder, const Model& mode
     });
     const std::vector<std::string> shares = gather_texts_on_first(*context.dp_group, share);
     std::optional<Manifest> manifest;  // Of each stage, on its first rank.
-    together([&] {
+    on_all_ranks([&] {
       if (!shares.empty()) manifest = describe(engine, model, *weights, merged(shares));
     });
     const bool is_part = manifest && context.is_pipelined();
     const auto parts =
         gather_texts_on_first(*context.pp_group, is_part ? manifest_text(*manifest) : "");
-    together([&] {
+    on_all_ranks([&] {
       if (replacement) replacement->propose(is_part ? join_pp_stages(folder, parts) : *manifest);
     });
   } catch (const InvalidInput&) {
@@ -215,7 +219,7 @@ void save_on_all_ranks(EngineCore& engine, const Path& folder, const Model& mode
     if (replacement) replacement->withdraw();
     throw;
   }
-  together([&] {
+  on_all_ranks([&] {
     if (replacement) replacement->commit();
     replacement.reset();
   });
@@ -223,9 +227,9 @@ void save_on_all_ranks(EngineCore& engine, const Path& folder, const Model& mode
 
 }  // namespace
 
-void save(EngineCore& engine, const Path& folder, const Model& model,
+void save(Checkpointable& engine, const Path& folder, const Model& model,
           const std::vector<FrontendArray>& attachments) {
-  engine.guarded([&] { save_on_all_ranks(engine, folder, model, attachments); });
+  engine.errors().guarded([&] { save_on_all_ranks(engine, folder, model, attachments); });
 }
 
 }  // namespace shardwise::checkpoint

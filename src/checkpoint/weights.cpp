@@ -72,7 +72,8 @@ void Weights::share_out() {
 
 bool Weights::writes(const Weight& weight) const {
   const DeviceMesh& mesh = context_.plan.mesh;
-  return !weight.is_copy && (weight.writer ? *weight.writer == mesh.dp_rank() : mesh.replicate_rank() == 0);
+  return !weight.is_copy &&
+         (weight.writer ? *weight.writer == mesh.dp_rank() : mesh.replicate_rank() == 0);
 }
 
 void Weights::add_to(PartWriter& writer, const RankList& first_replica) const {

@@ -64,7 +64,7 @@ void Wait::check(Duration waited, const Missing& missing) {
 
 void Wait::fail(std::string_view cause) const {
   const std::string where = in_where();
-  throw FailedWait(concat("rank ", rank_, " waited in vain", where,
+  throw FailedWait(concat("rank ", rank_, " could not reach the other ranks", where,
                           where.empty() ? "" : ", which every rank must call", ": ", cause));
 }
 

@@ -9,8 +9,12 @@
 
 namespace shardwise {
 
-CompressedUpdater::CompressedUpdater(EngineContext& context, const CompressedKind& kind, Joining joining)
-    : ShardedState(context, kind.state), context_(context), kind_(kind), joining_(joining) {}
+CompressedUpdater::CompressedUpdater(EngineContext& context, const CompressedKind& kind,
+                                     Joining joining)
+    : ShardedState(context, StateSpec::in_fp32(kind.state)),
+      context_(context),
+      kind_(kind),
+      joining_(joining) {}
 
 std::vector<std::string> CompressedUpdater::check(std::span<const Hyperparameters> groups) const {
   std::vector<std::string> signature = settings_signature(kind_.name, kind_.resolve(groups));
@@ -23,7 +27,8 @@ std::vector<std::string> CompressedUpdater::check(std::span<const Hyperparameter
                                 " fp32 elements on its device"));
     }
     const double ones = context_.backend->sum_squares({&mask, 1}).value();
-    signature.push_back(concat("a momentum mask with ", exact_text(ones), " ones for '", p.name, "'"));
+    signature.push_back(
+        concat("a momentum mask with ", exact_text(ones), " ones for '", p.name, "'"));
   }
   return signature;
 }
@@ -38,7 +43,7 @@ bool CompressedUpdater::wants_mean(std::span<const Hyperparameters> groups) {
   return is_exact();
 }
 
-void CompressedUpdater::update(const CheckedGradient& gradient, StepReport& report) {
+void CompressedUpdater::update(const ReducedGradient& gradient, StepReport& report) {
   const PassDriver present(context_, *this, &gradient.sums, gradient.present, gradient.scale);
   if (is_exact()) {
     exact_step(present, report);
@@ -90,7 +95,7 @@ passes::PlainAdam CompressedUpdater::adam(std::size_t tensor) {
   return {settings_of(tensor), variance_updates(), table()[tensor].momentum_mask.data != nullptr};
 }
 
-PassDriver CompressedUpdater::runner(const Reducer* gradients, std::vector<bool> chosen) {
+PassDriver CompressedUpdater::driver(const Reducer* gradients, std::vector<bool> chosen) {
   return {context_, *this, gradients, std::move(chosen)};
 }
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "compress/kinds.h"
-#include "engine/update/pass_driver.h"
 #include "compress/sign_allreduce.h"
+#include "engine/update/pass_driver.h"
 
 namespace shardwise {
 
@@ -20,7 +20,7 @@ class CompressedUpdater : public Updater, private ShardedState {
   [[nodiscard]] std::vector<std::string> check(std::span<const Hyperparameters> groups) const final;
   void prepare(std::span<const Hyperparameters> groups) final;
   [[nodiscard]] bool wants_mean(std::span<const Hyperparameters> groups) final;
-  void update(const CheckedGradient& gradient, StepReport& report) final;
+  void update(const ReducedGradient& gradient, StepReport& report) final;
   void gather_masters(const std::vector<TensorView>& full) final {
     ShardedState::gather_masters(full);
   }
@@ -56,7 +56,7 @@ class CompressedUpdater : public Updater, private ShardedState {
   std::int64_t variance_updates() { return static_cast<std::int64_t>(number("variance_updates")); }
 
   [[nodiscard]] const TensorTable& table() const { return context_.table; }
-  PassDriver runner(const Reducer* gradients, std::vector<bool> chosen);
+  PassDriver driver(const Reducer* gradients, std::vector<bool> chosen);
   void require_where(const std::vector<bool>& tensors, StateMask arrays);
   void require_everywhere(StateMask arrays) { require_where(table().placed(), arrays); }
 
@@ -69,7 +69,7 @@ class CompressedUpdater : public Updater, private ShardedState {
   void warn_of(const std::vector<NormSums>& sums, StepReport& report);
 
   /// Collective. Averages the workers' momenta, each times its tensor's `factor`, at one bit.
-  /// Returns a runner whose passes find that mean as their gradient.
+  /// Returns a driver whose passes find that mean as their gradient.
   PassDriver average_momenta(const PassDriver& present, StepReport& report,
                              const std::function<float(std::size_t tensor)>& factor);
 

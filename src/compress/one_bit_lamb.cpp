@@ -52,7 +52,7 @@ class OneBitLamb final : public CompressedUpdater {
   /// Brings all momenta to one size, since the whole model is sent with one scale.
   void choose_scalings() {
     const auto norms =
-        runner(nullptr, table().placed()).norms([](std::size_t) { return passes::LambFreeze{}; });
+        driver(nullptr, table().placed()).norms([](std::size_t) { return passes::LambFreeze{}; });
     std::map<std::size_t, double> sizes;
     double total = 0;
     for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {

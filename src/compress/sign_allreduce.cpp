@@ -28,10 +28,9 @@ double quantize_one(double& value, float scale) {
 /// Calls `work(bucket, values)` for one of the state's arrays, which it may change.
 template <class Work>
 void for_each_array(ShardedState& state, std::size_t array, const Work& work) {
-  state.for_each_bucket(StateUse::updating(array),
-                        [&](std::size_t bucket, const ShardedState::Arrays& arrays) {
-                          work(bucket, arrays.state[array]);
-                        });
+  const StateUse use = StateUse::updating(array);
+  state.for_each_bucket(
+      use, [&](std::size_t bucket) { work(bucket, state.open(bucket, use).state[array]); });
 }
 
 }  // namespace
@@ -63,7 +62,8 @@ void SignAllreduce::run(const PassDriver& messages) {
   if (std::ranges::count(active_, true) == 0) return;
 
   const std::int64_t run_bytes = cuts_.bits_per_server / 8;
-  const TensorView outgoing = context_.buffers.take_beside_state(DType::kByte, run_bytes * workers_);
+  const TensorView outgoing =
+      context_.buffers.take_beside_state(DType::kByte, run_bytes * workers_);
   const TensorView incoming = context_.buffers.take_beside_state(DType::kByte, outgoing.size);
   const std::vector<std::int64_t> counts(workers_, run_bytes);
 

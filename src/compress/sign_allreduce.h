@@ -14,7 +14,7 @@ class SignAllreduce {
  public:
   SignAllreduce(EngineContext& context, ShardedState& state, Joining joining);
 
-  /// Collective. Replaces the message of each of the runner's tensors by the compressed mean.
+  /// Collective. Replaces the message of each of the driver's tensors by the compressed mean.
   void run(const PassDriver& messages);
 
   /// For when messages change their unit.
@@ -44,7 +44,7 @@ class SignAllreduce {
     return {bits, run * cuts_.bits_per_server + cell.bit, scale};
   }
 
-  /// The cell's place in an array that holds this rank's part alone.
+  /// The cell's place in an array that holds this rank's subshard alone.
   [[nodiscard]] TensorView served(const Cell& cell, const TensorView& part) const {
     return part.slice(cell.range.begin - me_ * part.size, cell.range.size);
   }

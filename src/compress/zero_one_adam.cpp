@@ -85,7 +85,7 @@ class ZeroOneAdam final : public CompressedUpdater {
   }
 
   void synchronise(const Reducer& memory, StepReport& report) {
-    const PassDriver messages = runner(&memory, drifted());
+    const PassDriver messages = driver(&memory, drifted());
     std::ignore = messages.measure([&](std::size_t t) { return passes::OutgoingDrift{adam(t)}; });
     compress(messages, report);
     messages.apply_and_all_gather([&](std::size_t t) {
@@ -103,7 +103,7 @@ class ZeroOneAdam final : public CompressedUpdater {
   /// A checkpoint has one worker's weights only.
   void after_load() override {
     require_where(drifted(), StateMask().set(passes::kAgreed).set(passes::kDrift));
-    runner(nullptr, drifted()).apply_and_all_gather([](std::size_t) { return passes::Resume{}; });
+    driver(nullptr, drifted()).apply_and_all_gather([](std::size_t) { return passes::Resume{}; });
   }
 };
 

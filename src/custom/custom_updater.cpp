@@ -6,20 +6,19 @@
 #include <utility>
 
 #include "comm/messages.h"
-#include "engine/context/bucket_all_gather.h"
 #include "util/text.h"
 
 namespace shardwise {
 namespace {
 
-/// One side of an all-to-all: pieces, listed by rank, laid end to end in a staging buffer.
-struct Parcel {
+/// One side of an all-to-all: pieces, listed by rank, laid end to end in one buffer.
+struct PackedMessage {
   std::vector<std::int64_t> counts;
   TensorView message;
   std::vector<Copy> unpacking;
 
-  Parcel(BufferPool& buffers, DType dtype,
-         const std::vector<std::vector<TensorView>>& pieces_by_rank) {
+  PackedMessage(BufferPool& buffers, DType dtype,
+                const std::vector<std::vector<TensorView>>& pieces_by_rank) {
     std::int64_t total = 0;
     for (const auto& pieces : pieces_by_rank) {
       std::int64_t& count = counts.emplace_back();
@@ -89,14 +88,14 @@ std::vector<std::string> CustomUpdater::check(std::span<const Hyperparameters> g
   return signature;
 }
 
-void CustomUpdater::update(const CheckedGradient& gradient, StepReport& /*report*/) {
+void CustomUpdater::update(const ReducedGradient& gradient, StepReport& /*report*/) {
   // New memory every time: an optimizer may keep a gradient, as it could in plain PyTorch.
   std::vector<bool> mine = gradient.present;
   for (std::size_t tensor = 0; tensor < mine.size(); ++tensor) {
     mine[tensor] = mine[tensor] && state_.owns(tensor);
   }
   gradients_ = context_.allocate_full(mine);
-  if (state_.is_replicated() || context_.plan.mesh.shard_size == 1) {
+  if (optimizer_.replicated || context_.plan.mesh.shard_size == 1) {
     return gradient.sums.gather(gradients_, gradient.scale);
   }
   TransferWindow window;
@@ -108,7 +107,7 @@ void CustomUpdater::update(const CheckedGradient& gradient, StepReport& /*report
   context_.backend->scale(gradients_, gradient.scale);
 }
 
-void CustomUpdater::exchange(std::size_t bucket, const TensorView& slice,
+void CustomUpdater::exchange(std::size_t bucket, const TensorView& shard,
                              const std::vector<TensorView>& full, const std::vector<bool>& chosen,
                              Towards direction, TransferWindow& window) {
   Communicator& ranks = *context_.shard_group;
@@ -119,7 +118,7 @@ void CustomUpdater::exchange(std::size_t bucket, const TensorView& slice,
     for (const Segment& s : layout.segments_in(layout.share(holder, ranks.size()))) {
       if (!chosen[s.tensor]) continue;
       const int owner = state_.owners()[s.tensor];
-      if (holder == ranks.rank()) by_owner[owner].push_back(place_of(slice, s));
+      if (holder == ranks.rank()) by_owner[owner].push_back(place_of(shard, s));
       if (owner == ranks.rank()) by_holder[holder].push_back(elements_of(full[s.tensor], s));
     }
   }
@@ -132,8 +131,8 @@ void CustomUpdater::exchange(std::size_t bucket, const TensorView& slice,
     }
     return context_.backend->copy(to_owners ? copies : reversed(copies));
   }
-  const Parcel outgoing(context_.buffers, slice.dtype, to_owners ? by_owner : by_holder);
-  Parcel incoming(context_.buffers, slice.dtype, to_owners ? by_holder : by_owner);
+  const PackedMessage outgoing(context_.buffers, shard.dtype, to_owners ? by_owner : by_holder);
+  PackedMessage incoming(context_.buffers, shard.dtype, to_owners ? by_holder : by_owner);
   context_.backend->copy(reversed(outgoing.unpacking));
   window.push(
       ranks.all_to_all(outgoing.message, outgoing.counts, incoming.message, incoming.counts),
@@ -167,16 +166,17 @@ void CustomUpdater::scatter_to_shards() {
   TransferWindow window;
   std::vector<TensorView> shards;
   for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
-    const TensorView slice = context_.shards.shard(bucket);
-    if (slice.data == nullptr) continue;
-    exchange(bucket, slice, state_.masters(), state_.has_owner(), Towards::kShards, window);
-    shards.push_back(slice);
+    const TensorView shard = context_.shards.shard(bucket);
+    if (shard.data == nullptr) continue;
+    exchange(bucket, shard, state_.masters(), state_.has_owner(), Towards::kShards, window);
+    shards.push_back(shard);
   }
   window.drain();
   broadcast_tensors(*context_.replicate_group, shards);
   // Only one owner's result counts, and the others' masters must follow it.
   const DeviceMesh& mesh = context_.plan.mesh;
-  if (state_.is_replicated() ? mesh.dp_size() > 1 : mesh.replicate_size > 1) context_.shards.note_edit();
+  if (optimizer_.replicated ? mesh.dp_size() > 1 : mesh.replicate_size > 1)
+    context_.shards.note_edit();
 }
 
 CustomUpdater::Handover CustomUpdater::hand_over() {
@@ -206,6 +206,7 @@ const std::vector<TensorView>& CustomUpdater::masters() {
 }
 
 void CustomUpdater::follow_gradients(EngineCore& engine, const GradientChanges& changes) {
+  Step& step = engine.current_step();
   std::vector<bool> cleared(context_.table.size());
   std::vector<bool> edited(context_.table.size());
   for (const auto& [tensor, values] : changes) {
@@ -217,53 +218,54 @@ void CustomUpdater::follow_gradients(EngineCore& engine, const GradientChanges& 
   cleared = any_of_ranks(*context_.dp_group, cleared);
   edited = any_of_ranks(*context_.dp_group, edited);
   if (std::ranges::count(edited, true) > 0) {
-    engine.edit_gradient(
-        edited, [&](const CheckedGradient& sums) { overwrite_sums(sums, changes, edited); });
+    step.edit(edited, [&](const ReducedGradient& sums) { overwrite_sums(sums, changes, edited); });
   }
   for (std::size_t tensor = 0; tensor < cleared.size(); ++tensor) {
-    if (cleared[tensor]) engine.discard_gradient(tensor);
+    if (cleared[tensor]) step.discard(tensor);
   }
   // This saves a pass that would zero the sums.
   const auto none = [](const std::vector<bool>& flags) {
     return std::ranges::count(flags, true) == 0;
   };
-  if (none(engine.present()) && none(engine.consumed())) engine.discard_gradients(false);
+  if (none(step.present()) && none(engine.grads().consumed())) engine.grads().discard_all(false);
 }
 
-// One tensor is whole at a time, which is slow but rare.
-void CustomUpdater::overwrite_sums(const CheckedGradient& gradient, const GradientChanges& changes,
+// One tensor is gathered at a time, which is slow but rare.
+void CustomUpdater::overwrite_sums(const ReducedGradient& gradient, const GradientChanges& changes,
                                    const std::vector<bool>& edited) {
   Backend& backend = *context_.backend;
   for (std::size_t tensor = 0; tensor < edited.size(); ++tensor) {
     if (!edited[tensor]) continue;
-    const TensorView whole =
+    const TensorView full =
         backend.allocate_state(DType::kFloat32, context_.table[tensor].weight.size);
     const int owner = state_.owners()[tensor];
     if (owner == context_.plan.mesh.dp_rank()) {
-      backend.copy(std::array{Copy{whole, changes.at(tensor).value_or(TensorView{})}});
+      backend.copy(std::array{Copy{full, changes.at(tensor).value_or(TensorView{})}});
     }
-    broadcast_tensors(*context_.dp_group, {&whole, 1}, {&owner, 1});
-    backend.scale({&whole, 1}, 1 / gradient.scale);
+    broadcast_tensors(*context_.dp_group, {&full, 1}, {&owner, 1});
+    backend.scale({&full, 1}, 1 / gradient.scale);
     for (const std::size_t bucket : context_.table.buckets_of(tensor)) {
       for (const Segment& s : context_.table.shard_segments(bucket)) {
         if (s.tensor != tensor) continue;
-        backend.copy(std::array{Copy{gradient.sums.sum_of(bucket, s), elements_of(whole, s)}});
+        backend.copy(std::array{Copy{gradient.sums.sum_of(bucket, s), elements_of(full, s)}});
       }
     }
   }
 }
 
-void CustomUpdater::publish(EngineCore& engine, const std::string& failure,
-                            const GradientChanges& changes) {
-  engine.guarded([&] {
-    const ControlExchange exchange = engine.rendezvous(
-        {.call = Call::kEndOfCustomStep, .fatal = !failure.empty(), .changed_gradients = !changes.empty()},
-        failure);
+void CustomUpdater::finish_update(EngineCore& engine, const std::string& failure,
+                                  const GradientChanges& changes) {
+  engine.errors().guarded([&] {
+    const ControlExchange exchange =
+        engine.context().coordinator.rendezvous({.call = Call::kEndOfCustomStep,
+                                                 .fatal = !failure.empty(),
+                                                 .changed_gradients = !changes.empty()},
+                                                failure);
     CustomUpdater& self = of(engine);
     EngineContext& context = self.context_;
     context.backend->copy(reversed(self.masters_from_weights()));
     // Replicas get the first group's result too. They would drift apart if the optimizer drew
-    // random numbers, or rounded differently on another host.
+    // random numbers, or rounded differently on another node.
     broadcast_tensors(*context.dp_group, context.table.weights(self.state_.has_owner()),
                       self.state_.owners());
     self.scatter_to_shards();
@@ -276,8 +278,8 @@ void CustomUpdater::gather_masters(const std::vector<TensorView>& full) {
   state_.grow();
   std::vector<Copy> copies;
   for (std::size_t tensor = 0; tensor < full.size(); ++tensor) {
-    if (state_.masters()[tensor].size > 0 && full[tensor].data != nullptr)
-      copies.push_back({full[tensor], state_.masters()[tensor]});
+    if (state_.masters()[tensor].size == 0 || full[tensor].data == nullptr) continue;
+    copies.push_back({full[tensor], state_.masters()[tensor]});
   }
   context_.backend->copy(copies);
   broadcast_tensors(*context_.dp_group, full, state_.owners());

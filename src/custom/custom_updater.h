@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "engine/core.h"
 #include "custom/owned_state.h"
+#include "engine/core.h"
 
 namespace shardwise {
 
-/// For an optimizer whose maths the host runs, on whole tensors. update() takes each gradient to
-/// its tensor's owner; the host then steps what it was handed, and calls publish().
+/// For an optimizer whose maths the frontend runs, on full tensors. update() takes each gradient to
+/// its tensor's owner; the frontend then steps what it was handed, and calls finish_update().
 class CustomUpdater final : public Updater {
  public:
   struct Optimizer {
@@ -50,18 +50,18 @@ class CustomUpdater final : public Updater {
   /// Collective, before a hand_over() to an optimizer that will read its masters.
   void follow_shards();
 
-  /// For a master that the host's optimizer replaced rather than changed in place.
+  /// For a master that the optimizer replaced rather than changed in place.
   void rebind_master(std::size_t tensor, TensorView master);
 
   /// Collective. Gives all ranks the owners' weights, and makes the engine's gradient follow the
   /// owners' `changes`. A `failure` on any rank is thrown on all.
-  static void publish(EngineCore& engine, const std::string& failure,
-                      const GradientChanges& changes);
+  static void finish_update(EngineCore& engine, const std::string& failure,
+                            const GradientChanges& changes);
 
   [[nodiscard]] std::vector<std::string> check(
       std::span<const Hyperparameters> groups) const override;
   void prepare(std::span<const Hyperparameters> /*groups*/) override { state_.grow(); }
-  void update(const CheckedGradient& gradient, StepReport& report) override;
+  void update(const ReducedGradient& gradient, StepReport& report) override;
   void gather_masters(const std::vector<TensorView>& full) override;
   OptimizerState& state() override { return state_; }
   [[nodiscard]] std::string name() const override { return optimizer_.name; }
@@ -70,23 +70,23 @@ class CustomUpdater final : public Updater {
  private:
   enum class Towards : std::uint8_t { kOwners, kShards };
 
-  /// Collective. Copies between this rank's `shard` of a bucket and the owners' `wholes`, for the
-  /// `chosen` tensors.
-  void exchange(std::size_t bucket, const TensorView& slice, const std::vector<TensorView>& full,
+  /// Collective. Copies between this rank's `shard` of a bucket and the owners' `full` tensors, for
+  /// the `chosen` tensors.
+  void exchange(std::size_t bucket, const TensorView& shard, const std::vector<TensorView>& full,
                 const std::vector<bool>& chosen, Towards direction, TransferWindow& window);
   void scatter_to_shards();
   void follow_gradients(EngineCore& engine, const GradientChanges& changes);
-  void overwrite_sums(const CheckedGradient& gradient, const GradientChanges& changes,
+  void overwrite_sums(const ReducedGradient& gradient, const GradientChanges& changes,
                       const std::vector<bool>& edited);
 
-  /// `{master, weight}` for each master whose weight is whole.
+  /// `{master, weight}` for each master whose weight is not sharded.
   std::vector<Copy> masters_from_weights();
 
   EngineContext& context_;
   Optimizer optimizer_;
   OwnedState state_;
   std::vector<TensorView> gradients_;
-  /// The edition of the shards that the masters agree with.
+  /// The version of the shards that the masters agree with.
   std::int64_t followed_ = 0;
 };
 

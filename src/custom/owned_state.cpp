@@ -6,7 +6,9 @@
 namespace shardwise {
 
 OwnedState::OwnedState(EngineContext& context, bool replicated)
-    : context_(context), replicated_(replicated), loads_(replicated ? 1 : context.plan.mesh.shard_size) {
+    : context_(context),
+      replicated_(replicated),
+      loads_(replicated ? 1 : context.plan.mesh.shard_size) {
   if (context.plan.placement.offload == Offload::kDisk) {
     throw InvalidInput(
         "offload='disk' needs a built-in rule: any other optimizer keeps its state in tensors of "
@@ -34,7 +36,8 @@ void OwnedState::grow() {
     owners_[tensor] = assigned[i];
     const bool is_out_of_reach = table.unit_of(tensor) || context_.backend->offloads();
     if (owns(tensor) && (!arrays_of(tensor).empty() || is_out_of_reach)) {
-      masters_[tensor] = context_.backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
+      masters_[tensor] =
+          context_.backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
     }
   }
 }
@@ -44,7 +47,7 @@ bool OwnedState::owns(std::size_t tensor) const {
 }
 
 std::vector<std::string_view> OwnedState::arrays_of(std::size_t tensor) const {
-  if (!has_owner_[tensor] || context_.table[tensor].weight.dtype == DType::kFloat32) return {};
+  if (!has_owner_[tensor] || !context_.table.dtypes(tensor).has_master()) return {};
   return {kMasterName};
 }
 

@@ -5,13 +5,13 @@
 #include <optional>
 #include <vector>
 
-#include "engine/state/optimizer_state.h"
 #include "engine/context/engine_context.h"
+#include "engine/state/optimizer_state.h"
 
 namespace shardwise {
 
-/// Who owns each whole tensor, and the masters of those that this rank owns: of the 16-bit ones,
-/// and of sharded ones, which are whole nowhere else.
+/// Who owns each full tensor, and the masters of those that this rank owns: of the 16-bit ones,
+/// and of sharded ones, which exist in full nowhere else.
 /// Every shard group has an owner for each tensor, at the same position.
 class OwnedState final : public OptimizerState {
  public:
@@ -21,7 +21,6 @@ class OwnedState final : public OptimizerState {
   /// Finds owners for the tensors that were placed since the last call.
   void grow() override;
 
-  [[nodiscard]] bool is_replicated() const { return replicated_; }
   [[nodiscard]] bool owns(std::size_t tensor) const;
 
   /// By tensor: the position of its owner, which is also the rank whose copy counts.
@@ -36,7 +35,7 @@ class OwnedState final : public OptimizerState {
   void require(std::size_t /*tensor*/, std::string_view /*array*/) override {}
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
   [[nodiscard]] bool is_first_copy(std::string_view array) const override;
-  [[nodiscard]] bool is_whole() const override { return loads_.size() == 1; }
+  [[nodiscard]] bool is_replicated() const override { return loads_.size() == 1; }
   [[nodiscard]] bool is_elsewhere(std::size_t tensor) const override;
   [[nodiscard]] Cut cut_of(std::string_view /*array*/) const override { return Cut::kFullTensors; }
   void visit(Access access, const StateVisitor& visitor) override;

@@ -47,7 +47,7 @@ std::string weights_text(const TensorTable& table) {
   parts.reserve(trained.size() + 1);
   for (const auto& [dtype, count] : trained) {
     parts.push_back(concat(count, " in ", dtype_name(dtype),
-                           dtype == DType::kFloat32 ? "" : " with fp32 masters"));
+                           DTypes::of(dtype).has_master() ? " with fp32 masters" : ""));
   }
   if (frozen > 0 || parts.empty()) parts.push_back(concat(frozen, " frozen"));
   return join(parts);
@@ -55,8 +55,8 @@ std::string weights_text(const TensorTable& table) {
 
 }  // namespace
 
-std::string describe_plan(const EngineContext& context, const Updater& updater, const MemoryUse& memory,
-                          const std::vector<std::string>& notes) {
+std::string describe_plan(const EngineContext& context, const Updater& updater,
+                          const MemoryUse& memory, const std::vector<std::string>& notes) {
   std::ostringstream table;
   table << "shardwise " SHARDWISE_VERSION;
   const auto row = [&](std::string_view label, const std::string& text) {
@@ -73,8 +73,9 @@ std::string describe_plan(const EngineContext& context, const Updater& updater, 
   row("sharding", sharding_text(context));
   if (plan.stage == 3) row("units", units_text(context));
   if (context.is_pipelined()) {
-    row("pipeline", concat("part ", context.pp_group->rank() + 1, " of ", context.partition.pp_size,
-                           ", ", counted(std::ssize(context.partition.tied), "tied weight")));
+    row("pipeline",
+        concat("pipeline stage ", context.pp_group->rank() + 1, " of ", context.partition.pp_size,
+               ", ", counted(std::ssize(context.partition.tied), "tied weight")));
   }
   row("reduction", concat(plan.ordered ? "ordered" : "native", ", summed in fp32, ",
                           counted(buckets, "bucket")));

@@ -37,15 +37,15 @@ std::vector<Bucket> plan_buckets(std::span<const TensorExtent> tensors, int rank
     std::size_t last_arrival = 0;
   };
   std::vector<Filling> all;
-  std::map<DType, std::size_t> newest;
+  std::map<DTypes, std::size_t> newest;
   for (std::size_t arrival = 0; arrival < tensors.size(); ++arrival) {
-    const auto [tensor, size, dtype] = tensors[arrival];
+    const auto [tensor, size, dtypes] = tensors[arrival];
     for (std::int64_t begin = 0; begin < size;) {
-      if (!newest.contains(dtype) || all[newest[dtype]].bucket.size == capacity) {
-        newest[dtype] = all.size();
-        all.emplace_back().bucket.dtype = dtype;
+      if (!newest.contains(dtypes) || all[newest[dtypes]].bucket.size == capacity) {
+        newest[dtypes] = all.size();
+        all.emplace_back().bucket.dtypes = dtypes;
       }
-      auto& [bucket, last_arrival] = all[newest[dtype]];
+      auto& [bucket, last_arrival] = all[newest[dtypes]];
       const std::int64_t count = std::min(size - begin, capacity - bucket.size);
       bucket.segments.push_back({tensor, begin, begin + count, bucket.size});
       bucket.size += round_up(count, kBlock);

@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "layout/block.h"
-#include "shardwise/tensor.h"
+#include "layout/device_mesh.h"
+#include "layout/dtypes.h"
 
 namespace shardwise {
 
@@ -27,12 +28,26 @@ struct Segment {
   bool operator==(const Segment&) const = default;
 };
 
-/// What travels as one message: tensors of one dtype, each starting on a block boundary.
+/// The elements of `full` that `segment` names. A view without data stays one.
+inline TensorView elements_of(const TensorView& full, const Segment& segment) {
+  return full.data == nullptr ? TensorView{} : full.slice(segment.begin, segment.size());
+}
+
+/// Where `segment` lies in a flat buffer.
+inline TensorView place_of(const TensorView& flat, const Segment& segment) {
+  return flat.slice(segment.offset, segment.size());
+}
+
+/// Tensors of the same dtypes that travel as one message. Each starts on a block boundary.
 struct Bucket {
-  DType dtype = DType::kFloat32;
+  DTypes dtypes = {};
   /// With padding: a whole number of blocks per rank.
   std::int64_t size = 0;
   std::vector<Segment> segments;
+  /// Its gradient is summed over these axes.
+  Axes grad_axes = kDp;
+  /// Each of its tensors is spread over these axes, so a layer-wise norm is summed over them.
+  Axes norm_axes = kDpShard;
 
   /// The `index`-th of `count` equal ranges.
   [[nodiscard]] Range share(int index, int count) const {
@@ -46,7 +61,7 @@ struct Bucket {
 struct TensorExtent {
   std::size_t tensor = 0;
   std::int64_t size = 0;
-  DType dtype = DType::kFloat32;
+  DTypes dtypes = {};
 };
 
 std::int64_t default_bucket_size(int ranks);

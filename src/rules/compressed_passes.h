@@ -1,5 +1,5 @@
-// The maths of the compressed optimizers, as passes over elements (see rules/base/rule.h). A step of
-// theirs has exchanges in its middle, so src/compress/ strings several passes together.
+// The maths of the compressed optimizers, as passes over elements (see rules/base/rule.h). A step
+// of theirs has exchanges in its middle, so src/compress/ strings several passes together.
 //
 // Beyond what a rule may do, a pass may call e.set_gradient(): the gradient's memory is where
 // messages go into the 1-bit allreduce, and where its result comes out.

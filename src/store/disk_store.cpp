@@ -28,9 +28,9 @@ class DiskStore final : public Store {
   DiskStore(const std::filesystem::path& folder, std::int64_t buffer_bytes)
       : file_(folder), budget_(buffer_bytes) {}
 
-  std::size_t create(std::int64_t size) override {
-    const std::int64_t bytes = round_up(size * item_size(DType::kFloat32), ScratchFile::kAlignment);
-    arrays_.push_back({.size = size, .offset = end_, .bytes = bytes});
+  std::size_t create(DType dtype, std::int64_t size) override {
+    const std::int64_t bytes = round_up(size * item_size(dtype), ScratchFile::kAlignment);
+    arrays_.push_back({.dtype = dtype, .size = size, .offset = end_, .bytes = bytes});
     end_ += bytes;
     return arrays_.size() - 1;
   }
@@ -46,7 +46,7 @@ class DiskStore final : public Store {
     await(*buffer);
     buffer->state = State::kOpen;
     buffer->dirty |= access != Access::kRead;
-    return {buffer->memory.data, arrays_[array].size, DType::kFloat32, Device::kCpu,
+    return {buffer->memory.data, arrays_[array].size, arrays_[array].dtype, Device::kCpu,
             buffer->memory.owner};
   }
 
@@ -72,6 +72,7 @@ class DiskStore final : public Store {
 
  private:
   struct Array {
+    DType dtype = DType::kFloat32;
     std::int64_t size = 0;
     /// In the file.
     std::int64_t offset = 0;

@@ -9,8 +9,8 @@ class MemoryStore final : public Store {
  public:
   explicit MemoryStore(Backend& backend) : backend_(backend) {}
 
-  std::size_t create(std::int64_t size) override {
-    arrays_.push_back(backend_.allocate_state(DType::kFloat32, size));
+  std::size_t create(DType dtype, std::int64_t size) override {
+    arrays_.push_back(backend_.allocate_state(dtype, size));
     return arrays_.size() - 1;
   }
 

@@ -11,13 +11,13 @@
 
 namespace shardwise {
 
-/// Where optimizer state lives between steps: numbered fp32 arrays, which start at zero.
+/// Where optimizer state lives between steps: numbered arrays, which start at zero.
 class Store {
  public:
   virtual ~Store() = default;
 
   /// Adds an array and returns its number.
-  virtual std::size_t create(std::int64_t size) = 0;
+  virtual std::size_t create(DType dtype, std::int64_t size) = 0;
 
   /// Claims the space of all arrays so far, and of arrays of `later_bytes` that are yet to come.
   /// Throws InvalidInput if there is too little.

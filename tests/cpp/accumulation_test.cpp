@@ -18,10 +18,10 @@ TEST_P(Accumulation, SixtyFourBf16GradientsPerRankKeepFp32Precision) {
   for (const Placement& placement : all_placements()) {
     const auto masters = run_on_ranks(placement.ranks, [&](const Ranks& ranks) {
       const ToyModel model(tensors);
-      Engine engine("sgd", model.parameters(), kUnitRate, placement.options, ranks);
+      AnyStageEngine engine("sgd", model, kUnitRate, placement.options, ranks);
       for (int turn = 0; turn < kPerRank; ++turn) {
         engine.set_sync(!GetParam() || turn == kPerRank - 1);
-        model.backward(engine, turn * ranks->size() + ranks->rank());
+        engine.backward(turn * ranks->size() + ranks->rank());
       }
       engine.step(kPerRank);
       return engine.full_parameters();
@@ -34,10 +34,10 @@ TEST_P(Accumulation, SixtyFourBf16GradientsPerRankKeepFp32Precision) {
 }
 
 TEST_P(Accumulation, SmallBf16GradientsAreNotLostBesideALargeOne) {
-  for (const int stage : {0, 1, 2}) {
+  for (const int stage : {0, 1, 2, 3}) {
     const auto weights = run_on_ranks(2, [&](const Ranks& ranks) {
       const ToyModel model({{.name = "w", .size = 3, .dtype = DType::kBFloat16, .magnitude = 0}});
-      Engine engine("sgd", model.parameters(), kUnitRate, {.stage = stage}, ranks);
+      AnyStageEngine engine("sgd", model, kUnitRate, {.stage = stage}, ranks);
       for (int turn = 0; turn <= 256; ++turn) {
         engine.set_sync(!GetParam() || turn == 256);
         engine.add_gradient(0, make_tensor(Values(3, turn == 0 ? 1 : 0x1p-9), DType::kBFloat16));

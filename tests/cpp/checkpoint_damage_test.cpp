@@ -2,10 +2,11 @@
 #include <gmock/gmock.h>
 #include <sys/stat.h>
 
-#include "checkpoint/format/bounds.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/format/bounds.h"
 #include "checkpoint/format/json.h"
 #include "checkpoint/format/safetensors.h"
+#include "engine/core.h"
 #include "engine/update/fused_updater.h"
 #include "support/scratch_folder.h"
 #include "support/thread_ranks.h"

@@ -7,8 +7,8 @@
 
 #include "checkpoint/format/folder.h"
 #include "checkpoint/format/part_layout.h"
-#include "checkpoint/reader.h"
 #include "checkpoint/pipeline.h"
+#include "checkpoint/reader.h"
 #include "support/scratch_folder.h"
 #include "support/thrown.h"
 #include "util/digest.h"
@@ -96,7 +96,7 @@ class Llama {
 
  private:
   void add(int unit, const std::string& name, const Shape& shape) {
-    units_[unit].push_back({shapes_.size(), element_count(shape), DType::kBFloat16});
+    units_[unit].push_back({shapes_.size(), element_count(shape), DTypes::of(DType::kBFloat16)});
     shapes_.push_back(shape);
     parameters += element_count(shape);
     SavedTensor& tensor = manifest.tensors.emplace_back(SavedTensor{name, {name}, 0, true, {}, {}});

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "checkpoint/checkpoint.h"
+#include "engine/core.h"
 #include "support/numbers.h"
 #include "support/scratch_folder.h"
 #include "support/thread_ranks.h"
@@ -24,7 +25,8 @@ constexpr std::int64_t kSize = 1500;
 /// The tensor fills one bucket.
 class FakeUpdater final : public Updater, public OptimizerState {
  public:
-  explicit FakeUpdater(const EngineContext& context) : mesh_(context.plan.mesh), table_(context.table) {}
+  explicit FakeUpdater(const EngineContext& context)
+      : mesh_(context.plan.mesh), table_(context.table) {}
 
   std::map<std::string_view, std::vector<float>> values = {
       {"error", std::vector<float>(kSize)},
@@ -62,7 +64,7 @@ class FakeUpdater final : public Updater, public OptimizerState {
   [[nodiscard]] bool is_first_copy(std::string_view array) const override {
     return array != "late" || mesh_.dp_rank() == mesh_.dp_size() - 1;
   }
-  [[nodiscard]] bool is_whole() const override { return false; }
+  [[nodiscard]] bool is_replicated() const override { return false; }
   /// An element at a time and backwards, which a visit is free to do.
   [[nodiscard]] std::vector<StatePiece> pieces() const override {
     std::vector<StatePiece> all;
@@ -87,7 +89,7 @@ class FakeUpdater final : public Updater, public OptimizerState {
     return {};
   }
   void prepare(std::span<const Hyperparameters>) override {}
-  void update(const CheckedGradient&, StepReport&) override {}
+  void update(const ReducedGradient&, StepReport&) override {}
   void gather_masters(const std::vector<TensorView>&) override {}
   OptimizerState& state() override { return *this; }
   [[nodiscard]] std::string name() const override { return "fake"; }

@@ -15,15 +15,13 @@ constexpr int kMicroBatches = 5;
 struct Job {
   Job(const RuleCase& rule, const ToyTensors& tensors, const Options& options, const Ranks& on,
       std::uint64_t seed)
-      : ranks(on),
-        model(tensors, seed),
-        engine(rule.rule, model.parameters(), rule.groups(), options, on) {}
+      : ranks(on), model(tensors, seed), engine(rule.rule, model, rule.groups(), options, on) {}
 
   void train(int first_step, int end_step) {
     for (int step = first_step; step < end_step; ++step) {
       int mine = 0;
       for (int turn = ranks->rank(); turn < kMicroBatches; turn += ranks->size(), ++mine) {
-        model.backward(engine, step * kMicroBatches + turn);
+        engine.backward(step * kMicroBatches + turn);
       }
       engine.step(mine);
       if (step == 0) engine.set(0, "lr", 0.0123);
@@ -38,7 +36,7 @@ struct Job {
 
   Ranks ranks;
   ToyModel model;
-  Engine engine;
+  AnyStageEngine engine;
 };
 
 ToyTensors mixed_tensors() {

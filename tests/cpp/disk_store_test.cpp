@@ -27,7 +27,7 @@ TEST(DiskStore, KeepsWhatAMapKeepsUnderAnyOrderOfCalls) {
     Random random{3};
     std::map<std::size_t, Values> expected;
     for (const std::int64_t size : {128, 1024, 1152, 128, 5120, 2048, 128, 4096}) {
-      expected[store->create(size)] = Values(size);
+      expected[store->create(DType::kFloat32, size)] = Values(size);
     }
     store->reserve(0);
     for (int turn = 0; turn < 400; ++turn) {
@@ -54,7 +54,7 @@ TEST(DiskStore, KeepsWhatAMapKeepsUnderAnyOrderOfCalls) {
 TEST(DiskStore, DoesNotWriteBackWhatWasOpenedForReading) {
   const ScratchFolder folder;
   const auto store = make_disk_store(folder.path());
-  const std::size_t array = store->create(128);
+  const std::size_t array = store->create(DType::kFloat32, 128);
   fill(store->open(array, Access::kUpdate), 1);
   store->flush();
   fill(store->open(array, Access::kRead), 2);
@@ -65,7 +65,7 @@ TEST(DiskStore, DoesNotWriteBackWhatWasOpenedForReading) {
 TEST(DiskStore, ItsFileHasNoNameAndGoesWithIt) {
   const ScratchFolder folder;
   auto store = make_disk_store(folder.path());
-  fill(store->open(store->create(128), Access::kUpdate), 1);
+  fill(store->open(store->create(DType::kFloat32, 128), Access::kUpdate), 1);
   store->flush();
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
   EXPECT_EQ(scratch_files_in(folder.path()).size(), 1);
@@ -76,7 +76,7 @@ TEST(DiskStore, ItsFileHasNoNameAndGoesWithIt) {
 TEST(DiskStore, TooLittleSpaceIsFoundBeforeAnyIsTaken) {
   const ScratchFolder folder;
   const auto store = make_disk_store(folder.path());
-  store->create(std::int64_t{1} << 50);
+  store->create(DType::kFloat32, std::int64_t{1} << 50);
   EXPECT_THAT(thrown<InvalidInput>([&] { store->reserve(0); }),
               AllOf(HasSubstr("too little space"), HasSubstr(folder.path()), HasSubstr("is free")));
   EXPECT_EQ(std::filesystem::file_size(scratch_files_in(folder.path()).at(0)), 0);
@@ -85,7 +85,7 @@ TEST(DiskStore, TooLittleSpaceIsFoundBeforeAnyIsTaken) {
 TEST(DiskStore, AFailedReadLastsUntilItIsForgotten) {
   const ScratchFolder folder;
   const auto store = make_disk_store(folder.path());
-  const std::size_t array = store->create(128);
+  const std::size_t array = store->create(DType::kFloat32, 128);
   fill(store->open(array, Access::kUpdate), 1);
   store->flush();
   cut_scratch_files(folder.path());
@@ -103,7 +103,7 @@ TEST(DiskStore, AFailedReadLastsUntilItIsForgotten) {
 TEST(DiskStore, AFailedWriteShowsByTheFlush) {
   const ScratchFolder folder;
   const auto store = make_disk_store(folder.path());
-  const std::size_t array = store->create(128);
+  const std::size_t array = store->create(DType::kFloat32, 128);
   refuse_writes_to_scratch_files(folder.path());
   fill(store->open(array, Access::kUpdate), 1);
   store->flush();

@@ -3,6 +3,7 @@
 
 #include "api/built_in.h"
 #include "checkpoint/local_state.h"
+#include "engine/core.h"
 #include "support/numbers.h"
 #include "support/thread_ranks.h"
 #include "util/text.h"
@@ -69,7 +70,7 @@ std::vector<Values> balance(const Case& c, const Ranks& ranks) {
 
   for (int step = 1; step <= c.steps; ++step) {
     for (std::size_t t = 0; t < totals.size(); ++t)
-      engine.add_gradient(t, c.gradient(step, ranks->rank(), t));
+      engine.grads().add(t, {c.gradient(step, ranks->rank(), t)});
     EXPECT_EQ(engine.step(1).phase, step > kWarmUp ? "compressed" : "exact");
     if (step <= kWarmUp) continue;
     const LocalState state = local_state(engine);

@@ -31,7 +31,8 @@ Layout random_layout(std::uint64_t seed) {
   for (auto tensor = random.between<std::size_t>(0, 30); tensor-- > 0;) {
     const auto any = random.between<std::int64_t>(0, largest);
     const auto size = random.pick<std::int64_t>({0, 1, kBlock, any, any, any / kBlock * kBlock});
-    layout.tensors.push_back({tensor, size, random.pick({DType::kFloat32, DType::kBFloat16})});
+    layout.tensors.push_back(
+        {tensor, size, DTypes::of(random.pick({DType::kFloat32, DType::kBFloat16}))});
     total += size;
   }
   layout.bucket_size = 1 + total / random.between(1, 20);
@@ -106,7 +107,7 @@ TEST(Layout, KeepsDtypesApartAndOrdersBucketsByTheirLastGradient) {
       std::ptrdiff_t& last = complete_at.emplace_back();
       for (const Segment& segment : bucket.segments) {
         const auto found = std::ranges::find(layout.tensors, segment.tensor, &TensorExtent::tensor);
-        ASSERT_EQ(found->dtype, bucket.dtype);
+        ASSERT_EQ(found->dtypes, bucket.dtypes);
         last = std::max(last, found - layout.tensors.begin());
       }
     }
@@ -114,13 +115,13 @@ TEST(Layout, KeepsDtypesApartAndOrdersBucketsByTheirLastGradient) {
   });
 }
 
-TEST(DeviceMesh, GivesEachRankAPartOfItsOwnInsideItsSlice) {
+TEST(DeviceMesh, GivesEachRankASubshardOfItsOwnInsideItsShard) {
   for (const int ranks : {1, 2, 3, 6, 12, 1000, 1024}) {
     for (int group_size = 1; group_size <= ranks; ++group_size) {
       if (ranks % group_size != 0) continue;
       std::set<int> parts;
       for (int rank = 0; rank < ranks; ++rank) {
-        const DeviceMesh mesh{ranks, rank, group_size};
+        const DeviceMesh mesh{1, ranks / group_size, group_size, rank};
         ASSERT_EQ(mesh.replicate_rank() * group_size + mesh.shard_rank(), rank);
         ASSERT_EQ(mesh.subshard_of(rank) / mesh.replicate_size, mesh.shard_rank());
         parts.insert(mesh.subshard_of(rank));
@@ -128,6 +129,17 @@ TEST(DeviceMesh, GivesEachRankAPartOfItsOwnInsideItsSlice) {
       ASSERT_EQ(std::ssize(parts), ranks);
     }
   }
+}
+
+TEST(DeviceMesh, GroupsAreThoseOfARowMajorGrid) {
+  using Members = std::vector<int>;
+  const DeviceMesh mesh{.pp_size = 2, .replicate_size = 3, .shard_size = 2, .world_rank = 9};
+  EXPECT_EQ(mesh.group(kDpShard), (Members{8, 9}));
+  EXPECT_EQ(mesh.group(kDpReplicate), (Members{7, 9, 11}));
+  EXPECT_EQ(mesh.group(kPp), (Members{3, 9}));
+  EXPECT_EQ(mesh.group(kDp), (Members{6, 7, 8, 9, 10, 11}));
+  EXPECT_EQ(mesh.group(kPp | kDpShard), (Members{2, 3, 8, 9}));
+  EXPECT_EQ(mesh.group(kWorld).size(), 12);
 }
 
 }  // namespace

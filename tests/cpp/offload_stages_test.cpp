@@ -1,9 +1,9 @@
-// Stage 3, pipelines and a host's optimizer give the CPU's bits on any device, with any offload.
+// Stage 3, pipelines and a custom optimizer give the CPU's bits on any device, with any offload.
 #include <gmock/gmock.h>
 
 #include "checkpoint/checkpoint.h"
-#include "engine/update/fused_updater.h"
 #include "custom/custom_updater.h"
+#include "engine/update/fused_updater.h"
 #include "support/gpu_test.h"
 #include "support/scratch_folder.h"
 #include "support/training.h"
@@ -85,13 +85,13 @@ class Job final : private UnitMemory {
     };
     const auto deliver = [&](const Unit& unit) {
       for (const std::size_t tensor : unit.tensors) {
-        engine_.add_gradient(tensor, model_.gradient(tensor, micro_batch, engine_.loss_scale()));
+        engine_.grads().add(tensor, {model_.gradient(tensor, micro_batch, engine_.loss_scale())});
       }
     };
     if (how_.stage < 3) {
       look_at(model_.weights());
       for (const Unit& unit : units_) deliver(unit);
-      return engine_.finish_backward();
+      return engine_.grads().finish_backward();
     }
     Unsharder& unsharder = engine_.unsharder();
     for (const std::size_t unit : {0, 1, 2}) {
@@ -101,17 +101,17 @@ class Job final : private UnitMemory {
     }
     unsharder.leave_forward(0, true, *this);
     for (const std::size_t unit : {0, 2, 1}) {
-      unsharder.enter_backward(unit, std::array<std::size_t, 1>{0}, *this);
+      unsharder.enter_backward(unit, {0}, *this);
       if (unit > 0) deliver(units_[unit]);
     }
     deliver(units_[0]);
-    engine_.finish_backward();
+    engine_.grads().finish_backward();
     unsharder.release_idle(*this);
   }
 
   void step_by_hand() {
-    ASSERT_TRUE(engine_.check(Call::kStep, 2).finite);
-    engine_.update();
+    ASSERT_TRUE(engine_.begin_step(Call::kStep, 2).finite);
+    engine_.apply_step();
     CustomUpdater& custom = CustomUpdater::of(engine_);
     custom.follow_shards();
     const CustomUpdater::Handover given = custom.hand_over();
@@ -128,7 +128,7 @@ class Job final : private UnitMemory {
       for (const double value : values_of(weight)) values.push_back(value - slopes[values.size()]);
       overwrite(weight, std::as_bytes(std::span(values)));
     }
-    CustomUpdater::publish(engine_, "", {});
+    CustomUpdater::finish_update(engine_, "", {});
     engine_.finish_step();
   }
 
@@ -181,7 +181,7 @@ TEST_P(OffloadingStages, StageThreeKeepsItsBits) {
     expect_cpus_bits(how);
 }
 
-TEST_P(OffloadingStages, AHostsOptimizerKeepsItsBitsAndRunsOnTheHost) {
+TEST_P(OffloadingStages, ACustomOptimizerKeepsItsBitsAndRunsOnTheHost) {
   for (const int stage : {1, 2, 3}) {
     for (const int ranks : {1, 3})
       expect_cpus_bits({.ranks = ranks, .stage = stage, .custom = true});

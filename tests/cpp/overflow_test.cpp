@@ -18,8 +18,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 Bits train_past(std::optional<double> poison, DType dtype, Options options, const Ranks& ranks) {
   const ToyModel model(awkward_tensors({dtype}));
   options.clip_norm = 1;
-  Engine engine("lamb", model.parameters(), {{{"lr", 0.1}}, {}}, options, ranks);
-  model.backward(engine, ranks->rank());
+  AnyStageEngine engine("lamb", model, {{{"lr", 0.1}}, {}}, options, ranks);
+  engine.backward(ranks->rank());
   engine.step();
 
   if (poison) {
@@ -28,14 +28,14 @@ Bits train_past(std::optional<double> poison, DType dtype, Options options, cons
     if (ranks->rank() == ranks->size() - 1) set_element(gradient, 5, *poison);
     engine.add_gradient(0, gradient);
     engine.finish_backward();
-    model.backward(engine, 101);
+    engine.backward(101);
     const StepReport report = engine.step(2);
     EXPECT_TRUE(report.skipped);
     EXPECT_EQ(report.skipped_in_a_row, 1);
     EXPECT_EQ(bits_of(model.weights()), before);
   }
 
-  model.backward(engine, 10 + ranks->rank());
+  engine.backward(10 + ranks->rank());
   const StepReport report = engine.step();
   EXPECT_FALSE(report.skipped);
   EXPECT_EQ(report.skipped_in_a_row, 0);

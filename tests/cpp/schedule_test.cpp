@@ -126,8 +126,8 @@ void play(const Pass& pass, const ToyModel& model, Engine& engine) {
 
 Outcome play(const Schedule& schedule, const Ranks& ranks) {
   const ToyModel model(schedule.tensors, ranks->rank());
-  Engine engine(schedule.rule.rule, model.parameters(), schedule.rule.groups(),
-                schedule.placement.options, ranks);
+  AnyStageEngine engine(schedule.rule.rule, model, schedule.rule.groups(),
+                        schedule.placement.options, ranks);
   std::vector<StepReport> reports;
   for (const std::vector<Turn>& turns : schedule.turns) {
     const Turn& turn = turns[ranks->rank()];

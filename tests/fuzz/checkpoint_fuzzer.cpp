@@ -6,9 +6,9 @@
 #include <optional>
 #include <string_view>
 
+#include "checkpoint/format/safetensors.h"
 #include "checkpoint/inspect.h"
 #include "checkpoint/reader.h"
-#include "checkpoint/format/safetensors.h"
 #include "shardwise/error.h"
 
 namespace shardwise::checkpoint {

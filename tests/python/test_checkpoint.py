@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
-from shardwise._checkpoint.encoding.attachments import Attachments
 from shardwise._base.native import core
+from shardwise._checkpoint.encoding.attachments import Attachments
 from support.checks import assert_same_bits
 from support.models import Bag, Net, fill, randn
 from support.pool import Rank

@@ -147,7 +147,7 @@ def save_alone(ctx, path):
 
 def test_only_rank_0_calls_save(tmp_path):
     with Pool(2) as pool, Rank() as ctx:
-        assert "waited in vain in save" in pool.run(2, save_alone, tmp_path)[0]
+        assert "could not reach the other ranks in save" in pool.run(2, save_alone, tmp_path)[0]
         assert Run(ctx, Net(), ADAMW).opt.load(tmp_path) == "old"
 
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise._checkpoint.encoding.attachments import Attachments
 from shardwise._base.native import core
+from shardwise._checkpoint.encoding.attachments import Attachments
 from support.checks import message_of
 from support.models import Bag
 from support.pool import Rank

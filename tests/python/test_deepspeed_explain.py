@@ -63,7 +63,7 @@ def test_the_rank_count_follows_from_three_batch_sizes_and_must_fit_them(explain
     config = engines.config(train_batch_size=40, gradient_accumulation_steps=2)
     assert explained(config, "--json")["ranks"] == 20
     assert "number of ranks (3)" in explained(config, "--ranks", 3)
-    assert "evenly over 3 hosts" in explained(config, "--hosts", 3)
+    assert "evenly over 3 nodes" in explained(config, "--hosts", 3)
 
 
 def test_settings_that_the_rule_would_refuse_are_refused(explained):

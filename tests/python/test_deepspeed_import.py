@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 import shardwise as sw
 from shardwise import cli
+from shardwise._base.native import core
 from shardwise._checkpoint.encoding.attachments import read_document
 from shardwise._checkpoint.encoding.codec import Decoder
 from shardwise._checkpoint.groups import read_groups
-from shardwise._base.native import core
 from shardwise.deepspeed import _checkpoints
 from shardwise.deepspeed._import import unpickle
 from support.checks import assert_same_bits, message_of

@@ -5,8 +5,7 @@ from unittest import mock
 
 import pytest
 
-from shardwise._distributed import backends
-from shardwise._distributed import transport
+from shardwise._distributed import backends, transport
 
 
 def passed_checks(ctx, kind):

@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise._base import native
-from shardwise._base import torch_compat
+from shardwise._base import native, torch_compat
 from support.checks import assert_same_bits, message_of
 from support.models import Tower
 from support.pool import Rank

@@ -56,7 +56,7 @@ def assert_reported(reports, where, absent):
         place = rf"in {re.escape(where)} \(test_waits.py:\d+\)"
         [line] = lines
         assert re.search(rf"rank {rank} has waited 1 s {place} for rank {absent},", line)
-        assert re.search(rf"rank {rank} waited in vain {place}", error)
+        assert re.search(rf"rank {rank} could not reach the other ranks {place}", error)
         assert f"the wait for rank {absent} timed out after 2 s" in error
         assert "died" not in error
 

@@ -6,19 +6,19 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from shardwise._model import param_registry
-from shardwise.optim import _state_dict
-from shardwise._runtime.runtime import Runtime
-from shardwise._base.optimizer_introspection import parameters_of
-from shardwise._model.meta import MetaTensors
 from shardwise._base.native import core
+from shardwise._base.optimizer_introspection import parameters_of
+from shardwise._distributed.transport import describe_error, raise_on_all_ranks
+from shardwise._model import param_registry
+from shardwise._model.meta import MetaTensors
 from shardwise._model.overlap import require_disjoint
 from shardwise._model.pipeline import Pipeline
-from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.stage3.units import Units
+from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.tensors import ModelTensor, ModelTensors, overwritten
-from shardwise._distributed.transport import describe_error, raise_on_all_ranks
+from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
+from shardwise.optim import _state_dict
 
 
 def attach(
@@ -75,7 +75,9 @@ def attach(
         with raise_on_all_ranks(ranks):
             core.restore_local_state(engine, loaded)
     communicates = ranks.size > pipeline.pp_size
-    param_registry.check_sharing(tensors.entries, scaled=engine.loss_scale != 1, communicates=communicates)
+    param_registry.check_sharing(
+        tensors.entries, scaled=engine.loss_scale != 1, communicates=communicates
+    )
 
     runtime = Runtime(engine, tensors, units, meta.awaiting_load(), communicates)
     if meta.awaits_fill and units and runtime.unsharding:

@@ -10,22 +10,27 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise._base.errors import InvalidInput
-from shardwise._updates.fused import CompressedUpdate, FusedUpdate
-from shardwise._base.optimizer_introspection import parameters_of, reachable
-from shardwise._probe.probe import NEEDS, Needs, probe
-from shardwise._updates.custom import CustomUpdate
-from shardwise._base.loss_scale import DynamicLossScale
-from shardwise._model.meta import InitFn, MetaTensors
-from shardwise._base.native import core
-from shardwise._base.options import make_options, make_timeout
-from shardwise._model.pipeline import Pipeline, Tied, members_by_pp_stage
 from shardwise._api.setup import attach
 from shardwise._api.sharded import ShardedOptimizer
-from shardwise._model.stage3.unsharding import abandoned_in
+from shardwise._base.errors import InvalidInput
+from shardwise._base.loss_scale import DynamicLossScale
+from shardwise._base.native import core
+from shardwise._base.optimizer_introspection import parameters_of, reachable
+from shardwise._base.options import make_options, make_timeout
+from shardwise._distributed.transport import (
+    connect,
+    connect_members,
+    is_launched,
+    raise_on_all_ranks,
+)
+from shardwise._model.meta import InitFn, MetaTensors
+from shardwise._model.pipeline import Pipeline, Tied, members_by_pp_stage
 from shardwise._model.stage3.units import BlockClasses, Units
+from shardwise._model.stage3.unsharding import abandoned_in
 from shardwise._model.tensors import as_one_module
-from shardwise._distributed.transport import connect, connect_members, is_launched, raise_on_all_ranks
+from shardwise._probe.probe import NEEDS, Needs, probe
+from shardwise._updates.custom import CustomUpdate
+from shardwise._updates.fused import CompressedUpdate, FusedUpdate
 from shardwise._updates.update import Update
 from shardwise.optim._compressed import Compressed, OneBitAdam, OneBitLamb, ZeroOneAdam
 from shardwise.optim._lookahead import fused_rule
@@ -147,9 +152,9 @@ def _connect(
     """All ranks, one pipeline stage after the other, and the number of stages."""
     if model_group is None:
         return connect(group, timeout, model), 1
-    pp_size = members_by_pp_stage(group, model_group, timeout)
-    members = [rank for stage in pp_size for rank in stage]
-    return connect_members(lambda: members, timeout), len(pp_size)
+    pp_stages = members_by_pp_stage(group, model_group, timeout)
+    members = [rank for pp_stage in pp_stages for rank in pp_stage]
+    return connect_members(lambda: members, timeout), len(pp_stages)
 
 
 def instance_of(optimizer: object, parameters: Iterable[Any]) -> torch.optim.Optimizer:

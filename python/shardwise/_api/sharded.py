@@ -10,23 +10,24 @@ from typing import Any, NoReturn
 
 import torch
 
-from shardwise._model import param_registry
-from shardwise._grads import scaled_losses
-from shardwise._runtime.runtime import Runtime
-from shardwise._checkpoint.load import load
-from shardwise._checkpoint.save import save
+from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
-from shardwise._updates.custom import CustomUpdate
 from shardwise._base.native import core
-from shardwise._updates.optimizer_watch import OptimizerWatch
-from shardwise._model.overlap import require_disjoint
-from shardwise.optim._rates import tensor_rates_kept
 from shardwise._base.reports import MemoryUse, StepReport, copy_report
 from shardwise._base.signals import interruptible, uninterrupted, uninterrupted_context
+from shardwise._checkpoint.load import load
+from shardwise._checkpoint.save import save
+from shardwise._distributed.transport import describe_error
+from shardwise._grads import scaled_losses
+from shardwise._model import param_registry
+from shardwise._model.overlap import require_disjoint
 from shardwise._model.stage3.unsharding import Parameters, parameters_in
 from shardwise._model.tensors import ModelTensor, overwritten, plain_name, rebind
-from shardwise._distributed.transport import describe_error
+from shardwise._runtime.runtime import Runtime
+from shardwise._runtime.step import count_of
+from shardwise._updates.optimizer_watch import OptimizerWatch
 from shardwise._updates.update import Closure, Update
+from shardwise.optim._rates import tensor_rates_kept
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
@@ -85,8 +86,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._watch.send_changes()
         closure = closure and partial(watched, interruptible(closure))
         loss = self._update.step(self._runtime, closure, micro_batches)
-        # A scheduler that was made before shard() looks here to see that a step came first.
-        self.unwrapped._opt_called = True  # type: ignore[attr-defined]
+        torch_compat.note_step_for_schedulers(self.unwrapped)
         return loss
 
     @uninterrupted
@@ -112,12 +112,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def no_sync(self) -> Iterator[None]:
         """At stages 0 and 1, backward calls in here add up locally in fp32 and send nothing."""
         before, self._syncing = self._syncing, False
-        self._engine.set_sync(False)
+        self._engine.grads.set_sync(False)
         try:
             yield
         finally:
             self._syncing = before
-            self._engine.set_sync(before)
+            self._engine.grads.set_sync(before)
 
     @uninterrupted
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -152,10 +152,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @uninterrupted
     def state_dict(self) -> dict[str, Any]:
         """This rank's part, stamped with its layout. As in torch, tensors are not copied."""
-        for before in self._optimizer_state_dict_pre_hooks.values():
+        for before in torch_compat.hooks_of(self, "state_dict_pre").values():
             before(self)
         state = self._watch.state_dict()
-        for after in self._optimizer_state_dict_post_hooks.values():
+        for after in torch_compat.hooks_of(self, "state_dict_post").values():
             state = after(self, state) or state
         return state
 
@@ -163,11 +163,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores a `state_dict` that holds all that this rank needs, with no communication."""
         state_dict = dict(state_dict)
-        for before in self._optimizer_load_state_dict_pre_hooks.values():
+        for before in torch_compat.hooks_of(self, "load_state_dict_pre").values():
             state_dict = before(self, state_dict) or state_dict
         with tensor_rates_kept(self.unwrapped):
             self._watch.load_state_dict(state_dict)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in torch_compat.hooks_of(self, "load_state_dict_post").values():
             after(self)
 
     @uninterrupted
@@ -203,7 +203,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def full_gradients(self, *, micro_batches: int = 1) -> dict[str, torch.Tensor]:
         """Whole fp32 gradients by name, unscaled and not yet clipped. Every rank must call."""
         with self._runtime.hooks.collecting_assigned_grads():
-            full = self._engine.full_gradients(self._runtime.count_of(micro_batches))
+            full = self._engine.full_gradients(count_of(self._runtime, micro_batches))
         self._runtime.hooks.set_placeholders()
         return self._by_name(full)
 
@@ -223,9 +223,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def last_step(self) -> StepReport | None:
         """What the latest step did; None before the first."""
         return (
-            copy_report(StepReport, self._engine.last_step)
-            if self._runtime.has_stepped
-            else None
+            copy_report(StepReport, self._engine.last_step) if self._runtime.has_stepped else None
         )
 
     @property
@@ -272,16 +270,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if name.startswith("_"):
             raise AttributeError(f"'ShardedOptimizer' object has no attribute {name!r}")
         found = getattr(self.unwrapped, name)
-        if isinstance(found, torch.optim.Optimizer | type) or not callable(found):
-            return found
-        update = self._update
-        if not isinstance(update, CustomUpdate):
+        is_method = callable(found) and not isinstance(found, torch.optim.Optimizer | type)
+        if not is_method or not self._update.is_custom:
             return found
 
         @wraps(found)
         def on_owners(*args: Any, **kwargs: Any) -> Any:
             self._watch.send_changes()
-            return update.call(self._runtime, lambda: found(*args, **kwargs))
+            return self._update.call(self._runtime, lambda: found(*args, **kwargs))
 
         return on_owners
 
@@ -312,9 +308,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         }
 
 
-def _abandon(
-    runtime: Runtime, watch: OptimizerWatch, optimizer: torch.optim.Optimizer
-) -> None:
+def _abandon(runtime: Runtime, watch: OptimizerWatch, optimizer: torch.optim.Optimizer) -> None:
     """Without `close`, the result of `shard` was probably just not assigned. Each rank would then
     train on its own, and nothing would show it. At stage 3 the model keeps the hooks that gather
     its weights: ranks do not collect garbage together, so only the next `shard` can take them."""
@@ -330,7 +324,7 @@ def _abandon(
 def _take_step_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """They move to the wrapper, where they see whole weights, and fire once on every rank."""
     hooks = {}
-    for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
-        hooks[name] = getattr(optimizer, name, OrderedDict())
-        setattr(optimizer, name, OrderedDict())
+    for event in ("step_pre", "step_post"):
+        hooks[torch_compat.hook_table(event)] = torch_compat.hooks_of(optimizer, event)
+        setattr(optimizer, torch_compat.hook_table(event), OrderedDict())
     return hooks

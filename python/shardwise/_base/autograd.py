@@ -7,16 +7,16 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from shardwise._base import torch_compat
 from shardwise._base.signals import uninterrupted
 
-_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 # Only the pass holds what is queued, so one that raises takes its entries with it.
 _queued: WeakValueDictionary[Callable[[], None], Any] = WeakValueDictionary()
 
 
 def current_backward() -> int | None:
     """A number for the pass under way. Each segment of reentrant checkpointing has its own."""
-    task = torch._C._current_graph_task_id()
+    task = torch_compat.current_graph_task()
     return None if task == -1 else task
 
 
@@ -24,7 +24,7 @@ def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` once, after the pass under way and every pass that encloses it."""
     if not is_queued(callback):
         _queued[callback] = ending = partial(_ended, callback)
-        _queue_callback(ending)
+        torch_compat.queue_callback(ending)
 
 
 def is_queued(callback: Callable[[], None]) -> bool:
@@ -34,7 +34,7 @@ def is_queued(callback: Callable[[], None]) -> bool:
 @uninterrupted
 def _ended(callback: Callable[[], None]) -> None:
     del _queued[callback]
-    outer = torch._C._current_autograd_node()
+    outer = torch_compat.current_node()
     if outer is None:
         callback()
         return
@@ -54,16 +54,16 @@ def is_sole_owner(tensor: torch.Tensor) -> bool:
 
 
 def _owners(tensor: torch.Tensor) -> int:
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return torch_compat.storage_use_count(torch_compat.storage_id(tensor.untyped_storage()))
 
 
 _OWNERS_OF_A_NEW_TENSOR = _owners(torch.empty(1, device="cpu"))
 
 
 def will_reach(parameter: torch.Tensor) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():  # The weight may be released.
+    with torch_compat.no_subclass_hooks():  # The weight may be released.
         node = torch.autograd.graph.get_gradient_edge(parameter).node
     try:
-        return torch._C._will_engine_execute_node(node)
+        return torch_compat.will_execute(node)
     except RuntimeError:  # Under autograd.grad, which accumulates nothing.
         return True

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class DynamicLossScale:
     """For `shard(loss_scale=...)`. With its defaults it is `"dynamic"`."""
 
+    __module__ = "shardwise"
+
     initial: float = 65536
     window: int = 1000
     """Clean steps between doublings."""

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from shardwise._base import torch_compat
+
 # Shared by the whole process, so what they lead to is not the optimizer's.
 OPAQUE = type | ModuleType | FunctionType | Logger
 
@@ -73,9 +75,10 @@ def storage_of(tensor: torch.Tensor) -> int | None:
         return None
     if is_wrapper(tensor):
         return None
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_compat.no_subclass_hooks():
         storage = tensor.untyped_storage()
-    return storage.data_ptr() if storage.nbytes() and not tensor.is_meta else storage._cdata
+    has_memory = storage.nbytes() and not tensor.is_meta
+    return storage.data_ptr() if has_memory else torch_compat.storage_id(storage)
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:

@@ -1,17 +1,104 @@
-"""Makes every read of a freed storage raise, where PyTorch would follow a null pointer.
+"""Every private part of PyTorch that shardwise uses, so that a new release breaks one file at most.
 
-All supported versions have the check, but not all builds have its switches in Python: turning it
-off came with 2.14, and builds without CUDA may not turn it on either. There the flags are written
-in place.
+All of it is known to work on PyTorch 2.8 to 2.16, unless its comment gives other versions.
 """
 
 import ctypes
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import timedelta
 from functools import cache
+from operator import attrgetter
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore as HashStore
+from torch._C._distributed_c10d import PrefixStore as PrefixStore
+from torch._C._distributed_c10d import Store as Store
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 from shardwise._base.errors import Error
 
+# Autograd.
+queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+current_graph_task = torch._C._current_graph_task_id
+current_node = torch._C._current_autograd_node
+will_execute = torch._C._will_engine_execute_node
+next_sequence_number = torch._C._autograd._get_sequence_nr
+sequence_number_of: Callable[[Any], int] = lambda node: node._sequence_nr()  # noqa: E731
+
+# Tensors.
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
+storage_use_count = torch._C._storage_Use_Count
+has_storage = torch._C._has_storage
+swap_tensor_impl = torch._C._swap_tensor_impl
+make_subclass = torch.Tensor._make_subclass
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+no_subclass_hooks = torch._C.DisableTorchFunctionSubclass
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+FOREACH_ZERO, TO_COPY = torch.ops.aten._foreach_zero_, torch.ops.aten._to_copy
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+# Modules. Their own tables run no property and no parametrization.
+own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_modules: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
+non_persistent: Callable[[torch.nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+# Optimizers. A scheduler looks for the first of these to see that a step came before its own.
+OPTIMIZER_NOTES = ("_opt_called", "_zero_grad_profile_name")
+
+
+def note_step_for_schedulers(optimizer: torch.optim.Optimizer) -> None:
+    setattr(optimizer, OPTIMIZER_NOTES[0], True)
+
+
+def is_schedulers_patch(step: object) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def is_hook_table(attribute: str) -> bool:
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+def hook_table(event: str) -> str:
+    """The attribute that holds an optimizer's hooks for an event, such as "step_pre"."""
+    return f"_optimizer_{event}_hooks"
+
+
+def hooks_of(optimizer: torch.optim.Optimizer, event: str) -> dict[int, Any]:
+    return getattr(optimizer, hook_table(event), OrderedDict())
+
+
+# Process groups.
+all_gather_of: Callable[[Any], Any] = attrgetter("_allgather_base")
+reduce_scatter_of: Callable[[Any], Any] = attrgetter("_reduce_scatter_base")
+default_store = dist.distributed_c10d._get_default_store
+
+
+def abort_process_groups() -> None:
+    dist.distributed_c10d._abort_process_group()
+
+
+def set_timeout(options: Any, timeout: timedelta) -> None:
+    options._timeout = timeout
+
+
+def timeout_of(group: Any) -> timedelta:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", timedelta(minutes=30))
+
+
+# Storages. All versions can make a read of a freed storage raise, where they would follow a null
+# pointer. But turning that off from Python came with 2.14, and builds without CUDA may not turn it
+# on either. There the flags are written in place.
 _set_message = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
 _clear_message = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", None)
 
@@ -27,30 +114,30 @@ _HEAD_BYTES = 64
 def forbid_access(storage: torch.UntypedStorage, message: str) -> None:
     """A build that cannot take `message` speaks of a "Storage that is invalid"."""
     if _set_message:
-        _set_message(storage._cdata, message)
+        _set_message(storage_id(storage), message)
     else:
         _write_flags(storage, True)
 
 
 def allow_access(storage: torch.UntypedStorage) -> None:
     if _clear_message:
-        _clear_message(storage._cdata)
+        _clear_message(storage_id(storage))
     else:
         _write_flags(storage, False)
 
 
 def _write_flags(storage: torch.UntypedStorage, value: bool) -> None:
     for offset in _flag_offsets():
-        ctypes.c_bool.from_address(storage._cdata + offset).value = value
+        ctypes.c_bool.from_address(storage_id(storage) + offset).value = value
 
 
 @cache
 def _flag_offsets() -> tuple[int, ...]:
     tensor = torch.empty(1, device="cpu")
     storage = tensor.untyped_storage()
-    before = ctypes.string_at(storage._cdata, _HEAD_BYTES)
+    before = ctypes.string_at(storage_id(storage), _HEAD_BYTES)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
-    after = ctypes.string_at(storage._cdata, _HEAD_BYTES)
+    after = ctypes.string_at(storage_id(storage), _HEAD_BYTES)
     changed = tuple(at for at in range(_HEAD_BYTES) if before[at] != after[at])
     if changed not in _LAYOUTS:
         raise Error(

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
+from shardwise._base.errors import InvalidInput
 from shardwise._check import alone
 from shardwise._check.alone import Baseline
 from shardwise._check.problem import Model, Weights, distance
 from shardwise._check.report import ROUNDING, CheckReport, is_match
 from shardwise._check.sharded import train_sharded
-from shardwise._base.errors import InvalidInput
+from shardwise._distributed.launch import run_on_ranks
 from shardwise._probe.isolation import isolated
 from shardwise._probe.probe import Finding, probe
-from shardwise._distributed.launch import run_on_ranks
 
 Factory = Callable[..., torch.optim.Optimizer]
 

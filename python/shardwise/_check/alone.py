@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from shardwise._base import optimizer_introspection
-from shardwise._check.problem import MICRO_BATCHES, STEPS, Model, Setup, Weights, distance
 from shardwise._base.errors import InvalidInput
+from shardwise._check.problem import MICRO_BATCHES, STEPS, Model, Setup, Weights, distance
 from shardwise._probe.probe import brief
 
 # Within no common period, so that a forgotten count or slow weight shows.
@@ -55,7 +55,10 @@ def _baseline(setup: Setup) -> Baseline:
         raise ArithmeticError("no weight changed")
     elements = sum(weight.numel() for weight in weights.values())
     return Baseline(
-        setup, type(optimizer).__name__, weights, optimizer_introspection.state_bytes(optimizer) / elements
+        setup,
+        type(optimizer).__name__,
+        weights,
+        optimizer_introspection.state_bytes(optimizer) / elements,
     )
 
 

@@ -3,9 +3,9 @@
 import torch
 import torch.distributed as dist
 
+from shardwise._api.shard import shard
 from shardwise._check.problem import MICRO_BATCHES, Setup, Weights
 from shardwise._probe.isolation import isolated
-from shardwise._api.shard import shard
 
 
 def train_sharded(setup: Setup, group: "dist.ProcessGroup | None" = None) -> Weights:

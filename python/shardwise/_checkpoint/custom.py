@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Runtime
+from shardwise._base import torch_compat
+from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
 from shardwise._checkpoint import pipeline
 from shardwise._checkpoint.encoding.attachments import Attachments, read_document
 from shardwise._checkpoint.encoding.graph_codec import KEPT, GraphDecoder, GraphEncoder, Landmarks
 from shardwise._checkpoint.merge import Merger
-from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core
+from shardwise._runtime.runtime import Runtime
 
 # A scheduler that was made before the load needs these, whether or not the saved run had one.
 _SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
@@ -26,8 +27,8 @@ def _document_of(rank: int) -> str:
 
 
 def _is_state(attribute: str) -> bool:
-    is_hooks = attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
-    return not is_hooks and attribute not in ("defaults", "_opt_called", "_zero_grad_profile_name")
+    is_torchs = torch_compat.is_hook_table(attribute) or attribute in torch_compat.OPTIMIZER_NOTES
+    return not is_torchs and attribute != "defaults"
 
 
 def _landmarks(optimizer: torch.optim.Optimizer, runtime: Runtime) -> Landmarks:

@@ -5,17 +5,17 @@ from typing import Any
 
 import torch
 
+from shardwise._base.errors import InvalidInput
+from shardwise._base.files import replacing
+from shardwise._base.native import core
+from shardwise._checkpoint.custom import read_documents
 from shardwise._checkpoint.encoding.attachments import has_attachment, read_bytes, read_tensor
 from shardwise._checkpoint.encoding.codec import Decoder, Node
 from shardwise._checkpoint.encoding.graph_codec import KEPT
 from shardwise._checkpoint.groups import read_groups
-from shardwise._checkpoint.custom import read_documents
 from shardwise._checkpoint.merge import Merger
 from shardwise._checkpoint.model import CONFIG
 from shardwise._checkpoint.pipeline import all_members, recut
-from shardwise._base.errors import InvalidInput
-from shardwise._base.files import replacing
-from shardwise._base.native import core
 
 _CPU = torch.device("cpu")
 

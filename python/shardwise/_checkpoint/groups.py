@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Runtime
+from shardwise._base.native import core
 from shardwise._checkpoint.encoding.attachments import Attachments, read_document
 from shardwise._checkpoint.encoding.codec import Decoder, Encoder
-from shardwise._base.native import core
+from shardwise._runtime.runtime import Runtime
 from shardwise.optim._rules import restore_group
 
 _DOCUMENT = "groups"

@@ -9,22 +9,21 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Runtime
+from shardwise._base.errors import InvalidInput
+from shardwise._base.files import as_folder
+from shardwise._base.native import core
+from shardwise._base.text import printable
+from shardwise._checkpoint.custom import CustomLoad
 from shardwise._checkpoint.encoding.attachments import has_attachment, read_bytes, read_document
 from shardwise._checkpoint.encoding.codec import Decoder
 from shardwise._checkpoint.groups import GroupsLoad
-from shardwise._checkpoint.custom import CustomLoad
 from shardwise._checkpoint.model import CONFIG, ModelNow
 from shardwise._checkpoint.save import EXTRA
-from shardwise._base.errors import InvalidInput
-from shardwise._base.files import as_folder
-from shardwise._updates.custom import CustomUpdate
-from shardwise._base.native import core
-from shardwise.optim._rates import tensor_rates_kept
-from shardwise._model.tensors import note_overwritten
-from shardwise._base.text import printable
 from shardwise._distributed.transport import describe_error
+from shardwise._model.tensors import note_overwritten
+from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
+from shardwise.optim._rates import tensor_rates_kept
 
 
 def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
@@ -35,7 +34,13 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
         model = steps.describe_model()
     except Exception as error:
         engine.defer_error(printable(describe_error(error)))
-    core.load(engine, folder, model, partial(_error_text, steps.check), partial(_error_text, steps.restore))
+    core.load(
+        engine,
+        folder,
+        model,
+        partial(_error_text, steps.check),
+        partial(_error_text, steps.restore),
+    )
     if steps.conflicts:
         warnings.warn(
             f"the ranks that saved '{folder}' had different values for "
@@ -52,15 +57,15 @@ def _error_text(step: Callable[[core.Checkpoint], None], checkpoint: core.Checkp
     try:
         step(checkpoint)
     except Exception as error:
-        error_text = printable(describe_error(error))
-        if isinstance(error, InvalidInput) and folder in error_text:
-            return error_text
-        return f"the checkpoint at '{folder}' cannot be loaded: {error_text}"
+        text = printable(describe_error(error))
+        if isinstance(error, InvalidInput) and folder in text:
+            return text
+        return f"the checkpoint at '{folder}' cannot be loaded: {text}"
     return ""
 
 
 class _Load:
-    """The host's steps of a load, in their order. The core runs its own between them."""
+    """Python's steps of a load, in their order. The core runs its own between them."""
 
     def __init__(self, update: Update, runtime: Runtime) -> None:
         self._update = update
@@ -79,7 +84,7 @@ class _Load:
         device = entries[0].tensor.device if entries else torch.device("cpu")
         self._optimizer = (
             CustomLoad(optimizer, runtime, checkpoint)
-            if isinstance(self._update, CustomUpdate)
+            if self._update.is_custom
             else GroupsLoad(optimizer, checkpoint, device)
         )
         is_whole = core.place_of(runtime.engine).pp_size == 1

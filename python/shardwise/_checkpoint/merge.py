@@ -10,9 +10,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardwise._base.native import core
 from shardwise._checkpoint.encoding.codec import MAPPINGS, Node
 from shardwise._checkpoint.encoding.graph_codec import KEPT, PARAMETER_KEYS
-from shardwise._base.native import core
 
 ByRank = dict[int, Node]
 

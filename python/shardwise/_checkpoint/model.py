@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._runtime.runtime import Runtime
-from shardwise._checkpoint.encoding.attachments import Attachments, frontend_array, read_document
-from shardwise._checkpoint.encoding.codec import Decoder, Encoder
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
+from shardwise._checkpoint.encoding.attachments import Attachments, frontend_array, read_document
+from shardwise._checkpoint.encoding.codec import Decoder, Encoder
 from shardwise._model.tensors import ModelTensor
+from shardwise._runtime.runtime import Runtime
 
 CONFIG = "config.json"
 
@@ -25,7 +26,7 @@ def _persistent_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     yield from model.named_parameters(remove_duplicate=False)
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            if name not in module._non_persistent_buffers_set:
+            if name not in torch_compat.non_persistent(module):
                 yield f"{prefix}.{name}" if prefix else name, buffer
 
 

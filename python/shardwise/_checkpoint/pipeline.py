@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
+from shardwise._base.errors import InvalidInput
 from shardwise._checkpoint.encoding.codec import Node
 from shardwise._checkpoint.encoding.graph_codec import PARAMETER_KEYS
-from shardwise._base.errors import InvalidInput
 
 Members = list[list[str | None]]
 

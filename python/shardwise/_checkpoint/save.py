@@ -4,17 +4,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shardwise._runtime.runtime import Runtime
-from shardwise._checkpoint import custom
-from shardwise._checkpoint import groups
+from shardwise._base.files import as_folder
+from shardwise._base.native import core
+from shardwise._base.text import printable
+from shardwise._checkpoint import custom, groups
 from shardwise._checkpoint.encoding.attachments import Attachments
 from shardwise._checkpoint.encoding.codec import Encoder
 from shardwise._checkpoint.model import ModelNow
-from shardwise._base.files import as_folder
-from shardwise._updates.custom import CustomUpdate
-from shardwise._base.native import core
-from shardwise._base.text import printable
 from shardwise._distributed.transport import describe_error
+from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
 
 EXTRA = "extra"
@@ -28,7 +26,7 @@ def save(update: Update, runtime: Runtime, path: str | os.PathLike[str], extra: 
         runtime.follow_weights()
         now = ModelNow(runtime)
         model = now.describe()
-        attach = custom.attach if isinstance(update, CustomUpdate) else groups.attach
+        attach = custom.attach if update.is_custom else groups.attach
         attach(update.optimizer, runtime, attachments)
         place = core.place_of(engine)
         if place.rank == 0:

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
-from torch._C._distributed_c10d import PrefixStore, Store
 
-from shardwise._distributed import nccl
 from shardwise._base.errors import CommunicationError
+from shardwise._base.torch_compat import PrefixStore, Store, all_gather_of, reduce_scatter_of
+from shardwise._distributed import nccl
 from shardwise._distributed.peers import Peers
 
 
@@ -61,10 +61,10 @@ class TorchBackend:
         if data.numel() == 0:
             return []
         mine = data.chunk(self.backend.size())[self.backend.rank()]
-        return self._start(self.backend._allgather_base, data, mine)
+        return self._start(all_gather_of(self.backend), data, mine)
 
     def reduce_scatter(self, send: torch.Tensor, receive: torch.Tensor) -> Works:
-        return self._start(self.backend._reduce_scatter_base, receive, send) if send.numel() else []
+        return self._start(reduce_scatter_of(self.backend), receive, send) if send.numel() else []
 
     def broadcast(self, data: torch.Tensor, root: int) -> Works:
         return self._start(self.backend.broadcast, data, root) if data.numel() else []
@@ -164,7 +164,9 @@ def open_nccl(
     store: Store, rank: int, size: int, device: torch.device, timeout: timedelta
 ) -> NcclBackend:
     """Collective."""
-    return NcclBackend(nccl.connect(PrefixStore("nccl", store), rank, size, device, timeout), timeout)
+    return NcclBackend(
+        nccl.connect(PrefixStore("nccl", store), rank, size, device, timeout), timeout
+    )
 
 
 def open_gpu_backend(host: CommBackend, peers: Peers, device: torch.device) -> CommBackend:

@@ -7,11 +7,11 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from shardwise._distributed import nccl
 from shardwise._base.native import core
+from shardwise._base.torch_compat import PrefixStore, Store
+from shardwise._distributed import nccl
 from shardwise._distributed.peers import Peers, connecting, fresh_part_of
 
 

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+
+from shardwise._base.torch_compat import Store, abort_process_groups, set_timeout
 
 # By default PyTorch's watchdog ends the process. With these it aborts the communicator, which frees
 # a host that waits for the GPU, and does not first sleep for a minute.
@@ -49,7 +50,7 @@ def connect(store: Store, rank: int, size: int, device: torch.device, timeout: t
     kind: Any = dist.ProcessGroupNCCL
     takes_device = kind is getattr(dist, "ProcessGroupNCCL2", None)
     options = kind.Options()
-    options._timeout = timeout
+    set_timeout(options, timeout)
     with _environment(_WATCHDOG):
         if takes_device:
             # This one connects at once. Without a device, it would guess one from `rank`.
@@ -132,7 +133,7 @@ def abort_default_group(device: torch.device, timeout: timedelta) -> None:
     if not hasattr(sys, "last_value"):  # Python sets it for an exception that nobody caught.
         _let_finish(torch.cuda.current_stream(device).query, timeout.total_seconds())
     abort_all()
-    dist.distributed_c10d._abort_process_group()
+    abort_process_groups()
 
 
 os.register_at_fork(after_in_child=_closers.clear)

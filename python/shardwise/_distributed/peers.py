@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 
 from shardwise._base.errors import CommunicationError
 from shardwise._base.native import core
+from shardwise._base.torch_compat import PrefixStore, Store, default_store
 
 Result = TypeVar("Result")
 
@@ -50,7 +50,7 @@ class Peers:
         _made[members] += 1
         # Hashes of integers are the same in every process.
         prefix = f"shardwise/{hash(members)}/{_made[members]}"
-        store = PrefixStore(prefix, fresh_part_of(dist.distributed_c10d._get_default_store()))
+        store = PrefixStore(prefix, fresh_part_of(default_store()))
         return cls(store, members, members.index(dist.get_rank()), timeout)
 
     def new_wait(self, on_idle: Callable[[], None] = core.run_signal_handlers) -> core.Wait:

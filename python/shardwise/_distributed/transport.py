@@ -4,17 +4,17 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
-from shardwise._distributed.default_group import start_default_group
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
-from shardwise._distributed.gloo import GlooBackend
-from shardwise._distributed.backends import CommBackend, NcclBackend, Works, open_gpu_backend
 from shardwise._base.native import core
+from shardwise._distributed.backends import CommBackend, NcclBackend, Works, open_gpu_backend
+from shardwise._distributed.default_group import start_default_group
+from shardwise._distributed.gloo import GlooBackend
 from shardwise._distributed.peers import Health, Peers
 
 _whole_jobs: WeakKeyDictionary[object, core.Communicator] = WeakKeyDictionary()
@@ -111,13 +111,8 @@ def wait_for_job() -> None:
     """Collective. Before a call of torch.distributed's own, whose wait would say nothing."""
     job = dist.group.WORLD
     if job not in _whole_jobs:
-        _whole_jobs[job] = connect(None, _timeout_of(job))
+        _whole_jobs[job] = connect(None, torch_compat.timeout_of(job))
     _whole_jobs[job].gather_texts("")
-
-
-def _timeout_of(group: Any) -> timedelta:
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    return getattr(options, "_timeout", timedelta(minutes=30))
 
 
 def _device_of(model: object) -> torch.device:

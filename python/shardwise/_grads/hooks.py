@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._grads import scaled_losses
 from shardwise._base.autograd import (
     after_backward,
     current_backward,
@@ -17,8 +16,9 @@ from shardwise._base.autograd import (
 )
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
-from shardwise._grads.placeholder import GradientPlaceholder, Placeholder
 from shardwise._base.signals import uninterrupted
+from shardwise._grads import scaled_losses
+from shardwise._grads.placeholder import GradientPlaceholder, Placeholder
 from shardwise._model.tensors import ModelTensor
 
 
@@ -31,7 +31,7 @@ class GradientHooks:
     """
 
     def __init__(self, engine: core.Engine) -> None:
-        self._engine = engine
+        self._engine, self._grads = engine, engine.grads
         self._watched: dict[int, ModelTensor] = {}
         self._frozen: set[int] = set()
         self._forms: dict[int, tuple[torch.Size, torch.dtype]] = {}
@@ -78,8 +78,7 @@ class GradientHooks:
 
     @contextmanager
     def collecting_assigned_grads(self) -> Iterator[None]:
-        """`sweep`, for a step. That would only clear the placeholders, so it gets none unless it
-        fails."""
+        """For a step, which would only clear new placeholders, and so gets none unless it fails."""
         self.notice_edits()
         for index, gradient in self._assigned():
             self._take(index, gradient)
@@ -105,12 +104,12 @@ class GradientHooks:
         if not set_to_none:
             self.notice_edits()
             assigned = [index for index, _ in self._assigned()]
-        self._engine.discard_gradients(keep_zeros=not set_to_none)
+        self._grads.discard_all(keep_zeros=not set_to_none)
         had_any = bool(assigned or self._with_placeholder or self._consumed)
         self.clear()
         if had_any and not set_to_none:
             for index in assigned:
-                self._engine.add_zero_gradient(index)
+                self._grads.add_zero(index)
                 self._frozen.discard(index)
             self.set_placeholders()
             self._zeroed = set(self._with_placeholder)
@@ -126,8 +125,8 @@ class GradientHooks:
         self.saw_backward = False
 
     def follow_engine(self) -> None:
-        """After a check, and whatever a user's optimizer then did to the gradients."""
-        self._show_only(self._engine.consumed())
+        """After a step has begun, and whatever a user's optimizer then did to the gradients."""
+        self._show_only(self._grads.consumed())
         if any(self._engine.present()):
             self.set_placeholders()
 
@@ -155,7 +154,7 @@ class GradientHooks:
         is_gone = self._watched[index].tensor.grad is not placeholder
         if is_gone or (index in self._consumed and factor != 0):
             return
-        self._engine.rescale_gradient(index, factor)
+        self._grads.rescale(index, factor)
         if factor == 0:
             self._foreign_scales.pop(index, None)
             self._zeroed.add(index)
@@ -246,25 +245,27 @@ class GradientHooks:
         """Tells the engine of gradients that were cleared, and of weights that were unfrozen."""
         watched = self._watched
         if gone := [i for i in self._consumed if watched[i].tensor.grad is not self._after_step[i]]:
-            self._engine.forget_consumed_gradients(gone)
+            self._grads.forget_consumed(gone)
             self._consumed.difference_update(gone)
         for index in self._zeroed:
             placeholder = self._placeholders[index]
             if placeholder.memory is not None and watched[index].tensor.grad is placeholder:
                 watched[index].tensor.grad = placeholder.memory
-        cleared = [i for i in self._with_placeholder if watched[i].tensor.grad is not self._placeholders[i]]
+        cleared = [
+            i for i in self._with_placeholder if watched[i].tensor.grad is not self._placeholders[i]
+        ]
         if cleared and len(cleared) == len(self._with_placeholder) and not self._consumed:
-            self._engine.discard_gradients(keep_zeros=False)
+            self._grads.discard_all(keep_zeros=False)
             self._forget()
         else:
             for index in cleared:
-                self._engine.discard_gradient(index)
+                self._grads.discard(index)
                 del self._placeholders[index]
                 self._foreign_scales.pop(index, None)
             self._with_placeholder.difference_update(cleared)
             self._zeroed.difference_update(cleared)
         for index in [i for i in self._frozen if self._watched[i].tensor.requires_grad]:
-            self._engine.unfreeze(index)
+            self._grads.unfreeze(index)
             self._frozen.remove(index)
 
     @uninterrupted
@@ -294,7 +295,7 @@ class GradientHooks:
         for index, entry in self._watched.items():
             parameter = entry.tensor
             if not parameter.requires_grad or (index in self._idle and not will_reach(parameter)):
-                self._engine.mark_unused(index)
+                self._grads.mark_unused(index)
 
     @uninterrupted
     def _after_accumulation(self, index: int, parameter: torch.Tensor) -> None:
@@ -313,7 +314,7 @@ class GradientHooks:
         self._graph_task = None
         if self._reached:
             self._idle, self._reached = self._watched.keys() - self._reached, set()
-        self._engine.finish_backward()
+        self._grads.finish_backward()
         self._set_placeholders_if_any()
 
     def _take(self, index: int, gradient: torch.Tensor, from_autograd: bool = False) -> None:
@@ -321,16 +322,16 @@ class GradientHooks:
         self._zeroed.discard(index)
         self._frozen.discard(index)
         if isinstance(gradient, Placeholder):
-            self._engine.report_error(
+            self._engine.report_gradient_error(
                 f"the gradient of '{entry.name}' was set to an earlier p.grad, which is only a "
                 "placeholder; to keep gradients for later, use full_gradients()"
             )
         elif gradient.layout != torch.strided:
-            self._engine.report_error(
+            self._engine.report_gradient_error(
                 f"'{entry.name}' has a sparse gradient, which cannot be sharded; use sparse=False"
             )
         elif (gradient.shape, gradient.dtype) != self._forms[index]:
-            self._engine.report_error(
+            self._engine.report_gradient_error(
                 f"the gradient of '{entry.name}' is {gradient.dtype} {list(gradient.shape)}, "
                 "unlike the weight that was sharded"
             )
@@ -340,5 +341,5 @@ class GradientHooks:
             if from_autograd and not exclusive and entry.is_sharded:
                 # It may be a view of a weight, whose memory goes when the unit is released.
                 gradient, exclusive = gradient.clone(), True
-            self._engine.add_gradient(index, to_core(gradient), exclusive)
+            self._grads.add(index, to_core(gradient), exclusive)
         self._has_gradients = True

@@ -3,8 +3,8 @@
 from typing import Any, NoReturn, Protocol
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 
 aten = torch.ops.aten
@@ -16,7 +16,7 @@ class Placeholder(torch.Tensor):
     """Scaling in place by a number needs no elements, and is passed on to the engine. Any use of
     the values raises, with the remedy."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.NO_TORCH_FUNCTION
 
     def rescale(self, factor: float) -> None:
         raise NotImplementedError
@@ -56,14 +56,14 @@ class Placeholder(torch.Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         operation, first, kwargs = func.overloadpacket, args[0], kwargs or {}
-        if operation is aten._foreach_zero_:
+        if operation is torch_compat.FOREACH_ZERO:
             for tensor in first:
                 tensor.zero_()
             return None
         if isinstance(first, Placeholder):
             if operation is aten.detach_:
                 return first
-            if operation is aten._to_copy:
+            if operation is torch_compat.TO_COPY:
                 blank = torch.empty(0, dtype=first.dtype, device=first.device)
                 return first.converted(func(blank, **kwargs))
             if operation in _NEEDS_NO_VALUES:
@@ -72,7 +72,9 @@ class Placeholder(torch.Tensor):
             if not kwargs and (factor := _factor_of(operation, args[1:])) is not None:
                 first.rescale(factor)
                 return first
-        args, kwargs = tree_map_only(Placeholder, lambda p: p.values_for(str(func)), (args, kwargs))
+        args, kwargs = torch_compat.tree_map_only(
+            Placeholder, lambda p: p.values_for(str(func)), (args, kwargs)
+        )
         return func(*args, **kwargs)
 
 
@@ -108,7 +110,7 @@ class GradientPlaceholder(Placeholder):
     def __new__(
         cls, like: torch.Tensor, owner: GradientOwner, position: int
     ) -> "GradientPlaceholder":
-        self: GradientPlaceholder = torch.Tensor._make_wrapper_subclass(
+        self: GradientPlaceholder = torch_compat.make_wrapper_subclass(
             cls, like.shape, dtype=like.dtype, device=like.device
         )
         self._owner, self.position = owner, position
@@ -158,7 +160,7 @@ class _Converted(Placeholder):
     source: GradientPlaceholder
 
     def __new__(cls, source: GradientPlaceholder, like: torch.Tensor) -> "_Converted":
-        self: _Converted = torch.Tensor._make_wrapper_subclass(
+        self: _Converted = torch_compat.make_wrapper_subclass(
             cls, source.shape, dtype=like.dtype, device=like.device
         )
         self.source = source
@@ -180,7 +182,7 @@ class StatePlaceholder(Placeholder):
     factor: float
 
     def __new__(cls, like: torch.Tensor) -> "StatePlaceholder":
-        self: StatePlaceholder = torch.Tensor._make_wrapper_subclass(
+        self: StatePlaceholder = torch_compat.make_wrapper_subclass(
             cls, like.shape, dtype=torch.float32, device=like.device
         )
         self.factor = 1

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from shardwise._base import torch_compat
 from shardwise._base.autograd import after_backward, current_backward
 
 
@@ -48,7 +49,7 @@ def watch(loss: torch.Tensor, owner: object, scale: float) -> None:
     """`loss` has been multiplied by the `scale` of `owner`."""
 
     def begin(_gradients: Any) -> None:
-        scaled = _ScaledPass(torch._C._current_autograd_node(), owner, scale)
+        scaled = _ScaledPass(torch_compat.current_node(), owner, scale)
         under_way.add(scaled)
         after_backward(scaled.end)
 

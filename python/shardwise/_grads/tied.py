@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from shardwise._base import torch_compat
 from shardwise._model.tensors import own_weight
 
 # glibc maps a tensor of this size afresh, however much free heap it holds.
@@ -33,7 +34,7 @@ def lower_tied_peaks(model: nn.Module) -> list[RemovableHandle]:
 
 
 def _after_embedding(_module: nn.Module, _inputs: Any, output: Any) -> None:
-    """By its turn in backward the activations are freed, but malloc still holds their memory."""
+    """When backward reaches it the activations are freed, but malloc still holds their memory."""
     if not torch.compiler.is_compiling() and getattr(output, "grad_fn", None) is not None:
         output.grad_fn.register_prehook(_return_free_heap)
 
@@ -64,5 +65,5 @@ def _leaf_of(node: Any) -> torch.Tensor | None:
 def _without_base(gradients: tuple[Any, ...], _incoming: Any) -> tuple[torch.Tensor] | None:
     (gradient,) = gradients
     # Batched gradients have no storage, and .data crashes on them.
-    plain = type(gradient) is torch.Tensor and torch._C._has_storage(gradient)
+    plain = type(gradient) is torch.Tensor and torch_compat.has_storage(gradient)
     return (gradient.data,) if plain and not torch.is_grad_enabled() else None

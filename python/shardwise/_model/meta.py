@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._model import released
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.optimizer_introspection import state_tensors
+from shardwise._model import released
 from shardwise._model.tensors import plain_name
 
 InitFn = Callable[[nn.Module], object]
@@ -59,7 +60,7 @@ class MetaTensors:
                 real.untyped_storage().resize_(0)
             else:
                 real.zero_()
-            real = torch.Tensor._make_subclass(type(tensor), real, tensor.requires_grad)
+            real = torch_compat.make_subclass(type(tensor), real, tensor.requires_grad)
             vars(real).update(vars(tensor))
             torch.utils.swap_tensors(tensor, real)
             _reconnect_hooks(tensor)
@@ -111,8 +112,9 @@ class MetaTensors:
 
     def _require_all_in_checkpoints(self) -> None:
         for module in self._model.modules():
-            for name in module._non_persistent_buffers_set:
-                if (buffer := module._buffers.get(name)) is not None and buffer.is_meta:
+            for name in torch_compat.non_persistent(module):
+                buffer = torch_compat.own_buffers(module).get(name)
+                if buffer is not None and buffer.is_meta:
                     raise InvalidInput(
                         f"the buffer '{self._names[buffer]}' is on the meta device, and is in no "
                         "checkpoint; pass an init_fn, or build that buffer on a real device"
@@ -128,12 +130,12 @@ class LoadGuard:
     )
 
     def __init__(self, model: nn.Module, empty: Iterable[torch.Tensor]) -> None:
-        self._versions = [(tensor, tensor._version) for tensor in empty]
+        self._versions = [(tensor, torch_compat.version_of(tensor)) for tensor in empty]
         modules = model.modules() if self._versions else ()
         self._handles = [m.register_forward_pre_hook(self._check, prepend=True) for m in modules]
 
     def is_up(self) -> bool:
-        if all(tensor._version != version for tensor, version in self._versions):
+        if all(torch_compat.version_of(tensor) != version for tensor, version in self._versions):
             self.lift()
         return bool(self._handles)
 
@@ -145,7 +147,7 @@ class LoadGuard:
     def close(self) -> None:
         """What was never filled must not pass for zeros once the guard is gone."""
         for tensor, version in self._versions:
-            if tensor._version == version:
+            if torch_compat.version_of(tensor) == version:
                 _return_to_meta(tensor)
         self.lift()
 
@@ -158,12 +160,12 @@ def _return_to_meta(tensor: torch.Tensor) -> None:
     released.set_readable(tensor, True)
     blank = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
     # swap_tensors refuses while anything refers to the memory, as a traceback does.
-    torch._C._swap_tensor_impl(tensor, blank)
+    torch_compat.swap_tensor_impl(tensor, blank)
     _reconnect_hooks(tensor)
 
 
 def _reconnect_hooks(tensor: torch.Tensor) -> None:
     """After a swap they are still listed, but neither they nor later ones would fire."""
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+    for name in torch_compat.TENSOR_HOOKS:
         if (hooks := getattr(tensor, name)) is not None:
             setattr(tensor, name, hooks)

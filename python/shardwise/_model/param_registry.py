@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 import torch
 from torch import nn
 
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._model.tensors import ModelTensor, wrapper_of
 
@@ -92,7 +93,7 @@ def retire(optimizer: torch.optim.Optimizer) -> None:
 
 
 def require_not_retired(optimizer: torch.optim.Optimizer) -> None:
-    if _refuse_step in getattr(optimizer, "_optimizer_step_pre_hooks", {}).values():
+    if _refuse_step in torch_compat.hooks_of(optimizer, "step_pre").values():
         raise InvalidInput(
             "this optimizer was sharded before, and what shard() returned was dropped with its "
             "state; build a new optimizer, and keep the result of shard()"

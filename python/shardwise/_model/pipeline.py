@@ -13,8 +13,8 @@ from torch import nn
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._distributed.peers import Peers
-from shardwise._model.tensors import ModelTensors, Names, plain_name
 from shardwise._distributed.transport import raise_on_all_ranks
+from shardwise._model.tensors import ModelTensors, Names, plain_name
 
 Tied = Mapping[str, torch.Tensor] | Iterable[torch.Tensor] | torch.Tensor
 
@@ -55,7 +55,9 @@ def _gathered(mine: Any, group: "dist.ProcessGroup | None", timeout: timedelta) 
 class Pipeline:
     """Gives each tensor a name that holds in all stages: if possible, the unsplit model's."""
 
-    def __init__(self, ranks: core.Communicator, pp_size: int, model: nn.Module, tied: Tied | None) -> None:
+    def __init__(
+        self, ranks: core.Communicator, pp_size: int, model: nn.Module, tied: Tied | None
+    ) -> None:
         self.pp_size = pp_size
         self.pp_stage = ranks.rank * pp_size // ranks.size
         self.names = Names()
@@ -100,7 +102,9 @@ class Pipeline:
         self.names.prefix, self.names.outside = prefixes[self.pp_stage], f"stage{self.pp_stage}."
 
         for key in keys:
-            holders = [pp_stage for pp_stage, (_, theirs) in enumerate(by_pp_stage) if key in theirs]
+            holders = [
+                pp_stage for pp_stage, (_, theirs) in enumerate(by_pp_stage) if key in theirs
+            ]
             if len(holders) < 2:
                 raise InvalidInput(
                     f"only stage {holders[0]} has the tied weight {key}; every stage with a copy "

@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from shardwise._base.errors import InvalidInput
-from shardwise._base.torch_compat import allow_access, forbid_access
+from shardwise._base.torch_compat import allow_access, forbid_access, no_subclass_hooks, tree_leaves
 
 _REMEDY = (
     "at stage 3 a weight is whole only in the forward and backward of its own unit. "
@@ -50,7 +49,7 @@ class Released:
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_hooks():
             if name in ("__get__", "__set__", "__delete__"):
                 member = getattr(func, "__self__", None)
                 name = getattr(member, "fget", member).__name__  # type: ignore[union-attr]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import FLOATING, core, to_core
 
@@ -204,14 +205,13 @@ def wrapper_of(module: nn.Module) -> str | None:
 
 def own_weight(module: nn.Module) -> torch.Tensor | None:
     """Reading `module.weight` may run a parametrization, or any property of a subclass."""
-    return module._parameters.get("weight")
+    return torch_compat.own_parameters(module).get("weight")
 
 
 def plain_name(name: str) -> str:
     """Without the wrappers that leave no trace in a model's weights."""
     *modules, leaf = name.split(".")
-    wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
-    return ".".join([*(module for module in modules if module not in wrappers), leaf])
+    return ".".join([*(name for name in modules if name not in torch_compat.WRAPPER_NAMES), leaf])
 
 
 def _check_plain(name: str, tensor: torch.Tensor) -> None:

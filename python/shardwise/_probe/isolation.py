@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardwise._base.torch_compat import TorchDispatchMode
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardwise._base import torch_compat
 from shardwise._base.optimizer_introspection import parameters_of, per_parameter_tables, reachable
 
 _LARGEST_COPY = 1 << 20
@@ -71,10 +72,10 @@ def make_stand_in(
 def _own_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """Without hooks and a scheduler's patch of `step`, which belong to the original alone."""
     own = dict(vars(optimizer))
-    if hasattr(own.get("step"), "_wrapped_by_lr_sched"):
+    if torch_compat.is_schedulers_patch(own.get("step")):
         del own["step"]
     for name in own:
-        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+        if torch_compat.is_hook_table(name):
             own[name] = OrderedDict()
     return own
 

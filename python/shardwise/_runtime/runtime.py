@@ -1,22 +1,16 @@
 """An engine that is hooked into a model."""
 
-import operator
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import SupportsIndex
-
 import torch
 
-from shardwise._model import param_registry
 from shardwise._base.errors import Error
-from shardwise._grads.hooks import GradientHooks
-from shardwise._model.meta import LoadGuard
 from shardwise._base.native import core
-from shardwise._model.stage3.unsharding import Unsharding
-from shardwise._model.stage3.units import Units
-from shardwise._model.tensors import ModelTensor, ModelTensors, note_overwritten, rebind
+from shardwise._grads.hooks import GradientHooks
 from shardwise._grads.tied import lower_tied_peaks
+from shardwise._model import param_registry
+from shardwise._model.meta import LoadGuard
+from shardwise._model.stage3.units import Units
+from shardwise._model.stage3.unsharding import Unsharding
+from shardwise._model.tensors import ModelTensor, ModelTensors, rebind
 
 
 class Runtime:
@@ -62,18 +56,6 @@ class Runtime:
                 self.hooks.watch(index, entry)
                 self.trained.append((index, entry))
 
-    def count_of(self, micro_batches: object) -> int:
-        """Tells the engine how the gradient came about. Returns a count that it can take."""
-        engine = self.engine
-        engine.report_scaling(self.hooks.saw_backward, self.loss_was_scaled)
-        if (
-            not isinstance(micro_batches, SupportsIndex)
-            or abs(operator.index(micro_batches)) >= 2**53
-        ):
-            engine.defer_error(f"micro_batches must be a whole number, not {micro_batches!r}")
-            return 0
-        return operator.index(micro_batches)
-
     def follow_weights(self) -> None:
         rebind(self.engine, self.trained)
 
@@ -82,43 +64,16 @@ class Runtime:
         self.hooks.notice_edits()
         if self.unsharding:
             self.unsharding.keep_edits()
-        self._require_values()
+        self.require_values()
 
     def before_writing(self) -> None:
         self.follow_weights()
         if self.unsharding:
             self.unsharding.release_idle()
 
-    def _require_values(self) -> None:
+    def require_values(self) -> None:
         if self.load_guard.is_up():
             self.engine.defer_error(LoadGuard.MESSAGE)
-
-    def check(self, call: core.Call, micro_batches: object, loss: float = 0) -> core.GradStatus:
-        """Collective: the step's check phase."""
-        self.before_writing()
-        self._require_values()
-        with self.hooks.collecting_assigned_grads():
-            return self.engine.check(call, self.count_of(micro_batches), loss)
-
-    @contextmanager
-    def writing_weights(self) -> Iterator[None]:
-        """A frozen weight may be part of a graph that outlasts the step, so its version stays,
-        unless it was frozen only after it got a gradient."""
-        present = self.engine.present()
-        yield
-        stepped = [e for index, e in self.trained if present[index] or e.tensor.requires_grad]
-        if len(stepped) < len(self.trained):
-            for _, entry in self.trained:
-                entry.write_back()
-        note_overwritten(stepped)
-
-    def finish_step(self) -> None:
-        self.hooks.finish_step()
-        self.has_stepped = True
-        self.loss_was_scaled = False
-        self.engine.finish_step()
-        if warning := self.engine.last_step.warning:
-            warnings.warn(warning, RuntimeWarning, stacklevel=5)
 
     def close(self) -> None:
         if self._open is not None:

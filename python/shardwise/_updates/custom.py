@@ -14,24 +14,25 @@ from typing import Any
 import torch
 
 from shardwise._base import optimizer_introspection
-from shardwise._runtime.runtime import Runtime
 from shardwise._base.errors import Error, InvalidInput
-from shardwise._updates.custom_gradients import OwnedGradients
-from shardwise._probe.numbers import numbers_of
-from shardwise._updates.custom_options import Options
-from shardwise._probe.probe import Finding, probe
 from shardwise._base.native import core, to_core
 from shardwise._base.signals import uninterrupted
-from shardwise.optim._state_dict import Part
 from shardwise._model.tensors import ModelTensor
+from shardwise._probe.numbers import numbers_of
+from shardwise._probe.probe import Finding, probe
+from shardwise._runtime.runtime import Runtime
+from shardwise._runtime.step import begin_step, take_step, writing_weights
+from shardwise._updates.custom_gradients import OwnedGradients
+from shardwise._updates.custom_options import Options
 from shardwise._updates.update import Closure, Update
 from shardwise.optim._base import evaluate
+from shardwise.optim._state_dict import Part
 
 _HALF = (torch.bfloat16, torch.float16)
 
 
 class CustomUpdate(Update):
-    reads_its_groups = True
+    is_custom = True
 
     def __init__(self, optimizer: torch.optim.Optimizer, finding: Finding) -> None:
         super().__init__(optimizer)
@@ -110,7 +111,13 @@ class CustomUpdate(Update):
 
     def _viewed(self, entries: list[ModelTensor]) -> str | None:
         names = {optimizer_introspection.storage_of(entry.tensor): entry.name for entry in entries}
-        storages = filter(None, map(optimizer_introspection.storage_of, optimizer_introspection.state_tensors(self.optimizer)))
+        storages = filter(
+            None,
+            map(
+                optimizer_introspection.storage_of,
+                optimizer_introspection.state_tensors(self.optimizer),
+            ),
+        )
         return next((names[storage] for storage in storages if storage in names), None)
 
     def admit_new_group(self) -> None:
@@ -152,20 +159,19 @@ class CustomUpdate(Update):
     def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
         if closure is not None and self.finding.reevaluates:
             return self._step_with_evaluations(runtime, closure, micro_batches)
-        loss = evaluate(closure)
-        status = runtime.check(core.Call.step, micro_batches, _as_float(loss))
-        if status.finite:
-            runtime.engine.update()
+
+        def apply(status: core.GradStatus) -> None:
+            runtime.engine.apply_step()
             answer = [] if closure is None else [partial(_shared_loss, loss, status)]
             self._run(runtime, lambda: self.optimizer.step(*answer))
-        runtime.finish_step()
+
+        loss = evaluate(closure)
+        take_step(runtime, micro_batches, apply, _as_float(loss))
         return loss
 
     @uninterrupted
-    def _step_with_evaluations(
-        self, runtime: Runtime, closure: Closure, micro_batches: int
-    ) -> Any:
-        """Each call of the closure is a publish, a backward pass and a check of its own."""
+    def _step_with_evaluations(self, runtime: Runtime, closure: Closure, micro_batches: int) -> Any:
+        """For each call of the closure the weights go to all ranks, and a gradient comes back."""
         engine = runtime.engine
         if engine.loss_scale != 1:
             raise InvalidInput(
@@ -173,28 +179,28 @@ class CustomUpdate(Update):
                 "cannot be skipped; use bfloat16 or float32 without a loss scale"
             )
         losses: list[Any] = []
-        earlier = runtime.check(core.Call.step, micro_batches)
 
-        def evaluate_everywhere() -> Any:
-            self._publish(runtime)
+        def evaluate_everywhere(earlier: core.GradStatus) -> Any:
+            self._finish_update(runtime)
             losses.append(evaluate(closure))
-            status = runtime.check(core.Call.step, micro_batches, _as_float(losses[-1]))
+            status = begin_step(runtime, core.Call.step, micro_batches, _as_float(losses[-1]))
             if not status.finite and not earlier.has_gradient and len(losses) == 1:
                 raise _Skipped
-            engine.update()
+            engine.apply_step()
             self._enter(runtime, outlasts=True)
             return _shared_loss(losses[-1], status)
 
-        def step() -> None:
+        def step(earlier: core.GradStatus) -> None:
             try:
-                self.optimizer.step(evaluate_everywhere)
+                self.optimizer.step(lambda: evaluate_everywhere(earlier))
             except _Skipped:
                 self._enter(runtime)
 
-        if earlier.finite:
-            engine.update()
-            self._run(runtime, step, outlasts=True)
-        runtime.finish_step()
+        def apply(earlier: core.GradStatus) -> None:
+            engine.apply_step()
+            self._run(runtime, partial(step, earlier), outlasts=True)
+
+        take_step(runtime, micro_batches, apply)
         return losses[0] if losses else None
 
     @uninterrupted
@@ -203,11 +209,11 @@ class CustomUpdate(Update):
 
         It sees the gradient so far, which stays as the method leaves it.
         """
-        if runtime.check(core.Call.method, 1).has_gradient:
-            runtime.engine.update()
+        if begin_step(runtime, core.Call.method, 1).has_gradient:
+            runtime.engine.apply_step()
 
         def run() -> Any:
-            self._owned_gradients.give_consumed(runtime.engine.consumed())
+            self._owned_gradients.give_consumed(runtime.engine.grads.consumed())
             return method()
 
         result = self._run(runtime, run, outlasts=True)
@@ -215,9 +221,7 @@ class CustomUpdate(Update):
             return _ContextOnOwners(result, partial(self.call, runtime))
         return result
 
-    def load_state_dict(
-        self, runtime: Runtime, state_dict: dict[str, Any], part: Part
-    ) -> None:
+    def load_state_dict(self, runtime: Runtime, state_dict: dict[str, Any], part: Part) -> None:
         runtime.follow_weights()
         # torch casts the state to its parameter's dtype.
         self._swap_in(runtime, core.masters(runtime.engine))
@@ -235,12 +239,12 @@ class CustomUpdate(Update):
             result = work()
         except Exception as error:
             # This raises on every rank; here, with the original error as its context.
-            self._publish(runtime, f"{self._name} raised {type(error).__name__}: {error}")
+            self._finish_update(runtime, f"{self._name} raised {type(error).__name__}: {error}")
             raise
         except BaseException:
             self._leave(runtime)
             raise
-        self._publish(runtime)
+        self._finish_update(runtime)
         return result
 
     def _enter(self, runtime: Runtime, outlasts: bool = False) -> None:
@@ -265,7 +269,7 @@ class CustomUpdate(Update):
         runtime.hooks.clear()
         self._swap_out(runtime)
 
-    def _publish(self, runtime: Runtime, failure: str = "") -> None:
+    def _finish_update(self, runtime: Runtime, failure: str = "") -> None:
         changes = {} if failure else self._owned_gradients.changes()
         outlasts = self._owned_gradients.outlasts
         try:
@@ -273,8 +277,8 @@ class CustomUpdate(Update):
         except Error as error:
             failure = failure or str(error)
         runtime.follow_weights()
-        with runtime.writing_weights():
-            core.publish(runtime.engine, failure, changes)
+        with writing_weights(runtime):
+            core.finish_update(runtime.engine, failure, changes)
         if outlasts:
             runtime.hooks.follow_engine()
 
@@ -292,14 +296,14 @@ class CustomUpdate(Update):
                 entry.tensor.data = values.view(entry.tensor.shape)
 
     def _swap_out(self, runtime: Runtime) -> None:
-        lent = {}
+        swapped = {}
         with self._unguarded:
             for index, weight in self._weights.items():
                 parameter = runtime.tensors.entries[index].tensor
-                lent[index], parameter.data = parameter.data, weight
+                swapped[index], parameter.data = parameter.data, weight
         self._weights.clear()
-        for index in filter(lent.__contains__, self._mastered):
-            core.rebind_master(runtime.engine, index, to_core(lent[index].contiguous()))
+        for index in filter(swapped.__contains__, self._mastered):
+            core.rebind_master(runtime.engine, index, to_core(swapped[index].contiguous()))
 
     def _drop_state_of_others(self, runtime: Runtime, elsewhere: list[bool]) -> None:
         fresh = [(i, e) for i, e in runtime.trained if elsewhere[i] and i not in self._dropped]

@@ -1,4 +1,4 @@
-"""An optimizer that only supplies settings, while a built-in rule does its maths on slices."""
+"""An optimizer that only supplies settings, while a built-in rule does its maths on shards."""
 
 import copy
 from collections.abc import Iterator
@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Runtime
-from shardwise.optim._single_rank import adopt_scalars, send_masks
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
-from shardwise.optim._rules import AnyRule, step_counts_of, restore_group, settings_of, full_state
-from shardwise.optim._state_dict import Part
-from shardwise._updates.state_view import StateView, check_stubs
 from shardwise._model.tensors import ModelTensor
+from shardwise._runtime.runtime import Runtime
+from shardwise._runtime.step import take_step, writing_weights
+from shardwise._updates.state_view import StateView, check_stubs
 from shardwise._updates.update import Closure, Update
 from shardwise.optim._base import evaluate
 from shardwise.optim._lookahead import Lookahead
+from shardwise.optim._rules import AnyRule, full_state, restore_group, settings_of, step_counts_of
+from shardwise.optim._single_rank import adopt_scalars, send_masks
+from shardwise.optim._state_dict import Part
 
 
 class FusedUpdate(Update):
@@ -101,17 +102,16 @@ class FusedUpdate(Update):
         self._view = None
 
     def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
-        loss = evaluate(closure)
-        if runtime.check(core.Call.step, micro_batches).finite:
-            with runtime.writing_weights():
-                runtime.engine.update()
+        def apply(_status: core.GradStatus) -> None:
+            with writing_weights(runtime):
+                runtime.engine.apply_step()
             self.follow_engine()
-        runtime.finish_step()
+
+        loss = evaluate(closure)
+        take_step(runtime, micro_batches, apply)
         return loss
 
-    def load_state_dict(
-        self, runtime: Runtime, state_dict: dict[str, Any], part: Part
-    ) -> None:
+    def load_state_dict(self, runtime: Runtime, state_dict: dict[str, Any], part: Part) -> None:
         pairs = zip(self.optimizer.param_groups, state_dict["param_groups"], strict=True)
         for group, saved in pairs:
             restore_group(group, copy.deepcopy(saved))

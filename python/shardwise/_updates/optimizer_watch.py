@@ -7,11 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from shardwise.optim import _state_dict
-from shardwise._runtime.runtime import Runtime
+from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import core
+from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
+from shardwise.optim import _state_dict
 
 
 class OptimizerWatch:
@@ -27,7 +28,7 @@ class OptimizerWatch:
         self._handles = [
             handle
             for optimizer in self._optimizers
-            if hasattr(optimizer, "_optimizer_state_dict_post_hooks")
+            if hasattr(optimizer, torch_compat.hook_table("state_dict_post"))
             for handle in (
                 optimizer.register_state_dict_pre_hook(lambda _: self._before_state_dict()),
                 optimizer.register_state_dict_post_hook(
@@ -130,14 +131,16 @@ class OptimizerWatch:
             names |= {id(p): "" for members in self._members for p in members if id(p) not in names}
             is_reordered = sorted(map(id, now)) == sorted(map(id, before))
             is_known = all(id(parameter) in names for parameter in now)
-            if not is_reordered and not (is_known and self._update.reads_its_groups):
+            if not is_reordered and not (is_known and self._update.is_custom):
                 raise InvalidInput(
                     f"the parameters of group {number} were changed after shard(). To train more, "
                     "call add_param_group() on what shard() returned; to stop training one, call "
                     "requires_grad_(False) on it"
                 )
             listed = zlib.crc32("\n".join(names[id(parameter)] for parameter in now).encode())
-            signature.append(f"a changed list of {len(now)} parameters in group {number} ({listed:x})")
+            signature.append(
+                f"a changed list of {len(now)} parameters in group {number} ({listed:x})"
+            )
         return signature
 
 

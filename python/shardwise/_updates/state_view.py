@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Runtime
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
 from shardwise._grads.placeholder import StatePlaceholder
-from shardwise.optim._state_dict import Part
 from shardwise._model.tensors import ModelTensor
+from shardwise._runtime.runtime import Runtime
+from shardwise.optim._state_dict import Part
 
 _Shown = tuple[int, dict[str, StatePlaceholder]]
 

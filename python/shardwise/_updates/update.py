@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from shardwise._runtime.runtime import Runtime
 from shardwise._base.native import core
-from shardwise.optim._state_dict import Part
 from shardwise._model.tensors import ModelTensor
+from shardwise._runtime.runtime import Runtime
+from shardwise.optim._state_dict import Part
 
 Closure = Callable[[], Any]
 
 
 class Update(ABC):
-    reads_its_groups = False
-    """Whether it steps just the parameters that its groups list at the time."""
+    is_custom = False
+    """Whether the optimizer's own code runs. It then holds its state, has methods that may rewrite
+    the weights, and steps just the parameters that its groups list at the time."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
@@ -50,10 +51,12 @@ class Update(ABC):
         """Collective. Returns the closure's loss."""
 
     @abstractmethod
-    def load_state_dict(
-        self, runtime: Runtime, state_dict: dict[str, Any], part: Part
-    ) -> None:
+    def load_state_dict(self, runtime: Runtime, state_dict: dict[str, Any], part: Part) -> None:
         """Restores what `self.optimizer.state_dict()` gave on this rank."""
+
+    def call(self, runtime: Runtime, method: Callable[[], Any]) -> Any:
+        """Runs a method of the optimizer."""
+        return method()
 
     def check_loaded(  # noqa: B027
         self, runtime: Runtime, part: Part, state_dict: dict[str, Any] | None = None

@@ -45,7 +45,7 @@ def _threads() -> str:
     )
     sharing = f"; separate OpenMP runtimes: {', '.join(runtimes)}" if len(runtimes) > 1 else ""
     return (
-        f"{core.usable_cores()} usable cores of {os.cpu_count()}, which a host's ranks divide; "
+        f"{core.usable_cores()} usable cores of {os.cpu_count()}, which a node's ranks divide; "
         f"{torch.get_num_threads()} threads without a launcher{sharing}"
     )
 

@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise._checkpoint.encoding.attachments import read_document
-from shardwise._checkpoint.encoding.codec import Decoder
-from shardwise._checkpoint.save import EXTRA
+from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.files import as_folder, replacing
 from shardwise._base.native import core
-from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.text import printable
-from shardwise._model.full_model import read_weights, full_state_dict
+from shardwise._checkpoint.encoding.attachments import read_document
+from shardwise._checkpoint.encoding.codec import Decoder
+from shardwise._checkpoint.full_model import full_state_dict, read_weights
+from shardwise._checkpoint.save import EXTRA
 from shardwise.deepspeed._job import device, from_all_ranks, on_first_rank
 
 Folder = str | os.PathLike[str]

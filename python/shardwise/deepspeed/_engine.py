@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.files import as_folder
-from shardwise._api.sharded import ShardedOptimizer
+from shardwise._base.torch_compat import tree_map_only
 from shardwise.deepspeed import _checkpoints, _job
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._checkpoints import Folder, Progress

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from shardwise._base.errors import InvalidInput
 from shardwise._api.shard import OptimizerFactory, instance_of, shard
 from shardwise._api.sharded import ShardedOptimizer
+from shardwise._base.errors import InvalidInput
 from shardwise.deepspeed import _build, _job
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source

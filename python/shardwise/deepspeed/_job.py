@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 
-from shardwise._distributed.default_group import start_default_group
 from shardwise._base.errors import CommunicationError, InvalidInput
+from shardwise._base.torch_compat import HashStore
+from shardwise._distributed.default_group import start_default_group
 from shardwise._distributed.transport import wait_for_job
 
 # How other launchers say that there are several ranks.

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from shardwise._base.errors import InvalidInput
-from shardwise._model.stage3.unsharding import unsharding_of
 from shardwise._distributed.transport import wait_for_job
+from shardwise._model.stage3.unsharding import unsharding_of
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import torch
 
-from shardwise.optim._single_rank import SingleRankEngine
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
+from shardwise.optim._base import Params, Rate, arguments, evaluate, load_in_fp32
 from shardwise.optim._rates import tensor_rates_kept
 from shardwise.optim._rules import settings_of
+from shardwise.optim._single_rank import SingleRankEngine
 from shardwise.optim._state_dict import require_no_loaded_part
-from shardwise.optim._base import Params, Rate, arguments, evaluate, load_in_fp32
 
 _REFUSED = {
     "amsgrad": "a frozen variance has no maximum to follow",

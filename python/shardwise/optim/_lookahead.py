@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
-from shardwise.optim._rules import MASTER
 from shardwise.optim._base import BuiltIn, evaluate, step_alone
+from shardwise.optim._rules import MASTER
 
 
 class Lookahead(torch.optim.Optimizer):
@@ -82,8 +83,7 @@ class Lookahead(torch.optim.Optimizer):
             loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
             for group in self.param_groups:
                 self._follow(group)
-        # A scheduler that was made for the inner optimizer looks here to see that a step came.
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        torch_compat.note_step_for_schedulers(self.optimizer)
         return loss
 
     @torch.no_grad()
@@ -121,7 +121,7 @@ def fused_rule(optimizer: torch.optim.Optimizer) -> core.Rule | None:
     """The built-in rule that does exactly what `optimizer` does, if there is one."""
     kind = type(optimizer)
     own_step = vars(optimizer).get("step")
-    if own_step is not None and not hasattr(own_step, "_wrapped_by_lr_sched"):
+    if own_step is not None and not torch_compat.is_schedulers_patch(own_step):
         return None
     if kind in _TORCH_RULES:
         return core.Rule.named(_TORCH_RULES[kind])

@@ -9,8 +9,8 @@ import torch
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
 from shardwise._base.options import fixed_loss_scale
-from shardwise.optim._rules import check_steppable, step_counts_of, settings_of, full_state
-from shardwise._model.tensors import ModelTensor, overwritten, rebind
+from shardwise._model.tensors import ModelTensor, note_overwritten, rebind
+from shardwise.optim._rules import check_steppable, full_state, settings_of, step_counts_of
 
 # In an optimizer's `state`: the numbers of a parameter, and those that belong to none.
 _SCALARS = "scalars"
@@ -84,18 +84,16 @@ class SingleRankEngine:
         gradients = [(i, e.tensor, g) for i, e in self._entries if (g := e.tensor.grad) is not None]
         for _, parameter, gradient in gradients:
             check_steppable(parameter, gradient)
-        engine.discard_gradients(keep_zeros=False)  # Those of a step that was refused.
+        engine.grads.discard_all(keep_zeros=False)  # Those of a step that was refused.
         for index, _, _ in gradients:
-            engine.unfreeze(index)
+            engine.grads.unfreeze(index)
         for index, _, gradient in gradients:
-            engine.add_gradient(index, to_core(gradient.contiguous()), exclusive=False)
+            engine.grads.add(index, to_core(gradient.contiguous()), exclusive=False)
         engine.set_groups(settings_of(self._rule, self._groups))
         send_masks(engine, self._entries, self._groups)
         rebind(engine, self._entries)
-        if engine.check(core.Call.step, 1, 0).finite:
-            with overwritten([entry for _, entry in self._entries]):
-                engine.update()
-        engine.finish_step()
+        if not engine.step(1).skipped:
+            note_overwritten([entry for _, entry in self._entries])
         self._show_state()
         if warning := engine.last_step.warning:
             warnings.warn(warning, RuntimeWarning, stacklevel=4)

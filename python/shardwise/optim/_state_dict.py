@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from shardwise._base.errors import InvalidInput
-from shardwise._base.optimizer_introspection import reachable
 from shardwise._base.native import core, to_core
+from shardwise._base.optimizer_introspection import reachable
 
 KEY = "shardwise"
 

@@ -4,9 +4,9 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/gpu/pinned_pipeline.h"
 #include "backend/gpu/kernel_backend.h"
 #include "backend/gpu/operands.h"
+#include "backend/gpu/pinned_pipeline.h"
 #include "layout/layout.h"
 #include "util/text.h"
 
@@ -181,9 +181,10 @@ class GpuBackend final : public Backend {
       std::vector<Job> parts;
       std::vector<std::size_t> origins;
       const auto submit = [&] {
-        pipeline_.submit([work, batch = std::exchange(parts, {}), from = std::exchange(origins, {})] {
-          work(std::span(batch), std::span(from));
-        });
+        pipeline_.submit(
+            [work, batch = std::exchange(parts, {}), from = std::exchange(origins, {})] {
+              work(std::span(batch), std::span(from));
+            });
       };
       pipeline_.begin();
       for (std::size_t i = 0; i < jobs.size(); ++i) {

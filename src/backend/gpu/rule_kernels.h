@@ -5,8 +5,8 @@
 
 namespace shardwise::gpu {
 
-/// One thread's pack of a tensor, as rules/base/rule.h describes it. It loads everything first, so that
-/// all loads are under way at once. The compiler drops those that a rule has no use for.
+/// One thread's pack of a tensor, as rules/base/rule.h describes it. It loads everything first, so
+/// that all loads are under way at once. The compiler drops those that a rule has no use for.
 template <class Gpu, int kCount>
 class Element {
  public:

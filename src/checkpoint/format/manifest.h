@@ -10,8 +10,8 @@
 
 #include "checkpoint/format/element_type.h"
 #include "checkpoint/format/stripes.h"
-#include "engine/state/optimizer_state.h"
 #include "engine/grads/overflow_guard.h"
+#include "engine/state/optimizer_state.h"
 #include "shardwise/options.h"
 
 namespace shardwise::checkpoint {

@@ -52,8 +52,8 @@ std::string lay_out(std::vector<Entry>& entries) {
   std::string header = json_object(members);
   const std::int64_t size = round_up(std::ssize(header), kSizeFieldBytes);
   if (size > kMaxHeaderBytes) {
-    throw InvalidInput(concat(entries.size(), " tensors or slices of tensors are too many for one ",
-                              "safetensors file; a larger bucket_size makes fewer slices"));
+    throw InvalidInput(concat(entries.size(), " tensors or pieces of tensors are too many for one ",
+                              "safetensors file; a larger bucket_size makes fewer pieces"));
   }
   header.resize(size, ' ');
   header.insert(0, reinterpret_cast<const char*>(&size), kSizeFieldBytes);

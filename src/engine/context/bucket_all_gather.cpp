@@ -1,42 +1,52 @@
 #include "engine/context/bucket_all_gather.h"
 
 #include <algorithm>
+#include <array>
 
 namespace shardwise {
 
-void BucketAllGather::publish(std::size_t bucket) {
-  if (context_.shard_group->size() == 1) return;
-  const Bucket& layout = context_.table.buckets()[bucket];
-  const auto is_wanted = [&](const Segment& s) { return tensors_[s.tensor].data != nullptr; };
-  const auto first = std::ranges::find_if(layout.segments, is_wanted);
-  if (first == layout.segments.end()) return;
-
-  const TensorView message = context_.buffers.take(tensors_[first->tensor].dtype, layout.size);
-  const auto unpacking = [&](Range range) {
-    std::vector<Copy> copies;
-    for (const Segment& s : layout.segments_in(range)) {
-      if (!is_wanted(s)) continue;
-      copies.push_back(
-          {elements_of(tensors_[s.tensor], s), message.slice(range.begin + s.offset, s.size())});
-    }
-    return copies;
-  };
-
-  const Range mine = context_.table.shard(bucket);
-  context_.backend->copy(reversed(unpacking(mine)));
-
-  const std::int64_t end = mine.begin + mine.size;
-  window_.push(
-      context_.shard_group->all_gather(message),
-      [this, before = unpacking({0, mine.begin}), after = unpacking({end, layout.size - end})] {
-        context_.backend->copy(before);
-        context_.backend->copy(after);
-      });
+std::vector<Copy> unpacking(const Bucket& bucket, Range range, const TensorView& flat,
+                            const FullTensorOf& full) {
+  std::vector<Copy> copies;
+  for (const Segment& segment : bucket.segments_in(range)) {
+    const TensorView tensor = full(segment.tensor);
+    if (tensor.data == nullptr) continue;
+    copies.push_back({elements_of(tensor, segment), place_of(flat, segment)});
+  }
+  return copies;
 }
 
-void BucketAllGather::publish_all() {
-  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) publish(bucket);
-  finish();
+BucketAllGather::Message BucketAllGather::start(const Bucket& bucket, const TensorView& shard) {
+  if (group_.size() == 1) return {bucket, shard, nullptr};
+  const TensorView buffer = buffers_.take(shard.dtype, bucket.size);
+  backend_.copy(std::array{Copy{buffer.slice(own(bucket).begin, shard.size), shard}});
+  return {bucket, buffer, group_.all_gather(buffer)};
+}
+
+std::size_t BucketAllGather::receive(Message message, const FullTensorOf& full) {
+  auto copies = unpacking(message.bucket, {0, message.bucket.size}, message.buffer, full);
+  return unpack_later(std::move(message.transfer), std::move(copies));
+}
+
+std::size_t BucketAllGather::complete(const Bucket& bucket, std::span<const TensorView> full) {
+  const auto is_wanted = [&](const Segment& s) { return full[s.tensor].data != nullptr; };
+  const auto first = std::ranges::find_if(bucket.segments, is_wanted);
+  if (group_.size() == 1 || first == bucket.segments.end()) return 0;
+
+  const TensorView buffer = buffers_.take(full[first->tensor].dtype, bucket.size);
+  const auto copies_of = [&](std::int64_t begin, std::int64_t end) {
+    return unpacking(bucket, {begin, end - begin}, buffer.slice(begin, end - begin),
+                     [&](std::size_t tensor) { return full[tensor]; });
+  };
+  const auto [begin, size] = own(bucket);
+  backend_.copy(reversed(copies_of(begin, begin + size)));
+  std::vector<Copy> others = copies_of(0, begin);
+  std::ranges::move(copies_of(begin + size, bucket.size), std::back_inserter(others));
+  return unpack_later(group_.all_gather(buffer), std::move(others));
+}
+
+std::size_t BucketAllGather::unpack_later(Pending transfer, std::vector<Copy> copies) {
+  return window_.push(std::move(transfer), [this, all = std::move(copies)] { backend_.copy(all); });
 }
 
 void broadcast_tensors(Communicator& ranks, std::span<const TensorView> tensors,

@@ -1,30 +1,58 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <span>
 #include <vector>
 
-#include "engine/context/engine_context.h"
+#include "engine/context/buffer_pool.h"
+#include "layout/layout.h"
 
 namespace shardwise {
 
-/// The publish phase: makes tensors whole on every rank of a shard group, each of which has the
-/// right values in its own shards. Buckets travel while later ones are still being computed.
+/// Gives the full tensor of an index, or a view without data for one that this rank does not want.
+using FullTensorOf = std::function<TensorView(std::size_t tensor)>;
+
+/// The copies that take `range` of a bucket from `flat`, which holds just that, to full tensors.
+std::vector<Copy> unpacking(const Bucket& bucket, Range range, const TensorView& flat,
+                            const FullTensorOf& full);
+
+/// All-gathers buckets within a shard group. A few travel at a time, so that the next ones can be
+/// computed meanwhile. Starting one is collective.
 class BucketAllGather {
  public:
-  /// `tensors` is by tensor index. All ranks leave out the same ones, by views without data.
-  BucketAllGather(EngineContext& context, std::vector<TensorView> tensors)
-      : context_(context), tensors_(std::move(tensors)) {}
+  /// A bucket on its way to this rank.
+  struct Message {
+    Bucket bucket;
+    TensorView buffer;
+    Pending transfer;
+  };
 
-  /// Collective.
-  void publish(std::size_t bucket);
-  void finish() { window_.drain(); }
+  BucketAllGather(Backend& backend, BufferPool& buffers, Communicator& shard_group)
+      : backend_(backend), buffers_(buffers), group_(shard_group) {}
 
-  /// Every bucket, to the end.
-  void publish_all();
+  /// For a rank whose shard lies flat, and which has no memory for the result yet.
+  [[nodiscard]] Message start(const Bucket& bucket, const TensorView& shard);
+
+  /// Fills the full tensors, by the time that wait() returns. Returns a number for that.
+  std::size_t receive(Message message, const FullTensorOf& full);
+
+  /// As start() and receive(), where this rank's shard is already in `full`, which is by tensor.
+  /// All ranks leave out the same tensors.
+  std::size_t complete(const Bucket& bucket, std::span<const TensorView> full);
+
+  void wait(std::size_t number) { window_.wait(number); }
+  void wait_for_all() { window_.drain(); }
 
  private:
-  EngineContext& context_;
-  std::vector<TensorView> tensors_;
+  [[nodiscard]] Range own(const Bucket& bucket) const {
+    return bucket.share(group_.rank(), group_.size());
+  }
+  std::size_t unpack_later(Pending transfer, std::vector<Copy> copies);
+
+  Backend& backend_;
+  BufferPool& buffers_;
+  Communicator& group_;
   TransferWindow window_;
 };
 

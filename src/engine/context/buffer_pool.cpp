@@ -32,16 +32,17 @@ std::int64_t BufferPool::bytes() const {
   return total;
 }
 
-void TransferWindow::push(Pending transfer, std::function<void()> on_arrival) {
+std::size_t TransferWindow::push(Pending transfer, std::function<void()> on_arrival) {
   entries_.push_back({std::move(transfer), std::move(on_arrival)});
-  shrink_to(kDepth);
+  if (++pushed_ > kDepth) wait(pushed_ - kDepth);
+  return pushed_;
 }
 
-void TransferWindow::shrink_to(std::size_t count) {
-  while (entries_.size() > count) {
+void TransferWindow::wait(std::size_t number) {
+  while (pushed_ - entries_.size() < number) {
     const Entry oldest = std::move(entries_.front());
     entries_.pop_front();
-    oldest.transfer->wait();
+    if (oldest.transfer) oldest.transfer->wait();
     if (oldest.on_arrival) oldest.on_arrival();
   }
 }

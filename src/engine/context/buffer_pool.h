@@ -36,8 +36,12 @@ class BufferPool {
 /// memory that they hold.
 class TransferWindow {
  public:
-  void push(Pending transfer, std::function<void()> on_arrival = {});
-  void drain() { shrink_to(0); }
+  /// Returns a number above 0 for wait(). A null `transfer` has arrived already.
+  std::size_t push(Pending transfer, std::function<void()> on_arrival = {});
+
+  /// Completes that transfer, and all before it.
+  void wait(std::size_t number);
+  void drain() { wait(pushed_); }
 
  private:
   static constexpr std::size_t kDepth = 2;
@@ -47,9 +51,8 @@ class TransferWindow {
     std::function<void()> on_arrival;
   };
 
-  void shrink_to(std::size_t count);
-
   std::deque<Entry> entries_;
+  std::size_t pushed_ = 0;
 };
 
 }  // namespace shardwise

@@ -51,13 +51,15 @@ ControlExchange::ControlExchange(Communicator& ranks, const ControlMessage& mine
   } catch (const FailedWait&) {
     throw;
   } catch (const CommunicationError& error) {
-    throw CommunicationError(concat("rank ", ranks.rank(), " waited in vain in ",
+    throw CommunicationError(concat("rank ", ranks.rank(), " could not reach the other ranks in ",
                                     name_of(mine.call), ", which every rank must call. ",
                                     error.what()));
   }
 }
 
-bool ControlExchange::any(bool ControlMessage::*flag) const { return std::ranges::any_of(messages_, flag); }
+bool ControlExchange::any(bool ControlMessage::*flag) const {
+  return std::ranges::any_of(messages_, flag);
+}
 
 bool ControlExchange::all_equal(std::uint64_t ControlMessage::*field, int pp_size) const {
   const std::size_t run = messages_.size() / pp_size;
@@ -71,7 +73,9 @@ bool ControlExchange::has(Call call) const {
   return std::ranges::find(messages_, call, &ControlMessage::call) != messages_.end();
 }
 
-bool ControlExchange::has_unit() const { return std::ranges::any_of(messages_, &ControlMessage::is_at_unit); }
+bool ControlExchange::has_unit() const {
+  return std::ranges::any_of(messages_, &ControlMessage::is_at_unit);
+}
 
 std::int64_t ControlExchange::total_micro_batches(int pp_size) const {
   std::vector<std::int64_t> totals(pp_size);
@@ -102,7 +106,8 @@ bool ControlExchange::has_unscaled_loss(int pp_size) const {
 }
 
 std::vector<int> ControlExchange::lone_savers() const {
-  const StateDictUse least = std::ranges::min(messages_, {}, &ControlMessage::state_dict_use).state_dict_use;
+  const StateDictUse least =
+      std::ranges::min(messages_, {}, &ControlMessage::state_dict_use).state_dict_use;
   std::vector<int> ranks;
   for (int rank = 0; rank < std::ssize(messages_); ++rank) {
     if (messages_[rank].state_dict_use != least) ranks.push_back(rank);
@@ -124,8 +129,8 @@ std::size_t ControlExchange::ready_buckets() const {
 
 std::string ControlExchange::unit_mismatch(std::span<const Unit> units) const {
   const auto whereabouts = [&](const ControlMessage& message) {
-    return concat("rank ", &message - messages_.data(), " is in the ", name_of(message.call), " of ",
-                  units[message.unit].name);
+    return concat("rank ", &message - messages_.data(), " is in the ", name_of(message.call),
+                  " of ", units[message.unit].name);
   };
   const ControlMessage& first = leader();
   for (const ControlMessage& other : messages_) {

@@ -15,7 +15,7 @@ namespace shardwise {
 /// What a rank has come to do.
 enum class Call : std::uint8_t {
   kRound,
-  /// At stage 3: a unit's turn begins.
+  /// At stage 3, a unit's forward or backward begins.
   kForward,
   kBackward,
   kStep,
@@ -37,19 +37,18 @@ enum class StateDictUse : std::uint8_t { kNone, kTaken, kPickled };
 
 inline constexpr std::size_t kNoUnit = -1;
 
-/// Ranks exchange these before every round and every collective call. None therefore starts a
-/// collective that the others mean differently, which would swap data without any error.
+/// Ranks exchange these before every reduction round and every collective call.
 struct ControlMessage {
   Call call = Call::kRound;
   /// This round carries local fp32 sums, so every rank must send fp32.
-  bool wide = false;
+  bool sends_fp32 = false;
   /// A tensor that was frozen needs a place in the layout.
   bool unfreezing = false;
   /// This rank has bad input to report.
-  bool error_text = false;
-  /// That fault struck halfway through an update.
+  bool has_error = false;
+  /// That error struck halfway through an update.
   bool fatal = false;
-  /// The host's optimizer cleared or changed a gradient that it was given.
+  /// A custom optimizer cleared or changed a gradient that it was given.
   bool changed_gradients = false;
   StateDictUse state_dict_use = StateDictUse::kNone;
   /// The ranks of this pipeline stage differ in `edits`.
@@ -57,8 +56,8 @@ struct ControlMessage {
   /// This rank ran a backward pass, and it multiplied a loss by the loss scale.
   bool saw_backward = false;
   bool scaled = false;
-  /// At a unit's turn: this rank lacks its weights, expects `prefetch` to be next, and has all its
-  /// gradients for this many buckets.
+  /// On entering a unit: this rank lacks its weights, expects `prefetch` to be next, and has all
+  /// its gradients for this many buckets.
   bool wants_unit = false;
   std::size_t unit = kNoUnit;
   std::size_t prefetch = kNoUnit;
@@ -75,6 +74,7 @@ struct ControlMessage {
   [[nodiscard]] bool is_at_unit() const { return unit != kNoUnit; }
 };
 
+/// Every rank's message of one exchange.
 class ControlExchange {
  public:
   /// Collective.
@@ -84,7 +84,7 @@ class ControlExchange {
   [[nodiscard]] bool has(Call call) const;
   [[nodiscard]] bool has_unit() const;
 
-  /// Within each of `stages` equal runs of ranks.
+  /// Within each of the pipeline stages.
   [[nodiscard]] bool all_equal(std::uint64_t ControlMessage::*field, int pp_size = 1) const;
 
   /// Of one pipeline stage. Throws InvalidInput unless all have the same.

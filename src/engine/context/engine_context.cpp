@@ -1,26 +1,27 @@
 #include "engine/context/engine_context.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "comm/messages.h"
 #include "comm/metered.h"
-#include "engine/context/bucket_all_gather.h"
+#include "util/text.h"
 
 namespace shardwise {
 namespace {
 
-std::shared_ptr<Communicator> subgroup(const std::shared_ptr<Communicator>& dp_group, int first,
-                                      int stride, int count) {
-  if (count == 1) return single_rank();
-  if (count == dp_group->size()) return dp_group;
-  std::vector<int> members(count);
-  for (int i = 0; i < count; ++i) members[i] = first + i * stride;
-  return dp_group->split(members);
+/// `members` are ranks of the world, and `parent` is the world or one pipeline stage of it.
+std::shared_ptr<Communicator> subgroup(const std::shared_ptr<Communicator>& parent,
+                                       std::vector<int> members) {
+  if (members.size() == 1) return single_rank();
+  if (std::ssize(members) == parent->size()) return parent;
+  for (int& member : members) member %= parent->size();
+  return parent->split(members);
 }
 
-std::shared_ptr<Communicator> stage_of(const std::shared_ptr<Communicator>& world, int pp_size) {
-  const int size = world->size() / pp_size;
-  return subgroup(world, world->rank() / size * size, 1, size);
+/// The mesh, as far as it is known before there is a plan.
+DeviceMesh pipeline_mesh(const Communicator& world, int pp_size) {
+  return {.pp_size = pp_size, .replicate_size = world.size() / pp_size, .world_rank = world.rank()};
 }
 
 Plan agree_on_plan(const Options& options, bool compressed, std::span<const Parameter> parameters,
@@ -28,20 +29,21 @@ Plan agree_on_plan(const Options& options, bool compressed, std::span<const Para
   Nodes nodes = survey_nodes(dp_group);
   if (partition.pp_size > 1) nodes.cores_for_this_rank = survey_nodes(world).cores_for_this_rank;
   Plan plan;
-  raise_on_all_ranks(world, invalid_input_from([&] {
-                   plan = Plan::resolve(options, compressed, parameters, dp_group.rank(), dp_group.size(),
-                                        nodes);
-                   plan.require_fit(partition);
-                 }));
+  const auto resolve = [&] {
+    plan = Plan::resolve(options, compressed, parameters, world.rank(), dp_group.size(), nodes);
+    plan.mesh.pp_size = partition.pp_size;
+    plan.require_fit(partition);
+  };
+  raise_on_all_ranks(world, invalid_input_from(resolve));
   require_agreement(world, plan.signature());
   return plan;
 }
 
-std::vector<Tie> ties_of(const Partition& partition, Communicator& pipeline) {
+std::vector<Tie> ties_of(const Partition& partition, Communicator& pp_group) {
   std::vector<Tie> ties;
   for (std::size_t number = 0; number < partition.tied.size(); ++number) {
     const TiedWeight& tied = partition.tied[number];
-    auto holders = pipeline.split(tied.tensor ? tied.pp_stages : std::vector{pipeline.rank()});
+    auto holders = pp_group.split(tied.tensor ? tied.pp_stages : std::vector{pp_group.rank()});
     if (tied.tensor) ties.push_back({number, *tied.tensor, std::move(holders)});
   }
   return ties;
@@ -49,26 +51,38 @@ std::vector<Tie> ties_of(const Partition& partition, Communicator& pipeline) {
 
 }  // namespace
 
-EngineContext::EngineContext(const Options& options, bool compressed, std::span<const Parameter> parameters,
-                     Partition parts, std::shared_ptr<Communicator> ranks)
+EngineContext::EngineContext(const Options& options, bool compressed,
+                             std::span<const Parameter> parameters, Partition parts,
+                             std::shared_ptr<Communicator> ranks)
     : partition(std::move(parts)),
       world(metered(std::move(ranks), bytes_sent)),
-      dp_group(stage_of(world, partition.pp_size)),
-      pipeline(subgroup(world, dp_group->rank(), dp_group->size(), partition.pp_size)),
+      dp_group(subgroup(world, pipeline_mesh(*world, partition.pp_size).group(kDp))),
+      pp_group(subgroup(world, pipeline_mesh(*world, partition.pp_size).group(kPp))),
       plan(agree_on_plan(options, compressed, parameters, partition, *world, *dp_group)),
-      shard_group(subgroup(dp_group, plan.mesh.dp_rank() - plan.mesh.shard_rank(), 1, plan.mesh.shard_size)),
-      replicate_group(subgroup(dp_group, plan.mesh.shard_rank(), plan.mesh.shard_size, plan.mesh.replicate_size)),
-      ties(ties_of(partition, *pipeline)),
-      backend(plan.placement.make_backend()),
-      buffers(*backend),
-      table(plan, partition),
-      shards(plan, table, *backend, buffers, *shard_group, partition.units) {}
+      shard_group(subgroup(dp_group, plan.mesh.group(kDpShard))),
+      replicate_group(subgroup(dp_group, plan.mesh.group(kDpReplicate))),
+      ties(ties_of(partition, *pp_group)) {}
+
+Communicator& EngineContext::group(Axes axes) const {
+  if (axes == kDpShard) return *shard_group;
+  if (axes == kDpReplicate) return *replicate_group;
+  if (axes == kDp) return *dp_group;
+  if (axes == kPp) return *pp_group;
+  if (axes == kWorld) return *world;
+  throw std::logic_error("there is no process group for these axes");
+}
+
+void EngineContext::all_gather(std::span<const TensorView> full) {
+  BucketAllGather all_gather(*backend, buffers, *shard_group);
+  for (const Bucket& bucket : table.buckets()) all_gather.complete(bucket, full);
+  all_gather.wait_for_all();
+}
 
 std::vector<TensorView> EngineContext::allocate_full(const std::vector<bool>& chosen) const {
   std::vector<TensorView> full(chosen.size());
   for (std::size_t tensor = 0; tensor < chosen.size(); ++tensor) {
-    if (chosen[tensor])
-      full[tensor] = backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
+    if (!chosen[tensor]) continue;
+    full[tensor] = backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
   }
   return full;
 }
@@ -86,6 +100,19 @@ TensorView EngineContext::weight_in(std::size_t bucket, const Segment& segment) 
 bool EngineContext::is_later_copy(std::size_t tensor) const {
   const auto tie = std::ranges::find(ties, tensor, &Tie::tensor);
   return tie != ties.end() && tie->holders->rank() > 0;
+}
+
+void EngineContext::require_alike_ties(std::span<const Parameter> added) const {
+  std::string error;
+  for (const Tie& tie : ties) {
+    const Parameter& before = tie.tensor < table.size() ? table[tie.tensor] : added[tie.tensor];
+    const auto after = std::ranges::find(added, before.name, &Parameter::name);
+    const std::string signature = parameter_signature(after == added.end() ? before : *after);
+    const std::vector<std::string> all = gather_texts(*tie.holders, signature);
+    if (!error.empty() || std::ranges::count(all, signature) == std::ssize(all)) continue;
+    error = "the copies of a tied weight must be alike, but are " + join(all, " and ");
+  }
+  raise_on_all_ranks(*world, error);
 }
 
 void EngineContext::equalise_tied_weights() const {

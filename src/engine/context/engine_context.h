@@ -4,40 +4,42 @@
 #include <memory>
 #include <vector>
 
-#include "backend/backend.h"
-#include "comm/communicator.h"
-#include "engine/plan/partition.h"
-#include "engine/plan/plan.h"
-#include "engine/context/buffer_pool.h"
-#include "engine/plan/tensor_table.h"
-#include "engine/context/weight_shards.h"
+#include "engine/context/coordinator.h"
 
 namespace shardwise {
 
-/// This stage's copy of a TiedWeight.
+/// This pipeline stage's copy of a TiedWeight.
 struct Tie {
-  /// Among all of the model's.
+  /// Its index among all of the model's tied weights.
   std::size_t number = 0;
   std::size_t tensor = 0;
-  /// This rank, and its counterparts in the other stages that have a copy.
+  /// This rank, and its counterparts in the other pipeline stages that have a copy.
   std::shared_ptr<Communicator> holders;
 };
 
-/// What all phases of a step work with.
+/// What lasts as long as an engine: its plan, process groups, buffers and tensors.
 struct EngineContext {
   /// Collective. Throws InvalidInput on all ranks for options that cannot be honoured.
   EngineContext(const Options& options, bool compressed, std::span<const Parameter> parameters,
-            Partition parts, std::shared_ptr<Communicator> ranks);
+                Partition parts, std::shared_ptr<Communicator> ranks);
 
-  /// A zeroed fp32 tensor beside the state for each that is `chosen`; for others, a view of
-  /// nothing.
+  /// The process group of DeviceMesh::group().
+  [[nodiscard]] Communicator& group(Axes axes) const;
+
+  /// Returns a zeroed fp32 tensor beside the state for each that is `chosen`, else an empty view.
   [[nodiscard]] std::vector<TensorView> allocate_full(const std::vector<bool>& chosen) const;
+
+  /// Collective. Completes the `full` tensors, of which each rank has filled its own shards.
+  void all_gather(std::span<const TensorView> full);
 
   /// Collective. See TensorTable::place().
   void place(const std::vector<bool>& wanted);
 
   /// The weights of a segment of this rank's shard of `bucket`.
   [[nodiscard]] TensorView weight_in(std::size_t bucket, const Segment& segment) const;
+
+  /// Collective. The copies of each tied weight must be alike once `added` is in the table.
+  void require_alike_ties(std::span<const Parameter> added) const;
 
   /// Collective. Gives every copy of a tied weight the first one's values.
   void equalise_tied_weights() const;
@@ -49,20 +51,18 @@ struct EngineContext {
 
   const Partition partition;
   const std::shared_ptr<std::int64_t> bytes_sent = std::make_shared<std::int64_t>();
-  /// The ranks of all pipeline stages, and of this one: the mesh.
   const std::shared_ptr<Communicator> world;
   const std::shared_ptr<Communicator> dp_group;
-  /// This rank's counterparts, one in each pipeline stage.
-  const std::shared_ptr<Communicator> pipeline;
+  const std::shared_ptr<Communicator> pp_group;
   const Plan plan;
-  /// This rank's row and column of the mesh.
   const std::shared_ptr<Communicator> shard_group;
   const std::shared_ptr<Communicator> replicate_group;
   const std::vector<Tie> ties;
-  const std::unique_ptr<Backend> backend;
-  BufferPool buffers;
-  TensorTable table;
-  WeightShards shards;
+  const std::unique_ptr<Backend> backend = plan.placement.make_backend();
+  BufferPool buffers{*backend};
+  TensorTable table{plan, partition};
+  WeightShards shards{table, *backend, buffers, *shard_group, partition.units, plan.bucket_size};
+  Coordinator coordinator{*world, *dp_group, shards};
 };
 
 }  // namespace shardwise

@@ -3,16 +3,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <set>
 #include <span>
 #include <vector>
 
-#include "engine/plan/partition.h"
-#include "engine/context/buffer_pool.h"
+#include "engine/context/bucket_all_gather.h"
 #include "engine/plan/tensor_table.h"
 
 namespace shardwise {
 
-/// Whole tensors, by index.
+/// Full tensors, by index.
 using FullTensors = std::map<std::size_t, TensorView>;
 
 /// Elements of a weight, from `begin` on.
@@ -27,21 +27,22 @@ struct WeightPiece {
 /// in buckets that the rest of the engine does not know of, and move when they are placed.
 class WeightShards {
  public:
-  /// One bucket on its way to this rank.
-  struct Arrival {
-    Bucket layout;
-    TensorView message;
-    Pending transfer;
-  };
+  using Messages = std::vector<BucketAllGather::Message>;
 
-  WeightShards(const Plan& plan, TensorTable& table, Backend& backend, BufferPool& buffers,
-               Communicator& shard_group, std::span<const Unit> units);
+  WeightShards(TensorTable& table, Backend& backend, BufferPool& buffers, Communicator& shard_group,
+               std::span<const Unit> units, std::int64_t bucket_size)
+      : table_(table),
+        backend_(backend),
+        buffers_(buffers),
+        shard_group_(shard_group),
+        units_(units),
+        bucket_size_(bucket_size) {}
 
   /// Collective, whenever the table has placed tensors. The first call takes the weights over from
   /// the table; those without data start as zeros.
   void follow_layout();
 
-  /// This rank's shard of one of the table's buckets. No data if its tensors stay whole.
+  /// This rank's shard of one of the table's buckets. No data if its tensors are not sharded.
   [[nodiscard]] TensorView shard(std::size_t bucket) const;
 
   [[nodiscard]] std::vector<WeightPiece> pieces_of(std::size_t tensor) const;
@@ -49,15 +50,20 @@ class WeightShards {
   /// The buckets of all units, those of frozen tensors included.
   [[nodiscard]] std::vector<Bucket> layouts() const;
 
-  /// Collective. Fills `wholes`, which may lack any of the unit's tensors, through a few buffers.
-  void gather(std::size_t unit, const FullTensors& full);
+  /// Collective. Fills `full`, which may lack any of the unit's tensors.
+  void all_gather(std::size_t unit, const FullTensors& full);
 
-  /// Collective. The first half of gather(), for a unit that has no memory yet.
-  [[nodiscard]] std::vector<Arrival> start_gather(std::size_t unit);
-  void finish_gather(const std::vector<Arrival>& arrivals, const FullTensors& full);
+  /// Collective. These are the halves of all_gather(), for a unit that has no memory yet.
+  [[nodiscard]] Messages start_all_gather(std::size_t unit);
+  void finish_all_gather(Messages& messages, const FullTensors& full);
 
-  /// Takes this rank's shards from `wholes`.
+  /// Takes this rank's shards from `full`.
   void keep(std::size_t unit, const FullTensors& full);
+
+  [[nodiscard]] std::span<const Unit> units() const { return units_; }
+
+  /// The units that are in memory in full, where a change of the shards would not show.
+  std::set<std::size_t>& unsharded_units() { return unsharded_units_; }
 
   /// Collective. The unit's weights, in new memory.
   [[nodiscard]] FullTensors copy_of(std::size_t unit);
@@ -76,16 +82,15 @@ class WeightShards {
 
   [[nodiscard]] Range mine(const Bucket& layout) const;
   [[nodiscard]] Shard make_shard(Bucket layout);
-  [[nodiscard]] Arrival start(const Shard& shard);
-  void unpack(const Bucket& layout, const TensorView& message, const FullTensors& full);
   void lay_out(std::size_t unit);
 
-  const Plan& plan_;
   TensorTable& table_;
   Backend& backend_;
   BufferPool& buffers_;
   Communicator& shard_group_;
   std::span<const Unit> units_;
+  std::int64_t bucket_size_;
+  std::set<std::size_t> unsharded_units_;
   /// By unit; empty until the first follow_layout().
   std::vector<std::vector<Shard>> shards_;
   std::map<std::size_t, TensorView> bucket_shards_;

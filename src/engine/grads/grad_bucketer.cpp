@@ -5,68 +5,73 @@
 #include <utility>
 
 #include "comm/messages.h"
-#include "shardwise/error.h"
 #include "util/digest.h"
 #include "util/text.h"
 
 namespace shardwise {
 
+GradBucketer::GradBucketer(EngineContext& context) : context_(context) {
+  context.coordinator.connect(*this);
+}
+
 void GradBucketer::grow() {
   const std::size_t tensors = context_.table.size();
-  present_.resize(tensors);
-  unfrozen_.resize(tensors);
+  for (auto* flags : {&present_, &consumed_, &unfrozen_, &arrived_}) flags->resize(tensors);
   factors_.resize(tensors, 1);
   local_.resize(tensors);
-  arrived_.resize(tensors);
   held_.resize(tensors);
-  exclusive_.resize(tensors);
   reducer_.grow();
 }
 
-bool GradBucketer::accepts(std::size_t tensor, const TensorView& gradient) {
-  const Parameter& p = context_.table[tensor];
+std::string GradBucketer::mismatch(std::size_t tensor, const TensorView& gradient) const {
+  const Parameter& p = context_.table.at(tensor);
+  const DType dtype = context_.table.dtypes(tensor).grad;
   if (p.group == Parameter::kNoGroup) {
-    report_error(concat("'", p.name, "' got a gradient, but is in no parameter group"));
-  } else if (gradient.size != p.weight.size || gradient.dtype != p.weight.dtype) {
-    report_error(concat("the gradient of '", p.name, "' has ", gradient.size, " ",
-                        dtype_name(gradient.dtype), " elements, but must match its weight's ",
-                        p.weight.size, " ", dtype_name(p.weight.dtype), " elements"));
-  } else if (gradient.device != p.weight.device ||
-             (gradient.size > 0 && gradient.data == nullptr)) {
-    report_error(concat("the gradient of '", p.name, "' is not in its weight's device's memory"));
-  } else {
-    return true;
+    return concat("'", p.name, "' got a gradient, but is in no parameter group");
   }
-  return false;
+  if (gradient.size != p.weight.size || gradient.dtype != dtype) {
+    return concat("the gradient of '", p.name, "' has ", gradient.size, " ",
+                  dtype_name(gradient.dtype), " elements, but must match its weight's ",
+                  p.weight.size, " ", dtype_name(dtype), " elements");
+  }
+  if (gradient.device != p.weight.device || (gradient.size > 0 && gradient.data == nullptr)) {
+    return concat("the gradient of '", p.name, "' is not in its weight's device's memory");
+  }
+  return "";
 }
 
-void GradBucketer::add(std::size_t tensor, TensorView gradient, bool exclusive) {
-  if (!accepts(tensor, gradient)) return;
-  present_[tensor] = true;
-  unfreeze(tensor);
-  if (!sync_ && context_.plan.may_accumulate_locally()) return add_locally(tensor, gradient);
+void GradBucketer::add(std::size_t tensor, Gradient gradient) {
+  errors().guarded([&] {
+    const std::string error = mismatch(tensor, gradient.view);
+    error.empty() ? accept(tensor, std::move(gradient)) : errors().report_gradient_error(error);
+  });
+}
 
-  const bool needs_roll_call = !context_.table.is_placed(tensor) && !is_paced();
-  if (arrived_[tensor] || needs_roll_call) finish_round();
+void GradBucketer::accept(std::size_t tensor, Gradient gradient) {
+  add_zero(tensor);
+  ++version_;
+  if (!sync_ && context_.plan.may_accumulate_locally()) return add_locally(tensor, gradient.view);
+
+  const bool needs_exchange = !context_.table.is_placed(tensor) && !is_stage_3();
+  if (arrived_[tensor] || needs_exchange) finish_round();
   if (!open_) open_round(tensor);
   in_backward_ = true;
   if (local_[tensor].in_use) {
-    add_locally(tensor, gradient);
-    gradient = local_[tensor].values;
-    exclusive = false;
+    add_locally(tensor, gradient.view);
+    gradient = {local_[tensor].values};
   }
-  hold(tensor, std::move(gradient), exclusive);
-  if (!is_paced()) send_buckets_before(ready_buckets());
+  hold(tensor, std::move(gradient));
+  if (!is_stage_3()) send_buckets_before(ready_buckets());
 }
 
 void GradBucketer::add_zero(std::size_t tensor) {
-  present_[tensor] = true;
   unfreeze(tensor);
+  present_[tensor] = true;
 }
 
 void GradBucketer::unfreeze(std::size_t tensor) {
-  const TensorTable& table = context_.table;
-  unfrozen_[tensor] = !table.is_placed(tensor) && table[tensor].group != Parameter::kNoGroup;
+  const bool is_trained = context_.table.at(tensor).group != Parameter::kNoGroup;
+  unfrozen_[tensor] = is_trained && !context_.table.is_placed(tensor);
   has_unfrozen_ = has_unfrozen_ || unfrozen_[tensor];
 }
 
@@ -83,11 +88,10 @@ void GradBucketer::add_locally(std::size_t tensor, const TensorView& gradient) {
 
 bool GradBucketer::has_local_sums() const { return std::ranges::any_of(local_, &LocalSum::in_use); }
 
-void GradBucketer::hold(std::size_t tensor, TensorView gradient, bool exclusive) {
-  exclusive_[tensor] = exclusive;
+void GradBucketer::hold(std::size_t tensor, Gradient gradient) {
   arrived_[tensor] = true;
   local_[tensor].in_use = false;
-  if (gradient.size > 0) held_[tensor] = std::move(gradient);
+  if (gradient.view.size > 0) held_[tensor] = std::move(gradient);
 }
 
 std::size_t GradBucketer::ready_buckets() {
@@ -101,7 +105,7 @@ std::size_t GradBucketer::ready_buckets() {
   return waiting_bucket_;
 }
 
-ControlExchange GradBucketer::call_roll(ControlMessage message) {
+void GradBucketer::before_exchange(ControlMessage& message) {
   const auto is_one = [](float factor) { return factor == 1; };
   if (std::exchange(has_factors_, false) && !std::ranges::all_of(factors_, is_one)) {
     edits_ = digest(concat(rounds_, ": ", join(factors_)), edits_);
@@ -110,17 +114,18 @@ ControlExchange GradBucketer::call_roll(ControlMessage message) {
   }
   message.edits = edits_;
   message.unfreezing = std::exchange(has_unfrozen_, false);
-  ControlExchange exchange(*context_.dp_group, message);
-  if (exchange.any(&ControlMessage::unfreezing)) {
-    context_.place(any_of_ranks(*context_.dp_group, unfrozen_));
-    unfrozen_.assign(unfrozen_.size(), false);
-    reducer_.grow();
-  }
-  return exchange;
+  message.ready_buckets = ready_buckets();
+}
+
+void GradBucketer::after_exchange(const ControlExchange& exchange) {
+  if (!exchange.any(&ControlMessage::unfreezing)) return;
+  context_.place(any_of_ranks(*context_.dp_group, unfrozen_));
+  unfrozen_.assign(unfrozen_.size(), false);
+  reducer_.grow();
 }
 
 void GradBucketer::open_round(std::optional<std::size_t> first) {
-  if (!is_paced()) count_round(call_roll({.call = Call::kRound, .wide = has_local_sums()}));
+  if (!is_stage_3()) count_round(context_.coordinator.exchange({.sends_fp32 = has_local_sums()}));
   open_ = true;
   for (const std::size_t tensor : std::exchange(unused_, {})) {
     if (tensor != first && !arrived_[tensor] && !local_[tensor].in_use) hold(tensor, {});
@@ -129,22 +134,23 @@ void GradBucketer::open_round(std::optional<std::size_t> first) {
 
 void GradBucketer::count_round(const ControlExchange& exchange) {
   ++rounds_;
-  wide_ = exchange.any(&ControlMessage::wide);
+  sends_fp32_ = exchange.any(&ControlMessage::sends_fp32);
+}
+
+void GradBucketer::join_round(const ControlExchange& exchange) {
+  count_round(exchange);
+  send_buckets_before(context_.table.buckets().size());
+  forget_round();
 }
 
 void GradBucketer::send_buckets_before(std::size_t end) {
   for (; next_bucket_ < end; ++next_bucket_) {
     const Bucket& bucket = context_.table.buckets()[next_bucket_];
-    reducer_.reduce(next_bucket_, wide_ ? DType::kFloat32 : bucket.dtype, held_, exclusive_);
+    reducer_.reduce(next_bucket_, sends_fp32_ ? DType::kFloat32 : bucket.dtypes.grad, held_);
     for (const Segment& segment : bucket.segments) {
-      if (segment.end == held_[segment.tensor].size) held_[segment.tensor] = {};
+      if (segment.end == held_[segment.tensor].view.size) held_[segment.tensor] = {};
     }
   }
-}
-
-void GradBucketer::close_round() {
-  send_buckets_before(context_.table.buckets().size());
-  forget_round();
 }
 
 void GradBucketer::forget_round() {
@@ -158,18 +164,22 @@ void GradBucketer::forget_round() {
 void GradBucketer::finish_round() {
   unused_.clear();
   if (!std::exchange(open_, false)) return;
-  if (is_paced()) count_round(call_roll({.call = Call::kRound}));
+  if (is_stage_3()) count_round(context_.coordinator.exchange({.call = Call::kRound}));
   for (std::size_t tensor = 0; tensor < local_.size(); ++tensor) {
-    if (local_[tensor].in_use) hold(tensor, local_[tensor].values);
+    if (local_[tensor].in_use) hold(tensor, {local_[tensor].values});
   }
-  close_round();
+  send_buckets_before(context_.table.buckets().size());
+  forget_round();
 }
 
 void GradBucketer::finish_backward() {
-  finish_round();
-  // Leaving earlier would let this rank enter a collective of the user's, and wait there for a rank
-  // that waits for it in another round.
-  if (std::exchange(in_backward_, false)) call_roll_past_passes({.call = Call::kEndOfBackward});
+  errors().guarded([&] {
+    finish_round();
+    // Leaving earlier would let this rank enter a collective of the user's, and wait there for a
+    // rank that waits for it in another round.
+    if (!std::exchange(in_backward_, false)) return;
+    context_.coordinator.outwait_passes({.call = Call::kEndOfBackward});
+  });
 }
 
 void GradBucketer::flush() {
@@ -177,84 +187,55 @@ void GradBucketer::flush() {
   finish_backward();
 }
 
-ControlExchange GradBucketer::call_roll_past_rounds(ControlMessage message) {
-  for (;;) {
-    message.ready_buckets = ready_buckets();
-    ControlExchange exchange = call_roll(message);
-    if (!exchange.has(Call::kRound)) return exchange;
-    count_round(exchange);
-    close_round();
-  }
-}
-
-ControlExchange GradBucketer::call_roll_past_passes(ControlMessage message) {
-  ControlExchange exchange = call_roll_past_rounds(message);
-  for (; exchange.has_unit(); exchange = call_roll_past_rounds(message)) serve_gathers(exchange);
-  return exchange;
-}
-
-ControlExchange GradBucketer::rendezvous(ControlMessage message) {
-  finish_backward();
-  ControlExchange exchange = call_roll_past_passes(message);
-  while (exchange.has(Call::kEndOfBackward)) exchange = call_roll_past_passes(message);
-  return exchange;
-}
-
-void GradBucketer::serve_gathers(const ControlExchange& exchange) {
-  require_one_unit(exchange);
-  const ControlMessage& leader = exchange.leader();
-  if (exchange.any(&ControlMessage::wants_unit)) context_.shards.gather(leader.unit, {});
-  if (leader.prefetch != kNoUnit) context_.shards.gather(leader.prefetch, {});
-  send_agreed_buckets(exchange);
-}
-
-ControlExchange GradBucketer::reach(ControlMessage message) {
-  ControlExchange exchange = call_roll_past_rounds(message);
-  require_one_unit(exchange);
-  return exchange;
-}
-
-void GradBucketer::send_agreed_buckets(const ControlExchange& exchange) {
-  send_buckets_before(exchange.ready_buckets());
-}
-
-void GradBucketer::require_one_unit(const ControlExchange& exchange) {
-  const std::string mismatch = exchange.unit_mismatch(context_.partition.units);
-  if (mismatch.empty()) return;
-  forget_round();
-  reset();
-  throw InvalidInput(
-      concat(mismatch, ". At stage 3 all ranks must run the same units in the same order: ",
-             "put what differs inside one unit with units=, or use stage 2. The gradients since ",
-             "the last step were dropped"));
-}
-
 void GradBucketer::rescale(std::size_t tensor, float factor) {
   finish_backward();
-  if (rounds_ > 0) factors_[tensor] = factor == 0 ? 0 : factors_[tensor] * factor;
+  if (rounds_ > 0) factors_.at(tensor) = factor == 0 ? 0 : factors_.at(tensor) * factor;
   has_factors_ = true;
-  LocalSum& local = local_[tensor];
+  LocalSum& local = local_.at(tensor);
   if (factor == 0) {
     local.in_use = false;
+    if (consumed_[tensor]) add_zero(tensor);
   } else if (local.in_use) {
     context_.backend->scale({&local.values, 1}, factor);
   }
 }
 
 void GradBucketer::discard(std::size_t tensor) {
+  consumed_.at(tensor) = false;
   rescale(tensor, 0);
   present_[tensor] = false;
 }
 
-void GradBucketer::discard_all() {
+void GradBucketer::discard_all(bool keep_zeros) {
   finish_backward();
+  for (std::size_t tensor = 0; tensor < present_.size(); ++tensor) {
+    consumed_[tensor] = keep_zeros && (consumed_[tensor] || present_[tensor]);
+  }
   const std::int64_t rounds = rounds_;
-  reset();
+  clear();
   rounds_ = rounds;
   if (rounds > 0) edits_ = digest(concat(rounds, ": all"));
+  for (std::size_t tensor = 0; tensor < consumed_.size(); ++tensor) {
+    if (consumed_[tensor]) add_zero(tensor);
+  }
 }
 
-void GradBucketer::reset() {
+void GradBucketer::abandon() {
+  forget_round();
+  clear();
+}
+
+void GradBucketer::reset(std::vector<bool> consumed) {
+  clear();
+  consumed_ = std::move(consumed);
+  consumed_.resize(present_.size());
+}
+
+void GradBucketer::forget_consumed(const std::vector<std::size_t>& tensors) {
+  for (const std::size_t tensor : tensors) consumed_.at(tensor) = false;
+}
+
+void GradBucketer::clear() {
   reducer_.clear();
   present_.assign(present_.size(), false);
   std::ranges::fill(factors_, 1);
@@ -262,15 +243,11 @@ void GradBucketer::reset() {
   in_backward_ = false;
   rounds_ = 0;
   edits_ = 0;
-  fault_.clear();
+  errors().clear_gradient_error();
 }
 
-void GradBucketer::report_error(const std::string& error_text) {
-  if (fault_.empty()) fault_ = error_text;
-}
-
-std::int64_t GradBucketer::local_bytes() const {
-  std::int64_t total = 0;
+std::int64_t GradBucketer::bytes() const {
+  std::int64_t total = reducer_.bytes();
   for (const LocalSum& local : local_) total += local.values.bytes();
   return total;
 }

@@ -7,28 +7,27 @@
 #include <vector>
 
 #include "engine/grads/reducer.h"
-#include "engine/context/control_exchange.h"
 
 namespace shardwise {
 
-/// The collect phase: turns gradients, which come in any order or not at all, into rounds.
+/// Turns gradients, which come in any order or not at all, into reduction rounds.
 ///
 /// A round sends every bucket once, in one fixed order, each as soon as it is complete. It ends
 /// with the backward pass, or when a tensor gets a second gradient; what is missing then counts as
 /// zeros. So one backward pass can take more rounds on one rank than on another, and every rank
-/// stays in the pass until all have sent their last.
+/// stays in the pass until all have sent their last. See [Note: control exchanges].
 ///
-/// At stage 3 gathers come between the buckets, and all ranks must interleave the two alike. There
-/// a bucket leaves only at a roll call that shows it complete on every rank.
-class GradBucketer {
+/// At stage 3 all-gathers come between the buckets, and all ranks must interleave the two alike.
+/// There a bucket leaves only at an exchange that shows it complete on every rank.
+class GradBucketer final : private Coordinator::Gradients {
  public:
-  GradBucketer(EngineContext& context, Reducer& reducer) : context_(context), reducer_(reducer) {}
+  explicit GradBucketer(EngineContext& context);
+  GradBucketer(const GradBucketer&) = delete;
 
-  /// Call when the table has new tensors.
+  /// Call this when the table has new tensors.
   void grow();
 
-  /// For `given`, see Reducer.
-  void add(std::size_t tensor, TensorView gradient, bool exclusive);
+  void add(std::size_t tensor, Gradient gradient);
 
   /// The tensor counts as having a gradient, even if none arrives.
   void add_zero(std::size_t tensor);
@@ -41,40 +40,36 @@ class GradBucketer {
   void unfreeze(std::size_t tensor);
 
   /// Collective among the ranks that are in a backward pass.
-  void finish_backward();
+  void finish_backward() override;
   void set_sync(bool sync) { sync_ = sync; }
 
   /// Sends all that is still held here, local sums too.
   void flush();
 
-  /// Collective. Takes part in other ranks' rounds and gathers until all have come to some call.
-  ControlExchange rendezvous(ControlMessage message);
-
-  /// Collective. Returns once all ranks that still run the model are at the header's unit. They
-  /// must then gather what the roll asks for, and call send_agreed_buckets().
-  ControlExchange reach(ControlMessage message);
-  void send_agreed_buckets(const ControlExchange& exchange);
-
-  /// These edit what has been gathered. Other ranks hold most of each sum, so they must do the same
-  /// between the same rounds, which their headers show.
+  /// These edit the sums. Other ranks hold most of each sum, so they must do the same between the
+  /// same rounds. With `keep_zeros`, the tensors that had a gradient get one of zero, and so decay.
   void rescale(std::size_t tensor, float factor);
   void discard(std::size_t tensor);
-  void discard_all();
+  void discard_all(bool keep_zeros);
 
   /// The sums were written without a round, and the edits above must reach them all the same.
   void note_sums_written() { ++rounds_; }
 
-  /// Starts afresh, after a step.
-  void reset();
-
-  /// Bad input is kept until the step, where every rank can learn of it.
-  void report_error(const std::string& error_text);
-  [[nodiscard]] const std::string& error_text() const { return fault_; }
+  /// Starts afresh, after a step that has `consumed` the gradients of these tensors. In torch they
+  /// would still be there, so zeroing brings them back, unless they were cleared first.
+  void reset(std::vector<bool> consumed);
+  void forget_consumed(const std::vector<std::size_t>& tensors);
+  [[nodiscard]] const std::vector<bool>& consumed() const { return consumed_; }
 
   /// The tensors that got a gradient on this rank.
   [[nodiscard]] const std::vector<bool>& present() const { return present_; }
 
-  [[nodiscard]] std::int64_t local_bytes() const;
+  /// This changes with every new gradient.
+  [[nodiscard]] std::int64_t version() const { return version_; }
+
+  Reducer& sums() { return reducer_; }
+  ErrorState& errors() { return context_.coordinator.errors(); }
+  [[nodiscard]] std::int64_t bytes() const;
 
  private:
   struct LocalSum {
@@ -82,57 +77,55 @@ class GradBucketer {
     bool in_use = false;
   };
 
-  [[nodiscard]] bool accepts(std::size_t tensor, const TensorView& gradient);
+  [[nodiscard]] std::string mismatch(std::size_t tensor, const TensorView& gradient) const;
+  void accept(std::size_t tensor, Gradient gradient);
   void add_locally(std::size_t tensor, const TensorView& gradient);
-  void hold(std::size_t tensor, TensorView gradient, bool exclusive = false);
+  void hold(std::size_t tensor, Gradient gradient);
   [[nodiscard]] bool has_local_sums() const;
-
-  [[nodiscard]] bool is_paced() const { return context_.plan.stage == 3; }
+  [[nodiscard]] bool is_stage_3() const { return context_.plan.stage == 3; }
   [[nodiscard]] std::size_t ready_buckets();
 
-  ControlExchange call_roll(ControlMessage message);
-  /// Joins the rounds that other ranks start, until a roll call shows none.
-  ControlExchange call_roll_past_rounds(ControlMessage message);
-  /// As that, but also serves their gathers, until a roll call shows neither.
-  ControlExchange call_roll_past_passes(ControlMessage message);
-  void require_one_unit(const ControlExchange& exchange);
-  void serve_gathers(const ControlExchange& exchange);
+  void before_exchange(ControlMessage& message) override;
+  void after_exchange(const ControlExchange& exchange) override;
+  void join_round(const ControlExchange& exchange) override;
+  void send_buckets_before(std::size_t end) override;
+  void abandon() override;
+
   void open_round(std::optional<std::size_t> first);
   void count_round(const ControlExchange& exchange);
-  void send_buckets_before(std::size_t end);
   void finish_round();
-  void close_round();
   void forget_round();
+  void clear();
 
   EngineContext& context_;
-  Reducer& reducer_;
+  Reducer reducer_{context_};
   bool sync_ = true;
+  std::int64_t version_ = 0;
 
-  // By tensor.
+  // These are by tensor.
   std::vector<bool> present_;
+  std::vector<bool> consumed_;
   std::vector<bool> unfrozen_;
-  std::vector<float> factors_;  ///< Not yet applied to the reducer's sums.
+  std::vector<float> factors_;  ///< The reducer has not applied them yet.
   std::vector<LocalSum> local_;
-  /// These spare each roll call a walk over all tensors.
+  /// These spare each exchange a walk over all tensors.
   bool has_unfrozen_ = false;
   bool has_factors_ = false;
 
-  // Since the last step.
+  // These count from the last step.
   std::int64_t rounds_ = 0;
   std::uint64_t edits_ = 0;
-  std::string fault_;
 
   /// The backward pass under way has begun a round.
   bool in_backward_ = false;
 
-  // The round under way.
+  // These are of the round under way.
   bool open_ = false;
-  bool wide_ = false;
+  bool sends_fp32_ = false;
   std::size_t next_bucket_ = 0;
   std::vector<std::size_t> unused_;
   std::vector<bool> arrived_;
-  std::vector<TensorView> held_;
-  std::vector<bool> exclusive_;
+  std::vector<Gradient> held_;
   /// The first segment whose gradient has not arrived.
   std::size_t waiting_bucket_ = 0;
   std::size_t waiting_segment_ = 0;

@@ -2,37 +2,26 @@
 
 #include <algorithm>
 #include <array>
-#include <stdexcept>
 #include <utility>
-
-#include "engine/context/bucket_all_gather.h"
 
 namespace shardwise {
 namespace {
 
-void pack(const Bucket& bucket, Range range, std::span<const TensorView> gradients,
+void pack(const Bucket& bucket, Range range, std::span<const Gradient> gradients,
           const TensorView& into, std::vector<Copy>& copies) {
-  for (const Segment& segment : bucket.segments_in(range)) {
-    copies.push_back({place_of(into, segment), elements_of(gradients[segment.tensor], segment)});
+  for (const Segment& s : bucket.segments_in(range)) {
+    copies.push_back({place_of(into, s), elements_of(gradients[s.tensor].view, s)});
   }
 }
 
 }  // namespace
 
 void Reducer::grow() {
-  while (sums_.size() < context_.table.buckets().size()) {
-    const std::int64_t size = context_.table.shard(sums_.size()).size;
-    sums_.push_back({context_.backend->allocate_state(DType::kFloat32, size)});
+  const TensorTable& table = context_.table;
+  for (std::size_t bucket = sums_.size(); bucket < table.buckets().size(); ++bucket) {
+    sums_.emplace_back(context_.backend->allocate_state(DType::kFloat32, table.shard(bucket).size),
+                       table.shard_segments(bucket));
   }
-}
-
-Communicator& Reducer::round_ranks() const {
-  return context_.plan.rounds_cross_replicas() ? *context_.replicate_group : *context_.shard_group;
-}
-
-const TensorView& Reducer::shard(std::size_t bucket) const {
-  if (!sums_[bucket].aliased.empty()) throw std::logic_error("these gradients were never summed");
-  return sums_[bucket].values;
 }
 
 TensorView Reducer::subshard(std::size_t bucket) const {
@@ -40,76 +29,45 @@ TensorView Reducer::subshard(std::size_t bucket) const {
   return shard(bucket).slice(size * context_.plan.mesh.replicate_rank(), size);
 }
 
-bool Reducer::can_keep() const {
+bool Reducer::can_alias() const {
   const Plan& plan = context_.plan;
   return plan.mesh.dp_size() == 1 && plan.placement.device == Device::kCpu && !plan.compressed &&
          context_.ties.empty();
 }
 
-bool Reducer::try_to_keep(std::size_t bucket, std::span<const TensorView> gradients,
-                          const std::vector<bool>& exclusive) {
+void Reducer::reduce(std::size_t bucket, DType wire, std::span<const Gradient> gradients) {
+  clear_copies();
   BucketSum& sum = sums_[bucket];
-  if (!can_keep() || sum.started || sum.ever_summed) return false;
-  const std::span<const Segment> segments = context_.table.shard_segments(bucket);
-  const auto is_exclusive = [&](const Segment& s) {
-    return exclusive[s.tensor] && gradients[s.tensor].data != nullptr;
-  };
-  if (!std::ranges::all_of(segments, is_exclusive)) return false;
-  for (const Segment& s : segments) sum.aliased[s.tensor] = gradients[s.tensor];
-  sum.started = true;
-  return true;
-}
+  if (can_alias() && sum.try_to_alias(gradients)) return;
+  sum.stop_aliasing(*context_.backend);
 
-void Reducer::sum_kept(std::size_t bucket) {
-  BucketSum& sum = sums_[bucket];
-  sum.ever_summed = true;
-  if (sum.aliased.empty()) return;
-  std::vector<Sum> sums;
-  for (const Segment& s : context_.table.shard_segments(bucket)) {
-    sums.push_back({place_of(sum.values, s), {sum_of(bucket, s)}, true});
-  }
-  context_.backend->add(sums);
-  sum.aliased.clear();
-}
-
-TensorView Reducer::sum_of(std::size_t bucket, const Segment& segment) const {
-  const BucketSum& sum = sums_[bucket];
-  return sum.aliased.empty() ? place_of(sum.values, segment)
-                          : elements_of(sum.aliased.at(segment.tensor), segment);
-}
-
-void Reducer::reduce(std::size_t bucket, DType wire, std::span<const TensorView> gradients,
-                     const std::vector<bool>& exclusive) {
-  undo_all_gather();
-  if (try_to_keep(bucket, gradients, exclusive)) return;
-  sum_kept(bucket);
-  const TensorView total = context_.plan.rounds_cross_replicas() ? subshard(bucket) : shard(bucket);
-  const bool restart = !std::exchange(sums_[bucket].started, true);
-  if (context_.plan.ordered || round_ranks().size() == 1) {
-    reduce_ordered(bucket, wire, gradients, total, restart);
-  } else {
-    reduce_native(bucket, gradients, total, restart);
-  }
-}
-
-void Reducer::reduce_ordered(std::size_t bucket, DType wire, std::span<const TensorView> gradients,
-                             const TensorView& total, bool restart) {
-  Communicator& ranks = round_ranks();
-  const int me = ranks.rank();
   const Bucket& layout = context_.table.buckets()[bucket];
+  const bool crosses = context_.plan.rounds_cross_replicas();
+  Communicator& ranks = context_.group(layout.grad_axes & (crosses ? kDpReplicate : kDpShard));
+  const Sum target{crosses ? subshard(bucket) : shard(bucket), {}, sum.start()};
+  if (context_.plan.ordered || ranks.size() == 1) {
+    reduce_ordered(ranks, layout, wire, gradients, target);
+  } else {
+    reduce_native(ranks, layout, gradients, target);
+  }
+}
+
+void Reducer::reduce_ordered(Communicator& ranks, const Bucket& layout, DType wire,
+                             std::span<const Gradient> gradients, const Sum& target) {
+  const int me = ranks.rank();
   const Range mine = layout.share(me, ranks.size());
 
   // This rank's own share stays out of the message, and is added from where it lies.
   const TensorView incoming = context_.buffers.take(wire, layout.size - mine.size);
   std::vector<Sum> sums;
   for (const Segment& segment : layout.segments_in(mine)) {
-    Sum& sum = sums.emplace_back(Sum{place_of(total, segment), {}, restart});
+    Sum& sum = sums.emplace_back(Sum{place_of(target.total, segment), {}, target.restart});
     for (int rank = 0; rank < ranks.size(); ++rank) {
       if (rank != me) {
         const std::int64_t run = (rank < me ? rank : rank - 1) * mine.size;
         sum.terms.push_back(incoming.slice(run + segment.offset, segment.size()));
-      } else if (gradients[segment.tensor].data != nullptr) {
-        sum.terms.push_back(elements_of(gradients[segment.tensor], segment));
+      } else if (const TensorView& own = gradients[segment.tensor].view; own.data != nullptr) {
+        sum.terms.push_back(elements_of(own, segment));
       }
     }
   }
@@ -128,19 +86,17 @@ void Reducer::reduce_ordered(std::size_t bucket, DType wire, std::span<const Ten
                [this, sums = std::move(sums)] { context_.backend->add(sums); });
 }
 
-void Reducer::reduce_native(std::size_t bucket, std::span<const TensorView> gradients,
-                            const TensorView& total, bool restart) {
-  Communicator& ranks = round_ranks();
-  const Bucket& layout = context_.table.buckets()[bucket];
+void Reducer::reduce_native(Communicator& ranks, const Bucket& layout,
+                            std::span<const Gradient> gradients, const Sum& target) {
   const TensorView outgoing = context_.buffers.take(DType::kFloat32, layout.size);
   std::vector<Copy> copies;
   pack(layout, {0, layout.size}, gradients, outgoing, copies);
   context_.backend->copy(copies);
 
-  const TensorView incoming = context_.buffers.take(DType::kFloat32, total.size);
+  const TensorView incoming = context_.buffers.take(DType::kFloat32, target.total.size);
   std::vector<Sum> sums;
-  for (const Segment& segment : layout.segments_in(layout.share(ranks.rank(), ranks.size()))) {
-    sums.push_back({place_of(total, segment), {place_of(incoming, segment)}, restart});
+  for (const Segment& s : layout.segments_in(layout.share(ranks.rank(), ranks.size()))) {
+    sums.push_back({place_of(target.total, s), {place_of(incoming, s)}, target.restart});
   }
   window_.push(ranks.reduce_scatter(outgoing, incoming),
                [this, sums = std::move(sums)] { context_.backend->add(sums); });
@@ -151,11 +107,11 @@ void Reducer::finish_round() {
   context_.backend->finish();
 }
 
-void Reducer::reduce_across_replicas(bool across_replicas) {
-  undo_all_gather();
+void Reducer::complete(bool across_replicas) {
+  clear_copies();
   const Plan& plan = context_.plan;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
-    if (!std::exchange(sums_[bucket].started, true)) {
+    if (sums_[bucket].start()) {
       context_.backend->copy(std::array{Copy{shard(bucket), {}}});
     } else if (across_replicas && !plan.rounds_cross_replicas() && plan.mesh.replicate_size > 1) {
       add_across_replicas(bucket);
@@ -167,7 +123,7 @@ void Reducer::reduce_across_replicas(bool across_replicas) {
 
 void Reducer::add_across_pp_stages() {
   for (const Tie& tie : context_.ties) {
-    ties_added_ = true;
+    has_ties_sums_ = true;
     Communicator& holders = *tie.holders;
     for (const std::size_t bucket : context_.table.buckets_of(tie.tensor)) {
       Sum sum{subshard(bucket), {}, true};
@@ -189,16 +145,17 @@ bool Reducer::counts_in_another_pp_stage(std::size_t bucket) const {
 }
 
 void Reducer::add_across_replicas(std::size_t bucket) {
-  Communicator& replicate_group = *context_.replicate_group;
+  Communicator& replicas =
+      context_.group(context_.table.buckets()[bucket].grad_axes & kDpReplicate);
   Sum sum{subshard(bucket), {}, true};
   const std::int64_t size = sum.total.size;
-  const int terms = context_.plan.ordered ? replicate_group.size() : 1;
+  const int terms = context_.plan.ordered ? replicas.size() : 1;
   const TensorView incoming = context_.buffers.take_beside_state(DType::kFloat32, size * terms);
   for (int term = 0; term < terms; ++term) sum.terms.push_back(incoming.slice(term * size, size));
 
-  const std::vector<std::int64_t> counts(replicate_group.size(), size);
-  window_.push(context_.plan.ordered ? replicate_group.all_to_all(shard(bucket), counts, incoming, counts)
-                                   : replicate_group.reduce_scatter(shard(bucket), incoming),
+  const std::vector<std::int64_t> counts(replicas.size(), size);
+  window_.push(context_.plan.ordered ? replicas.all_to_all(shard(bucket), counts, incoming, counts)
+                                     : replicas.reduce_scatter(shard(bucket), incoming),
                [this, bucket, sum = std::move(sum)] {
                  context_.backend->add({&sum, 1});
                  clear_other_subshards(bucket);
@@ -211,7 +168,7 @@ void Reducer::clear_other_subshards(std::size_t bucket) {
   const std::int64_t size = subshard(bucket).size;
   const std::int64_t begin = size * context_.plan.mesh.replicate_rank();
   context_.backend->copy(std::array{Copy{all.slice(0, begin), {}},
-                                  Copy{all.slice(begin + size, all.size - begin - size), {}}});
+                                    Copy{all.slice(begin + size, all.size - begin - size), {}}});
 }
 
 ExactSum Reducer::sum_squares(bool across_replicas) const {
@@ -230,8 +187,9 @@ ExactSum Reducer::sum_squares(bool across_replicas) const {
 
 void Reducer::all_gather_replicas() {
   if (context_.replicate_group->size() == 1) return;
-  gathered_ = true;
-  for (const BucketSum& sum : sums_) window_.push(context_.replicate_group->all_gather(sum.values));
+  has_replicas_sums_ = true;
+  for (const BucketSum& sum : sums_)
+    window_.push(context_.replicate_group->all_gather(sum.values()));
   window_.drain();
 }
 
@@ -244,42 +202,47 @@ void Reducer::gather(const std::vector<TensorView>& full, float scale) const {
     }
   }
   context_.backend->copy(copies);
-  BucketAllGather(context_, full).publish_all();
+  context_.all_gather(full);
   context_.backend->scale(full, scale);
 }
 
-// For gradients that were looked at, and then added to.
-void Reducer::undo_all_gather() {
-  if (std::exchange(ties_added_, false)) {
+// A gradient that was looked at has been copied to other ranks. Before more is added to it, each
+// element must be left on one rank only.
+void Reducer::clear_copies() {
+  if (std::exchange(has_ties_sums_, false)) {
     for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
-      if (counts_in_another_pp_stage(bucket))
-        context_.backend->copy(std::array{Copy{shard(bucket), {}}});
+      if (!counts_in_another_pp_stage(bucket)) continue;
+      context_.backend->copy(std::array{Copy{shard(bucket), {}}});
     }
   }
-  if (!std::exchange(gathered_, false)) return;
+  if (!std::exchange(has_replicas_sums_, false)) return;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) clear_other_subshards(bucket);
 }
 
-void Reducer::preserving_replicas(const std::function<void()>& look) {
-  if (!context_.plan.compressed) return look();  // Only the groups' total matters.
-  reduce_across_replicas(/*across_replicas=*/false);
+void Reducer::gather_mean(const std::vector<TensorView>& full, float scale) {
   std::vector<Copy> backups;
-  for (const BucketSum& sum : sums_) {
-    backups.push_back(
-        {context_.backend->allocate_state(DType::kFloat32, sum.values.size), sum.values});
+  if (context_.plan.compressed) {
+    complete(/*across_replicas=*/false);
+    for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
+      const TensorView& own = shard(bucket);
+      backups.push_back({context_.backend->allocate_state(DType::kFloat32, own.size), own});
+    }
+    context_.backend->copy(backups);
   }
-  context_.backend->copy(backups);
-  look();
+  complete(/*across_replicas=*/true);
+  all_gather_replicas();
+  gather(full, scale);
+  if (!context_.plan.compressed) return;
   context_.backend->copy(reversed(backups));
-  gathered_ = false;
+  has_replicas_sums_ = false;
 }
 
-void Reducer::sum_all_kept() {
-  for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) sum_kept(bucket);
+void Reducer::stop_aliasing() {
+  for (BucketSum& sum : sums_) sum.stop_aliasing(*context_.backend);
 }
 
 void Reducer::rescale(std::span<const float> factors) {
-  sum_all_kept();
+  stop_aliasing();
   std::vector<Copy> cleared;
   std::map<float, std::vector<TensorView>> scaled;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
@@ -297,16 +260,13 @@ void Reducer::rescale(std::span<const float> factors) {
 }
 
 void Reducer::clear() {
-  gathered_ = ties_added_ = false;
-  for (BucketSum& sum : sums_) {
-    sum.started = false;
-    sum.aliased.clear();
-  }
+  has_replicas_sums_ = has_ties_sums_ = false;
+  for (BucketSum& sum : sums_) sum.clear();
 }
 
 std::int64_t Reducer::bytes() const {
   std::int64_t total = 0;
-  for (const BucketSum& sum : sums_) total += sum.values.bytes();
+  for (const BucketSum& sum : sums_) total += sum.bytes();
   return total;
 }
 

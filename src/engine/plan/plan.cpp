@@ -17,23 +17,23 @@ void require_positive(std::string_view name, Value value) {
   }
 }
 
-int default_group_size(const Options& options, bool compressed, int ranks, const Nodes& nodes) {
+int default_shard_size(const Options& options, bool compressed, int ranks, const Nodes& nodes) {
   if (options.stage == 0) return 1;
   if (!compressed) return ranks;
   if (nodes.count * nodes.most_ranks_on_one != ranks) {
     throw InvalidInput(
-        "the hosts hold different numbers of ranks, so a compressed optimizer cannot "
+        "the nodes hold different numbers of ranks, so a compressed optimizer cannot "
         "take each as a shard group; pass shard_group_size");
   }
   return nodes.most_ranks_on_one;
 }
 
-int group_size_of(const Options& options, bool compressed, int ranks, const Nodes& nodes) {
+int shard_size_of(const Options& options, bool compressed, int ranks, const Nodes& nodes) {
   if (options.stage < 0 || options.stage > 3) {
     throw InvalidInput(concat("stage must be 0, 1, 2 or 3, but is ", options.stage));
   }
   const int size = options.shard_group_size ? *options.shard_group_size
-                                            : default_group_size(options, compressed, ranks, nodes);
+                                            : default_shard_size(options, compressed, ranks, nodes);
   if (size < 1 || ranks % size != 0) {
     throw InvalidInput(
         concat("shard_group_size must divide the number of ranks, ", ranks, ", but is ", size));
@@ -70,9 +70,10 @@ std::optional<LossScale> loss_scale_of(const Options& options,
 Plan Plan::resolve(const Options& options, bool compressed, std::span<const Parameter> parameters,
                    int rank, int ranks, const Nodes& nodes) {
   const bool crowded_nodes = nodes.count > 1 && nodes.most_ranks_on_one > 1;
+  const int shard_size = shard_size_of(options, compressed, ranks, nodes);
   Plan plan{
       .stage = options.stage,
-      .mesh = {ranks, rank, group_size_of(options, compressed, ranks, nodes)},
+      .mesh = {.replicate_size = ranks / shard_size, .shard_size = shard_size, .world_rank = rank},
       .compressed = compressed,
       .ordered = options.reduction == Reduction::kAuto ? !crowded_nodes
                                                        : options.reduction == Reduction::kOrdered,

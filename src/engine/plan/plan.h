@@ -27,7 +27,7 @@ struct Plan {
   std::int64_t max_skipped_steps = 0;
   Placement placement;
 
-  /// Throws InvalidInput for options that cannot be honoured.
+  /// Plans one pipeline stage of `ranks`. Throws InvalidInput for options that cannot be honoured.
   static Plan resolve(const Options& options, bool compressed,
                       std::span<const Parameter> parameters, int rank, int ranks,
                       const Nodes& nodes);
@@ -38,7 +38,7 @@ struct Plan {
   /// All that must be equal on every rank, as lines for require_agreement().
   [[nodiscard]] std::vector<std::string> signature() const;
 
-  /// Whether each round goes across the replicas. See Reducer.
+  /// Whether each reduction round goes across the replicas. See Reducer.
   [[nodiscard]] bool rounds_cross_replicas() const { return mesh.shard_size == 1 && !compressed; }
 
   /// Whether gradients may pile up on a rank instead of being sent.

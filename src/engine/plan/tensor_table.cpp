@@ -72,6 +72,11 @@ TensorTable::TensorTable(const Plan& plan, const Partition& partition) : plan_(p
   }
 }
 
+const Parameter& TensorTable::at(std::size_t tensor) const {
+  if (tensor < size()) return tensors_[tensor];
+  throw InvalidInput(concat("there is no tensor ", tensor, "; there are ", size()));
+}
+
 std::optional<std::size_t> TensorTable::unit_of(std::size_t tensor) const {
   const auto found = units_.find(tensor);
   return found == units_.end() ? std::nullopt : std::optional(found->second);
@@ -134,9 +139,8 @@ void TensorTable::place(const std::vector<bool>& wanted) {
   for (std::size_t tensor = size(); tensor-- > 0;) {
     if (!wanted[tensor] || placed_[tensor]) continue;
     placed_[tensor] = true;
-    const TensorView& weight = tensors_[tensor].weight;
     const std::int64_t key = bucket_keys_.contains(tensor) ? bucket_keys_[tensor] : 0;
-    backward_orders[key].push_back({tensor, weight.size, weight.dtype});
+    backward_orders[key].push_back({tensor, tensors_[tensor].weight.size, dtypes(tensor)});
   }
   for (const auto& [key, tensors] : backward_orders) {
     for (Bucket& planned : plan_buckets(tensors, plan_.mesh.dp_size(), plan_.bucket_size)) {
@@ -149,13 +153,13 @@ void TensorTable::place(const std::vector<bool>& wanted) {
 }
 
 void TensorTable::rebind(std::size_t tensor, TensorView weight) {
-  Parameter& p = tensors_.at(tensor);
+  const Parameter& p = at(tensor);
   if (weight.size != p.weight.size || weight.dtype != p.weight.dtype ||
       !plan_.placement.holds(weight) || (weight.size > 0 && weight.data == nullptr)) {
     throw InvalidInput(concat("'", p.name, "' changed its size, dtype or device after it was ",
                               "sharded; convert and move the model first, then shard it"));
   }
-  p.weight = std::move(weight);
+  tensors_[tensor].weight = std::move(weight);
 }
 
 std::vector<TensorView> TensorTable::weights(const std::vector<bool>& chosen) const {

@@ -19,7 +19,7 @@ class TensorTable {
  public:
   explicit TensorTable(const Plan& plan, const Partition& partition = {});
 
-  /// Throws InvalidInput unless `parameters` can be enrolled, given that there are `groups` groups.
+  /// Throws InvalidInput unless `parameters` can be registered, given the number of `groups`.
   void check(std::span<const Parameter> parameters, std::size_t groups) const;
 
   /// Appends each parameter, or gives a group to the known tensor of its name.
@@ -44,6 +44,11 @@ class TensorTable {
 
   [[nodiscard]] std::size_t size() const { return tensors_.size(); }
   const Parameter& operator[](std::size_t tensor) const { return tensors_[tensor]; }
+  /// Throws InvalidInput for an index that is out of range.
+  [[nodiscard]] const Parameter& at(std::size_t tensor) const;
+  [[nodiscard]] DTypes dtypes(std::size_t tensor) const {
+    return DTypes::of(tensors_[tensor].weight.dtype);
+  }
   [[nodiscard]] std::span<const Parameter> tensors() const { return tensors_; }
 
   [[nodiscard]] bool is_placed(std::size_t tensor) const { return placed_[tensor]; }
@@ -63,7 +68,8 @@ class TensorTable {
 
   /// The range within its shard that no replica of this rank has as its own.
   [[nodiscard]] Range subshard(std::size_t bucket) const {
-    return buckets_[bucket].share(plan_.mesh.subshard_of(plan_.mesh.dp_rank()), plan_.mesh.dp_size());
+    return buckets_[bucket].share(plan_.mesh.subshard_of(plan_.mesh.dp_rank()),
+                                  plan_.mesh.dp_size());
   }
 
   /// Each tensor's weight where `chosen`, else an empty view.
@@ -72,7 +78,7 @@ class TensorTable {
  private:
   const Plan& plan_;
   std::map<std::size_t, std::size_t> units_;
-  /// No bucket mixes tensors of two lanes, and lower lanes come first. The usual lane is 0.
+  /// No bucket mixes tensors of two keys, and lower keys come first. The usual key is 0.
   std::map<std::size_t, std::int64_t> bucket_keys_;
   std::vector<Parameter> tensors_;
   std::map<std::string, std::size_t> by_name_;
@@ -84,15 +90,5 @@ class TensorTable {
 
 /// All of a parameter that must be equal on every rank, as a line for require_agreement().
 std::string parameter_signature(const Parameter& parameter);
-
-/// The elements of `whole` that `segment` names. A view without data stays one.
-inline TensorView elements_of(const TensorView& whole, const Segment& segment) {
-  return whole.data == nullptr ? TensorView{} : whole.slice(segment.begin, segment.size());
-}
-
-/// Where `segment` lies in a flat buffer.
-inline TensorView place_of(const TensorView& flat, const Segment& segment) {
-  return flat.slice(segment.offset, segment.size());
-}
 
 }  // namespace shardwise

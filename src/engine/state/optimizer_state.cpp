@@ -2,12 +2,20 @@
 
 #include <algorithm>
 
+#include "comm/messages.h"
 #include "util/digest.h"
 #include "util/text.h"
 
 namespace shardwise {
 
-void OptimizerState::note_edit(std::size_t tensor, std::string_view array, std::optional<float> factor) {
+std::vector<StateSpec> StateSpec::in_fp32(std::span<const std::string> names) {
+  std::vector<StateSpec> specs;
+  for (const std::string& name : names) specs.push_back({name});
+  return specs;
+}
+
+void OptimizerState::note_edit(std::size_t tensor, std::string_view array,
+                               std::optional<float> factor) {
   Edit& edit = edits_[{tensor, std::string(array)}];
   edit = factor ? Edit{edit.replaced && *factor != 0, edit.factor * *factor} : Edit{true, 1};
 }
@@ -24,6 +32,16 @@ std::string OptimizerState::history(std::size_t tensors) {
   }
   return concat("optimizer state at step ", step, edits_.empty() ? "" : ", edited", " (hash ",
                 std::hex, hash, ")");
+}
+
+void reserve_on_all_ranks(EngineContext& context, OptimizerState& state) {
+  if (context.plan.placement.offload != Offload::kDisk) return;
+  raise_on_all_ranks(*context.world, invalid_input_from([&] { state.reserve(); }));
+}
+
+void require_kept_on_all_ranks(EngineContext& context, const OptimizerState& state) {
+  if (context.plan.placement.offload != Offload::kDisk) return;
+  context.coordinator.fail_if_any(state.failure());
 }
 
 }  // namespace shardwise

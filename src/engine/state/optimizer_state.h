@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "backend/access.h"
-#include "layout/layout.h"
+#include "engine/context/engine_context.h"
 #include "rules/base/rule.h"
 
 namespace shardwise {
@@ -20,7 +20,15 @@ namespace shardwise {
 /// The name of the fp32 copy of a 16-bit weight, among the names of the rule's state.
 inline constexpr std::string_view kMasterName = "master";
 
-/// Elements of one fp32 array of one tensor, from `begin` on.
+/// An array that a rule keeps, with one element for each of a weight's.
+struct StateSpec {
+  std::string name;
+  DType dtype = DType::kFloat32;
+
+  static std::vector<StateSpec> in_fp32(std::span<const std::string> names);
+};
+
+/// Elements of one array of one tensor, from `begin` on.
 struct StatePiece {
   std::size_t tensor = 0;
   std::string_view array;
@@ -28,10 +36,10 @@ struct StatePiece {
   TensorView values;
 };
 
-/// What a rule keeps besides arrays and clocks, under names of its own.
+/// What a rule keeps besides arrays and step counts, under names of its own.
 using Scalars = std::map<std::string, std::vector<double>, std::less<>>;
 
-/// What each rank holds of an array: whole tensors, or its shard or its part of every bucket.
+/// What each rank holds of an array: full tensors, or its shard or subshard of every bucket.
 enum class Cut : std::uint8_t { kFullTensors, kShards, kSubshards };
 
 using StateVisitor = std::function<void(std::span<const StatePiece>)>;
@@ -69,7 +77,7 @@ class OptimizerState {
   virtual void grow() {}
 
   /// Whether every rank holds all of it.
-  [[nodiscard]] virtual bool is_whole() const = 0;
+  [[nodiscard]] virtual bool is_replicated() const = 0;
 
   /// Whether another rank has the state that a user's optimizer keeps for this tensor.
   [[nodiscard]] virtual bool is_elsewhere(std::size_t /*tensor*/) const { return false; }
@@ -116,5 +124,9 @@ class OptimizerState {
   Scalars scalars_;
   std::vector<StepCounts> counts_;
 };
+
+/// Collective. For state on disk, these claim its space, and see that none of it was lost.
+void reserve_on_all_ranks(EngineContext& context, OptimizerState& state);
+void require_kept_on_all_ranks(EngineContext& context, const OptimizerState& state);
 
 }  // namespace shardwise

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
-#include "engine/context/bucket_all_gather.h"
 #include "shardwise/error.h"
 
 namespace shardwise {
 
-ShardedState::ShardedState(EngineContext& context, std::vector<std::string> names)
+ShardedState::ShardedState(EngineContext& context, std::vector<StateSpec> specs)
     : context_(context),
-      names_(std::move(names)),
+      specs_(std::move(specs)),
       store_(context.plan.placement.make_store(*context.backend)) {}
 
 void ShardedState::require_all(std::size_t tensor, StateMask arrays) {
@@ -19,17 +18,19 @@ void ShardedState::require_all(std::size_t tensor, StateMask arrays) {
   known = known.value_or(0) | arrays;
 
   const TensorTable& table = context_.table;
+  const DTypes dtypes = table.dtypes(tensor);
   buckets_.resize(table.buckets().size());
   for (const std::size_t bucket : table.buckets_of(tensor)) {
-    const auto create = [&](std::optional<std::size_t>& number, std::string_view array) {
+    const auto create = [&](std::optional<std::size_t>& number, const StateSpec& spec) {
       if (number) return;
-      const std::int64_t size = range_of(bucket, array).size;
-      number = store_->create(size);
-      bytes_ += size * item_size(DType::kFloat32);
+      const std::int64_t size = range_of(bucket, spec.name).size;
+      number = store_->create(spec.dtype, size);
+      bytes_ += size * item_size(spec.dtype);
     };
-    if (table[tensor].weight.dtype != DType::kFloat32) create(buckets_[bucket].master, kMasterName);
-    for (std::size_t i = 0; i < names_.size(); ++i) {
-      if (arrays[i]) create(buckets_[bucket].state[i], names_[i]);
+    if (dtypes.has_master())
+      create(buckets_[bucket].master, {std::string(kMasterName), dtypes.storage});
+    for (std::size_t i = 0; i < specs_.size(); ++i) {
+      if (arrays[i]) create(buckets_[bucket].state[i], specs_[i]);
     }
   }
 }
@@ -42,20 +43,21 @@ bool ShardedState::is_first_copy(std::string_view array) const {
   return context_.plan.mesh.replicate_rank() == 0 || is_divided(array) || is_per_replica(array);
 }
 
-bool ShardedState::is_whole() const {
+bool ShardedState::is_replicated() const {
   const Plan& plan = context_.plan;
   return plan.compressed ? plan.mesh.dp_size() == 1 : plan.mesh.shard_size == 1;
 }
 
 void ShardedState::require(std::size_t tensor, std::string_view array) {
   StateMask arrays;
-  if (array != kMasterName) arrays.set(std::ranges::find(names_, array) - names_.begin());
+  if (array != kMasterName)
+    arrays.set(std::ranges::find(specs_, array, &StateSpec::name) - specs_.begin());
   require_all(tensor, arrays);
 }
 
 std::vector<std::string_view> ShardedState::array_names() const {
   std::vector<std::string_view> names = {kMasterName};
-  names.insert(names.end(), names_.begin(), names_.end());
+  for (const StateSpec& spec : specs_) names.push_back(spec.name);
   return names;
 }
 
@@ -71,22 +73,23 @@ std::vector<Segment> ShardedState::held(std::string_view array) const {
 std::vector<std::string_view> ShardedState::arrays_of(std::size_t tensor) const {
   std::vector<std::string_view> names;
   if (tensor >= tensors_.size() || !tensors_[tensor]) return names;
-  if (context_.table[tensor].weight.dtype != DType::kFloat32) names.push_back(kMasterName);
-  for (std::size_t i = 0; i < names_.size(); ++i) {
-    if ((*tensors_[tensor])[i]) names.emplace_back(names_[i]);
+  if (context_.table.dtypes(tensor).has_master()) names.push_back(kMasterName);
+  for (std::size_t i = 0; i < specs_.size(); ++i) {
+    if ((*tensors_[tensor])[i]) names.emplace_back(specs_[i].name);
   }
   return names;
 }
 
 void ShardedState::reserve() {
   const StateMask later = needed_later();
-  std::int64_t elements = 0;
+  std::int64_t bytes = 0;
   for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
-    for (std::size_t i = 0; i < names_.size(); ++i) {
-      if (later[i] && !buckets_[bucket].state[i]) elements += range_of(bucket, names_[i]).size;
+    for (std::size_t i = 0; i < specs_.size(); ++i) {
+      if (!later[i] || buckets_[bucket].state[i]) continue;
+      bytes += range_of(bucket, specs_[i].name).size * item_size(specs_[i].dtype);
     }
   }
-  store_->reserve(elements * item_size(DType::kFloat32));
+  store_->reserve(bytes);
 }
 
 ShardedState::Arrays ShardedState::open(std::size_t bucket, const StateUse& use, Access writing) {
@@ -116,19 +119,16 @@ void ShardedState::prefetch(std::size_t bucket, const StateUse& use) {
   }
 }
 
-void ShardedState::sweep(const StateUse& use, Access writing, const BucketWork& work) {
+void ShardedState::for_each_bucket(const StateUse& use,
+                                   const std::function<void(std::size_t)>& work, Access writing) {
   constexpr std::size_t kBucketsAhead = 2;
   for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
     for (std::size_t ahead = 0; writing != Access::kOverwrite && ahead <= kBucketsAhead; ++ahead) {
       prefetch(bucket + ahead, use);
     }
-    work(bucket, open(bucket, use, writing));
+    work(bucket);
   }
   store_->flush();
-}
-
-void ShardedState::for_each_bucket(const StateUse& use, const BucketWork& work) {
-  sweep(use, Access::kUpdate, work);
 }
 
 void ShardedState::require_no_failure() const {
@@ -136,12 +136,12 @@ void ShardedState::require_no_failure() const {
 }
 
 std::vector<UpdateSpan> ShardedState::spans(std::size_t bucket, const Arrays& arrays,
-                                           const Reducer* gradients,
-                                           const std::vector<bool>& chosen) const {
+                                            const Reducer* gradients,
+                                            const std::vector<bool>& chosen) const {
   if (!failure().empty()) return {};  // Lost state must not reach the weights.
   std::array<float*, kMaxState> starts{};
-  for (std::size_t i = 0; i < names_.size(); ++i) {
-    if (!is_divided(names_[i])) starts[i] = static_cast<float*>(arrays.state[i].data);
+  for (std::size_t i = 0; i < specs_.size(); ++i) {
+    if (!is_divided(specs_[i].name)) starts[i] = static_cast<float*>(arrays.state[i].data);
   }
   std::vector<UpdateSpan> spans;
   for (const Segment& segment : context_.table.shard_segments(bucket)) {
@@ -173,7 +173,8 @@ std::vector<StatePiece> ShardedState::pieces_in(std::size_t bucket, const Arrays
     for (const Segment& s :
          context_.table.buckets()[bucket].segments_in(range_of(bucket, names[i]))) {
       if (std::ranges::count(arrays_of(s.tensor), names[i]) == 0) continue;
-      const TensorView unopened{nullptr, s.size(), DType::kFloat32};
+      const DType dtype = i == 0 ? context_.table.dtypes(s.tensor).storage : specs_[i - 1].dtype;
+      const TensorView unopened{nullptr, s.size(), dtype};
       pieces.push_back(
           {s.tensor, names[i], s.begin, flat.data == nullptr ? unopened : place_of(flat, s)});
     }
@@ -183,10 +184,12 @@ std::vector<StatePiece> ShardedState::pieces_in(std::size_t bucket, const Arrays
 
 void ShardedState::visit(Access access, const StateVisitor& visitor) {
   if (access == Access::kOverwrite) store_->forget_failure();
-  sweep(StateUse::everything(), access, [&](std::size_t bucket, const Arrays& arrays) {
+  const auto show = [&](std::size_t bucket) {
+    const Arrays arrays = open(bucket, StateUse::everything(), access);
     require_no_failure();
     visitor(pieces_in(bucket, arrays));
-  });
+  };
+  for_each_bucket(StateUse::everything(), show, access);
   require_no_failure();
 }
 
@@ -199,7 +202,9 @@ std::vector<StatePiece> ShardedState::pieces() const {
 }
 
 void ShardedState::gather_masters(const std::vector<TensorView>& full) {
-  for_each_bucket({.touches_weight = true}, [&](std::size_t bucket, const Arrays& arrays) {
+  const StateUse use{.touches_weight = true};
+  for_each_bucket(use, [&](std::size_t bucket) {
+    const Arrays arrays = open(bucket, use);
     if (arrays.master.data == nullptr) return;
     std::vector<Copy> copies;
     for (const Segment& s : context_.table.shard_segments(bucket)) {
@@ -208,7 +213,7 @@ void ShardedState::gather_masters(const std::vector<TensorView>& full) {
     }
     context_.backend->copy(copies);
   });
-  BucketAllGather(context_, full).publish_all();
+  context_.all_gather(full);
 }
 
 }  // namespace shardwise

@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/state/optimizer_state.h"
 #include "engine/grads/reducer.h"
+#include "engine/state/optimizer_state.h"
 #include "store/store.h"
 
 namespace shardwise {
@@ -25,16 +25,18 @@ class ShardedState : public OptimizerState {
     std::array<TensorView, kMaxState> state;
   };
 
-  ShardedState(EngineContext& context, std::vector<std::string> names);
+  ShardedState(EngineContext& context, std::vector<StateSpec> specs);
 
-  /// From now on the tensor, which must be placed, has these arrays, and a master if it is 16-bit.
+  /// From now on the tensor, which must be placed, has these arrays, and its master if any.
   void require_all(std::size_t tensor, StateMask arrays);
 
-  using BucketWork = std::function<void(std::size_t bucket, const Arrays&)>;
+  /// Calls `work` for each bucket, while the store fetches the arrays that `use` touches in the
+  /// next. A failure of the store does not end this; it shows in failure(), and leaves no spans().
+  void for_each_bucket(const StateUse& use, const std::function<void(std::size_t)>& work,
+                       Access writing = Access::kUpdate);
 
-  /// Shows `work` each bucket's arrays that `use` touches, while the store fetches the next ones.
-  /// A failure of the store does not end this; it shows in failure(), and leaves no spans().
-  void for_each_bucket(const StateUse& use, const BucketWork& work);
+  /// The bucket's arrays that `use` touches.
+  Arrays open(std::size_t bucket, const StateUse& use, Access writing = Access::kUpdate);
 
   /// The bucket's elements of the `chosen` tensors, with no rule yet. `arrays` must outlive them.
   [[nodiscard]] std::vector<UpdateSpan> spans(std::size_t bucket, const Arrays& arrays,
@@ -49,7 +51,7 @@ class ShardedState : public OptimizerState {
   void require(std::size_t tensor, std::string_view array) override;
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
   [[nodiscard]] bool is_first_copy(std::string_view array) const override;
-  [[nodiscard]] bool is_whole() const override;
+  [[nodiscard]] bool is_replicated() const override;
   [[nodiscard]] Cut cut_of(std::string_view array) const override;
   void visit(Access access, const StateVisitor& visitor) override;
   [[nodiscard]] std::vector<StatePiece> pieces() const override;
@@ -58,16 +60,14 @@ class ShardedState : public OptimizerState {
   [[nodiscard]] std::int64_t bytes() const override { return bytes_; }
 
  protected:
-  /// Whether the replicas divide this array among them: each has its part, not its whole shard.
+  /// Whether the replicas divide this array among them: each then has just its subshard.
   [[nodiscard]] virtual bool is_divided(std::string_view /*array*/) const { return false; }
 
   /// The arrays that tensors do not have yet, but will come to need.
   [[nodiscard]] virtual StateMask needed_later() const { return {}; }
 
  private:
-  Arrays open(std::size_t bucket, const StateUse& use, Access writing);
   void prefetch(std::size_t bucket, const StateUse& use);
-  void sweep(const StateUse& use, Access writing, const BucketWork& work);
   void require_no_failure() const;
   [[nodiscard]] Range range_of(std::size_t bucket, std::string_view array) const;
   [[nodiscard]] std::vector<StatePiece> pieces_in(std::size_t bucket, const Arrays& arrays) const;
@@ -79,7 +79,7 @@ class ShardedState : public OptimizerState {
   };
 
   EngineContext& context_;
-  std::vector<std::string> names_;
+  std::vector<StateSpec> specs_;
   std::unique_ptr<Store> store_;
   /// By tensor; empty until the first require.
   std::vector<std::optional<StateMask>> tensors_;

@@ -12,11 +12,9 @@ std::vector<TensorView> full_weights(EngineContext& context, Updater& updater) {
   FullTensors unsharded;
   for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
     if (!floating[tensor]) continue;
-    const TensorView& weight = table[tensor].weight;
-    if (table.is_placed(tensor) && weight.dtype != DType::kFloat32) {
+    if (table.is_placed(tensor) && table.dtypes(tensor).has_master())
       mastered[tensor] = full[tensor];
-    }
-    if (!table.unit_of(tensor)) unsharded[tensor] = weight;
+    if (!table.unit_of(tensor)) unsharded[tensor] = table[tensor].weight;
   }
   updater.gather_masters(mastered);
 

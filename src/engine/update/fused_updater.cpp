@@ -1,10 +1,9 @@
 #include "engine/update/fused_updater.h"
 
+#include <algorithm>
 #include <map>
 
-#include "engine/context/bucket_all_gather.h"
-#include "engine/update/rule_step.h"
-#include "engine/state/sharded_state.h"
+#include "engine/update/pass_driver.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -13,7 +12,7 @@ namespace {
 class FusedUpdater final : public Updater {
  public:
   FusedUpdater(EngineContext& context, const RuleKind& kind)
-      : context_(context), kind_(kind), state_(context, kind.state) {}
+      : context_(context), kind_(kind), state_(context, StateSpec::in_fp32(kind.state)) {}
 
   [[nodiscard]] std::vector<std::string> check(
       std::span<const Hyperparameters> groups) const override {
@@ -30,9 +29,9 @@ class FusedUpdater final : public Updater {
     }
   }
 
-  void update(const CheckedGradient& gradient, StepReport& report) override {
+  void update(const ReducedGradient& gradient, StepReport& report) override {
     const TensorTable& table = context_.table;
-    RuleStep step(kind_, settings_, table.size(), gradient.scale);
+    RuleStep step(kind_, settings_, table.size());
     for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
       if (table[tensor].group == Parameter::kNoGroup) continue;
       StepCounts& counts = state_.counts(tensor);
@@ -40,33 +39,25 @@ class FusedUpdater final : public Updater {
       if (gradient.present[tensor]) step.include(tensor, table[tensor].group, counts);
     }
 
-    const auto for_each_bucket = [&](Phase phase, const auto& work) {
-      state_.for_each_bucket(step.use(phase), [&](std::size_t bucket, const auto& arrays) {
-        work(bucket, state_.spans(bucket, arrays, &gradient.sums, gradient.present));
-      });
+    const auto rule_for = [&](std::size_t tensor) { return step.coefficients(tensor); };
+    const auto driver_of = [&](const std::vector<bool>& tensors) {
+      return PassDriver(context_, state_, &gradient.sums, tensors, gradient.scale);
     };
-    if (step.adapts()) {
-      for_each_bucket(Phase::kMeasure, [&](std::size_t /*bucket*/, std::vector<UpdateSpan> spans) {
-        step.measure(*context_.backend, std::move(spans));
-      });
-      step.exchange_norms(*context_.shard_group);
+    if (std::ranges::count(step.adaptive(), true) > 0) {
+      const auto norms = driver_of(step.adaptive()).norms(rule_for);
+      for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
+        if (step.adaptive()[tensor]) step.set_norms(tensor, norms[tensor]);
+      }
     }
-
-    BucketAllGather all_gather(context_, table.weights(gradient.present));
-    for_each_bucket(Phase::kApply, [&](std::size_t bucket, std::vector<UpdateSpan> spans) {
-      step.apply(*context_.backend, std::move(spans));
-      all_gather.publish(bucket);
-    });
-    all_gather.finish();
+    driver_of(gradient.present).apply_and_all_gather(rule_for);
 
     for (std::size_t tensor = 0; kind_.layerwise && tensor < table.size(); ++tensor) {
-      if (gradient.present[tensor]) report.trust_ratios[table[tensor].name] = step.trust(tensor);
+      if (gradient.present[tensor])
+        report.trust_ratios[table[tensor].name] = rule_for(tensor).trust;
     }
   }
 
-  void gather_masters(const std::vector<TensorView>& full) override {
-    state_.gather_masters(full);
-  }
+  void gather_masters(const std::vector<TensorView>& full) override { state_.gather_masters(full); }
 
   OptimizerState& state() override { return state_; }
   [[nodiscard]] std::string name() const override { return kind_.name; }

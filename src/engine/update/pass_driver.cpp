@@ -1,16 +1,15 @@
 #include "engine/update/pass_driver.h"
 
 #include <algorithm>
-#include <cmath>
-#include <optional>
+#include <map>
+#include <set>
 
 #include "comm/messages.h"
-#include "engine/context/bucket_all_gather.h"
 
 namespace shardwise {
 namespace {
 
-/// The view itself, unless offload has taken the state elsewhere.
+/// Returns the view itself, unless offload has taken the state elsewhere.
 TensorView beside_state(Backend& backend, const TensorView& values) {
   if (!backend.offloads()) return values;
   TensorView copy = backend.allocate_state(values.dtype, values.size);
@@ -20,58 +19,84 @@ TensorView beside_state(Backend& backend, const TensorView& values) {
 
 }  // namespace
 
-void PassDriver::for_each_bucket(const PassFor& pass_for, Phase phase, const Work& work) const {
+PassDriver::Pass PassDriver::prepare(const RuleFor& rule_for, Phase phase) const {
   const TensorTable& table = context_.table;
-  std::vector<std::optional<AnyPass>> passes(table.size());
-  StateUse use;
+  Pass pass{std::vector<std::optional<TensorRule>>(table.size()), {}};
+  std::set<const AnyRule*> seen;  // Most tensors share their coefficients.
   for (std::size_t bucket = 0; bucket < table.buckets().size(); ++bucket) {
     for (const Segment& s : table.shard_segments(bucket)) {
-      if (!chosen_[s.tensor] || passes[s.tensor]) continue;
-      use |= state_use(&passes[s.tensor].emplace(pass_for(s.tensor)), phase);
+      if (!chosen_[s.tensor] || pass.rules[s.tensor]) continue;
+      const TensorRule& rule = pass.rules[s.tensor].emplace(rule_for(s.tensor));
+      if (const auto* compressed = std::get_if<AnyPass>(&rule)) {
+        pass.use |= state_use(compressed, phase);
+      } else if (const AnyRule* plain = std::get<0>(rule).rule; seen.insert(plain).second) {
+        pass.use |= state_use(plain, phase);
+      }
     }
   }
-  state_.for_each_bucket(use, [&](std::size_t bucket, const ShardedState::Arrays& arrays) {
-    std::vector<UpdateSpan> spans = state_.spans(bucket, arrays, gradients_, chosen_);
-    std::vector<TensorView> masks;
-    for (UpdateSpan& span : spans) {
-      span.rule = &*passes[span.tensor];
-      span.gradient_scale = gradient_scale_;
-      const TensorView& mask = table[span.tensor].momentum_mask;
-      if (mask.data == nullptr || !use.touched[passes::kMask]) continue;
-      masks.push_back(beside_state(*context_.backend, mask.slice(span.begin, span.weight.size)));
-      span.state[passes::kMask] = static_cast<float*>(masks.back().data);
-    }
-    work(bucket, spans);
-  });
+  return pass;
 }
 
-std::vector<NormSums> PassDriver::measure(const PassFor& pass_for) const {
+void PassDriver::run(const Pass& pass, std::size_t bucket, const Kernel& kernel) const {
+  const ShardedState::Arrays arrays = state_.open(bucket, pass.use);
+  std::vector<UpdateSpan> spans = state_.spans(bucket, arrays, gradients_, chosen_);
+  std::vector<TensorView> masks;
+  for (UpdateSpan& span : spans) {
+    span.gradient_scale = gradient_scale_;
+    const TensorRule& rule = pass.rules[span.tensor].value();
+    if (const auto* plain = std::get_if<RuleStep::Coefficients>(&rule)) {
+      span.rule = plain->rule;
+      span.trust = plain->trust;
+      continue;
+    }
+    span.rule = &std::get<AnyPass>(rule);
+    const TensorView& mask = context_.table[span.tensor].momentum_mask;
+    if (mask.data == nullptr || !pass.use.touched[passes::kMask]) continue;
+    masks.push_back(beside_state(*context_.backend, mask.slice(span.begin, span.weight.size)));
+    span.state[passes::kMask] = static_cast<float*>(masks.back().data);
+  }
+  kernel(spans);
+}
+
+void PassDriver::run_all(const Pass& pass, const Kernel& kernel) const {
+  state_.for_each_bucket(pass.use, [&](std::size_t bucket) { run(pass, bucket, kernel); });
+}
+
+std::vector<NormSums> PassDriver::measure(const RuleFor& rule_for) const {
   std::vector<NormSums> totals(context_.table.size());
-  const auto work = [&](std::size_t /*bucket*/, std::span<const UpdateSpan> spans) {
+  run_all(prepare(rule_for, Phase::kMeasure), [&](std::span<const UpdateSpan> spans) {
     const std::vector<NormSums> measured = context_.backend->measure(spans);
     for (std::size_t i = 0; i < spans.size(); ++i) totals[spans[i].tensor] += measured[i];
-  };
-  for_each_bucket(pass_for, Phase::kMeasure, work);
+  });
   return totals;
 }
 
-std::vector<std::array<double, 2>> PassDriver::norms(const PassFor& pass_for) const {
-  std::vector<std::array<double, 2>> norms;
-  for (const auto& [first, second] : sum_values(*context_.shard_group, measure(pass_for))) {
-    norms.push_back({std::sqrt(first.value()), std::sqrt(second.value())});
+std::vector<std::array<double, 2>> PassDriver::norms(const RuleFor& rule_for) const {
+  const TensorTable& table = context_.table;
+  const std::vector<NormSums> own = measure(rule_for);
+  std::map<Axes, std::vector<std::size_t>> tensors_by_axes;
+  for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
+    if (!chosen_[tensor] || table.buckets_of(tensor).empty()) continue;
+    tensors_by_axes[table.buckets()[table.buckets_of(tensor)[0]].norm_axes].push_back(tensor);
+  }
+  std::vector<std::array<double, 2>> norms(table.size());
+  for (const auto& [axes, tensors] : tensors_by_axes) {
+    std::vector<NormSums> sums(tensors.size());
+    std::ranges::transform(tensors, sums.begin(), [&](std::size_t t) { return own[t]; });
+    sums = sum_values(context_.group(axes), std::move(sums));
+    for (std::size_t i = 0; i < tensors.size(); ++i) norms[tensors[i]] = roots_of(sums[i]);
   }
   return norms;
 }
 
-std::vector<float> PassDriver::maxima(const PassFor& pass_for) const {
+std::vector<float> PassDriver::maxima(const RuleFor& rule_for) const {
   std::vector<float> largest(context_.table.size());
-  for_each_bucket(pass_for, Phase::kMaximum,
-                  [&](std::size_t /*bucket*/, std::span<const UpdateSpan> spans) {
-                    const std::vector<float> found = context_.backend->maxima(spans);
-                    for (std::size_t i = 0; i < spans.size(); ++i) {
-                      largest[spans[i].tensor] = std::max(largest[spans[i].tensor], found[i]);
-                    }
-                  });
+  run_all(prepare(rule_for, Phase::kMaximum), [&](std::span<const UpdateSpan> spans) {
+    const std::vector<float> found = context_.backend->maxima(spans);
+    for (std::size_t i = 0; i < spans.size(); ++i) {
+      largest[spans[i].tensor] = std::max(largest[spans[i].tensor], found[i]);
+    }
+  });
   const std::vector<float> all = gather_lists(*context_.shard_group, largest);
   for (std::size_t i = 0; i < all.size(); ++i) {
     largest[i % largest.size()] = std::max(largest[i % largest.size()], all[i]);
@@ -79,21 +104,27 @@ std::vector<float> PassDriver::maxima(const PassFor& pass_for) const {
   return largest;
 }
 
-void PassDriver::apply(const PassFor& pass_for) const {
-  for_each_bucket(pass_for, Phase::kApply,
-                  [&](std::size_t /*bucket*/, std::span<const UpdateSpan> spans) {
-                    context_.backend->apply(spans);
-                  });
+void PassDriver::apply(const RuleFor& rule_for) const {
+  run_all(prepare(rule_for, Phase::kApply), [&](auto spans) { context_.backend->apply(spans); });
 }
 
-void PassDriver::apply_and_all_gather(const PassFor& pass_for) const {
-  BucketAllGather all_gather(context_, context_.table.weights(chosen_));
-  for_each_bucket(pass_for, Phase::kApply,
-                  [&](std::size_t bucket, std::span<const UpdateSpan> spans) {
-                    context_.backend->apply(spans);
-                    all_gather.publish(bucket);
-                  });
-  all_gather.finish();
+void PassDriver::apply_and_all_gather(const RuleFor& rule_for) const {
+  Update update(*this, rule_for);
+  state_.for_each_bucket(update.pass_.use, [&](std::size_t bucket) { update.apply(bucket); });
+  for (std::size_t bucket = 0; bucket < update.numbers_.size(); ++bucket) update.wait(bucket);
+}
+
+PassDriver::Update::Update(const PassDriver& driver, const RuleFor& rule_for)
+    : driver_(driver),
+      pass_(driver.prepare(rule_for, Phase::kApply)),
+      weights_(driver.context_.table.weights(driver.chosen_)),
+      all_gather_(*driver.context_.backend, driver.context_.buffers, *driver.context_.shard_group),
+      numbers_(driver.context_.table.buckets().size()) {}
+
+void PassDriver::Update::apply(std::size_t bucket) {
+  EngineContext& context = driver_.context_;
+  driver_.run(pass_, bucket, [&](auto spans) { context.backend->apply(spans); });
+  numbers_[bucket] = all_gather_.complete(context.table.buckets()[bucket], weights_);
 }
 
 }  // namespace shardwise

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <cmath>
 #include <cstddef>
 #include <map>
 #include <span>
@@ -7,37 +9,33 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "comm/communicator.h"
 
 namespace shardwise {
 
-/// One step of a built-in rule over many tensors, wherever their elements lie.
-/// In order: include() each tensor; if adapts(), measure() all spans and exchange_norms(); apply().
+inline std::array<double, 2> roots_of(const NormSums& squares) {
+  return {std::sqrt(squares[0].value()), std::sqrt(squares[1].value())};
+}
+
+/// The coefficients of one step of a built-in rule, for many tensors.
+/// The order is include() for each tensor, then set_norms() for those that are adaptive().
 class RuleStep {
  public:
-  RuleStep(const RuleKind& kind, std::span<const Settings> groups, std::size_t tensors,
-           float gradient_scale);
+  struct Coefficients {
+    const AnyRule* rule = nullptr;
+    float trust = 1;
+  };
 
-  /// The tensor has a gradient. Advances its clock, but for `steps`: the caller has done that.
+  RuleStep(const RuleKind& kind, std::span<const Settings> groups, std::size_t tensors)
+      : kind_(kind), groups_(groups), tensors_(tensors), adaptive_(tensors) {}
+
+  /// The tensor has a gradient. This advances its counts, but for `steps`, which the caller does.
   void include(std::size_t tensor, std::size_t group, StepCounts& counts);
 
-  /// Whether any tensor needs its norms.
-  [[nodiscard]] bool adapts() const { return !norms_.empty(); }
+  /// Whether each tensor has a trust ratio, which takes its two norms.
+  [[nodiscard]] const std::vector<bool>& adaptive() const { return adaptive_; }
+  void set_norms(std::size_t tensor, std::array<double, 2> norms);
 
-  /// What measure() or apply() does to the state.
-  [[nodiscard]] StateUse use(Phase phase) const;
-
-  void measure(Backend& backend, std::vector<UpdateSpan> spans);
-
-  /// Collective among the ranks that hold the tensors' other elements.
-  void exchange_norms(Communicator& holders);
-
-  /// In place of measure() to apply(), for spans that are whole tensors.
-  void step_full_tensors(Backend& backend, std::span<const UpdateSpan> full);
-
-  void apply(Backend& backend, std::vector<UpdateSpan> spans) const;
-
-  [[nodiscard]] float trust(std::size_t tensor) const { return tensors_[tensor].trust; }
+  [[nodiscard]] Coefficients coefficients(std::size_t tensor) const { return tensors_[tensor]; }
 
  private:
   struct Prepared {
@@ -45,23 +43,12 @@ class RuleStep {
     StepCounts after;
   };
 
-  struct Tensor {
-    const AnyRule* rule = nullptr;
-    /// Its entry in `norms_`, if it adapts.
-    std::optional<std::size_t> norms;
-    float trust = 1;
-  };
-
-  void find_trust(Tensor& tensor) const;
-  void complete(std::vector<UpdateSpan>& spans) const;
-
   const RuleKind& kind_;
   std::span<const Settings> groups_;
-  float gradient_scale_;
-  /// Tensors of one group mostly agree on the time, and then share their coefficients.
+  /// Tensors of one group mostly have the same counts, and then share their rule.
   std::map<std::pair<std::size_t, StepCounts>, Prepared> prepared_;
-  std::vector<Tensor> tensors_;
-  std::vector<NormSums> norms_;
+  std::vector<Coefficients> tensors_;
+  std::vector<bool> adaptive_;
 };
 
 }  // namespace shardwise

@@ -4,6 +4,7 @@
 
 #include "engine/plan/placement.h"
 #include "engine/update/rule_step.h"
+#include "layout/dtypes.h"
 #include "shardwise/error.h"
 #include "util/text.h"
 
@@ -37,15 +38,42 @@ UpdateSpan span_of(const RuleKind& kind, StateMask in_use, const StandaloneTenso
     return static_cast<float*>(view.data);
   };
   if (t.weight.dtype == DType::kByte) throw InvalidInput("parameters must be fp32, bf16 or fp16");
+  const DTypes dtypes = DTypes::of(t.weight.dtype);
   checked(t.gradient, "gradient",
-          t.gradient.dtype == DType::kFloat32 ? DType::kFloat32 : t.weight.dtype);
+          t.gradient.dtype == DType::kFloat32 ? DType::kFloat32 : dtypes.grad);
 
   UpdateSpan span{.tensor = index, .weight = t.weight, .gradient = t.gradient};
-  if (t.weight.dtype != DType::kFloat32) span.master = checked(t.master, "master", DType::kFloat32);
+  if (dtypes.has_master()) span.master = checked(t.master, "master", dtypes.storage);
   for (std::size_t i = 0; i < kind.state.size(); ++i) {
     if (in_use[i]) span.state[i] = checked(t.state.at(i), kind.state[i], DType::kFloat32);
   }
   return span;
+}
+
+void step_tensors(Backend& backend, RuleStep& step, std::span<UpdateSpan> spans) {
+  std::vector<UpdateSpan> adaptive;
+  for (UpdateSpan& span : spans) {
+    span.rule = step.coefficients(span.tensor).rule;
+    if (step.adaptive()[span.tensor]) adaptive.push_back(span);
+  }
+  const auto sums = adaptive.empty() ? std::vector<NormSums>{} : backend.measure(adaptive);
+  for (std::size_t i = 0; i < adaptive.size(); ++i)
+    step.set_norms(adaptive[i].tensor, roots_of(sums[i]));
+  for (UpdateSpan& span : spans) span.trust = step.coefficients(span.tensor).trust;
+  backend.apply(spans);
+}
+
+/// A CPU takes a few tensors at a time, so that the second pass finds them in the cache.
+void step_site(Site& site, RuleStep& step, bool has_two_passes) {
+  const bool is_batched = has_two_passes && site.placement.device == Device::kCpu;
+  for (auto first = site.spans.begin(), end = first; first != site.spans.end(); first = end) {
+    std::int64_t elements = (end++)->weight.size;
+    while (end != site.spans.end() &&
+           (!is_batched || elements + end->weight.size <= kCachedElements)) {
+      elements += (end++)->weight.size;
+    }
+    step_tensors(*site.backend, step, {first, end});
+  }
 }
 
 }  // namespace
@@ -65,12 +93,13 @@ void step_standalone(const RuleKind& kind, std::span<const Hyperparameters> grou
     site.spans.push_back(span_of(kind, in_use.at(t.group), t, i, site.placement));
   }
 
-  RuleStep step(kind, settings, tensors.size(), 1);
+  RuleStep step(kind, settings, tensors.size());
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     ++tensors[i].counts.steps;
     step.include(i, tensors[i].group, tensors[i].counts);
   }
-  for (const Site& site : sites) step.step_full_tensors(*site.backend, site.spans);
+  const bool has_two_passes = std::ranges::count(step.adaptive(), true) > 0;
+  for (Site& site : sites) step_site(site, step, has_two_passes);
 }
 
 }  // namespace shardwise

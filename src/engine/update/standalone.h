@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-/// A whole tensor whose state the caller keeps.
+/// A full tensor whose state the caller keeps.
 struct StandaloneTensor {
   std::size_t group = 0;
   TensorView weight;
@@ -22,7 +22,7 @@ struct StandaloneTensor {
 };
 
 /// A plain optimizer step in one process, on the engine's kernels. It neither clips nor skips.
-/// Advances the clocks.
+/// Advances the step counts.
 void step_standalone(const RuleKind& kind, std::span<const Hyperparameters> groups,
                      std::span<StandaloneTensor> tensors, int threads);
 

@@ -5,14 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "engine/state/optimizer_state.h"
 #include "engine/grads/reducer.h"
+#include "engine/state/optimizer_state.h"
 #include "shardwise/report.h"
+#include "util/text.h"
 
 namespace shardwise {
 
-/// A step's gradient, once the check has passed.
-struct CheckedGradient {
+/// A step's gradient, once it is reduced and known to be finite.
+struct ReducedGradient {
   const Reducer& sums;
   /// Turns the sums into the unscaled, clipped mean: of all ranks, or of this shard group.
   float scale;
@@ -20,7 +21,7 @@ struct CheckedGradient {
   const std::vector<bool>& present;
 };
 
-/// The update and publish phases, and the state that they need.
+/// Turns a reduced gradient into new weights, and holds the state that this takes.
 class Updater {
  public:
   virtual ~Updater() = default;
@@ -28,6 +29,20 @@ class Updater {
   /// Throws InvalidInput unless it can run with `groups`. Returns lines for require_agreement().
   [[nodiscard]] virtual std::vector<std::string> check(
       std::span<const Hyperparameters> groups) const = 0;
+
+  /// The lines of check() that all pipeline stages must share too.
+  [[nodiscard]] std::vector<std::string> shared_signature(
+      std::span<const Hyperparameters> groups) const {
+    std::vector<std::string> signature = {
+        "the optimizer " + name(),
+        counted(std::ssize(groups), "parameter group") + " in its pipeline stage"};
+    for (std::size_t group = 0; group < groups.size(); ++group) {
+      for (const auto& [setting, value] : groups[group]) {
+        signature.push_back(concat(setting, "=", exact_text(value), " in group ", group));
+      }
+    }
+    return signature;
+  }
 
   /// Makes ready the state of every placed tensor.
   virtual void prepare(std::span<const Hyperparameters> groups) = 0;
@@ -38,10 +53,11 @@ class Updater {
     return true;
   }
 
-  /// Collective. Afterwards every rank has the new weights, unless the host is to finish the phase.
-  virtual void update(const CheckedGradient& gradient, StepReport& report) = 0;
+  /// Collective. Afterwards every rank has the new weights, unless a custom optimizer is yet to
+  /// run.
+  virtual void update(const ReducedGradient& gradient, StepReport& report) = 0;
 
-  /// Collective. Fills those of `wholes` that have data with their 16-bit weights' masters.
+  /// Collective. Fills those of `full` that have data with their 16-bit weights' masters.
   virtual void gather_masters(const std::vector<TensorView>& full) = 0;
 
   virtual OptimizerState& state() = 0;
@@ -50,7 +66,7 @@ class Updater {
   [[nodiscard]] virtual std::string describe() const = 0;
 };
 
-/// An updater needs a workspace, whose plan depends on whether that updater compresses.
+/// An updater needs an EngineContext, whose plan depends on whether that updater compresses.
 struct UpdaterFactory {
   using Make = std::function<std::unique_ptr<Updater>(EngineContext&)>;
 

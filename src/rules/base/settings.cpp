@@ -74,7 +74,8 @@ std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Sett
   return resolved;
 }
 
-std::vector<std::string> settings_signature(std::string_view rule, std::span<const Settings> groups) {
+std::vector<std::string> settings_signature(std::string_view rule,
+                                            std::span<const Settings> groups) {
   std::vector<std::string> signature = {concat("the rule ", rule)};
   for (std::size_t group = 0; group < groups.size(); ++group) {
     for (const auto& [name, value] : groups[group].values()) {

@@ -52,6 +52,7 @@ std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Sett
                                      const std::function<void(const Settings&)>& check);
 
 /// The rule and all its settings, as lines that ranks can compare.
-std::vector<std::string> settings_signature(std::string_view rule, std::span<const Settings> groups);
+std::vector<std::string> settings_signature(std::string_view rule,
+                                            std::span<const Settings> groups);
 
 }  // namespace shardwise

@@ -27,7 +27,7 @@ TEST(Mpi, TrainsLikeOneProcess) {
                           .clip_norm = 1};
   const Expected expected = train_reference(training);
   const Bits alone = bits_of(train(training, {}, single_rank()).masters);
-  for (const int stage : {0, 1, 2}) {
+  for (const int stage : {0, 1, 2, 3}) {
     SCOPED_TRACE(testing::Message() << "stage " << stage);
     Options options{.stage = stage, .reduction = Reduction::kOrdered, .bucket_size = 256};
     EXPECT_EQ(bits_of(train(training, options, world()).masters), alone);

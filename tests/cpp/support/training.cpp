@@ -34,13 +34,14 @@ std::string Placement::text() const {
 std::vector<Placement> default_placements() {
   std::vector<Placement> placements;
   for (int ranks = 1; ranks <= 4; ++ranks) {
-    for (int stage = 0; stage <= 2; ++stage) placements.push_back(placement(ranks, stage));
+    for (int stage = 0; stage <= 3; ++stage) placements.push_back(placement(ranks, stage));
   }
   return placements;
 }
 
 std::vector<Placement> hybrid_placements() {
-  return {placement(4, 1, 2), placement(4, 2, 2), placement(3, 2, 1), placement(6, 2, 2)};
+  return {placement(4, 1, 2), placement(4, 2, 2), placement(3, 2, 1), placement(6, 2, 2),
+          placement(4, 3, 2)};
 }
 
 std::vector<Placement> all_placements() {
@@ -69,12 +70,12 @@ const std::vector<Precision>& precisions() {
 Outcome train(const Training& training, Options options, const Ranks& ranks) {
   const ToyModel model(training.tensors, ranks->rank());
   options.clip_norm = training.clip_norm;
-  Engine engine(training.rule.rule, model.parameters(), training.rule.groups(), options, ranks);
+  AnyStageEngine engine(training.rule.rule, model, training.rule.groups(), options, ranks);
   std::vector<StepReport> reports;
   for (int step = 0; step < training.steps; ++step) {
     int mine = 0;
     for (int turn = ranks->rank(); turn < training.micro_batches; turn += ranks->size(), ++mine) {
-      model.backward(engine, step * training.micro_batches + turn);
+      engine.backward(step * training.micro_batches + turn);
     }
     engine.set(0, "lr", rate_at(step, training));
     reports.push_back(engine.step(mine));

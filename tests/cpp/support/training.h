@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "support/any_stage_engine.h"
 #include "support/reference.h"
 #include "support/rule_cases.h"
 #include "support/thread_ranks.h"
@@ -18,10 +19,10 @@ struct Placement {
   [[nodiscard]] std::string text() const;
 };
 
-/// Stages 0 to 2 on 1 to 4 ranks, with the default mesh.
+/// Stages 0 to 3 on 1 to 4 ranks, with the default mesh.
 std::vector<Placement> default_placements();
 
-/// Several shard groups, at stages 1 and 2.
+/// Several shard groups, at stages 1 to 3.
 std::vector<Placement> hybrid_placements();
 
 /// The default and the hybrid ones, each with both reductions.

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise._checkpoint.encoding.attachments import Attachments, dtype_name, read_tensor
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
+from shardwise._checkpoint.encoding.attachments import Attachments, dtype_name, read_tensor
 
 Node = Any
 

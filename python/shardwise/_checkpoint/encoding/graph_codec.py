@@ -17,10 +17,17 @@ import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
 from shardwise._base import optimizer_introspection
+from shardwise._base.native import core
 from shardwise._checkpoint.encoding import helpers
 from shardwise._checkpoint.encoding.attachments import Attachments, empty_tensor
-from shardwise._checkpoint.encoding.codec import MAPPINGS, Decoder, Encoder, Node, make_sequence, refusal
-from shardwise._base.native import core
+from shardwise._checkpoint.encoding.codec import (
+    MAPPINGS,
+    Decoder,
+    Encoder,
+    Node,
+    make_sequence,
+    refusal,
+)
 
 KEPT = {"type": "kept"}
 PARAMETER_KEYS = ("parameter", "parameter_id")
@@ -71,7 +78,9 @@ class GraphEncoder(Encoder):
             **{key: {"type": "parameter", "name": name} for key, name in marks.names.items()},
         }
         self._weights = {_storage_of(p): p for p in marks.parameters.values()}
-        self._uses = Counter(map(_storage_of, optimizer_introspection.state_tensors(marks.optimizers[0])))
+        self._uses = Counter(
+            map(_storage_of, optimizer_introspection.state_tensors(marks.optimizers[0]))
+        )
         self._flats: dict[object, Node] = {}
         # State is made on demand, so a new process has nothing there to keep.
         self._in_state = False

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from shardwise._model import released
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
+from shardwise._base.torch_compat import has_storage, no_subclass_hooks, storage_id, version_of
+from shardwise._model import released
 from shardwise._model.tensors import ModelTensor
 
 # An edit through `.data` shows only in the values, and reading them all every time would be slow.
@@ -29,7 +30,7 @@ class _Weight:
         released.set_readable(self.parameter, False)
 
     def _move_out(self) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_hooks():
             self.values = torch.empty_like(self.parameter, memory_format=torch.contiguous_format)
             self.parameter.data = self.values
         self.storage = self.values.untyped_storage()
@@ -57,7 +58,7 @@ class _Weight:
     def begin_use(self) -> None:
         self._uses += 1
         is_checked = self._uses <= _ALWAYS_CHECKED or self._uses % _CHECK_PERIOD == 0
-        self._version = self.parameter._version
+        self._version = version_of(self.parameter)
         self._checksum = self._sums() if is_checked else None
 
     def end_use(self) -> bool:
@@ -67,11 +68,11 @@ class _Weight:
             return True
         if self._checksum is not None and self._checksum != self._sums():
             return True
-        return self.parameter._version != self._version
+        return version_of(self.parameter) != self._version
 
     def accept_edits(self) -> None:
         self.is_shared = True
-        self._version, self._checksum = self.parameter._version, None
+        self._version, self._checksum = version_of(self.parameter), None
 
     def _sums(self) -> str:
         """Of the bits and of the values: flipping signs may change only the second."""
@@ -91,8 +92,9 @@ class _Weight:
         values.copy_(assigned)
 
 
-class UnitMemory:
+class UnitMemory(core.UnitMemory):
     def __init__(self, engine: core.Engine, units: Iterable[list[ModelTensor]]) -> None:
+        super().__init__()
         self._engine = engine
         self._units = [[_Weight(entry) for entry in entries] for entries in units]
 
@@ -112,7 +114,7 @@ class UnitMemory:
                 weight.begin_use()
                 continue
             if weight.end_use():
-                # Not a fault of the gradient, so zero_grad must not clear it.
+                # Not an error of the gradient, so zero_grad must not clear it.
                 self._engine.defer_error(
                     f"'{weight.name}' was changed during a forward or backward pass, and stage 3 "
                     "has lost that change; change it inside `with opt.gathered():`, or use stage 2"
@@ -120,10 +122,10 @@ class UnitMemory:
             released.set_readable(weight.parameter, False)
 
     def notice_views(self, unit: int, tensors: Iterable[torch.Tensor]) -> None:
-        """Spares the storages that any of `tensors`, which outlive the unit's turn, lie on."""
-        storages = {t.untyped_storage()._cdata for t in tensors if torch._C._has_storage(t)}
+        """Spares the storages that any of `tensors`, which outlive the unit's forward, lie on."""
+        storages = {storage_id(t.untyped_storage()) for t in tensors if has_storage(t)}
         for weight in self._units[unit]:
-            weight.is_shared |= weight.storage._cdata in storages
+            weight.is_shared |= storage_id(weight.storage) in storages
 
     def accept_edits(self, unit: int) -> None:
         """For a unit that the user has open, and may have kept views of."""

@@ -7,6 +7,7 @@ from inspect import getattr_static
 import torch
 from torch import nn
 
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import FLOATING
 from shardwise._model.tensors import plain_name
@@ -88,7 +89,7 @@ def _instances(model: nn.Module, classes: BlockClasses) -> Collection[nn.Module]
     given = list(classes) if isinstance(classes, Iterable) else [classes]
     # MultiheadAttention reads the weights of its out_proj without calling it.
     attentions = (m for m in model.modules() if isinstance(m, nn.MultiheadAttention))
-    uncalled = {attention._modules.get("out_proj") for attention in attentions}
+    uncalled = {torch_compat.own_modules(attention).get("out_proj") for attention in attentions}
     blocks: set[nn.Module] = set()
     for kind in given:
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):

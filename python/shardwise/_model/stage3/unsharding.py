@@ -1,4 +1,4 @@
-"""Module hooks that tell the engine when a unit's turn begins and ends."""
+"""Module hooks that tell the engine when a unit's forward and backward begin and end."""
 
 import gc
 import sys
@@ -13,19 +13,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise._base import torch_compat
 from shardwise._base.autograd import after_backward, current_backward
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
-from shardwise._model.released import Released, keepers, set_readable, why_released
 from shardwise._base.signals import uninterrupted, uninterrupted_context
+from shardwise._distributed.transport import describe_error
+from shardwise._model.released import Released, keepers, set_readable, why_released
 from shardwise._model.stage3.memory import UnitMemory
 from shardwise._model.stage3.units import Units
 from shardwise._model.tensors import ModelTensor, ModelTensors
-from shardwise._distributed.transport import describe_error
 
 Parameters = torch.Tensor | nn.Module | Iterable[torch.Tensor | nn.Module]
-
-_MODULE_CALL = nn.Module._call_impl.__code__
 
 
 class _Hook:
@@ -63,14 +62,14 @@ class _Forward:
 
 def _frame_of_module_call() -> FrameType | None:
     frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code is not _MODULE_CALL:
+    while frame is not None and frame.f_code is not torch_compat.MODULE_CALL:
         frame = frame.f_back
     return frame
 
 
 class Unsharding:
     def __init__(self, engine: core.Engine, tensors: ModelTensors, units: Units) -> None:
-        self._engine = engine
+        self._engine, self._unsharder = engine, engine.unsharder
         self._units = units
         entries = [[tensors.entry_of(p) for p in unit.parameters] for unit in units.all]
         for entry in (entry for unit in entries for entry in unit):
@@ -98,7 +97,7 @@ class Unsharding:
     def opened(self, units: list[int]) -> Iterator[None]:
         """Collective, and so is leaving it."""
         self._leave_interrupted()
-        core.open_units(self._engine, self._memory, units)
+        self._unsharder.open(units, self._memory)
         self._open += units
         try:
             yield
@@ -108,7 +107,7 @@ class Unsharding:
                 try:
                     self._keep(units)
                 finally:
-                    core.close_units(self._engine, self._memory, units)
+                    self._unsharder.close(units, self._memory)
 
     def keep_edits(self) -> None:
         """Collective. Brings the shards up to date with the units that are open."""
@@ -120,7 +119,7 @@ class Unsharding:
     def release_idle(self) -> None:
         self._leave_interrupted()
         self._backward = None
-        core.release_idle_units(self._engine, self._memory)
+        self._unsharder.release_idle(self._memory)
 
     @contextmanager
     def unguarded(self, entries: list[tuple[int, ModelTensor]]) -> Iterator[None]:
@@ -137,7 +136,7 @@ class Unsharding:
     def restore_weights(self) -> None:
         """Collective. Makes all weights whole for good."""
         self.keep_edits()
-        core.open_units(self._engine, self._memory, self.units_of(None))
+        self._unsharder.open(self.units_of(None), self._memory)
 
     def remove(self) -> None:
         while self._handles:
@@ -151,12 +150,12 @@ class Unsharding:
                 self._memory.accept_edits(unit)
             except InvalidInput as error:
                 self._engine.defer_error(describe_error(error))
-        core.keep_units(self._engine, self._memory, units)
+        self._unsharder.keep(units, self._memory)
 
     def _leave_interrupted(self) -> None:
         while self._running and self._running[-1].is_over():
             for unit in reversed(self._running.pop().entered):
-                core.leave_forward(self._engine, self._memory, unit, False)
+                self._unsharder.leave_forward(unit, False, self._memory)
 
     @uninterrupted
     def _enter(self, needed: list[int], module: nn.Module, _inputs: Any) -> None:
@@ -165,18 +164,18 @@ class Unsharding:
         if not recomputing and self._backward is not None:  # That pass ended in an error.
             self.release_idle()
         running = {unit for forward in self._running for unit in forward.entered}
-        first_node = torch._C._autograd._get_sequence_nr()
+        first_node = torch_compat.next_sequence_number()
         forward = _Forward(module, first_node, _frame_of_module_call(), threading.get_ident())
         self._running.append(forward)
         for unit in needed:
             if unit not in running:
-                core.enter_forward(self._engine, self._memory, unit, recomputing)
+                self._unsharder.enter_forward(unit, recomputing, self._memory)
                 forward.entered.append(unit)
 
     @uninterrupted
     def _leave(self, module: nn.Module, _inputs: Any, output: Any) -> None:
         self._leave_interrupted()
-        # This also runs if another hook raised before ours had its turn.
+        # This also runs if another hook raised before ours ran.
         if not self._running or self._running[-1].module is not module:
             return
         forward = self._running.pop()
@@ -187,9 +186,9 @@ class Unsharding:
         nodes = _nodes_since(first_node, outputs)
         for unit in reversed(entered):
             self._memory.notice_views(unit, outputs)
-            enclosing = core.leave_forward(self._engine, self._memory, unit, bool(nodes))
+            enclosing = self._unsharder.leave_forward(unit, bool(nodes), self._memory)
             for node in nodes:
-                # One node may end several nested forwards. The outer ones' turns begin first.
+                # One node may end several nested forwards. The outer ones' backwards begin first.
                 if self not in node.metadata:
                     entered = node.metadata.setdefault(self, [])
                     node.register_prehook(partial(self._before_backward, entered))
@@ -203,7 +202,7 @@ class Unsharding:
             self._backward = task
             after_backward(self.release_idle)
         for unit, enclosing in entered:
-            core.enter_backward(self._engine, self._memory, unit, enclosing)
+            self._unsharder.enter_backward(unit, enclosing, self._memory)
 
 
 def unsharding_of(parameter: torch.Tensor) -> Unsharding | None:
@@ -267,5 +266,6 @@ def _nodes_since(first: int, outputs: list[torch.Tensor]) -> set[Any]:
 
     A view that is later changed in place loses its node, and its base's takes over.
     """
-    nodes = (t.grad_fn for output in outputs for t in (output, output._base) if t is not None)
-    return {node for node in nodes if node is not None and node._sequence_nr() >= first}
+    tensors = (*outputs, *map(torch_compat.base_of, outputs))
+    nodes = (t.grad_fn for t in tensors if t is not None and t.grad_fn is not None)
+    return {node for node in nodes if torch_compat.sequence_number_of(node) >= first}

@@ -154,7 +154,7 @@ def _estimate(
             dtype=core.DType[config.precision or "fp32"],
             root_parameters=job.root_parameters,
             ranks=ranks,
-            hosts=job.hosts,
+            nodes=job.hosts,
             micro_batches=accumulation if isinstance(accumulation, int) else 1,
             rule=rule,
             settings=_settings(rule, config.params("optimizer")) if rule else {},

@@ -51,7 +51,7 @@ def _sharding(e: Explanation) -> str:
         else f"{e.weights} with fp32 masters"
     )
     return (
-        f"stage {e.stage} on {counted(e.ranks, 'rank')} and {counted(e.hosts, 'host')}; "
+        f"stage {e.stage} on {counted(e.ranks, 'rank')} and {counted(e.hosts, 'node')}; "
         f"{e.parameters:,} weights in {weights}"
     )
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise._checkpoint.encoding.attachments import Attachments
-from shardwise._checkpoint.encoding.codec import Encoder
+from shardwise._api.shard import shard
 from shardwise._base.errors import InvalidInput
 from shardwise._base.loss_scale import DynamicLossScale
 from shardwise._base.native import core
-from shardwise._api.shard import shard
 from shardwise._base.text import counted
+from shardwise._checkpoint.encoding.attachments import Attachments
+from shardwise._checkpoint.encoding.codec import Encoder
 from shardwise._distributed.transport import is_launched
 from shardwise.deepspeed._checkpoints import Progress, read_latest, write_latest
 from shardwise.deepspeed._import.rebuild import Scratch, rebuild_model, rebuild_optimizer

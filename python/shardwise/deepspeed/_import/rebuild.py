@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise.deepspeed._import.shards import MASTER, Shards
 from shardwise.deepspeed.ops.adam import FusedAdam
@@ -88,13 +89,11 @@ def _attach(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
     """Not by `add_module`, which refuses names such as "train" that a ModuleDict allows."""
     *path, leaf = name.split(".")
     for part in path:
-        child = module._modules.get(part) or nn.Module()
-        module._modules[part] = child
-        module = child
+        module = torch_compat.own_modules(module).setdefault(part, nn.Module())
     if isinstance(tensor, nn.Parameter):
-        module._parameters[leaf] = tensor
+        torch_compat.own_parameters(module)[leaf] = tensor
     else:
-        module._buffers[leaf] = tensor
+        torch_compat.own_buffers(module)[leaf] = tensor
 
 
 def rebuild_optimizer(

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._checkpoint.encoding.attachments import read_tensor
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
+from shardwise._checkpoint.encoding.attachments import read_tensor
 from shardwise._model.stage3.unsharding import Unsharding, unsharding_of
 from shardwise._model.tensors import plain_name
 

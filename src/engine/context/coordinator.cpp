@@ -1,0 +1,93 @@
+#include "engine/context/coordinator.h"
+
+#include "comm/messages.h"
+#include "util/text.h"
+
+namespace shardwise {
+
+ControlExchange Coordinator::exchange(ControlMessage message) {
+  gradients_->before_exchange(message);
+  ControlExchange all(dp_group_, message);
+  gradients_->after_exchange(all);
+  return all;
+}
+
+ControlExchange Coordinator::outwait_rounds(const ControlMessage& message) {
+  ControlExchange all = exchange(message);
+  for (; all.has(Call::kRound); all = exchange(message)) gradients_->join_round(all);
+  return all;
+}
+
+ControlExchange Coordinator::outwait_passes(const ControlMessage& message) {
+  ControlExchange all = outwait_rounds(message);
+  for (; all.has_unit(); all = outwait_rounds(message)) {
+    require_one_unit(all);
+    const ControlMessage& leader = all.leader();
+    if (all.any(&ControlMessage::wants_unit)) shards_.all_gather(leader.unit, {});
+    if (leader.prefetch != kNoUnit) shards_.all_gather(leader.prefetch, {});
+    send_agreed_buckets(all);
+  }
+  return all;
+}
+
+ControlExchange Coordinator::reach_unit(const ControlMessage& message) {
+  ControlExchange all = outwait_rounds(message);
+  require_one_unit(all);
+  return all;
+}
+
+void Coordinator::send_agreed_buckets(const ControlExchange& exchange) {
+  gradients_->send_buckets_before(exchange.ready_buckets());
+}
+
+void Coordinator::require_one_unit(const ControlExchange& exchange) {
+  const std::string mismatch = exchange.unit_mismatch(shards_.units());
+  if (mismatch.empty()) return;
+  gradients_->abandon();
+  throw InvalidInput(
+      concat(mismatch, ". At stage 3 all ranks must run the same units in the same order: ",
+             "put what differs inside one unit with units=, or use stage 2. The gradients since ",
+             "the last step were dropped"));
+}
+
+ControlExchange Coordinator::rendezvous(ControlMessage message, std::string error) {
+  if (const std::string deferred = errors_.take_deferred(); error.empty()) error = deferred;
+  const Call call = message.call;
+  const bool rewrites = call == Call::kStep || call == Call::kMethod || call == Call::kLoad;
+  if (error.empty() && rewrites && !shards_.unsharded_units().empty()) {
+    error = "weights cannot be stepped or loaded inside gathered() or a forward; leave it first";
+  }
+  message.has_error = !error.empty();
+
+  gradients_->finish_backward();
+  ControlExchange all = outwait_passes(message);
+  while (all.has(Call::kEndOfBackward)) all = outwait_passes(message);
+  message.diverged = !all.all_equal(&ControlMessage::edits);
+  if (is_pipelined()) all = ControlExchange(world_, message);
+
+  if (all.any(&ControlMessage::fatal)) fail_if_any(message.fatal ? error : "");
+  all.require_one_call();
+  if (message.diverged || all.any(&ControlMessage::diverged)) {
+    gradients_->abandon();
+    throw InvalidInput(
+        "the ranks discarded or rescaled different gradients since the last step, so all gradients "
+        "were dropped. Gradients are summed across ranks during backward: call zero_grad, or clear "
+        "a p.grad, on every rank at the same point");
+  }
+  if (all.any(&ControlMessage::has_error)) raise_on_all_ranks(world_, error);
+  return all;
+}
+
+void Coordinator::require_agreement_by_pp_stage(const std::vector<std::string>& signature) {
+  if (!is_pipelined()) return require_agreement(dp_group_, signature);
+  raise_on_all_ranks(world_, invalid_input_from([&] { require_agreement(dp_group_, signature); }));
+}
+
+void Coordinator::fail_if_any(const std::string& failure) {
+  const std::string first = first_error(world_, failure);
+  if (first.empty()) return;
+  errors_.expect_failure_on_all_ranks();
+  throw Error(first);
+}
+
+}  // namespace shardwise

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/context/engine_context.h"
+#include "engine/grads/overflow_guard.h"
+#include "engine/state/optimizer_state.h"
+
+namespace shardwise {
+
+/// All that saving and restoring know of an engine.
+class Checkpointable {
+ public:
+  virtual ~Checkpointable() = default;
+
+  virtual EngineContext& context() = 0;
+  virtual OptimizerState& state() = 0;
+  virtual OverflowGuard& guard() = 0;
+  virtual std::vector<Hyperparameters>& groups() = 0;
+  [[nodiscard]] virtual std::string optimizer_name() const = 0;
+
+  /// Throws InvalidInput unless the optimizer can run with `groups`.
+  virtual void check(std::span<const Hyperparameters> groups) const = 0;
+
+  /// Collective. Forgets all gradients, and makes ready the state of the `placed` tensors.
+  virtual void restart(const std::vector<bool>& placed) = 0;
+
+  ErrorState& errors() { return context().coordinator.errors(); }
+};
+
+}  // namespace shardwise

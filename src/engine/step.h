@@ -1,0 +1,58 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "engine/grads/grad_bucketer.h"
+#include "engine/update/updater.h"
+
+namespace shardwise {
+
+/// One step of the optimizer, from the moment that all ranks have agreed to take it.
+/// The order is reduce(), set_clip() if at all, apply() if the norm is finite, and finish().
+/// A new gradient makes it invalid, and another Step then starts from the sums so far.
+class Step {
+ public:
+  /// The mean gradient is the sum of all gradients over `divisor`.
+  Step(EngineContext& context, GradBucketer& grads, Updater& updater, double divisor)
+      : context_(context), grads_(grads), updater_(updater), divisor_(divisor) {}
+
+  /// Collective. Completes the sums, and finds their norm and which tensors have a gradient.
+  void reduce(std::span<const Hyperparameters> groups);
+
+  /// This is the square of the sum's norm, not the mean's. Several of them add up exactly.
+  [[nodiscard]] const ExactSum& squared_norm() const { return squares_; }
+  [[nodiscard]] double grad_norm() const { return report_.grad_norm; }
+
+  /// Whether each tensor has a gradient on any rank.
+  [[nodiscard]] const std::vector<bool>& present() const { return present_; }
+
+  void set_clip(double factor) { report_.clip_factor = factor; }
+
+  /// Collective. Runs the updater on the clipped mean gradient.
+  void apply(std::span<const Hyperparameters> groups);
+
+  /// Collective. Lets `write` change the sums of `tensors`, alike on all replicas.
+  void edit(const std::vector<bool>& tensors,
+            const std::function<void(const ReducedGradient&)>& write);
+  void discard(std::size_t tensor);
+
+  /// Consumes the gradients.
+  StepReport finish();
+
+ private:
+  [[nodiscard]] ReducedGradient gradient() const;
+
+  EngineContext& context_;
+  GradBucketer& grads_;
+  Updater& updater_;
+  double divisor_;
+  std::int64_t version_ = grads_.version();
+  /// Under a compressed rule, each replica may keep a gradient of its own instead.
+  bool is_mean_ = true;
+  ExactSum squares_;
+  std::vector<bool> present_;
+  StepReport report_;
+};
+
+}  // namespace shardwise
