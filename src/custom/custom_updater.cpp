@@ -269,7 +269,7 @@ void CustomUpdater::finish_update(EngineCore& engine, const std::string& failure
     broadcast_tensors(*context.dp_group, context.table.weights(self.state_.has_owner()),
                       self.state_.owners());
     self.scatter_to_shards();
-    context.equalise_tied_weights();
+    context.broadcast_tied_weights();
     if (exchange.any(&ControlMessage::changed_gradients)) self.follow_gradients(engine, changes);
   });
 }

@@ -22,7 +22,7 @@ EngineCore::EngineCore(const UpdaterFactory& make_updater, std::span<const Param
   raise_on_all_ranks(*context_.world, invalid_input_from(make));
   register_parameters(std::move(groups), parameters, frontend_signature);
   reserve_on_all_ranks(context_, updater_->state());
-  context_.equalise_tied_weights();
+  context_.broadcast_tied_weights();
   *context_.bytes_sent = 0;
 }
 
@@ -43,7 +43,7 @@ void EngineCore::register_parameters(std::vector<Hyperparameters> groups,
   context_.coordinator.require_agreement_by_pp_stage(signature);
   if (context_.is_pipelined()) {
     require_agreement(*context_.world, updater_->shared_signature(groups));
-    context_.require_alike_ties(parameters);
+    context_.require_matching_ties(parameters);
   }
 
   const std::size_t known = table.size();

@@ -12,15 +12,15 @@ ControlExchange Coordinator::exchange(ControlMessage message) {
   return all;
 }
 
-ControlExchange Coordinator::outwait_rounds(const ControlMessage& message) {
+ControlExchange Coordinator::wait_for_rounds(const ControlMessage& message) {
   ControlExchange all = exchange(message);
   for (; all.has(Call::kRound); all = exchange(message)) gradients_->join_round(all);
   return all;
 }
 
-ControlExchange Coordinator::outwait_passes(const ControlMessage& message) {
-  ControlExchange all = outwait_rounds(message);
-  for (; all.has_unit(); all = outwait_rounds(message)) {
+ControlExchange Coordinator::wait_for_passes(const ControlMessage& message) {
+  ControlExchange all = wait_for_rounds(message);
+  for (; all.has_unit(); all = wait_for_rounds(message)) {
     require_one_unit(all);
     const ControlMessage& leader = all.leader();
     if (all.any(&ControlMessage::wants_unit)) shards_.all_gather(leader.unit, {});
@@ -31,7 +31,7 @@ ControlExchange Coordinator::outwait_passes(const ControlMessage& message) {
 }
 
 ControlExchange Coordinator::reach_unit(const ControlMessage& message) {
-  ControlExchange all = outwait_rounds(message);
+  ControlExchange all = wait_for_rounds(message);
   require_one_unit(all);
   return all;
 }
@@ -60,8 +60,8 @@ ControlExchange Coordinator::rendezvous(ControlMessage message, std::string erro
   message.has_error = !error.empty();
 
   gradients_->finish_backward();
-  ControlExchange all = outwait_passes(message);
-  while (all.has(Call::kEndOfBackward)) all = outwait_passes(message);
+  ControlExchange all = wait_for_passes(message);
+  while (all.has(Call::kEndOfBackward)) all = wait_for_passes(message);
   message.diverged = !all.all_equal(&ControlMessage::edits);
   if (is_pipelined()) all = ControlExchange(world_, message);
 

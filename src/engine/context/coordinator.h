@@ -44,7 +44,7 @@ class Coordinator {
   ControlExchange exchange(ControlMessage message);
 
   /// Returns once no rank needs a reduction round or an all-gather any more.
-  ControlExchange outwait_passes(const ControlMessage& message);
+  ControlExchange wait_for_passes(const ControlMessage& message);
 
   /// Returns once all ranks that still run the model are at the message's unit. They must then
   /// all-gather what the exchange asks for, and call send_agreed_buckets().
@@ -62,7 +62,7 @@ class Coordinator {
   void fail_if_any(const std::string& failure);
 
  private:
-  ControlExchange outwait_rounds(const ControlMessage& message);
+  ControlExchange wait_for_rounds(const ControlMessage& message);
   void require_one_unit(const ControlExchange& exchange);
   [[nodiscard]] bool is_pipelined() const { return world_.size() > dp_group_.size(); }
 

@@ -102,7 +102,7 @@ bool EngineContext::is_later_copy(std::size_t tensor) const {
   return tie != ties.end() && tie->holders->rank() > 0;
 }
 
-void EngineContext::require_alike_ties(std::span<const Parameter> added) const {
+void EngineContext::require_matching_ties(std::span<const Parameter> added) const {
   std::string error;
   for (const Tie& tie : ties) {
     const Parameter& before = tie.tensor < table.size() ? table[tie.tensor] : added[tie.tensor];
@@ -115,7 +115,7 @@ void EngineContext::require_alike_ties(std::span<const Parameter> added) const {
   raise_on_all_ranks(*world, error);
 }
 
-void EngineContext::equalise_tied_weights() const {
+void EngineContext::broadcast_tied_weights() const {
   for (const Tie& tie : ties) broadcast_tensors(*tie.holders, {&table[tie.tensor].weight, 1});
 }
 

@@ -39,10 +39,10 @@ struct EngineContext {
   [[nodiscard]] TensorView weight_in(std::size_t bucket, const Segment& segment) const;
 
   /// Collective. The copies of each tied weight must be alike once `added` is in the table.
-  void require_alike_ties(std::span<const Parameter> added) const;
+  void require_matching_ties(std::span<const Parameter> added) const;
 
   /// Collective. Gives every copy of a tied weight the first one's values.
-  void equalise_tied_weights() const;
+  void broadcast_tied_weights() const;
 
   /// Whether an earlier pipeline stage has a copy of this tensor, which is the one that counts.
   [[nodiscard]] bool is_later_copy(std::size_t tensor) const;

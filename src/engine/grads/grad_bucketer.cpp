@@ -178,7 +178,7 @@ void GradBucketer::finish_backward() {
     // Leaving earlier would let this rank enter a collective of the user's, and wait there for a
     // rank that waits for it in another round.
     if (!std::exchange(in_backward_, false)) return;
-    context_.coordinator.outwait_passes({.call = Call::kEndOfBackward});
+    context_.coordinator.wait_for_passes({.call = Call::kEndOfBackward});
   });
 }
 
