@@ -1,6 +1,5 @@
 #include "checkpoint/checkpoint.h"
 
-#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 
 #include <cmath>
@@ -18,13 +17,6 @@ using namespace checkpoint;  // NOLINT: all of this file is about it.
 
 using Callback = std::function<std::string(Reader*)>;
 
-/// A rank's pipeline stage, and its number within that.
-struct Place {
-  int pp_stage = 0;
-  int pp_size = 1;
-  int rank = 0;
-};
-
 /// For a user's optimizer. Unlike hand_over, this leaves the masters as they are.
 struct Ownership {
   /// Ranks for which this is true own every tensor between them.
@@ -39,12 +31,11 @@ Ownership ownership_of(Checkpointable& engine) {
   const auto& state = dynamic_cast<const OwnedState&>(engine.state());
   Ownership ownership;
   ownership.is_first_copy = state.is_first_copy(kMasterName);
-  const EngineContext& context = engine.context();
-  ownership.number =
-      context.pp_group->rank() * context.plan.mesh.shard_size + context.plan.mesh.dp_rank();
+  const DeviceMesh& mesh = engine.context().plan.mesh;
+  ownership.number = mesh.pp_rank() * mesh.shard_size + mesh.dp_rank();
   for (std::size_t tensor = 0; tensor < state.has_owner().size(); ++tensor) {
     ownership.owned.push_back(state.owns(tensor));
-    ownership.elsewhere.push_back(state.has_owner()[tensor] && !state.owns(tensor));
+    ownership.elsewhere.push_back(state.is_elsewhere(tensor));
   }
   return ownership;
 }
@@ -61,7 +52,7 @@ void read_into(Reader& reader, std::string_view key, const TensorView& host) {
   if (host.device != Device::kCpu || host.bytes() != reader.array(key).bytes()) {
     throw InvalidInput("an array must be read into host memory of its own size");
   }
-  reader.read(key, 0, std::span(static_cast<char*>(host.data), host.bytes()));
+  reader.read(key, 0, host);
 }
 
 void bind_reader(nb::module_& module) {
@@ -119,15 +110,12 @@ void bind_checkpoint(nb::module_& module) {
       .def_ro("elsewhere", &Ownership::elsewhere);
   module.def("ownership", &ownership_of);
 
-  nb::class_<Place>(module, "Place")
-      .def_ro("pp_stage", &Place::pp_stage)
-      .def_ro("pp_size", &Place::pp_size)
-      .def_ro("rank", &Place::rank)
-      .def_prop_ro("is_first", [](const Place& place) { return place.pp_stage + place.rank == 0; });
-  module.def("place_of", [](Checkpointable& engine) {
-    const EngineContext& context = engine.context();
-    return Place{context.pp_group->rank(), context.pp_group->size(), context.dp_group->rank()};
-  });
+  nb::class_<DeviceMesh>(module, "Place")
+      .def_prop_ro("pp_stage", &DeviceMesh::pp_rank)
+      .def_ro("pp_size", &DeviceMesh::pp_size)
+      .def_prop_ro("rank", &DeviceMesh::dp_rank)
+      .def_prop_ro("is_first", [](const DeviceMesh& mesh) { return mesh.world_rank == 0; });
+  module.def("place_of", [](Checkpointable& engine) { return engine.context().plan.mesh; });
 
   module.def("resume_loss_scale", &resume_loss_scale);
   module.def("save", &save, WithoutGil());

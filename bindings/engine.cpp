@@ -3,9 +3,8 @@
 #include "engine/core.h"
 
 namespace shardwise::bindings {
-namespace {
 
-void bind_grads(nb::module_& module) {
+void bind_engine(nb::module_& module) {
   nb::class_<GradBucketer>(module, "GradBucketer")
       .def(
           "add",
@@ -23,12 +22,7 @@ void bind_grads(nb::module_& module) {
       .def("discard_all", &GradBucketer::discard_all, nb::arg("keep_zeros"), WithoutGil())
       .def("forget_consumed", &GradBucketer::forget_consumed)
       .def("consumed", &GradBucketer::consumed);
-}
 
-}  // namespace
-
-void bind_engine(nb::module_& module) {
-  bind_grads(module);
   const nb::class_<UpdaterFactory> updater(module, "Updater");
   module.def("built_in_updater", &built_in_updater);
 

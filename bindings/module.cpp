@@ -11,12 +11,13 @@ NB_MODULE(_core, module) {  // NOLINT: the macro takes the module by value.
   bind_ranks(module);
   bind_options(module);
   bind_rules(module);
+  bind_cuda(module);
   bind_units(module);
   bind_engine(module);
   bind_custom(module);
   bind_state(module);
   bind_checkpoint(module);
   bind_estimate(module);
-  module.def("cpu_target", &cpu::target_name);
+  module.def("cpu_target", [] { return cpu::kernels().target; });
   module.def("usable_cores", [] { return survey_nodes(*single_rank()).cores_for_this_rank; });
 }

@@ -6,9 +6,8 @@
 #include "shardwise/report.h"
 
 namespace shardwise::bindings {
-namespace {
 
-void bind_inputs(nb::module_& module) {
+void bind_options(nb::module_& module) {
   nb::class_<Parameter>(module, "Parameter")
       .def(nb::init<std::string, std::vector<std::int64_t>, TensorView, int, bool>(),
            nb::arg("name"), nb::arg("shape"), nb::arg("weight"), nb::arg("group"),
@@ -51,9 +50,7 @@ void bind_inputs(nb::module_& module) {
       .def_rw("max_skipped_steps", &Options::max_skipped_steps)
       .def_rw("offload", &Options::offload)
       .def_rw("offload_dir", &Options::offload_dir);
-}
 
-void bind_reports(nb::module_& module) {
   nb::class_<StepReport>(module, "StepReport")
       .def_ro("grad_norm", &StepReport::grad_norm)
       .def_ro("clip_factor", &StepReport::clip_factor)
@@ -69,13 +66,6 @@ void bind_reports(nb::module_& module) {
       .def_ro("state", &MemoryUse::state)
       .def_ro("gradients", &MemoryUse::gradients)
       .def_ro("buffers", &MemoryUse::buffers);
-}
-
-}  // namespace
-
-void bind_options(nb::module_& module) {
-  bind_inputs(module);
-  bind_reports(module);
 }
 
 }  // namespace shardwise::bindings

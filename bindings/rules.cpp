@@ -2,12 +2,17 @@
 #include "compress/kinds.h"
 #include "engine/core.h"
 #include "engine/update/standalone.h"
-#include "interop/cuda.h"
+#include "util/lists.h"
 
 namespace shardwise::bindings {
 namespace {
 
 using Counts = std::vector<std::int64_t>;
+
+template <class Kind>
+std::vector<std::string_view> setting_names(const Kind& kind) {
+  return mapped(kind.settings, &Setting::name);
+}
 
 std::vector<std::vector<bool>> state_in_use(const RuleKind& kind,
                                             const std::vector<Hyperparameters>& groups) {
@@ -43,20 +48,18 @@ std::pair<Counts, Counts> step(const RuleKind& kind, const std::vector<Hyperpara
     const nb::gil_scoped_release no_gil;
     step_standalone(kind, groups, tensors, threads);
   }
-  std::pair<Counts, Counts> after;
-  for (const StandaloneTensor& tensor : tensors) {
-    after.first.push_back(tensor.counts.updates);
-    after.second.push_back(tensor.counts.syncs);
-  }
-  return after;
+  return {mapped(tensors, [](const StandaloneTensor& t) { return t.counts.updates; }),
+          mapped(tensors, [](const StandaloneTensor& t) { return t.counts.syncs; })};
 }
 
-void bind_compressed_rules(nb::module_& module) {
+}  // namespace
+
+void bind_rules(nb::module_& module) {
   nb::class_<CompressedKind>(module, "CompressedRule")
       .def_static("named", &CompressedKind::find, nb::rv_policy::reference)
       .def_ro("name", &CompressedKind::name)
       .def_ro("state", &CompressedKind::state)
-      .def_prop_ro("settings", [](const CompressedKind& kind) { return names_of(kind.settings); })
+      .def_prop_ro("settings", &setting_names<CompressedKind>)
       .def("check", [](const CompressedKind& kind, const std::vector<Hyperparameters>& groups) {
         return kind.warning(kind.resolve(groups));
       });
@@ -70,13 +73,6 @@ void bind_compressed_rules(nb::module_& module) {
   module.def("set_scalars", [](EngineCore& engine, Scalars scalars) {
     engine.updater().state().scalars() = std::move(scalars);
   });
-}
-
-}  // namespace
-
-void bind_rules(nb::module_& module) {
-  bind_compressed_rules(module);
-  bind_cuda(module);
 
   nb::class_<StepCounts>(module, "StepCounts")
       .def(nb::init<std::int64_t, std::int64_t, std::int64_t>(), nb::arg("updates"),
@@ -89,7 +85,7 @@ void bind_rules(nb::module_& module) {
       .def_static("named", &RuleKind::named, nb::rv_policy::reference)
       .def_ro("name", &RuleKind::name)
       .def_ro("state", &RuleKind::state)
-      .def_prop_ro("settings", [](const RuleKind& kind) { return names_of(kind.settings); })
+      .def_prop_ro("settings", &setting_names<RuleKind>)
       .def("state_in_use", &state_in_use, nb::arg("groups"))
       .def("step", &step, nb::arg("groups"), nb::arg("arrays"), nb::arg("counts"),
            nb::arg("threads"));

@@ -18,17 +18,6 @@ struct PythonUnitMemory : UnitMemory {
   }
 };
 
-void bind_partition(nb::module_& module) {
-  using Index = std::optional<std::size_t>;
-  nb::class_<Unit>(module, "Unit")
-      .def(nb::init<std::string, Index, std::vector<std::size_t>>(), nb::arg("name"),
-           nb::arg("parent").none(), nb::arg("tensors"));
-  nb::class_<TiedWeight>(module, "TiedWeight")
-      .def(nb::init<std::vector<int>, Index>(), nb::arg("pp_stages"), nb::arg("tensor").none());
-  nb::class_<Partition>(module, "Partition")
-      .def(nb::init<std::vector<Unit>, int, std::vector<TiedWeight>>());
-}
-
 /// Does one rank's planning, for a model that need not exist.
 std::size_t count_buckets(const std::vector<std::int64_t>& sizes, int ranks) {
   std::vector<Parameter> model;
@@ -45,7 +34,15 @@ std::size_t count_buckets(const std::vector<std::int64_t>& sizes, int ranks) {
 }  // namespace
 
 void bind_units(nb::module_& module) {
-  bind_partition(module);
+  using Index = std::optional<std::size_t>;
+  nb::class_<Unit>(module, "Unit")
+      .def(nb::init<std::string, Index, std::vector<std::size_t>>(), nb::arg("name"),
+           nb::arg("parent").none(), nb::arg("tensors"));
+  nb::class_<TiedWeight>(module, "TiedWeight")
+      .def(nb::init<std::vector<int>, Index>(), nb::arg("pp_stages"), nb::arg("tensor").none());
+  nb::class_<Partition>(module, "Partition")
+      .def(nb::init<std::vector<Unit>, int, std::vector<TiedWeight>>());
+
   module.def("count_buckets", &count_buckets, nb::arg("sizes"), nb::arg("ranks"));
   nb::class_<UnitMemory, PythonUnitMemory>(module, "UnitMemory").def(nb::init<>());
   nb::class_<Unsharder>(module, "Unsharder")

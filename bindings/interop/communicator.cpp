@@ -12,6 +12,7 @@
 #include "interop/python_ref.h"
 #include "interop/signals.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::bindings {
@@ -73,24 +74,6 @@ struct PythonWait {
 /// Python sets it, and the core reads it without the GIL.
 struct Flag {
   std::shared_ptr<std::atomic<bool>> is_set = std::make_shared<std::atomic<bool>>();
-};
-
-class PythonTransfer final : public Transfer {
- public:
-  PythonTransfer(PythonRef works, std::vector<TensorView> buffers)
-      : works_(std::move(works)), buffers_(new std::vector(std::move(buffers))) {}
-
-  void wait() override {
-    in_transport([&] {
-      for (const nb::handle work : *works_) work.attr("wait")();
-    });
-    delete std::exchange(buffers_, nullptr);
-  }
-
- private:
-  PythonRef works_;
-  /// Freed only by a wait that succeeds: after a failure, the transport's threads may still write.
-  std::vector<TensorView>* buffers_;
 };
 
 /// Adapts shardwise._distributed.transport.Transport.
@@ -164,11 +147,19 @@ class PythonCommunicator final : public Communicator {
       nb::list all;
       // Without owners, so that a staging buffer is free as soon as its wait is over, however long
       // the transport holds on to the tensor.
-      for (const TensorView& b : buffers)
+      for (const TensorView& b : buffers) {
         all.append(export_tensor({b.data, b.size, b.dtype, b.device}));
+      }
       (all.append(arguments), ...);
-      return std::make_unique<PythonTransfer>(keep(transport_->attr(collective)(*all)),
-                                              std::move(buffers));
+      const PythonRef works = keep(transport_->attr(collective)(*all));
+      // Only a wait that succeeds frees the buffers, since after a failure the transport's threads
+      // may still write to them.
+      return make_transfer([works, held = new std::vector(std::move(buffers))]() mutable {
+        in_transport([&] {
+          for (const nb::handle work : *works) work.attr("wait")();
+        });
+        delete std::exchange(held, nullptr);
+      });
     });
   }
 
@@ -237,12 +228,8 @@ void bind_ranks(nb::module_& module) {
       .def(
           "check_conformance",
           [](Communicator& ranks) {
-            std::vector<std::string_view> passed;
-            for (const ConformanceCheck& check : conformance_checks()) {
-              check.run(ranks);
-              passed.push_back(check.name);
-            }
-            return passed;
+            for (const ConformanceCheck& check : conformance_checks()) check.run(ranks);
+            return mapped(conformance_checks(), &ConformanceCheck::name);
           },
           WithoutGil());
 }

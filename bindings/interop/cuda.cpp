@@ -1,6 +1,6 @@
-#include "interop/cuda.h"
-
 #include "backend/cuda/cuda.h"
+
+#include "bindings.h"
 #include "engine/core.h"
 #include "interop/python_ref.h"
 

@@ -2,11 +2,17 @@
 
 #include <string_view>
 
-#include "engine/update/updater.h"
+#include "compress/kinds.h"
+#include "engine/update/fused_updater.h"
 
 namespace shardwise {
 
 /// The updater of the built-in rule of this name, compressed or not.
-UpdaterFactory built_in_updater(std::string_view rule);
+inline UpdaterFactory built_in_updater(std::string_view rule) {
+  const CompressedKind* kind = CompressedKind::find(rule);
+  if (kind == nullptr) return fused_updater(rule);
+  return {.make = [kind](EngineContext& context) { return kind->make(context, *kind); },
+          .compresses = true};
+}
 
 }  // namespace shardwise

@@ -1,9 +1,8 @@
 #include "shardwise/engine.h"
 
 #include "api/built_in.h"
-#include "checkpoint/attempt.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/format/bytes.h"
+#include "comm/messages.h"
 #include "comm/wait.h"
 #include "engine/core.h"
 #include "util/text.h"
@@ -76,8 +75,7 @@ void Engine::save(const std::filesystem::path& folder, std::string_view extra) {
   const CurrentCall call("save");
   std::vector<checkpoint::FrontendArray> attachments;
   if (core_->context().dp_group->rank() == 0 && !extra.empty()) {
-    attachments.push_back(
-        {std::string(kExtra), "uint8", {std::ssize(extra)}, checkpoint::bytes_of(extra)});
+    attachments.push_back({std::string(kExtra), "uint8", {std::ssize(extra)}, bytes_of(extra)});
   }
   checkpoint::save(*core_, folder, model_of(*core_), attachments);
 }
@@ -87,7 +85,7 @@ std::string Engine::load(const std::filesystem::path& folder) {
   const std::string key = checkpoint::attachment_key(kExtra);
   std::string extra;
   const auto read_extra = [&](checkpoint::Reader& reader) {
-    return checkpoint::attempt([&] { extra = reader.has(key) ? reader.read_all(key) : ""; });
+    return error_from<std::exception>([&] { extra = reader.has(key) ? reader.read_all(key) : ""; });
   };
   checkpoint::load(*core_, folder, model_of(*core_),
                    {.check = read_extra, .restore = [](checkpoint::Reader&) { return ""; }});

@@ -8,6 +8,7 @@
 #include "layout/layout.h"
 #include "rules/registry.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -31,9 +32,8 @@ Plan plan_of(const Workload& w, const Options& options, bool compressed) {
 
 double padded_size(const Workload& w, const Plan& plan) {
   const std::array model = {TensorExtent{0, w.parameters, DTypes::of(w.dtype)}};
-  std::int64_t size = 0;
-  for (const Bucket& bucket : plan_buckets(model, w.ranks, plan.bucket_size)) size += bucket.size;
-  return static_cast<double>(size);
+  return static_cast<double>(
+      sum_over(plan_buckets(model, w.ranks, plan.bucket_size), &Bucket::size));
 }
 
 class Estimator {

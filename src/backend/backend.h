@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -16,6 +17,14 @@ namespace shardwise {
 /// The elements of a pass that a CPU's caches still hold for the next.
 inline constexpr std::int64_t kCachedElements = 1 << 20;
 
+/// Says what will be done with some memory, and so which way it has to travel.
+enum class Access : std::uint8_t {
+  kRead,
+  kUpdate,
+  /// Every element that matters is written, and none is read.
+  kOverwrite,
+};
+
 /// `to = from`, rounded to nearest even. The dtypes are equal, or one is fp32.
 /// A `from` without data stands for zeros.
 struct Copy {
@@ -26,6 +35,15 @@ struct Copy {
 inline std::vector<Copy> reversed(std::vector<Copy> copies) {
   for (Copy& copy : copies) std::swap(copy.to, copy.from);
   return copies;
+}
+
+inline TensorView bytes_of(const TensorView& view) {
+  return {view.data, view.bytes(), DType::kByte, view.device, view.owner};
+}
+
+/// The result must only be read from.
+inline TensorView bytes_of(std::string_view host) {
+  return {const_cast<char*>(host.data()), std::ssize(host), DType::kByte};
 }
 
 /// `total (+)= terms[0] + terms[1] + ...` in fp32, strictly from left to right.
@@ -72,13 +90,23 @@ struct UpdateSpan {
   float trust = 1;
 };
 
+// These return the number of elements in a job.
+inline std::int64_t size_of(const TensorView& view) { return view.size; }
+inline std::int64_t size_of(const Copy& copy) { return copy.to.size; }
+inline std::int64_t size_of(const Sum& sum) { return sum.total.size; }
+inline std::int64_t size_of(const Quantize& job) { return job.values.size; }
+inline std::int64_t size_of(const SignSum& sum) { return sum.total.size; }
+inline std::int64_t size_of(const UpdateSpan& span) { return span.weight.size; }
+
 /// The squares of a layer-wise rule's two norms.
 using NormSums = std::array<ExactSum, 2>;
 
-inline NormSums& operator+=(NormSums& total, const NormSums& more) {
+// These merge the results of two pieces of a job: sums add up, and a maximum stays the largest.
+inline void combine(ExactSum& total, const ExactSum& more) { total += more; }
+inline void combine(float& largest, float other) { largest = std::max(largest, other); }
+inline void combine(NormSums& total, const NormSums& more) {
   total[0] += more[0];
   total[1] += more[1];
-  return total;
 }
 
 /// All access to tensor memory, which may not be the host's. Calls take many jobs at once, so that
@@ -104,6 +132,15 @@ class Backend {
   [[nodiscard]] virtual bool offloads() const { return false; }
 
   virtual void copy(std::span<const Copy> copies) = 0;
+  void copy_one(const TensorView& to, const TensorView& from) { copy(std::array{Copy{to, from}}); }
+  void zero(const TensorView& view) { copy_one(view, {}); }
+
+  /// Returns a copy in the memory of allocate_state().
+  TensorView clone_as_state(const TensorView& values) {
+    TensorView clone = allocate_state(values.dtype, values.size);
+    copy_one(clone, values);
+    return clone;
+  }
 
   /// Terms on a device may still be on their way to a total on the host. Later calls know that,
   /// but until finish() nobody else may use those totals, and nothing may change those terms.

@@ -1,6 +1,5 @@
 #include "backend/exact_sum.h"
 
-#include <cmath>
 #include <limits>
 
 namespace shardwise {

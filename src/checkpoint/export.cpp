@@ -4,7 +4,6 @@
 #include <map>
 #include <optional>
 
-#include "checkpoint/format/bytes.h"
 #include "checkpoint/format/safetensors.h"
 #include "shardwise/error.h"
 #include "util/text.h"
@@ -19,10 +18,6 @@ std::optional<DType> half_type(const Array& array) {
   return std::nullopt;
 }
 
-std::span<char> letters_of(const TensorView& host) {
-  return {static_cast<char*>(host.data), static_cast<std::size_t>(host.bytes())};
-}
-
 void read_widened(Reader& reader, const SavedTensor& tensor, DType dtype,
                   const Reader::Sink& sink) {
   constexpr std::int64_t kWindow = 1 << 22;
@@ -30,17 +25,16 @@ void read_widened(Reader& reader, const SavedTensor& tensor, DType dtype,
   const std::int64_t size = reader.array(weight_key(tensor.name)).size();
   for (std::int64_t at = 0; at < size; at += kWindow) {
     const std::int64_t count = std::min(kWindow, size - at);
-    const std::array widening = {
-        Copy{backend->allocate(DType::kFloat32, count), backend->allocate(dtype, count)}};
-    const std::span<char> wide = letters_of(widening[0].to);
-    reader.read(weight_key(tensor.name), at, letters_of(widening[0].from));
+    const Copy widening{backend->allocate(DType::kFloat32, count), backend->allocate(dtype, count)};
+    reader.read(weight_key(tensor.name), at, widening.from);
     if (tensor.state.contains(kMasterName)) {
-      reader.read(state_key(tensor.name, kMasterName, 0), at, wide);
-      backend->refresh_masters(widening);
+      reader.read(state_key(tensor.name, kMasterName, 0), at, widening.to);
+      backend->refresh_masters({&widening, 1});
     } else {
-      backend->copy(widening);
+      backend->copy({&widening, 1});
     }
-    sink(at * item_size(DType::kFloat32), {wide.data(), wide.size()});
+    sink(at * item_size(DType::kFloat32),
+         {static_cast<char*>(widening.to.data), count * sizeof(float)});
   }
 }
 

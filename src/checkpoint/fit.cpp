@@ -1,9 +1,9 @@
 #include "checkpoint/fit.h"
 
-#include <algorithm>
 #include <set>
 
 #include "comm/messages.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -24,8 +24,7 @@ std::vector<const SavedTensor*> require_same_model(const Reader& reader, const W
   std::map<std::string_view, const SavedTensor*> left;
   for (const SavedTensor& saved : reader.manifest().tensors) left[saved.name] = &saved;
 
-  std::vector<const SavedTensor*> records;
-  for (const Weights::Weight& weight : weights.all()) {
+  return mapped(weights.all(), [&](const Weights::Weight& weight) {
     const FrontendArray& ours = weight.array;
     const auto found = left.extract(ours.name);
     if (!found) refuse(reader, "model", "it has no '", ours.name, "'");
@@ -35,28 +34,24 @@ std::vector<const SavedTensor*> require_same_model(const Reader& reader, const W
              shape_text(theirs.shape), ", but this model's is ", ours.dtype, " ",
              shape_text(ours.shape));
     }
-    records.push_back(found.mapped());
-  }
-  return records;
+    return found.mapped();
+  });
 }
 
 }  // namespace
 
-void require_nothing_left(const Reader& reader, const EngineContext& context,
-                          const Weights& weights) {
+void require_nothing_left(const Reader& reader, const Weights& weights, Communicator& pp_group,
+                          Communicator& world) {
   std::set<std::string_view> ours;
   for (const Weights::Weight& weight : weights.all()) ours.insert(weight.array.name);
   const std::vector<SavedTensor>& saved = reader.manifest().tensors;
-  std::vector<bool> taken(saved.size());
-  for (std::size_t i = 0; i < saved.size(); ++i) taken[i] = ours.contains(saved[i].name);
-  taken = any_of_ranks(*context.pp_group, taken);
-
-  raise_on_all_ranks(*context.world, invalid_input_from([&] {
-    const auto left = std::find(taken.begin(), taken.end(), false);
-    if (left == taken.end()) return;
-    refuse(reader, "model", "it has '", saved[left - taken.begin()].name,
-           "', but this model does not");
-  }));
+  const std::vector<bool> taken = any_of_ranks(
+      pp_group, mapped(saved, [&](const SavedTensor& t) { return ours.contains(t.name); }));
+  try_on_all_ranks(world, [&] {
+    for (const std::size_t left : where(taken, std::logical_not())) {
+      refuse(reader, "model", "it has '", saved[left].name, "', but this model does not");
+    }
+  });
 }
 
 std::vector<const SavedTensor*> require_fit(const Reader& reader, Checkpointable& engine,
@@ -78,7 +73,7 @@ std::vector<const SavedTensor*> require_fit(const Reader& reader, Checkpointable
              ", but here it is in ", group_text(weight.group), ". Make the same groups first");
     }
     for (const auto& [array, copies] : saved.state) {
-      if (std::ranges::count(known, array) > 0) continue;
+      if (contains(known, array)) continue;
       refuse(reader, "optimizer", "its '", saved.name, "' has the state '", array,
              "', but this rule keeps ", join(known));
     }
@@ -89,9 +84,11 @@ std::vector<const SavedTensor*> require_fit(const Reader& reader, Checkpointable
     refuse(reader, "optimizer", "it has ", counted(std::ssize(manifest.groups), "parameter group"),
            ", but this one has ", engine.groups().size());
   }
-  try {
-    engine.check(manifest.groups);
-  } catch (const InvalidInput& error) {
+  if (const std::string error = error_from([&] { engine.check(manifest.groups); });
+      !error.empty()) {
+    refuse(reader, "optimizer", error);
+  }
+  catch (const InvalidInput& error) {
     refuse(reader, "optimizer", error.what());
   }
   return by_tensor;

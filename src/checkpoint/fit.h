@@ -12,7 +12,7 @@ std::vector<const SavedTensor*> require_fit(const Reader& reader, Checkpointable
                                             const Weights& weights);
 
 /// Collective. Throws InvalidInput on all ranks if a saved tensor is in no pipeline stage.
-void require_nothing_left(const Reader& reader, const EngineContext& context,
-                          const Weights& weights);
+void require_nothing_left(const Reader& reader, const Weights& weights, Communicator& pp_group,
+                          Communicator& world);
 
 }  // namespace shardwise::checkpoint

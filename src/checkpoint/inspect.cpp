@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -102,8 +103,8 @@ std::string summary(const Reader& reader) {
   if (manifest.guard.scale != 1) rows.push_back({"loss scale", exact_text(manifest.guard.scale)});
   add_sizes(reader, rows);
 
-  std::int64_t bytes = std::ssize(reader.manifest_text());
-  for (const Part& part : manifest.contents.files) bytes += part.bytes;
+  const std::int64_t bytes =
+      std::ssize(reader.manifest_text()) + sum_over(manifest.contents.files, &Part::bytes);
   rows.push_back({"on disk", concat(bytes_text(bytes), " in ",
                                     counted(std::ssize(manifest.contents.files) + 1, "file"))});
   return in_columns(rows);

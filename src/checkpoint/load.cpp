@@ -1,12 +1,10 @@
 #include <algorithm>
 #include <optional>
 
-#include "checkpoint/attempt.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/fit.h"
-#include "checkpoint/format/bytes.h"
 #include "comm/messages.h"
-#include "util/text.h"
+#include "util/lists.h"
 
 namespace shardwise::checkpoint {
 namespace {
@@ -27,8 +25,7 @@ class Restorer {
     for (const std::string_view array : state_.array_names()) {
       for (const Segment& s : state_.held(array)) verify(s.tensor, array, {s.begin, s.size()});
       // Who will hold what of these is known only once they are placed, which is a change.
-      for (std::size_t tensor = 0; tensor < records_.size(); ++tensor) {
-        if (context_.table.is_placed(tensor)) continue;
+      for (const std::size_t tensor : where(context_.table.placed(), std::logical_not())) {
         verify(tensor, array, {0, context_.table[tensor].weight.size});
       }
     }
@@ -36,10 +33,9 @@ class Restorer {
 
   void restore() {
     const Manifest& manifest = reader_.manifest();
-    std::vector<bool> placed;
-    for (const SavedTensor* saved : records_) placed.push_back(saved != nullptr && saved->placed);
     engine_.groups() = manifest.groups;
-    engine_.restart(placed);
+    engine_.restart(
+        mapped(records_, [](const SavedTensor* t) { return t != nullptr && t->placed; }));
     engine_.guard().restore(manifest.guard);
     state_.scalars() = manifest.scalars;
     for (std::size_t tensor = 0; tensor < records_.size(); ++tensor) {
@@ -76,12 +72,9 @@ class Restorer {
 
   void fill(const StatePiece& piece) {
     const std::vector<std::string> keys = sources(piece.tensor, piece.array);
-    if (keys.empty()) return context_.backend->copy(std::array{Copy{piece.values, {}}});
+    if (keys.empty()) return context_.backend->zero(piece.values);
     if (keys.size() > 1) return fill_with_mean(piece, keys);
-    reader_.read(keys.front(), {piece.begin, piece.values.size},
-                 [&](std::int64_t offset, std::string_view bytes) {
-                   copy_in(*context_.backend, piece.values, offset, bytes);
-                 });
+    reader_.read(keys.front(), piece.begin, piece.values, context_.backend.get());
   }
 
   void fill_with_mean(const StatePiece& piece, const std::vector<std::string>& keys) {
@@ -91,14 +84,12 @@ class Restorer {
       std::vector<float> values(count);
       std::vector<double> sums(count);
       for (const std::string& key : keys) {
-        reader_.read(key, piece.begin + at,
-                     std::span(reinterpret_cast<char*>(values.data()), count * sizeof(float)));
+        reader_.read(key, piece.begin + at, TensorView::of(values));
         std::ranges::transform(sums, values, sums.begin(), std::plus());
       }
       const auto mean = [&](double sum) { return static_cast<float>(sum / keys.size()); };
       std::ranges::transform(sums, values.begin(), mean);
-      context_.backend->copy(
-          std::array{Copy{piece.values.slice(at, count), TensorView::of(values)}});
+      context_.backend->copy_one(piece.values.slice(at, count), TensorView::of(values));
     }
   }
 
@@ -112,18 +103,19 @@ class Restorer {
 
 void load_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& model,
                        const FrontendLoad& frontend) {
-  Communicator& world = *engine.context().world;
-  engine.context().coordinator.rendezvous({.call = Call::kLoad});
+  EngineContext& context = engine.context();
+  Communicator& world = *context.world;
+  context.coordinator.rendezvous({.call = Call::kLoad});
 
   // One rank reads the manifest, so that all load the same save.
   std::optional<Reader> reader;
-  raise_on_all_ranks(world, attempt([&] {
-                       if (world.rank() == 0) reader.emplace(folder);
-                     }));
+  try_on_all_ranks<std::exception>(world, [&] {
+    if (world.rank() == 0) reader.emplace(folder);
+  });
   std::string text = broadcast_text(world, reader ? reader->manifest_text() : "", 0);
 
   std::optional<Restorer> restorer;
-  std::string error = attempt([&] {
+  std::string error = error_from<std::exception>([&] {
     if (!reader) reader.emplace(folder, std::move(text));
     restorer.emplace(engine, *reader, model).verify();
     reader->verify_headers(world.rank(), world.size());
@@ -131,15 +123,15 @@ void load_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
   if (error.empty()) error = frontend.check(*reader);
   raise_on_all_ranks(world, error);
 
-  require_nothing_left(*reader, engine.context(), Weights(engine.context(), model));
+  require_nothing_left(*reader, Weights(context, model), *context.pp_group, world);
 
-  error = attempt([&] { restorer->restore(); });
+  error = error_from<std::exception>([&] { restorer->restore(); });
   if (error.empty()) error = frontend.restore(*reader);
   if (!error.empty()) error = "loading failed after the checkpoint was verified: " + error;
-  engine.context().coordinator.rendezvous({.call = Call::kLoad, .fatal = !error.empty()}, error);
+  context.coordinator.rendezvous({.call = Call::kLoad, .fatal = !error.empty()}, error);
   engine.state().after_load();
   // The next step's report is to count its own traffic only.
-  *engine.context().bytes_sent = 0;
+  *context.bytes_sent = 0;
 }
 
 }  // namespace

@@ -1,12 +1,11 @@
 #include "checkpoint/local_state.h"
 
 #include <algorithm>
-#include <optional>
-#include <utility>
 
 #include "comm/messages.h"
 #include "shardwise/error.h"
 #include "util/digest.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -48,41 +47,32 @@ std::optional<std::vector<TensorView>> find_elements(const Runs& runs, std::int6
     auto run = runs.upper_bound(begin);
     if (run == runs.begin()) return std::nullopt;
     const auto& [first, values] = *--run;
-    if (first < 0 || values.dtype != DType::kFloat32 || begin >= first + values.size)
-      return std::nullopt;
+    if (first < 0 || values.dtype != DType::kFloat32 || begin >= first + values.size) return {};
     found.push_back(values.slice(begin - first, std::min(end, first + values.size) - begin));
   }
   return found;
 }
 
-/// State from a disk is only passing through its buffer.
-TensorView lasting(EngineContext& context, const TensorView& values) {
-  if (context.plan.placement.offload != Offload::kDisk) return values;
-  TensorView copy = context.backend->allocate_state(values.dtype, values.size);
-  context.backend->copy(std::array{Copy{copy, values}});
-  return copy;
-}
-
-void check_covers(Checkpointable& engine, const TensorStates& states) {
-  const OptimizerState& held = engine.state();
+void check_covers(const TensorTable& table, const OptimizerState& held,
+                  const TensorStates& states) {
   const std::vector<std::string_view> known = held.array_names();
   for (const auto& [name, state] : states) {
     if (std::min({state.counts.updates, state.counts.steps, state.counts.syncs}) < 0) {
       throw InvalidInput(concat("'", name, "' has a negative step count"));
     }
     for (const auto& [array, runs] : state.arrays) {
-      if (std::ranges::find(known, array) != known.end()) continue;
+      if (contains(known, array)) continue;
       throw InvalidInput(concat("'", name, "' has the state '", array, "', but this rule keeps ",
                                 join(known), "; it comes from another optimizer"));
     }
   }
   for (const std::string_view array : known) {
     for (const Segment& s : held.held(array)) {
-      const auto state = states.find(engine.context().table[s.tensor].name);
+      const auto state = states.find(table[s.tensor].name);
       if (state == states.end()) continue;
       const auto runs = state->second.arrays.find(array);
-      if (runs == state->second.arrays.end() || find_elements(runs->second, s.begin, s.size()))
-        continue;
+      if (runs == state->second.arrays.end()) continue;
+      if (find_elements(runs->second, s.begin, s.size())) continue;
       throw InvalidInput(concat("the state '", array, "' of '", state->first,
                                 "' lacks fp32 elements ", s.begin, " to ", s.end));
     }
@@ -108,14 +98,14 @@ std::string shortfall(Checkpointable& engine, const LocalState& saved) {
       if (state.is_per_replica(array)) return concat("each worker has its own '", array, "'");
     }
   }
-  return invalid_input_from([&] { check_covers(engine, saved.tensors); });
+  return error_from([&] { check_covers(table, state, saved.tensors); });
 }
 
 void check_fits(Checkpointable& engine, const LocalState& saved) {
   engine.errors().require_intact();
   engine.state().grow();
   const std::string layout = layout_of(engine);
-  if (saved.layout == layout) return check_covers(engine, saved.tensors);
+  if (saved.layout == layout) return;  // adopt_state() checks the rest.
   // A state_dict from before there were signatures fits its own layout only.
   const std::string cause = saved.signature.empty() ? "its parts differ" : shortfall(engine, saved);
   if (cause.empty()) return;
@@ -134,9 +124,8 @@ void check_edit(Checkpointable& engine, const StateEdit& edit) {
   if (context.plan.compressed) refuse("a compressed optimizer's depends on its phase");
   if (!context.table.is_placed(edit.tensor)) refuse("it has been frozen from the start");
   if (edit.updates.value_or(0) < 0) refuse("its step count would be negative");
-  const std::vector<std::string_view> known = engine.state().array_names();
   for (const auto& [array, values] : edit.values) {
-    if (array == kMasterName || std::ranges::find(known, array) == known.end()) {
+    if (array == kMasterName || !contains(engine.state().array_names(), array)) {
       refuse("this rule keeps no '", array, "'");
     }
     if (values.dtype != DType::kFloat32 || values.size != p.weight.size) {
@@ -161,14 +150,12 @@ void record_edit(OptimizerState& state, const StateEdit& edit) {
 
 void apply_edit(Backend& backend, const StateEdit& edit, const StatePiece& piece) {
   if (const auto values = edit.values.find(piece.array); values != edit.values.end()) {
-    backend.copy(
-        std::array{Copy{piece.values, values->second.slice(piece.begin, piece.values.size)}});
-    return;
+    return backend.copy_one(piece.values, values->second.slice(piece.begin, piece.values.size));
   }
   const auto given = edit.factors.find(piece.array);
   const float factor = given == edit.factors.end() ? 1 : given->second;
   if (edit.reset || factor == 0) {
-    backend.copy(std::array{Copy{piece.values, {}}});
+    backend.zero(piece.values);
   } else if (factor != 1) {
     backend.scale({&piece.values, 1}, factor);
   }
@@ -178,7 +165,8 @@ void apply_edit(Backend& backend, const StateEdit& edit, const StatePiece& piece
 
 LocalState local_state(Checkpointable& engine) {
   engine.errors().require_intact();
-  const TensorTable& table = engine.context().table;
+  EngineContext& context = engine.context();
+  const TensorTable& table = context.table;
   OptimizerState& state = engine.state();
   state.grow();
   LocalState local{
@@ -191,10 +179,13 @@ LocalState local_state(Checkpointable& engine) {
     if (state.is_elsewhere(tensor)) local.elsewhere.insert(table[tensor].name);
     for (const std::string_view array : state.arrays_of(tensor)) saved.arrays[std::string(array)];
   }
+  // State from a disk only passes through a buffer, so it must be copied.
+  const bool is_on_disk = context.plan.placement.offload == Offload::kDisk;
   state.visit(Access::kRead, [&](std::span<const StatePiece> pieces) {
     for (const StatePiece& piece : pieces) {
       auto& arrays = local.tensors[table[piece.tensor].name].arrays;
-      arrays.find(piece.array)->second[piece.begin] = lasting(engine.context(), piece.values);
+      arrays.find(piece.array)->second[piece.begin] =
+          is_on_disk ? context.backend->clone_as_state(piece.values) : piece.values;
     }
   });
   return local;
@@ -207,10 +198,9 @@ void restore_local_state(Checkpointable& engine, const LocalState& saved) {
   engine.guard().restore(saved.guard);
 }
 
-std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> state_outline(
-    Checkpointable& engine) {
+StateOutline state_outline(Checkpointable& engine) {
   OptimizerState& state = engine.state();
-  std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> outline;
+  StateOutline outline;
   for (std::size_t tensor = 0; tensor < engine.context().table.size(); ++tensor) {
     std::vector<std::string_view> arrays = state.arrays_of(tensor);
     std::erase(arrays, kMasterName);
@@ -239,9 +229,9 @@ void edit_state(Checkpointable& engine, std::span<const StateEdit> edits) {
 
 void adopt_state(Checkpointable& engine, const TensorStates& states) {
   engine.errors().require_intact();
-  check_covers(engine, states);
   EngineContext& context = engine.context();
   OptimizerState& state = engine.state();
+  check_covers(context.table, state, states);
 
   state.forget_edits();
   const TensorState blank;

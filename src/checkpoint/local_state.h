@@ -56,8 +56,8 @@ LocalState local_state(Checkpointable& engine);
 void restore_local_state(Checkpointable& engine, const LocalState& saved);
 
 /// By tensor: the updates that its state has seen, and the names of the rule's arrays for it.
-std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>> state_outline(
-    Checkpointable& engine);
+using StateOutline = std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>>;
+StateOutline state_outline(Checkpointable& engine);
 
 /// Every rank must make the same edits before its next step, which checks that they did.
 /// Throws InvalidInput, before it changes anything, for one that cannot be made.

@@ -1,15 +1,10 @@
 #include "checkpoint/part_writer.h"
 
-#include <utility>
-
-#include "checkpoint/format/bytes.h"
 #include "shardwise/error.h"
 #include "util/digest.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
-
-void PartWriter::describe(const std::string& key, Array array) { arrays_[key] = std::move(array); }
 
 void PartWriter::add(const std::string& key, std::int64_t begin, const TensorView& values) {
   if (values.size == 0) return;
@@ -45,7 +40,8 @@ void PartWriter::write_ready() {
     const std::optional<TensorView>& values = values_[slot.run];
     if (!values) return;
     if (std::ssize(buffer_) < slot.bytes) buffer_.resize(slot.bytes);
-    copy_out(backend_, std::span(buffer_).first(slot.bytes), *values, slot.from);
+    backend_.copy_one({buffer_.data(), slot.bytes, DType::kByte},
+                      bytes_of(*values).slice(slot.from, slot.bytes));
     const std::string_view bytes(buffer_.data(), slot.bytes);
     slot.record.checksum = digest(bytes);
     file_.value().append(bytes);

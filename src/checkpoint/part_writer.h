@@ -20,7 +20,7 @@ class PartWriter {
   PartWriter(Backend& backend, int rank) : backend_(backend), rank_(rank) {}
 
   /// Every rank that its stripes name must describe it alike.
-  void describe(const std::string& key, Array array);
+  void describe(const std::string& key, Array array) { arrays_[key] = std::move(array); }
 
   /// Elements of a described array from `begin` on. `values` may be a view of their bytes, and must
   /// last until finish().

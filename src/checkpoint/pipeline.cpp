@@ -2,7 +2,6 @@
 
 #include <map>
 #include <memory>
-#include <utility>
 
 #include "checkpoint/reader.h"
 #include "shardwise/error.h"

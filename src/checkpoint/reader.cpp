@@ -226,16 +226,19 @@ void Reader::read(std::string_view key, Range elements, const Sink& sink) {
   });
 }
 
-void Reader::read(std::string_view key, std::int64_t begin, std::span<char> host) {
-  read(key, {begin, std::ssize(host) / array(key).type->bytes},
-       [&](std::int64_t offset, std::string_view bytes) {
-         bytes.copy(host.data() + offset, bytes.size());
-       });
+void Reader::read(std::string_view key, std::int64_t begin, const TensorView& to,
+                  Backend* backend) {
+  const auto sink = [&](std::int64_t offset, std::string_view bytes) {
+    const TensorView target = bytes_of(to).slice(offset, std::ssize(bytes));
+    if (backend != nullptr) return backend->copy_one(target, bytes_of(bytes));
+    bytes.copy(static_cast<char*>(target.data), bytes.size());
+  };
+  read(key, {begin, to.bytes() / array(key).type->bytes}, sink);
 }
 
 std::string Reader::read_all(std::string_view key) {
   std::string bytes(array(key).bytes(), '\0');
-  read(key, 0, bytes);
+  read(key, 0, {bytes.data(), std::ssize(bytes), DType::kByte});
   return bytes;
 }
 

@@ -54,8 +54,9 @@ class Reader {
 
   void read(std::string_view key, Range elements, const Sink& sink);
 
-  /// As many elements from `begin` on as fill `host`.
-  void read(std::string_view key, std::int64_t begin, std::span<char> host);
+  /// Fills `to` with the bytes of the elements from `begin` on. Host memory needs no `backend`.
+  void read(std::string_view key, std::int64_t begin, const TensorView& to,
+            Backend* backend = nullptr);
   std::string read_all(std::string_view key);
 
  private:
@@ -67,13 +68,8 @@ class Reader {
     [[nodiscard]] auto identity() const { return std::pair(piece.file, offset); }
   };
 
-  /// Where a safetensors entry lies in its file.
-  struct Extent {
-    std::int64_t offset = 0;
-    std::int64_t bytes = 0;
-  };
-  /// By the array's key and the entry's first element.
-  using Header = std::map<std::pair<std::string, std::int64_t>, Extent>;
+  /// Maps an array's key and an entry's first element to that entry's bytes in the file.
+  using Header = std::map<std::pair<std::string, std::int64_t>, Range>;
 
   void for_each_piece(std::string_view key, Range elements,
                       const std::function<void(const Place&)>& use);

@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <optional>
 
-#include "checkpoint/attempt.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/format/folder.h"
 #include "checkpoint/pipeline.h"
 #include "checkpoint/weights.h"
 #include "comm/messages.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -20,9 +20,8 @@ int copies_of(Checkpointable& engine, std::string_view array) {
 class MeshRanks {
  public:
   /// Collective.
-  explicit MeshRanks(const EngineContext& context)
-      : mesh_(context.plan.mesh),
-        numbers_(gather_values(*context.dp_group, context.world->rank())) {}
+  MeshRanks(const DeviceMesh& mesh, Communicator& dp_group)
+      : mesh_(mesh), numbers_(gather_values(dp_group, mesh.world_rank)) {}
 
   [[nodiscard]] int mine() const { return numbers_[mesh_.dp_rank()]; }
 
@@ -34,8 +33,7 @@ class MeshRanks {
 
   [[nodiscard]] RankList by_subshard() const {
     std::vector<int> ordered(numbers_.size());
-    for (int rank = 0; rank < mesh_.dp_size(); ++rank)
-      ordered[mesh_.subshard_of(rank)] = numbers_[rank];
+    for (int i = 0; i < mesh_.dp_size(); ++i) ordered[mesh_.subshard_of(i)] = numbers_[i];
     return std::make_shared<const std::vector<int>>(std::move(ordered));
   }
 
@@ -89,9 +87,8 @@ class StateShare {
     for (std::size_t tensor = 0; tensor < context_.table.size(); ++tensor) {
       const Parameter& p = context_.table[tensor];
       // No rank holds any element of an empty tensor, but its arrays exist all the same.
-      if ((p.weight.size > 0 && !known.contains(tensor)) || context_.is_later_copy(tensor))
-        continue;
-      if (std::ranges::count(state_.arrays_of(tensor), array) == 0) continue;
+      if (p.weight.size > 0 && !known.contains(tensor)) continue;
+      if (context_.is_later_copy(tensor) || !contains(state_.arrays_of(tensor), array)) continue;
       writer.describe(state_key(p.name, array, 0), {&ElementType::of(DType::kFloat32), p.shape,
                                                     known[tensor], copies_of(engine_, array)});
     }
@@ -170,19 +167,20 @@ Manifest describe(Checkpointable& engine, const Model& model, const Weights& wei
 
 void save_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& model,
                        const std::vector<FrontendArray>& attachments) {
-  const EngineContext& context = engine.context();
+  EngineContext& context = engine.context();
   Communicator& world = *context.world;
-  const auto on_all_ranks = [&](const auto& work) { raise_on_all_ranks(world, attempt(work)); };
+  const auto on_all_ranks = [&](const auto& work) {
+    try_on_all_ranks<std::exception>(world, work);
+  };
 
   std::optional<Weights> weights;
-  engine.context().coordinator.rendezvous({.call = Call::kSave}, attempt([&] {
-                                            weights.emplace(engine.context(), model);
-                                            for (const FrontendArray& array : attachments)
-                                              checked_type(array);
-                                            // Settings that a step would refuse would be refused by
-                                            // a load too.
-                                            engine.check(engine.groups());
-                                          }));
+  const std::string error = error_from<std::exception>([&] {
+    weights.emplace(context, model);
+    for (const FrontendArray& array : attachments) checked_type(array);
+    // Settings that a step would refuse would be refused by a load too.
+    engine.check(engine.groups());
+  });
+  context.coordinator.rendezvous({.call = Call::kSave}, error);
 
   std::optional<Replacement> replacement;  // Rank 0's.
   on_all_ranks([&] {
@@ -191,7 +189,7 @@ void save_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
   const std::int64_t generation =
       gather_values(world, replacement ? replacement->generation() : 0).front();
   const Path part = folder / part_name(generation, world.rank());
-  const MeshRanks ranks(context);
+  const MeshRanks ranks(context.plan.mesh, *context.dp_group);
 
   try {
     std::string share;
@@ -207,11 +205,11 @@ void save_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
     on_all_ranks([&] {
       if (!shares.empty()) manifest = describe(engine, model, *weights, merged(shares));
     });
-    const bool is_part = manifest && context.is_pipelined();
-    const auto parts =
-        gather_texts_on_first(*context.pp_group, is_part ? manifest_text(*manifest) : "");
+    const bool must_join = manifest && context.is_pipelined();
+    const auto texts =
+        gather_texts_on_first(*context.pp_group, must_join ? manifest_text(*manifest) : "");
     on_all_ranks([&] {
-      if (replacement) replacement->propose(is_part ? join_pp_stages(folder, parts) : *manifest);
+      if (replacement) replacement->propose(must_join ? join_pp_stages(folder, texts) : *manifest);
     });
   } catch (const InvalidInput&) {
     // All ranks are here. After a CommunicationError, rank 0 may have gone on to commit this part.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/format/bytes.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -17,14 +16,6 @@ const ElementType& checked_type(const FrontendArray& array) {
     throw InvalidInput(concat("'", array.name, "' cannot be in a checkpoint: ", error.what()));
   }
 }
-
-namespace {
-
-Range elements_in(const Weights::Weight& weight, const WeightPiece& piece) {
-  return {piece.begin, piece.values.bytes() / checked_type(weight.array).bytes};
-}
-
-}  // namespace
 
 Weights::Weights(EngineContext& context, const Model& model) : context_(context) {
   for (std::size_t tensor = 0; tensor < context.table.size(); ++tensor) {
@@ -57,7 +48,6 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
 void Weights::share_out() {
   std::vector<std::int64_t> loads(context_.plan.mesh.shard_size);
   std::vector<Weight*> largest_first;
-  largest_first.reserve(weights_.size());
   for (Weight& weight : weights_) {
     if (weight.writer && !weight.is_copy) largest_first.push_back(&weight);
   }
@@ -94,7 +84,8 @@ void Weights::add_to(PartWriter& writer, const RankList& first_replica) const {
 void Weights::verify(Reader& reader) const {
   for (const Weight& weight : weights_) {
     for (const WeightPiece& piece : weight.pieces) {
-      reader.verify(weight_key(weight.array.name), elements_in(weight, piece));
+      const std::int64_t size = piece.values.bytes() / checked_type(weight.array).bytes;
+      reader.verify(weight_key(weight.array.name), {piece.begin, size});
     }
   }
 }
@@ -103,10 +94,7 @@ void Weights::read(Reader& reader) const {
   context_.shards.note_edit();
   for (const Weight& weight : weights_) {
     for (const WeightPiece& piece : weight.pieces) {
-      reader.read(weight_key(weight.array.name), elements_in(weight, piece),
-                  [&](std::int64_t offset, std::string_view bytes) {
-                    copy_in(*context_.backend, piece.values, offset, bytes);
-                  });
+      reader.read(weight_key(weight.array.name), piece.begin, piece.values, context_.backend.get());
     }
   }
 }

@@ -20,6 +20,17 @@ class Transfer {
 
 using Pending = std::unique_ptr<Transfer>;
 
+/// Returns a transfer whose wait() calls `finish`.
+template <class Finish>
+Pending make_transfer(Finish finish) {
+  struct Calling final : Transfer {
+    explicit Calling(Finish&& given) : call(std::move(given)) {}
+    void wait() override { call(); }
+    Finish call;
+  };
+  return std::make_unique<Calling>(std::move(finish));
+}
+
 /// A transport. All ranks start the same collectives in the same order, and several may be under
 /// way at once. Any buffer may be empty. comm/conformance.h holds every transport to this.
 class Communicator {
@@ -52,5 +63,10 @@ class Communicator {
 
 /// For a process that is on its own.
 std::shared_ptr<Communicator> single_rank();
+
+/// Adds to `bytes_sent` what `inner` and its subgroups send from this rank. Collectives count as
+/// their bandwidth-optimal algorithms would send them, without the transport's own framing.
+std::shared_ptr<Communicator> metered(std::shared_ptr<Communicator> inner,
+                                      std::shared_ptr<std::int64_t> bytes_sent);
 
 }  // namespace shardwise

@@ -1,11 +1,10 @@
 #include "comm/messages.h"
 
-#include <algorithm>
 #include <numeric>
 #include <sstream>
 
-#include "shardwise/error.h"
 #include "util/digest.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -65,26 +64,14 @@ std::string first_error(Communicator& ranks, const std::string& error_text) {
   const std::vector<std::string> errors = gather_texts(ranks, error_text);
   const auto first = std::ranges::find_if_not(errors, &std::string::empty);
   if (first == errors.end()) return "";
-  std::vector<int> affected;
-  for (int rank = 0; rank < ranks.size(); ++rank) {
-    if (errors[rank] == *first) affected.push_back(rank);
-  }
+  const auto affected = where(errors, [&](const std::string& error) { return error == *first; });
   if (affected.size() == errors.size()) return *first;
-  return concat(affected.size() == 1 ? "on rank " : "on ranks ", join(affected), ": ", *first);
+  return concat("on ", listed("rank", affected), ": ", *first);
 }
 
 void raise_on_all_ranks(Communicator& ranks, const std::string& error_text) {
   const std::string message = first_error(ranks, error_text);
   if (!message.empty()) throw InvalidInput(message);
-}
-
-std::string invalid_input_from(const std::function<void()>& check) {
-  try {
-    check();
-  } catch (const InvalidInput& error) {
-    return error.what();
-  }
-  return "";
 }
 
 void require_agreement(Communicator& ranks, const std::vector<std::string>& lines) {

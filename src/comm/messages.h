@@ -5,12 +5,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <span>
 #include <string>
 #include <type_traits>
 #include <vector>
 
 #include "comm/communicator.h"
+#include "shardwise/error.h"
 
 namespace shardwise {
 
@@ -58,14 +58,29 @@ std::vector<std::string> gather_texts_on_first(Communicator& ranks, const std::s
 
 std::string broadcast_text(Communicator& ranks, const std::string& text, int root);
 
-/// The first non-empty `fault` and the ranks that have it, as one message for all; or empty.
+/// Returns the first non-empty `error_text` and the ranks that have it, or an empty text.
 std::string first_error(Communicator& ranks, const std::string& error_text);
 
-/// Throws InvalidInput on all ranks if `fault` is not empty on any.
+/// Throws InvalidInput on all ranks if `error_text` is not empty on any.
 void raise_on_all_ranks(Communicator& ranks, const std::string& error_text);
 
-/// The message of the InvalidInput that `check` throws, or empty.
-std::string invalid_input_from(const std::function<void()>& check);
+/// Returns the message of the `Caught` that `work` throws, or an empty text. Where `work` does not
+/// communicate, the ranks stay in step however it fails, so they can tell each other.
+template <class Caught = InvalidInput, class Work>
+std::string error_from(const Work& work) {
+  try {
+    work();
+  } catch (const Caught& error) {
+    return error.what();
+  }
+  return "";
+}
+
+/// Runs `work`, and throws InvalidInput on all ranks if it throws `Caught` on any.
+template <class Caught = InvalidInput, class Work>
+void try_on_all_ranks(Communicator& ranks, const Work& work) {
+  raise_on_all_ranks(ranks, error_from<Caught>(work));
+}
 
 /// Throws InvalidInput on all ranks, quoting the first difference, unless all give the same lines.
 void require_agreement(Communicator& ranks, const std::vector<std::string>& lines);

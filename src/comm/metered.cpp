@@ -1,4 +1,4 @@
-#include "comm/metered.h"
+#include "comm/communicator.h"
 
 namespace shardwise {
 namespace {

@@ -4,26 +4,11 @@
 #include <numeric>
 #include <utility>
 
+#include "comm/pipes.h"
 #include "util/text.h"
 
 namespace shardwise {
 namespace {
-
-class PipedTransfer final : public Transfer {
- public:
-  PipedTransfer(std::shared_ptr<Pipes> pipes, Pipes::Ticket ticket, std::function<void()> then)
-      : pipes_(std::move(pipes)), ticket_(std::move(ticket)), then_(std::move(then)) {}
-
-  void wait() override {
-    pipes_->wait(ticket_);
-    if (then_) std::exchange(then_, {})();
-  }
-
- private:
-  std::shared_ptr<Pipes> pipes_;
-  Pipes::Ticket ticket_;
-  std::function<void()> then_;
-};
 
 Pipes::Runs cut(const TensorView& data, std::span<const std::int64_t> counts) {
   Pipes::Runs runs;
@@ -115,8 +100,11 @@ class SharedMemoryCommunicator final : public Communicator {
   Pending start(const Pipes::Runs& outgoing, const Pipes::Runs& incoming,
                 std::function<void()> then = {}) {
     if (job_.require_intact) job_.require_intact();
-    return std::make_unique<PipedTransfer>(pipes_, pipes_->post(outgoing, incoming),
-                                           std::move(then));
+    return make_transfer([pipes = pipes_, ticket = pipes_->post(outgoing, incoming),
+                          after = std::move(then)]() mutable {
+      pipes->wait(ticket);
+      if (after) std::exchange(after, {})();
+    });
   }
 
   std::shared_ptr<Communicator> inner_;

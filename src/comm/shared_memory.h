@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
-#include "comm/pipes.h"
+#include "comm/wait.h"
 
 namespace shardwise {
 

@@ -5,11 +5,6 @@
 namespace shardwise {
 namespace {
 
-class Finished final : public Transfer {
- public:
-  void wait() override {}
-};
-
 class SingleRank final : public Communicator {
  public:
   [[nodiscard]] std::string name() const override { return "no transport"; }
@@ -36,7 +31,9 @@ class SingleRank final : public Communicator {
   Pending broadcast(const TensorView& /*data*/, int /*root*/) override { return finished(); }
 
  private:
-  static Pending finished() { return std::make_unique<Finished>(); }
+  static Pending finished() {
+    return make_transfer([] {});
+  }
 };
 
 }  // namespace

@@ -21,7 +21,7 @@ thread_local const CurrentCall* outermost = nullptr;
 std::string ranks_text(const std::vector<int>& ranks) {
   if (ranks.empty()) return "other ranks";
   const std::size_t named = std::min(ranks.size(), kMostNamed);
-  return concat(ranks.size() == 1 ? "rank " : "ranks ", join(std::span(ranks).first(named)),
+  return concat(listed("rank", std::span(ranks).first(named)),
                 named < ranks.size() ? concat(" and ", ranks.size() - named, " more") : "");
 }
 

@@ -5,6 +5,7 @@
 
 #include "comm/messages.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -52,16 +53,12 @@ void CompressedUpdater::update(const ReducedGradient& gradient, StepReport& repo
     compressed_step(present, report);
   }
   ++number("steps");
-  for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
-    if (gradient.present[tensor]) ++counts(tensor).updates;
-  }
+  for (const std::size_t tensor : where(gradient.present)) ++counts(tensor).updates;
 }
 
 void CompressedUpdater::exact_step(const PassDriver& present, StepReport& /*report*/) {
   present.apply_and_all_gather([&](std::size_t t) { return passes::ExactStep{adam(t)}; });
 }
-
-std::int64_t CompressedUpdater::step() { return static_cast<std::int64_t>(number("steps")) + 1; }
 
 bool CompressedUpdater::is_frozen(std::int64_t delay) {
   return number("frozen_from") > 0 || step() > schedule(kind_.schedule[0]) + delay;
@@ -95,23 +92,12 @@ passes::PlainAdam CompressedUpdater::adam(std::size_t tensor) {
   return {settings_of(tensor), variance_updates(), table()[tensor].momentum_mask.data != nullptr};
 }
 
-PassDriver CompressedUpdater::driver(const Reducer* gradients, std::vector<bool> chosen) {
-  return {context_, *this, gradients, std::move(chosen)};
-}
-
-void CompressedUpdater::require_where(const std::vector<bool>& tensors, StateMask arrays) {
-  for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
-    if (tensors[tensor]) require_all(tensor, arrays);
-  }
-}
-
 void CompressedUpdater::compress(const PassDriver& messages, StepReport& report) {
   report.phase = context_.plan.mesh.replicate_size == 1 ? "frozen" : "compressed";
   if (context_.plan.mesh.replicate_size == 1) return;
-  if (!allreduce_ || cut_buckets_ != table().buckets().size()) {
+  if (!allreduce_ || allreduce_->buckets() != table().buckets().size()) {
     ShardedState& arrays = *this;
     allreduce_.emplace(context_, arrays, joining_);
-    cut_buckets_ = table().buckets().size();
   }
   allreduce_->run(messages);
 }
@@ -135,12 +121,11 @@ void CompressedUpdater::warn_of(const std::vector<NormSums>& sums, StepReport& r
     fresh[i] = !warned_[i] && sums[i / 2][i % 2].value() != 0;
   }
   // Nearly always there is nothing, which takes less to say.
-  if (!any_of_ranks(*context_.dp_group, {std::ranges::count(fresh, true) > 0})[0]) return;
+  if (!any_of_ranks(*context_.dp_group, {contains(fresh, true)})[0]) return;
   fresh = any_of_ranks(*context_.dp_group, fresh);
 
   std::array<std::vector<std::string>, 2> names;
-  for (std::size_t i = 0; i < fresh.size(); ++i) {
-    if (!fresh[i]) continue;
+  for (const std::size_t i : where(fresh)) {
     warned_[i] = true;
     names[i % 2].push_back("'" + table()[i / 2].name + "'");
   }

@@ -10,6 +10,7 @@
 #include "compress/kinds.h"
 #include "compress/sign_allreduce.h"
 #include "engine/update/pass_driver.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
@@ -38,7 +39,7 @@ class CompressedUpdater : public Updater, private ShardedState {
   virtual void compressed_step(const PassDriver& present, StepReport& report) = 0;
 
   /// The number of the step under way, from 1.
-  std::int64_t step();
+  std::int64_t step() { return static_cast<std::int64_t>(number("steps")) + 1; }
 
   /// Whether the variance is frozen, this many steps after the freeze step. It never thaws.
   bool is_frozen(std::int64_t delay = 0);
@@ -56,13 +57,17 @@ class CompressedUpdater : public Updater, private ShardedState {
   std::int64_t variance_updates() { return static_cast<std::int64_t>(number("variance_updates")); }
 
   [[nodiscard]] const TensorTable& table() const { return context_.table; }
-  PassDriver driver(const Reducer* gradients, std::vector<bool> chosen);
-  void require_where(const std::vector<bool>& tensors, StateMask arrays);
+  PassDriver driver(const Reducer* gradients, std::vector<bool> chosen) {
+    return {context_, *this, gradients, std::move(chosen)};
+  }
+  void require_where(const std::vector<bool>& tensors, StateMask arrays) {
+    for (const std::size_t tensor : where(tensors)) require_all(tensor, arrays);
+  }
   void require_everywhere(StateMask arrays) { require_where(table().placed(), arrays); }
 
   /// Collective. Replaces the messages by the workers' compressed mean. One worker has it already.
   void compress(const PassDriver& messages, StepReport& report);
-  void forget_errors() { SignAllreduce::forget_errors(context_, *this); }
+  void forget_errors() { SignAllreduce::forget_errors(*context_.backend, *this); }
 
   /// Collective. `sums` count each tensor's latecomers and overwritten edits on this rank.
   /// Warns of each once per tensor.
@@ -84,8 +89,6 @@ class CompressedUpdater : public Updater, private ShardedState {
   Joining joining_;
   std::vector<Settings> settings_;
   std::optional<SignAllreduce> allreduce_;
-  /// The buckets that `allreduce_` was cut for.
-  std::size_t cut_buckets_ = 0;
   /// Two for each tensor.
   std::vector<bool> warned_;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "util/lists.h"
+
 namespace shardwise {
 namespace {
 
@@ -12,10 +14,8 @@ struct Start {
 };
 
 std::vector<std::size_t> in_group_order(const TensorTable& table) {
-  std::vector<std::size_t> tensors;
-  for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
-    if (table.is_placed(tensor) && table[tensor].weight.size > 0) tensors.push_back(tensor);
-  }
+  std::vector<std::size_t> tensors = where(table.placed());
+  std::erase_if(tensors, [&](std::size_t tensor) { return table[tensor].weight.size == 0; });
   std::ranges::stable_sort(tensors, {}, [&](std::size_t tensor) { return table[tensor].group; });
   return tensors;
 }
@@ -43,11 +43,11 @@ Cuts::Cuts(const TensorTable& table, int workers, Joining joining) {
 
   for (std::size_t bucket = 0; bucket < table.buckets().size(); ++bucket) {
     std::vector<Cell>& inside = cells.emplace_back();
-    const Range slice = table.shard(bucket);
-    const std::int64_t part = slice.size / workers;
+    const Range shard = table.shard(bucket);
+    const std::int64_t subshard = shard.size / workers;
     for (int server = 0; server < workers; ++server) {
       for (const Segment& s :
-           table.buckets()[bucket].segments_in({slice.begin + server * part, part})) {
+           table.buckets()[bucket].segments_in({shard.begin + server * subshard, subshard})) {
         const auto [vector, start] = starts[s.tensor];
         const std::int64_t chunk_size = vectors[vector].chunk_size;
         for (std::int64_t at = s.begin; at < s.end;) {
@@ -60,13 +60,13 @@ Cuts::Cuts(const TensorTable& table, int workers, Joining joining) {
                             vector,
                             static_cast<int>(chunk),
                             server,
-                            {server * part + offset, end - at},
+                            {server * subshard + offset, end - at},
                             bits_per_server + offset});
           at = end;
         }
       }
     }
-    bits_per_server += part;
+    bits_per_server += subshard;
   }
 }
 

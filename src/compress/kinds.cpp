@@ -1,7 +1,6 @@
 #include "compress/kinds.h"
 
 #include <algorithm>
-#include <cmath>
 #include <iomanip>
 
 #include "shardwise/error.h"
@@ -69,10 +68,6 @@ std::string CompressedKind::warning(std::span<const Settings> groups) const {
                   "beta2");
   }
   return "";
-}
-
-UpdaterFactory CompressedKind::factory() const {
-  return {[this](EngineContext& context) { return make(context, *this); }, /*is_compressed=*/true};
 }
 
 }  // namespace shardwise

@@ -33,8 +33,6 @@ struct CompressedKind {
 
   /// What is unwise about these settings, or empty.
   [[nodiscard]] std::string warning(std::span<const Settings> groups) const;
-
-  [[nodiscard]] UpdaterFactory factory() const;
 };
 
 CompressedKind one_bit_adam();

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "compress/compressed_updater.h"
+#include "util/lists.h"
 
 namespace shardwise {
 namespace {
@@ -55,9 +56,9 @@ class OneBitLamb final : public CompressedUpdater {
         driver(nullptr, table().placed()).norms([](std::size_t) { return passes::LambFreeze{}; });
     std::map<std::size_t, double> sizes;
     double total = 0;
-    for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
+    for (const std::size_t tensor : where(table().placed())) {
       const auto count = static_cast<double>(table()[tensor].weight.size);
-      if (!table().is_placed(tensor) || count == 0) continue;
+      if (count == 0) continue;
       sizes[tensor] = norms[tensor][0] / std::sqrt(count);
       total += sizes[tensor];
     }
@@ -77,8 +78,7 @@ class OneBitLamb final : public CompressedUpdater {
   void descend(const PassDriver& tensors, StepReport& report,
                const std::function<double(std::size_t)>& ratio_of) {
     std::vector<float> ratios(table().size());
-    for (std::size_t tensor = 0; tensor < ratios.size(); ++tensor) {
-      if (!tensors.chosen()[tensor]) continue;
+    for (const std::size_t tensor : where(tensors.chosen())) {
       ratios[tensor] = static_cast<float>(ratio_of(tensor));
       report.trust_ratios[table()[tensor].name] = ratios[tensor];
     }

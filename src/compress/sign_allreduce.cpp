@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "comm/messages.h"
+#include "util/lists.h"
 
 namespace shardwise {
 namespace {
@@ -59,7 +60,7 @@ void SignAllreduce::run(const PassDriver& messages) {
       state_.require_all(tensor, StateMask().set(passes::kWorkerError).set(passes::kServerError));
     }
   }
-  if (std::ranges::count(active_, true) == 0) return;
+  if (!contains(active_, true)) return;
 
   const std::int64_t run_bytes = cuts_.bits_per_server / 8;
   const TensorView outgoing =
@@ -83,10 +84,9 @@ void SignAllreduce::run(const PassDriver& messages) {
 SignAllreduce::Scales SignAllreduce::send_signs(const PassDriver& messages,
                                                 const TensorView& bits) {
   const auto measured = messages.measure([](std::size_t) { return passes::AddError{}; });
-  std::vector<ExactSum> squares(cuts_.vectors.size());
-  for (std::size_t v = 0; v < squares.size(); ++v) {
-    for (const std::size_t tensor : cuts_.vectors[v].tensors) squares[v] += measured[tensor][0];
-  }
+  std::vector<ExactSum> squares = mapped(cuts_.vectors, [&](const CompressedVector& vector) {
+    return sum_over(vector.tensors, [&](std::size_t tensor) { return measured[tensor][0]; });
+  });
   squares = sum_values(*context_.shard_group, std::move(squares));
 
   Scales scales;
@@ -132,8 +132,7 @@ std::vector<ExactSum> SignAllreduce::average(const std::vector<bool>& chosen,
 SignAllreduce::Scales SignAllreduce::server_scales(const Scales& worker_scales,
                                                    const std::vector<ExactSum>& squares) {
   Scales scales(squares.size());
-  for (std::size_t v = 0; v < cuts_.vectors.size(); ++v) {
-    if (!active_[v]) continue;
+  for (const std::size_t v : where(active_)) {
     const CompressedVector& vector = cuts_.vectors[v];
     const std::span<double> errors = padding_errors(v);
     double mean = 0;
@@ -178,11 +177,10 @@ void SignAllreduce::unpack(const PassDriver& messages, const TensorView& bits,
   }
 }
 
-void SignAllreduce::forget_errors(EngineContext& context, ShardedState& state) {
+void SignAllreduce::forget_errors(Backend& backend, ShardedState& state) {
   for (const std::size_t array : {passes::kWorkerError, passes::kServerError}) {
-    for_each_array(state, array, [&](std::size_t /*bucket*/, const TensorView& errors) {
-      context.backend->copy(std::array{Copy{errors, {}}});
-    });
+    for_each_array(state, array,
+                   [&](std::size_t, const TensorView& errors) { backend.zero(errors); });
   }
   std::erase_if(state.scalars(),
                 [](const auto& entry) { return entry.first.starts_with(kPaddingKey); });

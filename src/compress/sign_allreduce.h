@@ -17,8 +17,11 @@ class SignAllreduce {
   /// Collective. Replaces the message of each of the driver's tensors by the compressed mean.
   void run(const PassDriver& messages);
 
+  /// Returns how many buckets the table had when this was made.
+  [[nodiscard]] std::size_t buckets() const { return cuts_.cells.size(); }
+
   /// For when messages change their unit.
-  static void forget_errors(EngineContext& context, ShardedState& state);
+  static void forget_errors(Backend& backend, ShardedState& state);
 
  private:
   /// A number for each vector, for each worker or chunk: [index * vectors + vector].
@@ -45,8 +48,8 @@ class SignAllreduce {
   }
 
   /// The cell's place in an array that holds this rank's subshard alone.
-  [[nodiscard]] TensorView served(const Cell& cell, const TensorView& part) const {
-    return part.slice(cell.range.begin - me_ * part.size, cell.range.size);
+  [[nodiscard]] TensorView served(const Cell& cell, const TensorView& subshard) const {
+    return subshard.slice(cell.range.begin - me_ * subshard.size, cell.range.size);
   }
 
   EngineContext& context_;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "compress/compressed_updater.h"
+#include "util/lists.h"
 
 namespace shardwise {
 namespace {
@@ -68,19 +69,15 @@ class ZeroOneAdam final : public CompressedUpdater {
     } else {
       present.apply_and_all_gather(local);
     }
-    for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
-      if (present.chosen()[tensor]) rate_sum(tensor) += adam(tensor).rate;
-    }
+    for (const std::size_t tensor : where(present.chosen())) rate_sum(tensor) += adam(tensor).rate;
     report.phase = "local";
     if (synchronises) synchronise(present.gradients(), report);
   }
 
   /// A tensor that has stepped at rate 0 only, or not at all, has not moved, and is left out.
   std::vector<bool> drifted() {
-    std::vector<bool> tensors(table().size());
-    for (std::size_t t = 0; t < tensors.size(); ++t) {
-      tensors[t] = table().is_placed(t) && rate_sum(t) > 0;
-    }
+    std::vector<bool> tensors = table().placed();
+    for (const std::size_t tensor : where(tensors)) tensors[tensor] = rate_sum(tensor) > 0;
     return tensors;
   }
 
@@ -91,9 +88,7 @@ class ZeroOneAdam final : public CompressedUpdater {
     messages.apply_and_all_gather([&](std::size_t t) {
       return passes::IncomingDrift{adam(t), static_cast<float>(rate_sum(t))};
     });
-    for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
-      if (messages.chosen()[tensor]) rate_sum(tensor) = 0;
-    }
+    for (const std::size_t tensor : where(messages.chosen())) rate_sum(tensor) = 0;
   }
 
   [[nodiscard]] bool is_per_replica(std::string_view array) const override {

@@ -1,11 +1,10 @@
 #include "custom/custom_updater.h"
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 
 #include "comm/messages.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -19,13 +18,8 @@ struct PackedMessage {
 
   PackedMessage(BufferPool& buffers, DType dtype,
                 const std::vector<std::vector<TensorView>>& pieces_by_rank) {
-    std::int64_t total = 0;
-    for (const auto& pieces : pieces_by_rank) {
-      std::int64_t& count = counts.emplace_back();
-      for (const TensorView& piece : pieces) count += piece.size;
-      total += count;
-    }
-    message = buffers.take(dtype, total);
+    for (const auto& pieces : pieces_by_rank) counts.push_back(sum_over(pieces, &TensorView::size));
+    message = buffers.take(dtype, sum_over(counts, std::identity()));
     std::int64_t at = 0;
     for (const auto& pieces : pieces_by_rank) {
       for (const TensorView& piece : pieces) {
@@ -49,10 +43,9 @@ void follow_weights(Backend& backend, std::span<const Copy> masters) {
 
 }  // namespace
 
-UpdaterFactory CustomUpdater::factory(Optimizer optimizer) {
-  return [optimizer = std::move(optimizer)](EngineContext& context) {
-    return std::make_unique<CustomUpdater>(context, optimizer);
-  };
+UpdaterFactory CustomUpdater::factory(const Optimizer& optimizer) {
+  return {
+      [=](EngineContext& context) { return std::make_unique<CustomUpdater>(context, optimizer); }};
 }
 
 CustomUpdater& CustomUpdater::of(EngineCore& engine) {
@@ -62,7 +55,9 @@ CustomUpdater& CustomUpdater::of(EngineCore& engine) {
 }
 
 CustomUpdater::CustomUpdater(EngineContext& context, Optimizer optimizer)
-    : context_(context), optimizer_(std::move(optimizer)), state_(context, optimizer_.replicated) {
+    : context_(context),
+      optimizer_(std::move(optimizer)),
+      state_(context.plan, context.table, *context.backend, optimizer_.replicated) {
   if (optimizer_.replicated && context.is_pipelined()) {
     throw InvalidInput(concat(optimizer_.name,
                               " needs to see all tensors, but with model_group no ",
@@ -77,13 +72,12 @@ std::vector<std::string> CustomUpdater::check(std::span<const Hyperparameters> g
       concat("needs=", optimizer_.replicated ? "all" : "tensor"),
   };
   for (std::size_t group = 0; group < groups.size(); ++group) {
-    for (const auto& [name, value] : groups[group]) {
-      if (name == "lr" && !(std::isfinite(value) && value >= 0)) {
-        throw InvalidInput(concat(optimizer_.name, ", parameter group ", group,
-                                  ": lr must be a finite number of at least 0, but is ", value));
-      }
-      signature.push_back(concat(name, "=", exact_text(value), " in group ", group));
+    const auto lr = groups[group].find("lr");
+    if (lr != groups[group].end() && !(std::isfinite(lr->second) && lr->second >= 0)) {
+      throw InvalidInput(concat(optimizer_.name, ", parameter group ", group,
+                                ": lr must be a finite number of at least 0, but is ", lr->second));
     }
+    add_setting_lines(signature, groups[group], group);
   }
   return signature;
 }
@@ -91,9 +85,7 @@ std::vector<std::string> CustomUpdater::check(std::span<const Hyperparameters> g
 void CustomUpdater::update(const ReducedGradient& gradient, StepReport& /*report*/) {
   // New memory every time: an optimizer may keep a gradient, as it could in plain PyTorch.
   std::vector<bool> mine = gradient.present;
-  for (std::size_t tensor = 0; tensor < mine.size(); ++tensor) {
-    mine[tensor] = mine[tensor] && state_.owns(tensor);
-  }
+  for (const std::size_t tensor : where(mine)) mine[tensor] = state_.owns(tensor);
   gradients_ = context_.allocate_full(mine);
   if (optimizer_.replicated || context_.plan.mesh.shard_size == 1) {
     return gradient.sums.gather(gradients_, gradient.scale);
@@ -175,7 +167,7 @@ void CustomUpdater::scatter_to_shards() {
   broadcast_tensors(*context_.replicate_group, shards);
   // Only one owner's result counts, and the others' masters must follow it.
   const DeviceMesh& mesh = context_.plan.mesh;
-  if (optimizer_.replicated ? mesh.dp_size() > 1 : mesh.replicate_size > 1)
+  if ((optimizer_.replicated ? mesh.dp_size() : mesh.replicate_size) > 1)
     context_.shards.note_edit();
 }
 
@@ -217,37 +209,33 @@ void CustomUpdater::follow_gradients(EngineCore& engine, const GradientChanges& 
   }
   cleared = any_of_ranks(*context_.dp_group, cleared);
   edited = any_of_ranks(*context_.dp_group, edited);
-  if (std::ranges::count(edited, true) > 0) {
+  if (contains(edited, true)) {
     step.edit(edited, [&](const ReducedGradient& sums) { overwrite_sums(sums, changes, edited); });
   }
-  for (std::size_t tensor = 0; tensor < cleared.size(); ++tensor) {
-    if (cleared[tensor]) step.discard(tensor);
-  }
+  for (const std::size_t tensor : where(cleared)) step.discard(tensor);
   // This saves a pass that would zero the sums.
-  const auto none = [](const std::vector<bool>& flags) {
-    return std::ranges::count(flags, true) == 0;
-  };
-  if (none(step.present()) && none(engine.grads().consumed())) engine.grads().discard_all(false);
+  if (!contains(step.present(), true) && !contains(engine.grads().consumed(), true)) {
+    engine.grads().discard_all(/*keep_zeros=*/false);
+  }
 }
 
 // One tensor is gathered at a time, which is slow but rare.
 void CustomUpdater::overwrite_sums(const ReducedGradient& gradient, const GradientChanges& changes,
                                    const std::vector<bool>& edited) {
   Backend& backend = *context_.backend;
-  for (std::size_t tensor = 0; tensor < edited.size(); ++tensor) {
-    if (!edited[tensor]) continue;
+  for (const std::size_t tensor : where(edited)) {
     const TensorView full =
         backend.allocate_state(DType::kFloat32, context_.table[tensor].weight.size);
     const int owner = state_.owners()[tensor];
     if (owner == context_.plan.mesh.dp_rank()) {
-      backend.copy(std::array{Copy{full, changes.at(tensor).value_or(TensorView{})}});
+      backend.copy_one(full, changes.at(tensor).value_or(TensorView{}));
     }
     broadcast_tensors(*context_.dp_group, {&full, 1}, {&owner, 1});
     backend.scale({&full, 1}, 1 / gradient.scale);
     for (const std::size_t bucket : context_.table.buckets_of(tensor)) {
       for (const Segment& s : context_.table.shard_segments(bucket)) {
-        if (s.tensor != tensor) continue;
-        backend.copy(std::array{Copy{gradient.sums.sum_of(bucket, s), elements_of(full, s)}});
+        if (s.tensor == tensor)
+          backend.copy_one(gradient.sums.sum_of(bucket, s), elements_of(full, s));
       }
     }
   }

@@ -34,7 +34,7 @@ class CustomUpdater final : public Updater {
   /// nothing for those that it set to None.
   using GradientChanges = std::map<std::size_t, std::optional<TensorView>>;
 
-  static UpdaterFactory factory(Optimizer optimizer);
+  static UpdaterFactory factory(const Optimizer& optimizer);
 
   /// Throws Error if the engine runs a built-in rule.
   static CustomUpdater& of(EngineCore& engine);

@@ -2,14 +2,18 @@
 
 #include "layout/owners.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
-OwnedState::OwnedState(EngineContext& context, bool replicated)
-    : context_(context),
+OwnedState::OwnedState(const Plan& plan, const TensorTable& table, Backend& backend,
+                       bool replicated)
+    : mesh_(plan.mesh),
+      table_(table),
+      backend_(backend),
       replicated_(replicated),
-      loads_(replicated ? 1 : context.plan.mesh.shard_size) {
-  if (context.plan.placement.offload == Offload::kDisk) {
+      loads_(replicated ? 1 : plan.mesh.shard_size) {
+  if (plan.placement.offload == Offload::kDisk) {
     throw InvalidInput(
         "offload='disk' needs a built-in rule: any other optimizer keeps its state in tensors of "
         "its own, which cannot be streamed. Use offload='cpu', or a class from shardwise.optim");
@@ -17,51 +21,47 @@ OwnedState::OwnedState(EngineContext& context, bool replicated)
 }
 
 void OwnedState::grow() {
-  const TensorTable& table = context_.table;
-  has_owner_.resize(table.size());
-  owners_.resize(table.size());
-  masters_.resize(table.size());
+  has_owner_.resize(table_.size());
+  owners_.resize(table_.size());
+  masters_.resize(table_.size());
 
   std::vector<std::size_t> fresh;
-  std::vector<Shape> shapes;
-  for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
-    if (!table.is_placed(tensor) || has_owner_[tensor]) continue;
-    fresh.push_back(tensor);
-    shapes.push_back(table[tensor].shape);
+  for (const std::size_t tensor : where(table_.placed())) {
+    if (!has_owner_[tensor]) fresh.push_back(tensor);
   }
+  const auto shapes = mapped(fresh, [&](std::size_t tensor) { return table_[tensor].shape; });
   const std::vector<int> assigned = assign_owners(shapes, loads_);
   for (std::size_t i = 0; i < fresh.size(); ++i) {
     const std::size_t tensor = fresh[i];
     has_owner_[tensor] = true;
     owners_[tensor] = assigned[i];
-    const bool is_out_of_reach = table.unit_of(tensor) || context_.backend->offloads();
+    const bool is_out_of_reach = table_.unit_of(tensor) || backend_.offloads();
     if (owns(tensor) && (!arrays_of(tensor).empty() || is_out_of_reach)) {
-      masters_[tensor] =
-          context_.backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
+      masters_[tensor] = backend_.allocate_state(DType::kFloat32, table_[tensor].weight.size);
     }
   }
 }
 
 bool OwnedState::owns(std::size_t tensor) const {
-  return has_owner_[tensor] && (replicated_ || owners_[tensor] == context_.plan.mesh.shard_rank());
+  return has_owner_[tensor] && (replicated_ || owners_[tensor] == mesh_.shard_rank());
 }
 
 std::vector<std::string_view> OwnedState::arrays_of(std::size_t tensor) const {
-  if (!has_owner_[tensor] || !context_.table.dtypes(tensor).has_master()) return {};
+  if (!has_owner_[tensor] || !table_.dtypes(tensor).has_master()) return {};
   return {kMasterName};
 }
 
 std::vector<Segment> OwnedState::held(std::string_view /*array*/) const {
   std::vector<Segment> segments;
   for (std::size_t tensor = 0; tensor < owners_.size(); ++tensor) {
-    const std::int64_t size = context_.table[tensor].weight.size;
+    const std::int64_t size = table_[tensor].weight.size;
     if (owns(tensor) && size > 0) segments.push_back({.tensor = tensor, .end = size});
   }
   return segments;
 }
 
 bool OwnedState::is_first_copy(std::string_view /*array*/) const {
-  return context_.plan.mesh.dp_rank() < static_cast<int>(loads_.size());
+  return mesh_.dp_rank() < static_cast<int>(loads_.size());
 }
 
 bool OwnedState::is_elsewhere(std::size_t tensor) const {
@@ -79,12 +79,6 @@ std::vector<StatePiece> OwnedState::pieces() const {
     all.push_back({tensor, kMasterName, 0, masters_[tensor]});
   }
   return all;
-}
-
-std::int64_t OwnedState::bytes() const {
-  std::int64_t total = 0;
-  for (const TensorView& master : masters_) total += master.bytes();
-  return total;
 }
 
 }  // namespace shardwise

@@ -2,11 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
-#include "engine/context/engine_context.h"
 #include "engine/state/optimizer_state.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
@@ -16,7 +15,7 @@ namespace shardwise {
 class OwnedState final : public OptimizerState {
  public:
   /// If `replicated`, every rank owns everything.
-  OwnedState(EngineContext& context, bool replicated);
+  OwnedState(const Plan& plan, const TensorTable& table, Backend& backend, bool replicated);
 
   /// Finds owners for the tensors that were placed since the last call.
   void grow() override;
@@ -40,10 +39,14 @@ class OwnedState final : public OptimizerState {
   [[nodiscard]] Cut cut_of(std::string_view /*array*/) const override { return Cut::kFullTensors; }
   void visit(Access access, const StateVisitor& visitor) override;
   [[nodiscard]] std::vector<StatePiece> pieces() const override;
-  [[nodiscard]] std::int64_t bytes() const override;
+  [[nodiscard]] std::int64_t bytes() const override {
+    return sum_over(masters_, &TensorView::bytes);
+  }
 
  private:
-  EngineContext& context_;
+  const DeviceMesh& mesh_;
+  const TensorTable& table_;
+  Backend& backend_;
   bool replicated_;
   std::vector<std::int64_t> loads_;
   std::vector<bool> has_owner_;

@@ -9,6 +9,7 @@
 #include "engine/describe.h"
 #include "engine/update/full_weights.h"
 #include "util/digest.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -18,8 +19,7 @@ EngineCore::EngineCore(const UpdaterFactory& make_updater, std::span<const Param
                        const std::shared_ptr<Communicator>& ranks, Partition partition,
                        std::span<const std::string> frontend_signature)
     : context_(options, make_updater.compresses, parameters, std::move(partition), ranks) {
-  const auto make = [&] { updater_ = make_updater.make(context_); };
-  raise_on_all_ranks(*context_.world, invalid_input_from(make));
+  try_on_all_ranks(*context_.world, [&] { updater_ = make_updater.make(context_); });
   register_parameters(std::move(groups), parameters, frontend_signature);
   reserve_on_all_ranks(context_, updater_->state());
   context_.broadcast_tied_weights();
@@ -31,10 +31,10 @@ void EngineCore::register_parameters(std::vector<Hyperparameters> groups,
                                      std::span<const std::string> frontend_signature) {
   TensorTable& table = context_.table;
   std::vector<std::string> signature;
-  raise_on_all_ranks(*context_.world, invalid_input_from([&] {
+  try_on_all_ranks(*context_.world, [&] {
     signature = updater_->check(groups);
     table.check(parameters, groups.size());
-  }));
+  });
   for (const Parameter& p : parameters) signature.push_back(parameter_signature(p));
   for (const Unit& unit : context_.partition.units) {
     signature.push_back(concat("a unit for ", unit.name, " of ", unit.tensors.size(), " tensors"));
@@ -48,9 +48,7 @@ void EngineCore::register_parameters(std::vector<Hyperparameters> groups,
 
   const std::size_t known = table.size();
   table.register_parameters(parameters);
-  std::vector<TensorView> fresh;
-  for (const Parameter& p : table.tensors().subspan(known)) fresh.push_back(p.weight);
-  broadcast_tensors(*context_.dp_group, fresh);
+  broadcast_tensors(*context_.dp_group, mapped(table.tensors().subspan(known), &Parameter::weight));
   context_.shards.follow_layout();
 
   groups_ = std::move(groups);
@@ -91,7 +89,7 @@ void EngineCore::report_scaling(bool saw_backward, bool scaled) {
 ControlExchange EngineCore::agree_on_gradient(Call call, std::int64_t micro_batches, double loss) {
   grads_.flush();
   std::vector<std::string> signature;
-  const std::string error = invalid_input_from([&] {
+  const std::string error = error_from([&] {
     if (!errors().gradient_error().empty()) throw InvalidInput(errors().gradient_error());
     if (micro_batches < 0) {
       throw InvalidInput(concat("micro_batches must be at least 0, but is ", micro_batches));
@@ -166,7 +164,7 @@ GradStatus EngineCore::begin_step(Call call, std::int64_t micro_batches, double 
     if (const std::optional<double> limit = context_.plan.clip_norm; finite && limit) {
       step.set_clip(std::min(1.0, *limit / (step.grad_norm() + 1e-6)));
     }
-    return GradStatus{finite, std::ranges::count(step.present(), true) > 0,
+    return GradStatus{finite, contains(step.present(), true),
                       all.total_loss() / context_.plan.mesh.dp_size()};
   });
 }
@@ -187,7 +185,7 @@ void EngineCore::finish_step() {
   if (!lone_savers_.empty() && (context_.is_pipelined() || !updater_->state().is_replicated())) {
     report_.warning += concat(
         report_.warning.empty() ? "" : ". ", "the optimizer's state_dict() was taken or saved on ",
-        lone_savers_.size() == 1 ? "rank " : "ranks ", join(lone_savers_), " only, but it holds ",
+        listed("rank", lone_savers_), " only, but it holds ",
         "just one rank's part of the state, so the run cannot resume from it. Call opt.save(path) ",
         "on every rank, or save every rank's state_dict() to a file of its own");
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -94,7 +93,7 @@ class EngineCore final : public Checkpointable {
   std::vector<std::string> signature_;
   /// What the frontend has reported for the next step.
   ControlMessage reported_;
-  std::vector<int> lone_savers_;
+  std::vector<std::size_t> lone_savers_;
   std::optional<Step> step_;
   StepReport report_;
 };

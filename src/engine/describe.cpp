@@ -3,33 +3,30 @@
 #include <iomanip>
 #include <map>
 
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
 namespace {
 
-std::string sharding_text(const EngineContext& context) {
-  const DeviceMesh& mesh = context.plan.mesh;
-  std::string where = concat("stage ", context.plan.stage, " on ", counted(mesh.dp_size(), "rank"));
-  if (mesh.dp_size() == 1) return where;
-  std::string over = concat(where, " over ", context.dp_group->name());
+std::string sharding_text(int stage, const DeviceMesh& mesh, const Communicator& dp_group) {
+  std::string ranks = concat("stage ", stage, " on ", counted(mesh.dp_size(), "rank"));
+  if (mesh.dp_size() == 1) return ranks;
+  std::string over = concat(ranks, " over ", dp_group.name());
   if (mesh.shard_size == 1) return over + ", each with all state";
   if (mesh.replicate_size == 1) return over;
   return concat(over, ", in ", mesh.replicate_size, " shard groups of ", mesh.shard_size);
 }
 
-std::string units_text(const EngineContext& context) {
-  const Unit* largest = nullptr;
-  std::int64_t most = -1;
-  for (const Unit& unit : context.partition.units) {
-    std::int64_t bytes = 0;
-    for (const std::size_t tensor : unit.tensors) bytes += context.table[tensor].weight.bytes();
-    if (bytes > most) std::tie(largest, most) = std::pair(&unit, bytes);
-  }
-  const auto inner = std::ssize(context.partition.units) - 1;
+std::string units_text(std::span<const Unit> units, const TensorTable& table) {
+  const auto bytes = [&](const Unit& unit) {
+    return sum_over(unit.tensors, [&](std::size_t tensor) { return table[tensor].weight.bytes(); });
+  };
+  const Unit& largest = *std::ranges::max_element(units, {}, bytes);
+  const auto inner = std::ssize(units) - 1;
   if (inner == 0) return "the whole model is gathered at once; to gather less, pass units=";
-  return concat("the root and ", inner, " more; the largest is ", largest->name, ", ",
-                bytes_text(most));
+  return concat("the root and ", inner, " more; the largest is ", largest.name, ", ",
+                bytes_text(bytes(largest)));
 }
 
 std::string weights_text(const TensorTable& table) {
@@ -43,14 +40,12 @@ std::string weights_text(const TensorTable& table) {
       frozen += p.weight.size;
     }
   }
-  std::vector<std::string> parts;
-  parts.reserve(trained.size() + 1);
-  for (const auto& [dtype, count] : trained) {
-    parts.push_back(concat(count, " in ", dtype_name(dtype),
-                           DTypes::of(dtype).has_master() ? " with fp32 masters" : ""));
-  }
-  if (frozen > 0 || parts.empty()) parts.push_back(concat(frozen, " frozen"));
-  return join(parts);
+  std::vector<std::string> texts = mapped(trained, [](const auto& entry) {
+    return concat(entry.second, " in ", dtype_name(entry.first),
+                  DTypes::of(entry.first).has_master() ? " with fp32 masters" : "");
+  });
+  if (frozen > 0 || texts.empty()) texts.push_back(concat(frozen, " frozen"));
+  return join(texts);
 }
 
 }  // namespace
@@ -66,19 +61,18 @@ std::string describe_plan(const EngineContext& context, const Updater& updater,
     }
   };
   const Plan& plan = context.plan;
-  const auto buckets = static_cast<std::int64_t>(context.table.buckets().size());
   row("rule", updater.describe());
   row("kernel", context.backend->describe());
   row("offload", plan.placement.describe_offload());
-  row("sharding", sharding_text(context));
-  if (plan.stage == 3) row("units", units_text(context));
+  row("sharding", sharding_text(plan.stage, plan.mesh, *context.dp_group));
+  if (plan.stage == 3) row("units", units_text(context.partition.units, context.table));
   if (context.is_pipelined()) {
     row("pipeline",
         concat("pipeline stage ", context.pp_group->rank() + 1, " of ", context.partition.pp_size,
                ", ", counted(std::ssize(context.partition.tied), "tied weight")));
   }
   row("reduction", concat(plan.ordered ? "ordered" : "native", ", summed in fp32, ",
-                          counted(buckets, "bucket")));
+                          counted(std::ssize(context.table.buckets()), "bucket")));
   row("weights", weights_text(context.table));
   row("clip norm", plan.clip_norm_text());
   row("loss scale", plan.loss_scale_text());

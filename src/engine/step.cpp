@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "comm/messages.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
@@ -56,8 +57,7 @@ void Step::apply(std::span<const Hyperparameters> groups) {
 
 void Step::edit(const std::vector<bool>& tensors,
                 const std::function<void(const ReducedGradient&)>& write) {
-  for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
-    if (!tensors[tensor]) continue;
+  for (const std::size_t tensor : where(tensors)) {
     grads_.add_zero(tensor);
     present_[tensor] = true;
   }

@@ -1,10 +1,9 @@
 #include "engine/unsharder.h"
 
-#include <algorithm>
-
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "util/digest.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -31,7 +30,7 @@ Unsharder::Units Unsharder::leave_forward(std::size_t unit, bool expects_backwar
 
 void Unsharder::enter_backward(std::size_t unit, const Units& enclosing, UnitMemory& memory) {
   for (const std::size_t other : std::set(in_backward_)) {
-    if (encloses(other, unit) || std::ranges::count(enclosing, other) > 0) continue;
+    if (encloses(other, unit) || contains(enclosing, other)) continue;
     in_backward_.erase(other);
     update_access(other, memory);
   }
@@ -115,8 +114,8 @@ void Unsharder::release_if_idle(std::size_t unit, UnitMemory& memory) {
 }
 
 void Unsharder::drop_prefetch() {
-  if (prefetch_)
-    context_.shards.finish_all_gather(std::exchange(prefetch_, std::nullopt)->messages, {});
+  if (!prefetch_) return;
+  context_.shards.finish_all_gather(std::exchange(prefetch_, std::nullopt)->messages, {});
 }
 
 void Unsharder::release_idle(UnitMemory& memory) {
@@ -130,10 +129,9 @@ void Unsharder::release_idle(UnitMemory& memory) {
 }
 
 void Unsharder::agree_on(Call call, const Units& units) {
-  std::vector<std::string> signature;
-  for (const std::size_t unit : units) {
-    signature.push_back("the weights of " + context_.partition.units.at(unit).name + " gathered");
-  }
+  const std::vector<std::string> signature = mapped(units, [&](std::size_t unit) {
+    return "the weights of " + context_.partition.units.at(unit).name + " gathered";
+  });
   const ControlMessage message{.call = call, .settings = digest(join(signature))};
   if (!context_.coordinator.rendezvous(message).all_equal(&ControlMessage::settings)) {
     require_agreement(*context_.dp_group, signature);
@@ -159,9 +157,7 @@ void Unsharder::keep(const Units& units, UnitMemory& memory) {
     agree_on(Call::kKeep, units);
     for (const std::size_t unit : units) {
       const FullTensors full = memory_of(unit, memory);
-      std::vector<TensorView> tensors;
-      for (const auto& [tensor, view] : full) tensors.push_back(view);
-      broadcast_tensors(*context_.dp_group, tensors);
+      broadcast_tensors(*context_.dp_group, mapped(full, &FullTensors::value_type::second));
       context_.shards.keep(unit, full);
     }
   });

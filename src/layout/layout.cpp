@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "util/lists.h"
+
 namespace shardwise {
 
 std::vector<Segment> Bucket::segments_in(Range range) const {
@@ -55,13 +57,8 @@ std::vector<Bucket> plan_buckets(std::span<const TensorExtent> tensors, int rank
   }
 
   std::ranges::stable_sort(all, {}, &Filling::last_arrival);
-  std::vector<Bucket> buckets;
-  buckets.reserve(all.size());
-  for (Filling& filling : all) {
-    filling.bucket.size = round_up(filling.bucket.size, unit);
-    buckets.push_back(std::move(filling.bucket));
-  }
-  return buckets;
+  for (Filling& filling : all) filling.bucket.size = round_up(filling.bucket.size, unit);
+  return mapped(all, [](Filling& filling) { return std::move(filling.bucket); });
 }
 
 }  // namespace shardwise

@@ -1,6 +1,7 @@
 #include "rules/registry.h"
 
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -40,12 +41,10 @@ std::vector<RuleKind> kinds_of(std::type_identity<std::variant<Rules...>> /*regi
 
 const RuleKind& RuleKind::named(std::string_view name) {
   static const std::vector<RuleKind> kinds = kinds_of(std::type_identity<AnyRule>());
-  std::vector<std::string_view> names;
-  for (const RuleKind& kind : kinds) {
-    if (kind.name == name) return kind;
-    names.emplace_back(kind.name);
-  }
-  throw InvalidInput(concat("there is no rule '", name, "'; there are ", join(names)));
+  const auto found = std::ranges::find(kinds, name, &RuleKind::name);
+  if (found != kinds.end()) return *found;
+  throw InvalidInput(
+      concat("there is no rule '", name, "'; there are ", join(mapped(kinds, &RuleKind::name))));
 }
 
 std::vector<Settings> RuleKind::resolve(std::span<const Hyperparameters> groups) const {

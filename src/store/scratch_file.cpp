@@ -11,7 +11,6 @@
 #include <tuple>
 
 #include "shardwise/error.h"
-#include "util/path_text.h"
 #include "util/text.h"
 
 namespace shardwise {

@@ -6,7 +6,6 @@
 #include <memory>
 #include <string>
 
-#include "backend/access.h"
 #include "backend/backend.h"
 
 namespace shardwise {

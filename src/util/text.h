@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -34,11 +35,24 @@ std::string exact_text(double value);
 /// "1 rank", "3 ranks".
 std::string counted(std::int64_t count, std::string_view noun);
 
+/// Returns "rank 1" or "ranks 1, 2", for example.
+template <class Items>
+std::string listed(std::string_view noun, const Items& items) {
+  return concat(noun, items.size() == 1 ? " " : "s ", join(items));
+}
+
 /// "512 B", "1.5 MiB".
 std::string bytes_text(std::int64_t bytes);
 
 std::string shape_text(const std::vector<std::int64_t>& shape);
 
 std::string_view dtype_name(DType dtype);
+
+/// Returns the path as valid UTF-8, with any other byte escaped like \xff.
+std::string path_text(const std::filesystem::path& path);
+
+inline std::string in_quotes(const std::filesystem::path& path) {
+  return "'" + path_text(path) + "'";
+}
 
 }  // namespace shardwise

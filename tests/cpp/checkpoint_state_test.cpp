@@ -102,7 +102,7 @@ class FakeUpdater final : public Updater, public OptimizerState {
 
 struct Job {
   Job(const Ranks& ranks, int group_size)
-      : engine([](EngineContext& context) { return std::make_unique<FakeUpdater>(context); },
+      : engine({[](EngineContext& context) { return std::make_unique<FakeUpdater>(context); }},
                std::array{Parameter{"w", {3, 500}, TensorView::of(weight)}}, {{}},
                {.shard_group_size = group_size, .threads = 1}, ranks) {}
 

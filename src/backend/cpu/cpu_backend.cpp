@@ -3,6 +3,7 @@
 #include "backend/backend.h"
 #include "backend/cpu/host_memory.h"
 #include "backend/cpu/kernels.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -16,62 +17,45 @@ struct Chunk {
 
 constexpr std::int64_t kChunkSize = 512 * kBlock;
 
-std::int64_t size_of(const TensorView& view) { return view.size; }
-std::int64_t size_of(const Copy& copy) { return copy.to.size; }
-std::int64_t size_of(const Sum& sum) { return sum.total.size; }
-std::int64_t size_of(const Quantize& job) { return job.values.size; }
-std::int64_t size_of(const SignSum& sum) { return sum.total.size; }
-std::int64_t size_of(const UpdateSpan& span) { return span.weight.size; }
-
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads) : threads_(threads) {}
 
   [[nodiscard]] std::string describe() const override {
-    return concat("CPU, ", cpu::target_name(), ", ", counted(threads_, "thread"));
+    return concat("CPU, ", cpu::kernels().target, ", ", counted(threads_, "thread"));
   }
 
   TensorView allocate(DType dtype, std::int64_t size) override {
     return allocate_host(dtype, size);
   }
 
-  void copy(std::span<const Copy> copies) override { run(copies, cpu::copy); }
-  void add(std::span<const Sum> sums) override { run(sums, cpu::add); }
-  void apply(std::span<const UpdateSpan> spans) override { run(spans, cpu::apply); }
+  void copy(std::span<const Copy> copies) override { run(copies, cpu::kernels().copy); }
+  void add(std::span<const Sum> sums) override { run(sums, cpu::kernels().add); }
+  void apply(std::span<const UpdateSpan> spans) override { run(spans, cpu::kernels().apply); }
+  void quantize(std::span<const Quantize> jobs) override { run(jobs, cpu::kernels().quantize); }
   void refresh_masters(std::span<const Copy> masters) override {
-    run(masters, cpu::refresh_master);
+    run(masters, cpu::kernels().refresh_master);
   }
 
   void scale(std::span<const TensorView> views, float factor) override {
-    run(views, [&](const TensorView& view, Range range) { cpu::scale(view, factor, range); });
+    const auto kernel = cpu::kernels().scale;
+    run(views, [&](const TensorView& view, Range range) { kernel(view, factor, range); });
   }
 
   ExactSum sum_squares(std::span<const TensorView> views) override {
-    ExactSum total;
-    for (const auto& [job, sum] : collect<ExactSum>(views, cpu::sum_squares)) total += sum;
-    return total;
+    return sum_over(collect(views, cpu::kernels().sum_squares), std::identity());
   }
 
   std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {
-    std::vector<NormSums> totals(spans.size());
-    for (const auto& [job, sums] : collect<NormSums>(spans, cpu::measure)) totals[job] += sums;
-    return totals;
+    return collect(spans, cpu::kernels().measure);
   }
 
   std::vector<float> maxima(std::span<const UpdateSpan> spans) override {
-    std::vector<float> largest(spans.size());
-    for (const auto& [job, value] : collect<float>(spans, cpu::maximum)) {
-      largest[job] = std::max(largest[job], value);
-    }
-    return largest;
+    return collect(spans, cpu::kernels().maximum);
   }
 
-  void quantize(std::span<const Quantize> jobs) override { run(jobs, cpu::quantize); }
-
   std::vector<ExactSum> add_signs(std::span<const SignSum> sums) override {
-    std::vector<ExactSum> squares(sums.size());
-    for (const auto& [job, sum] : collect<ExactSum>(sums, cpu::add_signs)) squares[job] += sum;
-    return squares;
+    return collect(sums, cpu::kernels().add_signs);
   }
 
  private:
@@ -89,8 +73,7 @@ class CpuBackend final : public Backend {
 
   template <class Work>
   void in_parallel(const std::vector<Chunk>& chunks, const Work& work) const {
-    std::int64_t elements = 0;
-    for (const Chunk& chunk : chunks) elements += chunk.range.size;
+    const std::int64_t elements = sum_over(chunks, [](const Chunk& c) { return c.range.size; });
     if (threads_ == 1 || elements <= kChunkSize) {
       for (std::size_t i = 0; i < chunks.size(); ++i) work(i);
       return;
@@ -112,18 +95,20 @@ class CpuBackend final : public Backend {
     in_parallel(chunks, [&](std::size_t i) { kernel(jobs[chunks[i].job], chunks[i].range); });
   }
 
-  /// Each chunk's result, with the index of its job.
-  template <class Result, class Job, class Kernel>
-  [[nodiscard]] std::vector<std::pair<std::size_t, Result>> collect(std::span<const Job> jobs,
-                                                                    const Kernel& kernel) const {
+  /// Returns one result for each job.
+  template <class Job, class Result>
+  [[nodiscard]] std::vector<Result> collect(std::span<const Job> jobs,
+                                            void (*kernel)(const Job&, Range, Result&)) const {
     const std::vector<Chunk> chunks = cut(jobs);
-    std::vector<std::pair<std::size_t, Result>> results(chunks.size());
+    std::vector<Result> by_chunk(chunks.size());
     in_parallel(chunks, [&](std::size_t i) {
       Result result{};  // On the stack, so that threads share no cache line.
       kernel(jobs[chunks[i].job], chunks[i].range, result);
-      results[i] = {chunks[i].job, result};
+      by_chunk[i] = result;
     });
-    return results;
+    std::vector<Result> by_job(jobs.size());
+    for (std::size_t i = 0; i < chunks.size(); ++i) combine(by_job[chunks[i].job], by_chunk[i]);
+    return by_job;
   }
 
   int threads_;

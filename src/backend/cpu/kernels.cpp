@@ -1,9 +1,9 @@
 #include "backend/cpu/kernels.h"
 
-#include <algorithm>
-#include <array>
 #include <cstring>
 #include <variant>
+
+#include "backend/cpu/block_bits.h"
 
 // Vectors without a size cannot be members of Lanes. These kernels wait for memory, so NEON will
 // do.
@@ -15,7 +15,6 @@
 
 #include "backend/cpu/element-inl.h"
 #include "backend/cpu/loops-inl.h"
-#include "backend/cpu/signs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::cpu::HWY_NAMESPACE {
@@ -89,6 +88,18 @@ HWY_FLATTEN void convert_kernel(const Copy& job, Range range) {
                              HWY_ATTR { to.store(from.load(at, count), at, count); });
 }
 
+void copy_kernel(const Copy& job, Range range) {
+  const std::int64_t item = item_size(job.to.dtype);
+  std::byte* to = static_cast<std::byte*>(job.to.data) + range.begin * item;
+  if (job.from.data == nullptr) {
+    std::memset(to, 0, range.size * item);
+  } else if (job.from.dtype == job.to.dtype) {
+    std::memcpy(to, static_cast<std::byte*>(job.from.data) + range.begin * item, range.size * item);
+  } else {
+    convert_kernel(job, range);
+  }
+}
+
 HWY_FLATTEN void add_kernel(const Sum& job, Range range) {
   const Array total = Array::of(job.total);
   const std::span<const TensorView> terms = job.terms;
@@ -126,9 +137,62 @@ HWY_FLATTEN void refresh_kernel(const Copy& job, Range range) {
   });
 }
 
-const char* name_kernel() {
-  // Highway's "AVX3" is better known by another name.
-  return HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
+HWY_INLINE FloatVector signed_scale(hn::Mask<Floats> positive, float scale) {
+  return hn::IfThenElse(positive, hn::Set(Floats(), scale), hn::Set(Floats(), -scale));
+}
+
+HWY_FLATTEN void quantize_kernel(const Quantize& job, Range range) {
+  const Floats f;
+  auto* values = static_cast<float*>(job.values.data);
+  const float scale = job.into.scale;
+  for_each_block(range, [&](Range block) HWY_ATTR {
+    BlockBits bits;
+    for_each_vector(block, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
+      const FloatVector value = load_first(f, values + at, count);
+      const auto positive = hn::Ge(value, hn::Zero(f));
+      store_first(hn::Sub(value, signed_scale(positive, scale)), f, values + at, count);
+      std::uint64_t lanes = 0;
+      hn::StoreMaskBits(f, positive, reinterpret_cast<std::uint8_t*>(&lanes));
+      bits.put(at - block.begin, lanes);
+    });
+    bits.store(job.into, block);
+  });
+}
+
+HWY_FLATTEN void add_signs_kernel(const SignSum& job, Range range, ExactSum& squares) {
+  const Floats f;
+  auto* total = static_cast<float*>(job.total.data);
+  for_each_block(range, [&](Range block) HWY_ATTR {
+    bool restart = job.restart;
+    for (const Signs& term : job.terms) {
+      const BlockBits bits = BlockBits::load(term, block);
+      for_each_vector(block, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
+        const std::uint64_t lanes = bits.from(at - block.begin) & ((1U << kWidth) - 1);
+        const auto positive = hn::LoadMaskBits(f, reinterpret_cast<const std::uint8_t*>(&lanes));
+        const FloatVector before = restart ? hn::Zero(f) : load_first(f, total + at, count);
+        store_first(hn::Add(before, signed_scale(positive, term.scale)), f, total + at, count);
+      });
+      restart = false;
+    }
+    squares.add(block_sum_of_squares(total + block.begin, block.size));
+  });
+}
+
+Kernels all_kernels() {
+  return {
+      // Highway's "AVX3" is better known by another name.
+      .target = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET),
+      .copy = copy_kernel,
+      .add = add_kernel,
+      .scale = scale_kernel,
+      .sum_squares = sum_squares_kernel,
+      .refresh_master = refresh_kernel,
+      .measure = measure_kernel,
+      .apply = apply_kernel,
+      .maximum = maximum_kernel,
+      .quantize = quantize_kernel,
+      .add_signs = add_signs_kernel,
+  };
 }
 
 }  // namespace shardwise::cpu::HWY_NAMESPACE
@@ -137,63 +201,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shardwise::cpu {
 
-HWY_EXPORT(measure_kernel);
-HWY_EXPORT(apply_kernel);
-HWY_EXPORT(maximum_kernel);
-HWY_EXPORT(quantize_kernel);
-HWY_EXPORT(add_signs_kernel);
-HWY_EXPORT(convert_kernel);
-HWY_EXPORT(add_kernel);
-HWY_EXPORT(scale_kernel);
-HWY_EXPORT(sum_squares_kernel);
-HWY_EXPORT(refresh_kernel);
-HWY_EXPORT(name_kernel);
+HWY_EXPORT(all_kernels);
 
-std::string target_name() { return HWY_DYNAMIC_DISPATCH(name_kernel)(); }
-
-void copy(const Copy& job, Range range) {
-  const std::int64_t item = item_size(job.to.dtype);
-  std::byte* to = static_cast<std::byte*>(job.to.data) + range.begin * item;
-  if (job.from.data == nullptr) {
-    std::memset(to, 0, range.size * item);
-  } else if (job.from.dtype == job.to.dtype) {
-    std::memcpy(to, static_cast<std::byte*>(job.from.data) + range.begin * item, range.size * item);
-  } else {
-    HWY_DYNAMIC_DISPATCH(convert_kernel)(job, range);
-  }
-}
-
-void add(const Sum& job, Range range) { HWY_DYNAMIC_DISPATCH(add_kernel)(job, range); }
-
-void scale(const TensorView& view, float factor, Range range) {
-  HWY_DYNAMIC_DISPATCH(scale_kernel)(view, factor, range);
-}
-
-void sum_squares(const TensorView& view, Range range, ExactSum& sum) {
-  HWY_DYNAMIC_DISPATCH(sum_squares_kernel)(view, range, sum);
-}
-
-void refresh_master(const Copy& job, Range range) {
-  HWY_DYNAMIC_DISPATCH(refresh_kernel)(job, range);
-}
-
-void measure(const UpdateSpan& span, Range range, NormSums& sums) {
-  HWY_DYNAMIC_DISPATCH(measure_kernel)(span, range, sums);
-}
-
-void apply(const UpdateSpan& span, Range range) { HWY_DYNAMIC_DISPATCH(apply_kernel)(span, range); }
-
-void maximum(const UpdateSpan& span, Range range, float& largest) {
-  HWY_DYNAMIC_DISPATCH(maximum_kernel)(span, range, largest);
-}
-
-void quantize(const Quantize& job, Range range) {
-  HWY_DYNAMIC_DISPATCH(quantize_kernel)(job, range);
-}
-
-void add_signs(const SignSum& job, Range range, ExactSum& squares) {
-  HWY_DYNAMIC_DISPATCH(add_signs_kernel)(job, range, squares);
-}
+Kernels kernels() { return HWY_DYNAMIC_DISPATCH(all_kernels)(); }
 
 }  // namespace shardwise::cpu
 #endif

@@ -2,26 +2,28 @@
 // the same bits on all of them.
 #pragma once
 
-#include <string>
-
 #include "backend/backend.h"
 #include "layout/layout.h"
 
 namespace shardwise::cpu {
 
-/// The instruction set in use, such as "AVX2".
-std::string target_name();
+/// Each kernel does the `range` of one job, which starts on a block boundary.
+struct Kernels {
+  /// The name of the instruction set, such as "AVX2".
+  const char* target;
+  void (*copy)(const Copy& job, Range range);
+  void (*add)(const Sum& job, Range range);
+  void (*scale)(const TensorView& view, float factor, Range range);
+  void (*sum_squares)(const TensorView& view, Range range, ExactSum& sum);
+  void (*refresh_master)(const Copy& job, Range range);
+  void (*measure)(const UpdateSpan& span, Range range, NormSums& sums);
+  void (*apply)(const UpdateSpan& span, Range range);
+  void (*maximum)(const UpdateSpan& span, Range range, float& largest);
+  void (*quantize)(const Quantize& job, Range range);
+  void (*add_signs)(const SignSum& job, Range range, ExactSum& squares);
+};
 
-// `range` is the part of the job to do. It starts on a block boundary.
-void copy(const Copy& job, Range range);
-void add(const Sum& job, Range range);
-void scale(const TensorView& view, float factor, Range range);
-void sum_squares(const TensorView& view, Range range, ExactSum& sum);
-void refresh_master(const Copy& job, Range range);
-void measure(const UpdateSpan& span, Range range, NormSums& sums);
-void apply(const UpdateSpan& span, Range range);
-void maximum(const UpdateSpan& span, Range range, float& largest);
-void quantize(const Quantize& job, Range range);
-void add_signs(const SignSum& job, Range range, ExactSum& squares);
+/// Returns the kernels for the best instruction set that this CPU has.
+Kernels kernels();
 
 }  // namespace shardwise::cpu

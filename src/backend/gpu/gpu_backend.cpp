@@ -73,14 +73,12 @@ class GpuBackend final : public Backend {
 
   std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {
     if (!offload_) return device_->measure(spans);
-    return collect_on_host(spans, Phase::kMeasure, &Backend::measure,
-                           [](NormSums& total, const NormSums& more) { total += more; });
+    return collect_on_host(spans, Phase::kMeasure, &Backend::measure);
   }
 
   std::vector<float> maxima(std::span<const UpdateSpan> spans) override {
     if (!offload_) return device_->maxima(spans);
-    return collect_on_host(spans, Phase::kMaximum, &Backend::maxima,
-                           [](float& largest, float other) { largest = std::max(largest, other); });
+    return collect_on_host(spans, Phase::kMaximum, &Backend::maxima);
   }
 
   void apply(std::span<const UpdateSpan> spans) override {
@@ -142,8 +140,7 @@ class GpuBackend final : public Backend {
     std::vector<Job> on_device;
     std::vector<Job> on_host;
     for (const Job& job : jobs) {
-      if (operands.size(job) > 0)
-        (touches_host(job, operands) ? on_host : on_device).push_back(job);
+      if (size_of(job) > 0) (touches_host(job, operands) ? on_host : on_device).push_back(job);
     }
     if (!on_host.empty()) {
       run_on_host<Job>(on_host, operands,
@@ -153,14 +150,14 @@ class GpuBackend final : public Backend {
     (*device_.*call)(on_device);
   }
 
-  template <class Result, class Merge>
+  template <class Result>
   std::vector<Result> collect_on_host(
       std::span<const UpdateSpan> spans, Phase phase,
-      std::vector<Result> (Backend::*call)(std::span<const UpdateSpan>), const Merge& merge) {
+      std::vector<Result> (Backend::*call)(std::span<const UpdateSpan>)) {
     std::vector<Result> results(spans.size());
     run_on_host(spans, Operands<UpdateSpan>{phase}, [&](auto parts, auto origins) {
       const std::vector<Result> found = (*host_.*call)(parts);
-      for (std::size_t i = 0; i < found.size(); ++i) merge(results[origins[i]], found[i]);
+      for (std::size_t i = 0; i < found.size(); ++i) combine(results[origins[i]], found[i]);
     });
     finish();
     return results;
@@ -188,9 +185,8 @@ class GpuBackend final : public Backend {
       };
       pipeline_.begin();
       for (std::size_t i = 0; i < jobs.size(); ++i) {
-        for (std::int64_t at = 0; at < operands.size(jobs[i]);) {
-          const std::int64_t count =
-              elements_that_fit(jobs[i], operands, operands.size(jobs[i]) - at);
+        for (std::int64_t at = 0; at < size_of(jobs[i]);) {
+          const std::int64_t count = elements_that_fit(jobs[i], operands, size_of(jobs[i]) - at);
           if (count == 0) {
             submit();
             continue;

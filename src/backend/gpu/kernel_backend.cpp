@@ -4,6 +4,8 @@
 #include <cstring>
 #include <map>
 
+#include "util/lists.h"
+
 namespace shardwise::gpu {
 namespace {
 
@@ -17,6 +19,19 @@ bool is_aligned(const Array& array) {
 
 Extent extent_of(std::int64_t size, std::initializer_list<Array> arrays) {
   return {size, std::ranges::all_of(arrays, is_aligned)};
+}
+
+/// Returns a job whose first array is `view`, and whose other fields are `rest`.
+template <class Job>
+Job job_on(const TensorView& view, const auto&... rest) {
+  return {extent_of(view.size, {array_of(view)}), array_of(view), rest...};
+}
+
+template <class Job>
+Job job_between(const Copy& copy) {
+  const Array to = array_of(copy.to);
+  const Array from = array_of(copy.from);
+  return {extent_of(copy.to.size, {to, from}), to, from};
 }
 
 SignWords words_of(const Signs& signs) {
@@ -87,7 +102,7 @@ class KernelBackend final : public Backend {
     const std::int64_t bytes =
         round_up(std::max<std::int64_t>(size * item_size(dtype), 1), kWidestLoad);
     const std::shared_ptr<void> memory = accelerator_.allocate(bytes);
-    copy(std::array{Copy{{memory.get(), bytes, DType::kByte}, {}}});
+    zero({memory.get(), bytes, DType::kByte});
     return {memory.get(), size, dtype, Device::kCuda, memory};
   }
 
@@ -98,7 +113,7 @@ class KernelBackend final : public Backend {
       if (copy.from.data == nullptr || copy.from.dtype == copy.to.dtype) {
         moves.push_back(move_of(copy));
       } else {
-        conversions.push_back(pair_of<ConvertJob>(copy));
+        conversions.push_back(job_between<ConvertJob>(copy));
       }
     }
     launch(moves);
@@ -107,8 +122,7 @@ class KernelBackend final : public Backend {
 
   void add(std::span<const Sum> sums) override {
     const auto make = [&](std::size_t index, std::span<const TensorView> terms) {
-      const Array total = array_of(sums[index].total);
-      SumJob job{extent_of(sums[index].total.size, {total}), total};
+      auto job = job_on<SumJob>(sums[index].total);
       std::ranges::transform(terms, job.terms.begin(), array_of);
       job.extent.aligned &= std::ranges::all_of(job.terms, is_aligned);
       return job;
@@ -117,28 +131,18 @@ class KernelBackend final : public Backend {
   }
 
   void scale(std::span<const TensorView> views, float factor) override {
-    std::vector<ScaleJob> jobs;
-    for (const TensorView& view : views) {
-      jobs.push_back({extent_of(view.size, {array_of(view)}), array_of(view), factor});
-    }
-    launch(jobs);
+    launch(mapped(views, [&](const TensorView& view) { return job_on<ScaleJob>(view, factor); }));
   }
 
   ExactSum sum_squares(std::span<const TensorView> views) override {
     const auto fill = [&](ExactSum* sum) {
-      std::vector<SquaresJob> jobs;
-      for (const TensorView& view : views) {
-        jobs.push_back({extent_of(view.size, {array_of(view)}), array_of(view), sum});
-      }
-      launch(jobs);
+      launch(mapped(views, [&](const TensorView& view) { return job_on<SquaresJob>(view, sum); }));
     };
     return with_carries_done(results<ExactSum>(1, fill)).front();
   }
 
   void refresh_masters(std::span<const Copy> masters) override {
-    std::vector<RefreshJob> jobs;
-    for (const Copy& copy : masters) jobs.push_back(pair_of<RefreshJob>(copy));
-    launch(jobs);
+    launch(mapped(masters, job_between<RefreshJob>));
   }
 
   std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {
@@ -155,20 +159,16 @@ class KernelBackend final : public Backend {
                           [&](float* largest) { run_rules(spans, Phase::kMaximum, largest); });
   }
 
-  void quantize(std::span<const Quantize> given) override {
-    std::vector<QuantizeJob> jobs;
-    for (const auto& [values, into] : given) {
-      jobs.push_back(
-          {extent_of(values.size, {array_of(values)}), array_of(values), words_of(into)});
-    }
-    launch(jobs);
+  void quantize(std::span<const Quantize> jobs) override {
+    launch(mapped(jobs,
+                  [](const auto& q) { return job_on<QuantizeJob>(q.values, words_of(q.into)); }));
   }
 
   std::vector<ExactSum> add_signs(std::span<const SignSum> sums) override {
     return with_carries_done(results<ExactSum>(sums.size(), [&](ExactSum* squares) {
       const auto make = [&](std::size_t index, std::span<const Signs> terms) {
         const SignSum& sum = sums[index];
-        SignSumJob job{extent_of(sum.total.size, {array_of(sum.total)}), array_of(sum.total)};
+        auto job = job_on<SignSumJob>(sum.total);
         std::ranges::transform(terms, job.terms.begin(), words_of);
         if (&terms.back() == &sum.terms.back()) job.squares = squares + index;
         return job;
@@ -178,17 +178,10 @@ class KernelBackend final : public Backend {
   }
 
  private:
-  template <class Job>
-  static Job pair_of(const Copy& copy) {
-    const Array to = array_of(copy.to);
-    const Array from = array_of(copy.from);
-    return {extent_of(copy.to.size, {to, from}), to, from};
-  }
-
   /// Teams add word by word, which leaves less room for the ranks to do the same.
   template <class Sums>
   static std::vector<Sums> with_carries_done(std::vector<Sums> all) {
-    for (Sums& sums : all) sums += Sums{};
+    for (Sums& sums : all) combine(sums, Sums{});
     return all;
   }
 

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "backend/access.h"
 #include "backend/backend.h"
 
 namespace shardwise::gpu {
@@ -12,7 +11,6 @@ inline bool is_on_device(const TensorView& view) { return view.device != Device:
 
 /// For each kind of job:
 ///
-///   size(job)            its elements
 ///   skip(job, elements)  moves on what it points to other than through views
 ///   views(job, visit)    calls visit(view, access) for each view, with what the CPU would do to it
 ///
@@ -24,7 +22,6 @@ template <>
 struct Operands<Copy> {
   Access to = Access::kOverwrite;
 
-  static std::int64_t size(const Copy& copy) { return copy.to.size; }
   static void skip(Copy& /*copy*/, std::int64_t /*elements*/) {}
   template <class Visit>
   void views(Copy& copy, const Visit& visit) const {
@@ -35,7 +32,6 @@ struct Operands<Copy> {
 
 template <>
 struct Operands<Sum> {
-  static std::int64_t size(const Sum& sum) { return sum.total.size; }
   static void skip(Sum& /*sum*/, std::int64_t /*elements*/) {}
   template <class Visit>
   void views(Sum& sum, const Visit& visit) const {
@@ -48,7 +44,6 @@ template <>
 struct Operands<UpdateSpan> {
   Phase phase;
 
-  static std::int64_t size(const UpdateSpan& span) { return span.weight.size; }
   static void skip(UpdateSpan& span, std::int64_t elements) {
     span.begin += elements;
     if (span.master != nullptr) span.master += elements;

@@ -6,7 +6,6 @@
 #include <memory>
 #include <vector>
 
-#include "backend/access.h"
 #include "backend/backend.h"
 #include "backend/gpu/accelerator.h"
 

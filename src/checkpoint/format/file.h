@@ -3,11 +3,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
-#include <string>
 #include <string_view>
 
 #include "util/descriptor.h"
-#include "util/path_text.h"
 
 namespace shardwise::checkpoint {
 

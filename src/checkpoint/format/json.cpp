@@ -4,10 +4,12 @@
 #include <bit>
 #include <charconv>
 #include <cmath>
+#include <iomanip>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/format/bounds.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -156,9 +158,7 @@ std::int64_t Json::integer(std::int64_t least, std::int64_t most) const {
 }
 
 std::vector<std::int64_t> Json::integers(std::int64_t least, std::int64_t most) const {
-  std::vector<std::int64_t> all;
-  for (const Json& item : items(kMaxDimensions)) all.push_back(item.integer(least, most));
-  return all;
+  return mapped(items(kMaxDimensions), [&](const Json& item) { return item.integer(least, most); });
 }
 
 std::uint64_t Json::bits() const {
@@ -188,9 +188,7 @@ std::string json_text(std::string_view text) {
 }
 
 std::string json_bits(std::uint64_t bits) {
-  std::string text(kHexDigits + 2, '"');
-  for (std::size_t i = kHexDigits; i > 0; --i, bits /= 16) text[i] = "0123456789abcdef"[bits % 16];
-  return text;
+  return concat('"', std::hex, std::setfill('0'), std::setw(kHexDigits), bits, '"');
 }
 
 std::string json_number(double value) {
@@ -207,10 +205,10 @@ std::string json_list(const std::vector<std::string>& items, std::string_view se
 }
 
 std::string json_object(const JsonMembers& members, std::string_view separator) {
-  std::vector<std::string> items;
-  items.reserve(members.size());
-  for (const auto& [key, value] : members) items.push_back(json_text(key) + ":" + value);
-  return concat("{", join(items, separator), "}");
+  const auto text_of = [](const auto& member) {
+    return json_text(member.first) + ":" + member.second;
+  };
+  return concat("{", join(mapped(members, text_of), separator), "}");
 }
 
 }  // namespace shardwise::checkpoint

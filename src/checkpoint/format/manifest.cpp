@@ -4,6 +4,7 @@
 
 #include "checkpoint/format/json.h"
 #include "util/digest.h"
+#include "util/lists.h"
 
 namespace shardwise::checkpoint {
 namespace {
@@ -16,10 +17,7 @@ constexpr std::string_view kStatePrefix = "state/";
 
 template <class Items, class ToText>
 std::string list_of(const Items& items, const ToText& to_text, std::string_view separator = ",") {
-  std::vector<std::string> texts;
-  texts.reserve(items.size());
-  for (const auto& item : items) texts.push_back(to_text(item));
-  return json_list(texts, separator);
+  return json_list(mapped(items, to_text), separator);
 }
 
 template <class Map, class ToText>

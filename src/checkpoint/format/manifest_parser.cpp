@@ -245,8 +245,9 @@ class Parser {
 // Needs no parser, so that a later format is recognised whatever else it changes.
 int checked_version(std::string_view text) {
   const std::string start = concat(R"({"format":")", kFormatName, R"(","version":)");
-  if (!text.starts_with(start))
+  if (!text.starts_with(start)) {
     throw InvalidInput("is not the manifest of a shardwise checkpoint, or was reformatted");
+  }
   std::int64_t version = 0;
   std::from_chars(text.data() + start.size(), text.data() + text.size(), version);
   if (version > kFormatVersion) {

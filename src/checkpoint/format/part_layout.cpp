@@ -7,6 +7,7 @@
 #include "checkpoint/format/safetensors.h"
 #include "shardwise/error.h"
 #include "util/digest.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -79,11 +80,7 @@ void PartLayout::require_fit(const std::vector<Run>& runs) const {
   }
 }
 
-std::string PartLayout::index() {
-  std::vector<PieceRecord> records(slots_.size());
-  std::ranges::transform(slots_, records.begin(), &Slot::record);
-  return make_index(std::move(records), part_);
-}
+std::string PartLayout::index() { return make_index(mapped(slots_, &Slot::record), part_); }
 
 Contents PartLayout::share() const {
   Contents share;

@@ -8,6 +8,7 @@
 #include "checkpoint/format/json.h"
 #include "layout/block.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -32,9 +33,7 @@ Entry parse_entry(const std::string& name, const Json& json, std::int64_t data_b
 }  // namespace
 
 std::string lay_out(std::vector<Entry>& entries) {
-  std::vector<Entry*> widest_first;
-  widest_first.reserve(entries.size());
-  for (Entry& entry : entries) widest_first.push_back(&entry);
+  std::vector<Entry*> widest_first = mapped(entries, [](Entry& entry) { return &entry; });
   std::ranges::stable_sort(widest_first, std::greater(), [](Entry* e) { return e->type->bytes; });
 
   // Transformers looks for this mark.

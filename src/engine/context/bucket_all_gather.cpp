@@ -1,7 +1,6 @@
 #include "engine/context/bucket_all_gather.h"
 
 #include <algorithm>
-#include <array>
 
 namespace shardwise {
 
@@ -19,7 +18,7 @@ std::vector<Copy> unpacking(const Bucket& bucket, Range range, const TensorView&
 BucketAllGather::Message BucketAllGather::start(const Bucket& bucket, const TensorView& shard) {
   if (group_.size() == 1) return {bucket, shard, nullptr};
   const TensorView buffer = buffers_.take(shard.dtype, bucket.size);
-  backend_.copy(std::array{Copy{buffer.slice(own(bucket).begin, shard.size), shard}});
+  backend_.copy_one(buffer.slice(own(bucket).begin, shard.size), shard);
   return {bucket, buffer, group_.all_gather(buffer)};
 }
 

@@ -1,5 +1,7 @@
 #include "engine/context/buffer_pool.h"
 
+#include "util/lists.h"
+
 namespace shardwise {
 
 TensorView BufferPool::take_beside_state(DType dtype, std::int64_t size) {
@@ -26,10 +28,7 @@ TensorView BufferPool::take_from(std::vector<TensorView>& pool, DType dtype, std
 }
 
 std::int64_t BufferPool::bytes() const {
-  std::int64_t total = 0;
-  for (const TensorView& buffer : free_) total += buffer.size;
-  for (const TensorView& buffer : offloaded_) total += buffer.size;
-  return total;
+  return sum_over(free_, &TensorView::size) + sum_over(offloaded_, &TensorView::size);
 }
 
 std::size_t TransferWindow::push(Pending transfer, std::function<void()> on_arrival) {

@@ -1,10 +1,9 @@
 #include "engine/context/control_exchange.h"
 
-#include <algorithm>
-
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -57,10 +56,6 @@ ControlExchange::ControlExchange(Communicator& ranks, const ControlMessage& mine
   }
 }
 
-bool ControlExchange::any(bool ControlMessage::*flag) const {
-  return std::ranges::any_of(messages_, flag);
-}
-
 bool ControlExchange::all_equal(std::uint64_t ControlMessage::*field, int pp_size) const {
   const std::size_t run = messages_.size() / pp_size;
   for (std::size_t rank = 0; rank < messages_.size(); ++rank) {
@@ -73,10 +68,6 @@ bool ControlExchange::has(Call call) const {
   return std::ranges::find(messages_, call, &ControlMessage::call) != messages_.end();
 }
 
-bool ControlExchange::has_unit() const {
-  return std::ranges::any_of(messages_, &ControlMessage::is_at_unit);
-}
-
 std::int64_t ControlExchange::total_micro_batches(int pp_size) const {
   std::vector<std::int64_t> totals(pp_size);
   for (std::size_t rank = 0; rank < messages_.size(); ++rank) {
@@ -85,12 +76,6 @@ std::int64_t ControlExchange::total_micro_batches(int pp_size) const {
   if (std::ranges::count(totals, totals[0]) == pp_size) return totals[0];
   throw InvalidInput(concat(
       "every pipeline stage must count the same micro_batches, but they have ", join(totals)));
-}
-
-double ControlExchange::total_loss() const {
-  double total = 0;
-  for (const ControlMessage& message : messages_) total += message.loss;
-  return total;
 }
 
 bool ControlExchange::has_unscaled_loss(int pp_size) const {
@@ -105,14 +90,9 @@ bool ControlExchange::has_unscaled_loss(int pp_size) const {
   return false;
 }
 
-std::vector<int> ControlExchange::lone_savers() const {
-  const StateDictUse least =
-      std::ranges::min(messages_, {}, &ControlMessage::state_dict_use).state_dict_use;
-  std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(messages_); ++rank) {
-    if (messages_[rank].state_dict_use != least) ranks.push_back(rank);
-  }
-  return ranks;
+std::vector<std::size_t> ControlExchange::lone_savers() const {
+  const std::vector<StateDictUse> uses = mapped(messages_, &ControlMessage::state_dict_use);
+  return where(uses, [least = std::ranges::min(uses)](StateDictUse use) { return use != least; });
 }
 
 const ControlMessage& ControlExchange::leader() const {

@@ -1,14 +1,15 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "comm/communicator.h"
 #include "engine/plan/partition.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
@@ -80,22 +81,22 @@ class ControlExchange {
   /// Collective.
   ControlExchange(Communicator& ranks, const ControlMessage& mine);
 
-  [[nodiscard]] bool any(bool ControlMessage::*flag) const;
+  [[nodiscard]] bool any(auto test) const { return std::ranges::any_of(messages_, test); }
   [[nodiscard]] bool has(Call call) const;
-  [[nodiscard]] bool has_unit() const;
+  [[nodiscard]] bool has_unit() const { return any(&ControlMessage::is_at_unit); }
 
   /// Within each of the pipeline stages.
   [[nodiscard]] bool all_equal(std::uint64_t ControlMessage::*field, int pp_size = 1) const;
 
   /// Of one pipeline stage. Throws InvalidInput unless all have the same.
   [[nodiscard]] std::int64_t total_micro_batches(int pp_size) const;
-  [[nodiscard]] double total_loss() const;
+  [[nodiscard]] double total_loss() const { return sum_over(messages_, &ControlMessage::loss); }
 
   /// Whether some rank ran a backward pass that neither it nor a counterpart has scaled.
   [[nodiscard]] bool has_unscaled_loss(int pp_size) const;
 
   /// The ranks that did more with their state_dict than some other rank.
-  [[nodiscard]] std::vector<int> lone_savers() const;
+  [[nodiscard]] std::vector<std::size_t> lone_savers() const;
 
   /// Of the ranks that are at a unit: the first, and the buckets that all of them could send.
   [[nodiscard]] const ControlMessage& leader() const;

@@ -80,7 +80,7 @@ ControlExchange Coordinator::rendezvous(ControlMessage message, std::string erro
 
 void Coordinator::require_agreement_by_pp_stage(const std::vector<std::string>& signature) {
   if (!is_pipelined()) return require_agreement(dp_group_, signature);
-  raise_on_all_ranks(world_, invalid_input_from([&] { require_agreement(dp_group_, signature); }));
+  try_on_all_ranks(world_, [&] { require_agreement(dp_group_, signature); });
 }
 
 void Coordinator::fail_if_any(const std::string& failure) {

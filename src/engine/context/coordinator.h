@@ -7,7 +7,6 @@
 // all-gathers, until all have come to a call of their own. Those calls must then be the same.
 #pragma once
 
-#include <span>
 #include <string>
 #include <vector>
 

@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "comm/messages.h"
-#include "comm/metered.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -29,12 +29,11 @@ Plan agree_on_plan(const Options& options, bool compressed, std::span<const Para
   Nodes nodes = survey_nodes(dp_group);
   if (partition.pp_size > 1) nodes.cores_for_this_rank = survey_nodes(world).cores_for_this_rank;
   Plan plan;
-  const auto resolve = [&] {
+  try_on_all_ranks(world, [&] {
     plan = Plan::resolve(options, compressed, parameters, world.rank(), dp_group.size(), nodes);
     plan.mesh.pp_size = partition.pp_size;
     plan.require_fit(partition);
-  };
-  raise_on_all_ranks(world, invalid_input_from(resolve));
+  });
   require_agreement(world, plan.signature());
   return plan;
 }
@@ -80,8 +79,7 @@ void EngineContext::all_gather(std::span<const TensorView> full) {
 
 std::vector<TensorView> EngineContext::allocate_full(const std::vector<bool>& chosen) const {
   std::vector<TensorView> full(chosen.size());
-  for (std::size_t tensor = 0; tensor < chosen.size(); ++tensor) {
-    if (!chosen[tensor]) continue;
+  for (const std::size_t tensor : where(chosen)) {
     full[tensor] = backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
   }
   return full;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "util/lists.h"
+
 namespace shardwise {
 namespace {
 
@@ -13,10 +15,6 @@ FullTensorOf lookup_in(const FullTensors& full) {
 }
 
 }  // namespace
-
-Range WeightShards::mine(const Bucket& layout) const {
-  return layout.share(shard_group_.rank(), shard_group_.size());
-}
 
 WeightShards::Shard WeightShards::make_shard(Bucket layout) {
   TensorView values = backend_.allocate_state(layout.dtypes.compute, mine(layout).size);
@@ -95,9 +93,8 @@ void WeightShards::all_gather(std::size_t unit, const FullTensors& full) {
 
 WeightShards::Messages WeightShards::start_all_gather(std::size_t unit) {
   BucketAllGather all_gather(backend_, buffers_, shard_group_);
-  Messages messages;
-  for (const Shard& s : shards_[unit]) messages.push_back(all_gather.start(s.layout, s.values));
-  return messages;
+  return mapped(shards_[unit],
+                [&](const Shard& s) { return all_gather.start(s.layout, s.values); });
 }
 
 void WeightShards::finish_all_gather(Messages& messages, const FullTensors& full) {
@@ -123,11 +120,8 @@ FullTensors WeightShards::copy_of(std::size_t unit) {
 }
 
 std::int64_t WeightShards::bytes() const {
-  std::int64_t total = 0;
-  for (const std::vector<Shard>& unit : shards_) {
-    for (const Shard& shard : unit) total += shard.values.bytes();
-  }
-  return total;
+  const auto bytes = [](const Shard& shard) { return shard.values.bytes(); };
+  return sum_over(shards_, [&](const std::vector<Shard>& unit) { return sum_over(unit, bytes); });
 }
 
 }  // namespace shardwise

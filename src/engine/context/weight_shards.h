@@ -80,7 +80,9 @@ class WeightShards {
     TensorView values;
   };
 
-  [[nodiscard]] Range mine(const Bucket& layout) const;
+  [[nodiscard]] Range mine(const Bucket& layout) const {
+    return layout.share(shard_group_.rank(), shard_group_.size());
+  }
   [[nodiscard]] Shard make_shard(Bucket layout);
   void lay_out(std::size_t unit);
 

@@ -6,6 +6,7 @@
 
 #include "comm/messages.h"
 #include "util/digest.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -215,9 +216,7 @@ void GradBucketer::discard_all(bool keep_zeros) {
   clear();
   rounds_ = rounds;
   if (rounds > 0) edits_ = digest(concat(rounds, ": all"));
-  for (std::size_t tensor = 0; tensor < consumed_.size(); ++tensor) {
-    if (consumed_[tensor]) add_zero(tensor);
-  }
+  for (const std::size_t tensor : where(consumed_)) add_zero(tensor);
 }
 
 void GradBucketer::abandon() {
@@ -247,9 +246,7 @@ void GradBucketer::clear() {
 }
 
 std::int64_t GradBucketer::bytes() const {
-  std::int64_t total = reducer_.bytes();
-  for (const LocalSum& local : local_) total += local.values.bytes();
-  return total;
+  return reducer_.bytes() + sum_over(local_, [](const LocalSum& l) { return l.values.bytes(); });
 }
 
 }  // namespace shardwise

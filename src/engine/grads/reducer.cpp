@@ -1,6 +1,5 @@
 #include "engine/grads/reducer.h"
 
-#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -112,7 +111,7 @@ void Reducer::complete(bool across_replicas) {
   const Plan& plan = context_.plan;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
     if (sums_[bucket].start()) {
-      context_.backend->copy(std::array{Copy{shard(bucket), {}}});
+      context_.backend->zero(shard(bucket));
     } else if (across_replicas && !plan.rounds_cross_replicas() && plan.mesh.replicate_size > 1) {
       add_across_replicas(bucket);
     }
@@ -131,7 +130,7 @@ void Reducer::add_across_pp_stages() {
       const TensorView all =
           context_.buffers.take_beside_state(DType::kFloat32, size * holders.size());
       for (int i = 0; i < holders.size(); ++i) sum.terms.push_back(all.slice(i * size, size));
-      context_.backend->copy(std::array{Copy{sum.terms[holders.rank()], sum.total}});
+      context_.backend->copy_one(sum.terms[holders.rank()], sum.total);
       window_.push(holders.all_gather(all), [this, sum = std::move(sum)] {
         context_.backend->add({&sum, 1});
       });
@@ -186,10 +185,10 @@ ExactSum Reducer::sum_squares(bool across_replicas) const {
 }
 
 void Reducer::all_gather_replicas() {
-  if (context_.replicate_group->size() == 1) return;
+  Communicator& replicas = *context_.replicate_group;
+  if (replicas.size() == 1) return;
   has_replicas_sums_ = true;
-  for (const BucketSum& sum : sums_)
-    window_.push(context_.replicate_group->all_gather(sum.values()));
+  for (const BucketSum& sum : sums_) window_.push(replicas.all_gather(sum.values()));
   window_.drain();
 }
 
@@ -211,8 +210,7 @@ void Reducer::gather(const std::vector<TensorView>& full, float scale) const {
 void Reducer::clear_copies() {
   if (std::exchange(has_ties_sums_, false)) {
     for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
-      if (!counts_in_another_pp_stage(bucket)) continue;
-      context_.backend->copy(std::array{Copy{shard(bucket), {}}});
+      if (counts_in_another_pp_stage(bucket)) context_.backend->zero(shard(bucket));
     }
   }
   if (!std::exchange(has_replicas_sums_, false)) return;
@@ -223,17 +221,15 @@ void Reducer::gather_mean(const std::vector<TensorView>& full, float scale) {
   std::vector<Copy> backups;
   if (context_.plan.compressed) {
     complete(/*across_replicas=*/false);
-    for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
-      const TensorView& own = shard(bucket);
-      backups.push_back({context_.backend->allocate_state(DType::kFloat32, own.size), own});
-    }
-    context_.backend->copy(backups);
+    backups = mapped(sums_, [&](const BucketSum& sum) {
+      return Copy{sum.values(), context_.backend->clone_as_state(sum.values())};
+    });
   }
   complete(/*across_replicas=*/true);
   all_gather_replicas();
   gather(full, scale);
   if (!context_.plan.compressed) return;
-  context_.backend->copy(reversed(backups));
+  context_.backend->copy(backups);
   has_replicas_sums_ = false;
 }
 
@@ -262,12 +258,6 @@ void Reducer::rescale(std::span<const float> factors) {
 void Reducer::clear() {
   has_replicas_sums_ = has_ties_sums_ = false;
   for (BucketSum& sum : sums_) sum.clear();
-}
-
-std::int64_t Reducer::bytes() const {
-  std::int64_t total = 0;
-  for (const BucketSum& sum : sums_) total += sum.bytes();
-  return total;
 }
 
 }  // namespace shardwise

@@ -7,6 +7,7 @@
 
 #include "engine/context/engine_context.h"
 #include "engine/grads/bucket_sum.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
@@ -55,7 +56,7 @@ class Reducer {
   void rescale(std::span<const float> factors);
   void clear();
 
-  [[nodiscard]] std::int64_t bytes() const;
+  [[nodiscard]] std::int64_t bytes() const { return sum_over(sums_, &BucketSum::bytes); }
 
  private:
   [[nodiscard]] TensorView subshard(std::size_t bucket) const;

@@ -3,7 +3,6 @@
 #include "backend/gpu/gpu_backend.h"
 #include "shardwise/error.h"
 #include "store/scratch_file.h"
-#include "util/path_text.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -42,10 +41,10 @@ Placement Placement::resolve(const Options& options, std::span<const Parameter> 
   return placement;
 }
 
-std::vector<std::string> Placement::signature() const {
+std::string Placement::signature() const {
   constexpr std::array kOffloads = {"no offload", "offload=cpu", "offload=disk"};
-  return {concat("its parameters on ", device == Device::kCpu ? "the CPU" : "a CUDA device"),
-          kOffloads.at(static_cast<std::size_t>(offload))};
+  return concat("its parameters on ", device == Device::kCpu ? "the CPU" : "a CUDA device", ", ",
+                kOffloads.at(static_cast<std::size_t>(offload)));
 }
 
 std::string Placement::describe_offload() const {

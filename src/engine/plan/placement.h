@@ -4,7 +4,6 @@
 #include <memory>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "backend/backend.h"
 #include "comm/nodes.h"
@@ -34,8 +33,8 @@ struct Placement {
   /// Whether the view is in the memory that the weights are in.
   [[nodiscard]] bool holds(const TensorView& view) const;
 
-  /// All that must be equal on every rank, as lines for require_agreement().
-  [[nodiscard]] std::vector<std::string> signature() const;
+  /// All that must be equal on every rank, as a line for require_agreement().
+  [[nodiscard]] std::string signature() const;
 
   /// Empty without offload.
   [[nodiscard]] std::string describe_offload() const;

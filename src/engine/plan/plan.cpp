@@ -48,16 +48,16 @@ int shard_size_of(const Options& options, bool compressed, int ranks, const Node
 std::optional<LossScale> loss_scale_of(const Options& options,
                                        std::span<const Parameter> parameters) {
   if (options.loss_scale) {
-    require_positive("loss_scale", options.loss_scale->initial);
-    require_positive("the window of loss_scale", options.loss_scale->window);
-    require_positive("the hysteresis of loss_scale", options.loss_scale->hysteresis);
-    require_positive("the minimum of loss_scale", options.loss_scale->minimum);
-    if (const LossScale& scale = *options.loss_scale;
-        scale.dynamic && scale.minimum > scale.initial) {
+    const LossScale& scale = *options.loss_scale;
+    require_positive("loss_scale", scale.initial);
+    require_positive("the window of loss_scale", scale.window);
+    require_positive("the hysteresis of loss_scale", scale.hysteresis);
+    require_positive("the minimum of loss_scale", scale.minimum);
+    if (scale.dynamic && scale.minimum > scale.initial) {
       throw InvalidInput(
           concat("loss_scale starts at ", scale.initial, ", below its minimum of ", scale.minimum));
     }
-    return options.loss_scale;
+    return scale;
   }
   const bool trains_fp16 = std::ranges::any_of(parameters, [](const Parameter& p) {
     return p.group != Parameter::kNoGroup && p.weight.dtype == DType::kFloat16;
@@ -135,7 +135,7 @@ std::vector<std::string> Plan::signature() const {
       concat("clip_norm=", clip_norm_text()),
       concat("loss_scale=", loss_scale_text()),
       concat("max_skipped_steps=", max_skipped_steps),
-      join(placement.signature()),
+      placement.signature(),
   };
 }
 

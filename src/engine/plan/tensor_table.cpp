@@ -4,6 +4,7 @@
 #include <set>
 
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -117,20 +118,15 @@ void TensorTable::check(std::span<const Parameter> parameters, std::size_t group
 }
 
 void TensorTable::register_parameters(std::span<const Parameter> parameters) {
-  std::vector<std::size_t> indices;
+  std::vector<bool> wanted(size() + parameters.size());
   for (const Parameter& p : parameters) {
     const std::size_t index = by_name_.emplace(p.name, size()).first->second;
     if (index == size()) tensors_.emplace_back();
     tensors_[index] = p;
-    indices.push_back(index);
+    wanted[index] = p.trainable && p.group != Parameter::kNoGroup;
   }
   placed_.resize(size());
   buckets_of_.resize(size());
-
-  std::vector<bool> wanted(size());
-  for (const std::size_t index : indices) {
-    wanted[index] = tensors_[index].trainable && tensors_[index].group != Parameter::kNoGroup;
-  }
   place(wanted);
 }
 
@@ -164,9 +160,7 @@ void TensorTable::rebind(std::size_t tensor, TensorView weight) {
 
 std::vector<TensorView> TensorTable::weights(const std::vector<bool>& chosen) const {
   std::vector<TensorView> views(size());
-  for (std::size_t tensor = 0; tensor < size(); ++tensor) {
-    if (chosen[tensor]) views[tensor] = tensors_[tensor].weight;
-  }
+  for (const std::size_t tensor : where(chosen)) views[tensor] = tensors_[tensor].weight;
   return views;
 }
 

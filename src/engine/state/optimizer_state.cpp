@@ -4,14 +4,13 @@
 
 #include "comm/messages.h"
 #include "util/digest.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
 
 std::vector<StateSpec> StateSpec::in_fp32(std::span<const std::string> names) {
-  std::vector<StateSpec> specs;
-  for (const std::string& name : names) specs.push_back({name});
-  return specs;
+  return mapped(names, [](const std::string& name) { return StateSpec{name}; });
 }
 
 void OptimizerState::note_edit(std::size_t tensor, std::string_view array,
@@ -36,7 +35,7 @@ std::string OptimizerState::history(std::size_t tensors) {
 
 void reserve_on_all_ranks(EngineContext& context, OptimizerState& state) {
   if (context.plan.placement.offload != Offload::kDisk) return;
-  raise_on_all_ranks(*context.world, invalid_input_from([&] { state.reserve(); }));
+  try_on_all_ranks(*context.world, [&] { state.reserve(); });
 }
 
 void require_kept_on_all_ranks(EngineContext& context, const OptimizerState& state) {

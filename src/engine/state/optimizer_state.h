@@ -11,7 +11,6 @@
 #include <utility>
 #include <vector>
 
-#include "backend/access.h"
 #include "engine/context/engine_context.h"
 #include "rules/base/rule.h"
 

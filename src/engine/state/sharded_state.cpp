@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardwise/error.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
@@ -21,16 +22,16 @@ void ShardedState::require_all(std::size_t tensor, StateMask arrays) {
   const DTypes dtypes = table.dtypes(tensor);
   buckets_.resize(table.buckets().size());
   for (const std::size_t bucket : table.buckets_of(tensor)) {
-    const auto create = [&](std::optional<std::size_t>& number, const StateSpec& spec) {
+    const auto create = [&](std::optional<std::size_t>& number, std::string_view name,
+                            DType dtype) {
       if (number) return;
-      const std::int64_t size = range_of(bucket, spec.name).size;
-      number = store_->create(spec.dtype, size);
-      bytes_ += size * item_size(spec.dtype);
+      const std::int64_t size = range_of(bucket, name).size;
+      number = store_->create(dtype, size);
+      bytes_ += size * item_size(dtype);
     };
-    if (dtypes.has_master())
-      create(buckets_[bucket].master, {std::string(kMasterName), dtypes.storage});
+    if (dtypes.has_master()) create(buckets_[bucket].master, kMasterName, dtypes.storage);
     for (std::size_t i = 0; i < specs_.size(); ++i) {
-      if (arrays[i]) create(buckets_[bucket].state[i], specs_[i]);
+      if (arrays[i]) create(buckets_[bucket].state[i], specs_[i].name, specs_[i].dtype);
     }
   }
 }
@@ -49,10 +50,8 @@ bool ShardedState::is_replicated() const {
 }
 
 void ShardedState::require(std::size_t tensor, std::string_view array) {
-  StateMask arrays;
-  if (array != kMasterName)
-    arrays.set(std::ranges::find(specs_, array, &StateSpec::name) - specs_.begin());
-  require_all(tensor, arrays);
+  const auto index = std::ranges::find(specs_, array, &StateSpec::name) - specs_.begin();
+  require_all(tensor, array == kMasterName ? StateMask() : StateMask().set(index));
 }
 
 std::vector<std::string_view> ShardedState::array_names() const {
@@ -172,7 +171,7 @@ std::vector<StatePiece> ShardedState::pieces_in(std::size_t bucket, const Arrays
     const TensorView& flat = i == 0 ? arrays.master : arrays.state[i - 1];
     for (const Segment& s :
          context_.table.buckets()[bucket].segments_in(range_of(bucket, names[i]))) {
-      if (std::ranges::count(arrays_of(s.tensor), names[i]) == 0) continue;
+      if (!contains(arrays_of(s.tensor), names[i])) continue;
       const DType dtype = i == 0 ? context_.table.dtypes(s.tensor).storage : specs_[i - 1].dtype;
       const TensorView unopened{nullptr, s.size(), dtype};
       pieces.push_back(
@@ -206,12 +205,8 @@ void ShardedState::gather_masters(const std::vector<TensorView>& full) {
   for_each_bucket(use, [&](std::size_t bucket) {
     const Arrays arrays = open(bucket, use);
     if (arrays.master.data == nullptr) return;
-    std::vector<Copy> copies;
-    for (const Segment& s : context_.table.shard_segments(bucket)) {
-      if (full[s.tensor].data == nullptr) continue;
-      copies.push_back({elements_of(full[s.tensor], s), place_of(arrays.master, s)});
-    }
-    context_.backend->copy(copies);
+    context_.backend->copy(unpacking(context_.table.buckets()[bucket], context_.table.shard(bucket),
+                                     arrays.master, [&](std::size_t t) { return full[t]; }));
   });
   context_.all_gather(full);
 }

@@ -1,19 +1,20 @@
 #include "engine/update/full_weights.h"
 
+#include "util/lists.h"
+
 namespace shardwise {
 
 std::vector<TensorView> full_weights(EngineContext& context, Updater& updater) {
   const TensorTable& table = context.table;
-  std::vector<bool> floating;
-  for (const Parameter& p : table.tensors()) floating.push_back(p.weight.dtype != DType::kByte);
+  const std::vector<bool> floating =
+      mapped(table.tensors(), [](const Parameter& p) { return p.weight.dtype != DType::kByte; });
   std::vector<TensorView> full = context.allocate_full(floating);
 
   std::vector<TensorView> mastered(table.size());
   FullTensors unsharded;
-  for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
-    if (!floating[tensor]) continue;
-    if (table.is_placed(tensor) && table.dtypes(tensor).has_master())
-      mastered[tensor] = full[tensor];
+  for (const std::size_t tensor : where(floating)) {
+    const bool has_master = table.is_placed(tensor) && table.dtypes(tensor).has_master();
+    if (has_master) mastered[tensor] = full[tensor];
     if (!table.unit_of(tensor)) unsharded[tensor] = table[tensor].weight;
   }
   updater.gather_masters(mastered);

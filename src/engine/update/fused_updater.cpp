@@ -1,9 +1,9 @@
 #include "engine/update/fused_updater.h"
 
-#include <algorithm>
 #include <map>
 
 #include "engine/update/pass_driver.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -21,11 +21,9 @@ class FusedUpdater final : public Updater {
 
   void prepare(std::span<const Hyperparameters> groups) override {
     settings_ = kind_.resolve(groups);
-    std::vector<StateMask> in_use;
-    for (const Settings& group : settings_) in_use.push_back(kind_.state_in_use(group));
-    const TensorTable& table = context_.table;
-    for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
-      if (table.is_placed(tensor)) state_.require_all(tensor, in_use[table[tensor].group]);
+    const auto in_use = mapped(settings_, [&](const Settings& s) { return kind_.state_in_use(s); });
+    for (const std::size_t tensor : where(context_.table.placed())) {
+      state_.require_all(tensor, in_use[context_.table[tensor].group]);
     }
   }
 
@@ -43,17 +41,15 @@ class FusedUpdater final : public Updater {
     const auto driver_of = [&](const std::vector<bool>& tensors) {
       return PassDriver(context_, state_, &gradient.sums, tensors, gradient.scale);
     };
-    if (std::ranges::count(step.adaptive(), true) > 0) {
+    if (contains(step.adaptive(), true)) {
       const auto norms = driver_of(step.adaptive()).norms(rule_for);
-      for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
-        if (step.adaptive()[tensor]) step.set_norms(tensor, norms[tensor]);
-      }
+      for (const std::size_t tensor : where(step.adaptive())) step.set_norms(tensor, norms[tensor]);
     }
     driver_of(gradient.present).apply_and_all_gather(rule_for);
 
-    for (std::size_t tensor = 0; kind_.layerwise && tensor < table.size(); ++tensor) {
-      if (gradient.present[tensor])
-        report.trust_ratios[table[tensor].name] = rule_for(tensor).trust;
+    if (!kind_.layerwise) return;
+    for (const std::size_t tensor : where(gradient.present)) {
+      report.trust_ratios[table[tensor].name] = rule_for(tensor).trust;
     }
   }
 
@@ -68,12 +64,10 @@ class FusedUpdater final : public Updater {
       groups_with[kind_.describe(settings_[group])].push_back(group);
     }
     if (groups_with.size() == 1) return groups_with.begin()->first;
-    std::vector<std::string> parts;
-    parts.reserve(groups_with.size());
-    for (const auto& [text, groups] : groups_with) {
-      parts.push_back(concat(groups.size() == 1 ? "group " : "groups ", join(groups), ": ", text));
-    }
-    return join(parts, "\n");
+    const auto line = [](const auto& entry) {
+      return listed("group", entry.second) + ": " + entry.first;
+    };
+    return join(mapped(groups_with, line), "\n");
   }
 
  private:
@@ -86,9 +80,9 @@ class FusedUpdater final : public Updater {
 }  // namespace
 
 UpdaterFactory fused_updater(std::string_view rule) {
-  return [name = std::string(rule)](EngineContext& context) {
+  return {[name = std::string(rule)](EngineContext& context) {
     return std::make_unique<FusedUpdater>(context, RuleKind::named(name));
-  };
+  }};
 }
 
 }  // namespace shardwise

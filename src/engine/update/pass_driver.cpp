@@ -1,23 +1,12 @@
 #include "engine/update/pass_driver.h"
 
-#include <algorithm>
 #include <map>
 #include <set>
 
 #include "comm/messages.h"
+#include "util/lists.h"
 
 namespace shardwise {
-namespace {
-
-/// Returns the view itself, unless offload has taken the state elsewhere.
-TensorView beside_state(Backend& backend, const TensorView& values) {
-  if (!backend.offloads()) return values;
-  TensorView copy = backend.allocate_state(values.dtype, values.size);
-  backend.copy(std::array{Copy{copy, values}});
-  return copy;
-}
-
-}  // namespace
 
 PassDriver::Pass PassDriver::prepare(const RuleFor& rule_for, Phase phase) const {
   const TensorTable& table = context_.table;
@@ -52,60 +41,60 @@ void PassDriver::run(const Pass& pass, std::size_t bucket, const Kernel& kernel)
     span.rule = &std::get<AnyPass>(rule);
     const TensorView& mask = context_.table[span.tensor].momentum_mask;
     if (mask.data == nullptr || !pass.use.touched[passes::kMask]) continue;
-    masks.push_back(beside_state(*context_.backend, mask.slice(span.begin, span.weight.size)));
+    // With offload the kernel runs on the host, but the mask is on the GPU.
+    const TensorView own = mask.slice(span.begin, span.weight.size);
+    masks.push_back(context_.backend->offloads() ? context_.backend->clone_as_state(own) : own);
     span.state[passes::kMask] = static_cast<float*>(masks.back().data);
   }
   kernel(spans);
 }
 
-void PassDriver::run_all(const Pass& pass, const Kernel& kernel) const {
-  state_.for_each_bucket(pass.use, [&](std::size_t bucket) { run(pass, bucket, kernel); });
+template <class Result>
+std::vector<Result> PassDriver::collect(
+    const Pass& pass, std::vector<Result> (Backend::*kernel)(std::span<const UpdateSpan>)) const {
+  std::vector<Result> totals(context_.table.size());
+  state_.for_each_bucket(pass.use, [&](std::size_t bucket) {
+    run(pass, bucket, [&](std::span<const UpdateSpan> spans) {
+      const std::vector<Result> found = (*context_.backend.*kernel)(spans);
+      for (std::size_t i = 0; i < spans.size(); ++i) combine(totals[spans[i].tensor], found[i]);
+    });
+  });
+  return totals;
 }
 
 std::vector<NormSums> PassDriver::measure(const RuleFor& rule_for) const {
-  std::vector<NormSums> totals(context_.table.size());
-  run_all(prepare(rule_for, Phase::kMeasure), [&](std::span<const UpdateSpan> spans) {
-    const std::vector<NormSums> measured = context_.backend->measure(spans);
-    for (std::size_t i = 0; i < spans.size(); ++i) totals[spans[i].tensor] += measured[i];
-  });
-  return totals;
+  return collect(prepare(rule_for, Phase::kMeasure), &Backend::measure);
 }
 
 std::vector<std::array<double, 2>> PassDriver::norms(const RuleFor& rule_for) const {
   const TensorTable& table = context_.table;
   const std::vector<NormSums> own = measure(rule_for);
   std::map<Axes, std::vector<std::size_t>> tensors_by_axes;
-  for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
-    if (!chosen_[tensor] || table.buckets_of(tensor).empty()) continue;
+  for (const std::size_t tensor : where(chosen_)) {
+    if (table.buckets_of(tensor).empty()) continue;
     tensors_by_axes[table.buckets()[table.buckets_of(tensor)[0]].norm_axes].push_back(tensor);
   }
   std::vector<std::array<double, 2>> norms(table.size());
   for (const auto& [axes, tensors] : tensors_by_axes) {
-    std::vector<NormSums> sums(tensors.size());
-    std::ranges::transform(tensors, sums.begin(), [&](std::size_t t) { return own[t]; });
-    sums = sum_values(context_.group(axes), std::move(sums));
+    const std::vector<NormSums> sums =
+        sum_values(context_.group(axes), mapped(tensors, [&](std::size_t t) { return own[t]; }));
     for (std::size_t i = 0; i < tensors.size(); ++i) norms[tensors[i]] = roots_of(sums[i]);
   }
   return norms;
 }
 
 std::vector<float> PassDriver::maxima(const RuleFor& rule_for) const {
-  std::vector<float> largest(context_.table.size());
-  run_all(prepare(rule_for, Phase::kMaximum), [&](std::span<const UpdateSpan> spans) {
-    const std::vector<float> found = context_.backend->maxima(spans);
-    for (std::size_t i = 0; i < spans.size(); ++i) {
-      largest[spans[i].tensor] = std::max(largest[spans[i].tensor], found[i]);
-    }
-  });
+  std::vector<float> largest = collect(prepare(rule_for, Phase::kMaximum), &Backend::maxima);
   const std::vector<float> all = gather_lists(*context_.shard_group, largest);
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    largest[i % largest.size()] = std::max(largest[i % largest.size()], all[i]);
-  }
+  for (std::size_t i = 0; i < all.size(); ++i) combine(largest[i % largest.size()], all[i]);
   return largest;
 }
 
 void PassDriver::apply(const RuleFor& rule_for) const {
-  run_all(prepare(rule_for, Phase::kApply), [&](auto spans) { context_.backend->apply(spans); });
+  const Pass pass = prepare(rule_for, Phase::kApply);
+  state_.for_each_bucket(pass.use, [&](std::size_t bucket) {
+    run(pass, bucket, [&](auto spans) { context_.backend->apply(spans); });
+  });
 }
 
 void PassDriver::apply_and_all_gather(const RuleFor& rule_for) const {

@@ -77,7 +77,11 @@ class PassDriver {
   using Kernel = std::function<void(std::span<const UpdateSpan>)>;
   [[nodiscard]] Pass prepare(const RuleFor& rule_for, Phase phase) const;
   void run(const Pass& pass, std::size_t bucket, const Kernel& kernel) const;
-  void run_all(const Pass& pass, const Kernel& kernel) const;
+
+  /// Runs a kernel that gives a result for each span, and combines the results of each tensor.
+  template <class Result>
+  std::vector<Result> collect(
+      const Pass& pass, std::vector<Result> (Backend::*kernel)(std::span<const UpdateSpan>)) const;
 
   EngineContext& context_;
   ShardedState& state_;

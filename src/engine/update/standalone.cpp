@@ -6,6 +6,7 @@
 #include "engine/update/rule_step.h"
 #include "layout/dtypes.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -57,15 +58,16 @@ void step_tensors(Backend& backend, RuleStep& step, std::span<UpdateSpan> spans)
     if (step.adaptive()[span.tensor]) adaptive.push_back(span);
   }
   const auto sums = adaptive.empty() ? std::vector<NormSums>{} : backend.measure(adaptive);
-  for (std::size_t i = 0; i < adaptive.size(); ++i)
+  for (std::size_t i = 0; i < sums.size(); ++i) {
     step.set_norms(adaptive[i].tensor, roots_of(sums[i]));
+  }
   for (UpdateSpan& span : spans) span.trust = step.coefficients(span.tensor).trust;
   backend.apply(spans);
 }
 
 /// A CPU takes a few tensors at a time, so that the second pass finds them in the cache.
-void step_site(Site& site, RuleStep& step, bool has_two_passes) {
-  const bool is_batched = has_two_passes && site.placement.device == Device::kCpu;
+void step_site(Site& site, RuleStep& step) {
+  const bool is_batched = contains(step.adaptive(), true) && site.placement.device == Device::kCpu;
   for (auto first = site.spans.begin(), end = first; first != site.spans.end(); first = end) {
     std::int64_t elements = (end++)->weight.size;
     while (end != site.spans.end() &&
@@ -82,9 +84,7 @@ void step_standalone(const RuleKind& kind, std::span<const Hyperparameters> grou
                      std::span<StandaloneTensor> tensors, int threads) {
   const std::vector<Settings> settings = kind.resolve(groups);
   if (tensors.empty()) return;
-  std::vector<StateMask> in_use;
-  in_use.reserve(settings.size());
-  for (const Settings& group : settings) in_use.push_back(kind.state_in_use(group));
+  const auto in_use = mapped(settings, [&](const Settings& s) { return kind.state_in_use(s); });
 
   std::vector<Site> sites;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
@@ -98,8 +98,7 @@ void step_standalone(const RuleKind& kind, std::span<const Hyperparameters> grou
     ++tensors[i].counts.steps;
     step.include(i, tensors[i].group, tensors[i].counts);
   }
-  const bool has_two_passes = std::ranges::count(step.adaptive(), true) > 0;
-  for (Site& site : sites) step_site(site, step, has_two_passes);
+  for (Site& site : sites) step_site(site, step);
 }
 
 }  // namespace shardwise

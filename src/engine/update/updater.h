@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <span>
 #include <string>
 #include <vector>
@@ -36,11 +35,7 @@ class Updater {
     std::vector<std::string> signature = {
         "the optimizer " + name(),
         counted(std::ssize(groups), "parameter group") + " in its pipeline stage"};
-    for (std::size_t group = 0; group < groups.size(); ++group) {
-      for (const auto& [setting, value] : groups[group]) {
-        signature.push_back(concat(setting, "=", exact_text(value), " in group ", group));
-      }
-    }
+    for (std::size_t i = 0; i < groups.size(); ++i) add_setting_lines(signature, groups[i], i);
     return signature;
   }
 
@@ -68,15 +63,8 @@ class Updater {
 
 /// An updater needs an EngineContext, whose plan depends on whether that updater compresses.
 struct UpdaterFactory {
-  using Make = std::function<std::unique_ptr<Updater>(EngineContext&)>;
-
-  template <std::convertible_to<Make> Callable>
-  UpdaterFactory(Callable callable,
-                 bool is_compressed = false)  // NOLINT(google-explicit-constructor)
-      : make(std::move(callable)), compresses(is_compressed) {}
-
-  Make make;
-  bool compresses;
+  std::function<std::unique_ptr<Updater>(EngineContext&)> make;
+  bool compresses = false;
 };
 
 }  // namespace shardwise

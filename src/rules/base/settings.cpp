@@ -1,9 +1,9 @@
 #include "rules/base/settings.h"
 
 #include <cmath>
-#include <vector>
 
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -33,12 +33,6 @@ void check(const Setting& setting, double value) {
 
 }  // namespace
 
-std::vector<std::string_view> names_of(std::span<const Setting> settings) {
-  std::vector<std::string_view> names;
-  for (const Setting& setting : settings) names.push_back(setting.name);
-  return names;
-}
-
 Settings::Settings(std::span<const Setting> declared, const Hyperparameters& given) {
   for (const Setting& setting : declared) {
     const auto found = given.find(setting.name);
@@ -47,10 +41,9 @@ Settings::Settings(std::span<const Setting> declared, const Hyperparameters& giv
     values_.emplace(setting.name, value);
   }
   for (const auto& [name, value] : given) {
-    if (!values_.contains(name)) {
-      throw InvalidInput(
-          concat("there is no setting '", name, "'; the rule has ", join(names_of(declared))));
-    }
+    if (values_.contains(name)) continue;
+    throw InvalidInput(concat("there is no setting '", name, "'; the rule has ",
+                              join(mapped(declared, &Setting::name))));
   }
 }
 
@@ -74,14 +67,18 @@ std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Sett
   return resolved;
 }
 
+void add_setting_lines(std::vector<std::string>& lines, const Hyperparameters& settings,
+                       std::size_t group) {
+  for (const auto& [name, value] : settings) {
+    lines.push_back(name + "=" + exact_text(value) + " in group " + std::to_string(group));
+  }
+}
+
 std::vector<std::string> settings_signature(std::string_view rule,
                                             std::span<const Settings> groups) {
   std::vector<std::string> signature = {concat("the rule ", rule)};
-  for (std::size_t group = 0; group < groups.size(); ++group) {
-    for (const auto& [name, value] : groups[group].values()) {
-      signature.push_back(name + "=" + exact_text(value) + " in group " + std::to_string(group));
-    }
-  }
+  for (std::size_t i = 0; i < groups.size(); ++i)
+    add_setting_lines(signature, groups[i].values(), i);
   return signature;
 }
 

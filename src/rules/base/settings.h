@@ -26,8 +26,6 @@ struct Setting {
   Domain domain = Domain::kNonNegative;
 };
 
-std::vector<std::string_view> names_of(std::span<const Setting> settings);
-
 /// A group's hyperparameters, checked against a rule's declarations and completed by its defaults.
 class Settings {
  public:
@@ -50,6 +48,10 @@ class Settings {
 std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Setting> declared,
                                      std::span<const Hyperparameters> groups,
                                      const std::function<void(const Settings&)>& check);
+
+/// Appends one line for each setting of a parameter group, for ranks to compare.
+void add_setting_lines(std::vector<std::string>& lines, const Hyperparameters& settings,
+                       std::size_t group);
 
 /// The rule and all its settings, as lines that ranks can compare.
 std::vector<std::string> settings_signature(std::string_view rule,

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <algorithm>
-
 #include "rules/base/steps.h"
 
 namespace shardwise {
