@@ -49,7 +49,7 @@ auto in_transport(const Call& call) {
   }
 }
 
-Patience patience_of(double timeout_seconds) {
+WaitPolicy wait_policy(double timeout_seconds) {
   const auto where = [] {
     return in_transport([] {
       const nb::module_ callers = nb::module_::import_("shardwise._distributed.caller");
@@ -63,11 +63,11 @@ Patience patience_of(double timeout_seconds) {
 /// For the waits that Python does itself.
 struct PythonWait {
   PythonWait(int rank, double timeout_seconds, const nb::object& on_idle)
-      : patience(patience_of(timeout_seconds)), wait(patience, rank) {
-    patience.on_idle = on_idle;
+      : policy(wait_policy(timeout_seconds)), wait(policy, rank) {
+    policy.on_idle = on_idle;
   }
 
-  Patience patience;
+  WaitPolicy policy;
   Wait wait;
 };
 
@@ -121,8 +121,8 @@ class PythonCommunicator final : public Communicator {
     const auto calling = [transport = transport_](const char* method) {
       return [=] { in_transport([&] { transport->attr(method)(); }); };
     };
-    Patience patience = patience_of(timeout_seconds);
-    patience.on_idle = calling("on_idle");
+    WaitPolicy policy = wait_policy(timeout_seconds);
+    policy.on_idle = calling("on_idle");
     Job job;
     in_transport([&] {
       job.members = nb::cast<std::vector<int>>(transport_->attr("members"));
@@ -131,7 +131,7 @@ class PythonCommunicator final : public Communicator {
         if (*applies.is_set) check();
       };
     });
-    return with_shared_memory(std::move(self), patience, kSharedBytesPerRank, std::move(job));
+    return with_shared_memory(std::move(self), policy, kSharedBytesPerRank, std::move(job));
   }
 
  private:
@@ -171,7 +171,7 @@ class PythonCommunicator final : public Communicator {
 std::shared_ptr<Communicator> with_shared_memory_for(std::shared_ptr<Communicator> ranks,
                                                      double timeout_seconds) {
   const auto* python = dynamic_cast<const PythonCommunicator*>(ranks.get());
-  if (python == nullptr) return with_shared_memory(std::move(ranks), patience_of(timeout_seconds));
+  if (python == nullptr) return with_shared_memory(std::move(ranks), wait_policy(timeout_seconds));
   return python->over_shared_memory(std::move(ranks), timeout_seconds);
 }
 

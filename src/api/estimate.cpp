@@ -52,11 +52,11 @@ class Estimator {
     const bool copies = workload_.rule.empty() && plan_.stage == 3;
     const double masters = DTypes::of(workload_.dtype).has_master() || copies ? 1 : 0;
     const double arrays = resolve_rule(result.rule);
-    const auto whole = static_cast<double>(workload_.parameters);
+    const auto full = static_cast<double>(workload_.parameters);
     result.memory = {
-        .weights = std::llround(item_ * (plan_.stage == 3 ? shard_ : whole)),
+        .weights = std::llround(item_ * (plan_.stage == 3 ? shard_ : full)),
         .state = std::llround(kFloat * shard_ * (masters + arrays)),
-        .gradients = std::llround(kFloat * (shard_ + (accumulates_locally() ? whole : 0))),
+        .gradients = std::llround(kFloat * (shard_ + (accumulates_locally() ? full : 0))),
     };
     const double every_step = rounds() + to_owners() + weights();
     result.bytes_sent = std::llround(every_step + exact_exchange());

@@ -80,7 +80,7 @@ void check_covers(const TensorTable& table, const OptimizerState& held,
 }
 
 /// What this rank needs and `saved`, of another layout, lacks; or nothing.
-std::string shortfall(Checkpointable& engine, const LocalState& saved) {
+std::string what_is_missing(Checkpointable& engine, const LocalState& saved) {
   if (saved.signature != signature_of(engine)) return "it is of another optimizer or model";
   const TensorTable& table = engine.context().table;
   const OptimizerState& state = engine.state();
@@ -107,7 +107,8 @@ void check_fits(Checkpointable& engine, const LocalState& saved) {
   const std::string layout = layout_of(engine);
   if (saved.layout == layout) return;  // adopt_state() checks the rest.
   // A state_dict from before there were signatures fits its own layout only.
-  const std::string cause = saved.signature.empty() ? "its parts differ" : shortfall(engine, saved);
+  const std::string cause =
+      saved.signature.empty() ? "its parts differ" : what_is_missing(engine, saved);
   if (cause.empty()) return;
   throw InvalidInput(concat(
       "this state has another layout, and ", cause, ". It is of ", saved.layout, ", but this is ",

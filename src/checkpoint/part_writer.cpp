@@ -12,8 +12,8 @@ void PartWriter::add(const std::string& key, std::int64_t begin, const TensorVie
   values_.back() = values;
 }
 
-void PartWriter::add_whole(const std::string& key, const ElementType& type, const Shape& shape,
-                           const TensorView& values) {
+void PartWriter::add_full(const std::string& key, const ElementType& type, const Shape& shape,
+                          const TensorView& values) {
   describe(key, {&type, shape, on_one_rank(element_count(shape), rank_)});
   add(key, 0, values);
 }

@@ -27,8 +27,8 @@ class PartWriter {
   void add(const std::string& key, std::int64_t begin, const TensorView& values);
 
   /// For an array that this rank has whole.
-  void add_whole(const std::string& key, const ElementType& type, const Shape& shape,
-                 const TensorView& values);
+  void add_full(const std::string& key, const ElementType& type, const Shape& shape,
+                const TensorView& values);
 
   /// For elements that are in memory only for a moment. They all have one width.
   void announce(const std::string& key, Range elements);

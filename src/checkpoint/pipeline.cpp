@@ -23,25 +23,25 @@ void append(Contents& whole, Contents share) {
 }
 
 Manifest join_pp_stages(const Path& folder, const std::vector<std::string>& texts) {
-  std::vector<std::unique_ptr<Reader>> stages;
+  std::vector<std::unique_ptr<Reader>> readers;
   std::map<std::string_view, Reader*> first_with;
   Manifest whole = parse_manifest(texts.front());
   whole.tensors.clear();
   whole.contents = {};
   for (const std::string& text : texts) {
-    Reader& stage = *stages.emplace_back(std::make_unique<Reader>(folder, text));
-    const Manifest& part = stage.manifest();
-    for (const SavedTensor& tensor : part.tensors) {
-      const auto [first, is_new] = first_with.try_emplace(tensor.name, &stage);
+    Reader& reader = *readers.emplace_back(std::make_unique<Reader>(folder, text));
+    const Manifest& own = reader.manifest();
+    for (const SavedTensor& tensor : own.tensors) {
+      const auto [first, is_new] = first_with.try_emplace(tensor.name, &reader);
       if (is_new) {
         whole.tensors.push_back(tensor);
-      } else if (!have_same_values(*first->second, stage, weight_key(tensor.name))) {
+      } else if (!have_same_values(*first->second, reader, weight_key(tensor.name))) {
         throw InvalidInput(concat("two pipeline stages have different tensors named '", tensor.name,
                                   "'; give them names of their own"));
       }
     }
-    append(whole.contents, part.contents);
-    whole.scalars.insert(part.scalars.begin(), part.scalars.end());
+    append(whole.contents, own.contents);
+    whole.scalars.insert(own.scalars.begin(), own.scalars.end());
   }
   return whole;
 }

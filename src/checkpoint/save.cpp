@@ -88,14 +88,15 @@ class StateShare {
       const Parameter& p = context_.table[tensor];
       // No rank holds any element of an empty tensor, but its arrays exist all the same.
       if (p.weight.size > 0 && !known.contains(tensor)) continue;
-      if (context_.is_later_copy(tensor) || !contains(state_.arrays_of(tensor), array)) continue;
+      if (context_.is_tied_duplicate(tensor) || !contains(state_.arrays_of(tensor), array))
+        continue;
       writer.describe(state_key(p.name, array, 0), {&ElementType::of(DType::kFloat32), p.shape,
                                                     known[tensor], copies_of(engine_, array)});
     }
   }
 
   [[nodiscard]] bool is_mine(const StatePiece& piece) const {
-    return state_.is_first_copy(piece.array) && !context_.is_later_copy(piece.tensor);
+    return state_.is_first_copy(piece.array) && !context_.is_tied_duplicate(piece.tensor);
   }
 
   [[nodiscard]] std::string key_of(const StatePiece& piece) const {
@@ -113,7 +114,7 @@ Contents write_part(Checkpointable& engine, const Path& path, const MeshRanks& r
   const StateShare state(engine);
   PartWriter writer(*engine.context().backend, ranks.mine());
   for (const FrontendArray& array : attachments) {
-    writer.add_whole(attachment_key(array.name), checked_type(array), array.shape, array.memory);
+    writer.add_full(attachment_key(array.name), checked_type(array), array.shape, array.memory);
   }
   weights.add_to(writer, ranks.by_shard(1));
   state.announce(writer, ranks);

@@ -28,9 +28,9 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
     weight.pieces =
         is_sharded ? context.shards.pieces_of(tensor) : std::vector{WeightPiece{0, p.weight}};
     if (is_sharded) weight.writer.reset();
-    weight.is_copy = context.is_later_copy(tensor);
+    weight.is_copy = context.is_tied_duplicate(tensor);
   }
-  share_out();
+  assign_writers();
   for (const FrontendArray& array : model.untrained) {
     weights_.push_back({.array = array, .tensor = {}, .pieces = {{0, array.memory}}});
   }
@@ -45,7 +45,7 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
 }
 
 // Among the first shard group only: under a compressed rule, the others' weights may differ.
-void Weights::share_out() {
+void Weights::assign_writers() {
   std::vector<std::int64_t> loads(context_.plan.mesh.shard_size);
   std::vector<Weight*> largest_first;
   for (Weight& weight : weights_) {
@@ -73,7 +73,7 @@ void Weights::add_to(PartWriter& writer, const RankList& first_replica) const {
     const FrontendArray& array = weight.array;
     const std::string key = weight_key(array.name);
     if (weight.writer) {
-      writer.add_whole(key, checked_type(array), array.shape, array.memory);
+      writer.add_full(key, checked_type(array), array.shape, array.memory);
       continue;
     }
     writer.describe(key, {&checked_type(array), array.shape, stripes[weight.tensor.value()]});

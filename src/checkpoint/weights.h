@@ -39,7 +39,7 @@ class Weights {
   void read(Reader& reader) const;
 
  private:
-  void share_out();
+  void assign_writers();
   [[nodiscard]] bool writes(const Weight& weight) const;
 
   EngineContext& context_;

@@ -100,18 +100,18 @@ void transfers_overlap(Communicator& ranks) {
   };
   std::vector<TensorView> results;
   std::vector<Pending> transfers;
-  for (int turn = 0; turn < 4; ++turn) {
-    const TensorView mine = filled(10 * ranks.rank() + turn);
-    results.push_back(turn % 2 == 0 ? mine : filled(-1));
-    transfers.push_back(turn % 2 == 0 ? ranks.all_gather(mine)
-                                      : ranks.all_to_all(mine, even, results.back(), even));
+  for (int number = 0; number < 4; ++number) {
+    const TensorView mine = filled(10 * ranks.rank() + number);
+    results.push_back(number % 2 == 0 ? mine : filled(-1));
+    transfers.push_back(number % 2 == 0 ? ranks.all_gather(mine)
+                                        : ranks.all_to_all(mine, even, results.back(), even));
   }
   all_gather_in_rank_order(ranks);
-  for (int turn = 0; turn < 4; ++turn) {
-    transfers[turn]->wait();
+  for (int number = 0; number < 4; ++number) {
+    transfers[number]->wait();
     for (int peer = 0; peer < ranks.size(); ++peer) {
-      require(contents<float>(results[turn].slice(peer * kShare, kShare)) ==
-                  std::vector(kShare, static_cast<float>(10 * peer + turn)),
+      require(contents<float>(results[number].slice(peer * kShare, kShare)) ==
+                  std::vector(kShare, static_cast<float>(10 * peer + number)),
               "overlapping transfers mixed their data");
     }
   }

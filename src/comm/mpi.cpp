@@ -69,8 +69,8 @@ class MpiTransfer final : public Transfer {
   // MPI has no wait with a time-out, and does not tell whom a collective is waiting for.
   void wait() override {
     const auto start = std::chrono::steady_clock::now();
-    const Patience patience{timeout_};
-    Wait wait(patience, rank_in_job());
+    const WaitPolicy policy{timeout_};
+    Wait wait(policy, rank_in_job());
     for (int done = 0;; std::this_thread::yield()) {
       check(MPI_Test(&operands_->request, &done, MPI_STATUS_IGNORE), call_);
       if (done != 0) return;
@@ -123,9 +123,9 @@ class MpiCommunicator final : public Communicator {
   std::shared_ptr<Communicator> split(std::span<const int> members) override {
     // The split itself blocks with no time-out, so first see that everybody has come.
     start("MPI_Ibarrier", {}, [&](Operands& o) { return MPI_Ibarrier(comm_, &o.request); })->wait();
-    MPI_Comm part = MPI_COMM_NULL;
-    check(MPI_Comm_split(comm_, members.front(), rank_, &part), "MPI_Comm_split");
-    return std::make_shared<MpiCommunicator>(part, timeout_);
+    MPI_Comm subgroup = MPI_COMM_NULL;
+    check(MPI_Comm_split(comm_, members.front(), rank_, &subgroup), "MPI_Comm_split");
+    return std::make_shared<MpiCommunicator>(subgroup, timeout_);
   }
 
   Pending all_to_all(const TensorView& send, std::span<const std::int64_t> send_counts,

@@ -52,32 +52,32 @@ int launched_on_this_node() {
   return count == nullptr ? 1 : static_cast<int>(std::strtol(count, nullptr, 10));
 }
 
-struct Seat {
+struct Affinity {
   std::uint64_t node = 0;
   std::uint64_t cores = 0;
 
-  bool operator==(const Seat&) const = default;
+  bool operator==(const Affinity&) const = default;
 };
 
 }  // namespace
 
 Nodes survey_nodes(Communicator& ranks) {
   const std::vector<int> cores = allowed_cores();
-  const Seat mine{digest(host_name()), digest(join(cores))};
-  const std::vector<Seat> seats = gather_values(ranks, mine);
+  const Affinity mine{digest(host_name()), digest(join(cores))};
+  const std::vector<Affinity> affinities = gather_values(ranks, mine);
 
   std::map<std::uint64_t, int> ranks_on;
   int most = 0;
-  for (const Seat& seat : seats) most = std::max(most, ++ranks_on[seat.node]);
+  for (const Affinity& other : affinities) most = std::max(most, ++ranks_on[other.node]);
 
   const int neighbours = std::max(ranks_on[mine.node], launched_on_this_node());
-  const int on_host =
+  const int on_node =
       std::min(static_cast<int>(std::thread::hardware_concurrency()), container_cores());
-  const auto in_mask = static_cast<int>(cores.size() / std::ranges::count(seats, mine));
+  const auto in_mask = static_cast<int>(cores.size() / std::ranges::count(affinities, mine));
   return {
       .count = static_cast<int>(ranks_on.size()),
       .most_ranks_on_one = most,
-      .cores_for_this_rank = std::max(1, std::min(in_mask, on_host / neighbours)),
+      .cores_for_this_rank = std::max(1, std::min(in_mask, on_node / neighbours)),
   };
 }
 

@@ -20,7 +20,7 @@ constexpr std::int64_t kCacheLine = 64;
 constexpr std::int64_t kPiece = 256 << 10;
 /// About what it costs to sleep and be woken.
 constexpr auto kSpin = 20us;
-constexpr auto kNap = 100ms;
+constexpr auto kSleep = 100ms;
 
 TensorView bytes_from(const TensorView& view, std::int64_t first) {
   return {static_cast<std::byte*>(view.data) + first, view.bytes() - first, DType::kByte,
@@ -30,7 +30,7 @@ TensorView bytes_from(const TensorView& view, std::int64_t first) {
 }  // namespace
 
 /// Rung whenever a peer has moved bytes to or from this rank.
-struct alignas(kCacheLine) Pipes::Bell {
+struct alignas(kCacheLine) Pipes::Doorbell {
   std::atomic<std::uint32_t> rings;
   std::atomic<std::uint32_t> is_asleep;
 };
@@ -44,35 +44,36 @@ struct Pipes::Ring {
 };
 
 std::shared_ptr<Pipes> Pipes::open(Communicator& ranks, std::vector<int> members,
-                                   std::int64_t bytes_per_rank, Patience patience,
-                                   std::string& obstacle) {
+                                   std::int64_t bytes_per_rank, WaitPolicy policy,
+                                   std::string& why_not) {
   const std::int64_t peers = ranks.size() - 1;
   const std::int64_t capacity =
       std::max(bytes_per_rank / peers / kCacheLine, std::int64_t{1}) * kCacheLine;
-  const auto share = static_cast<std::int64_t>(sizeof(Bell) + peers * (sizeof(Ring) + capacity));
-  auto segment = SharedSegment::open(ranks, share * ranks.size(), obstacle);
+  const auto share =
+      static_cast<std::int64_t>(sizeof(Doorbell) + peers * (sizeof(Ring) + capacity));
+  auto segment = SharedSegment::open(ranks, share * ranks.size(), why_not);
   if (segment == nullptr) return nullptr;
   return std::make_shared<Pipes>(std::move(segment), ranks.rank(), std::move(members), capacity,
-                                 std::move(patience));
+                                 std::move(policy));
 }
 
 Pipes::Pipes(std::unique_ptr<SharedSegment> segment, int rank, std::vector<int> members,
-             std::int64_t capacity, Patience patience)
+             std::int64_t capacity, WaitPolicy policy)
     : segment_(std::move(segment)),
       rank_(rank),
       ranks_(static_cast<int>(members.size())),
       members_(std::move(members)),
       capacity_(capacity),
-      patience_(std::move(patience)),
+      policy_(std::move(policy)),
       inboxes_(ranks_) {}
 
-Pipes::Bell& Pipes::bell_of(int rank) const {
-  return reinterpret_cast<Bell*>(segment_->data())[rank];
+Pipes::Doorbell& Pipes::doorbell_of(int rank) const {
+  return reinterpret_cast<Doorbell*>(segment_->data())[rank];
 }
 
 Pipes::Ring& Pipes::ring_between(int from, int to) const {
   const std::size_t index = from * (ranks_ - 1) + (to < from ? to : to - 1);
-  return *reinterpret_cast<Ring*>(segment_->data() + ranks_ * sizeof(Bell) +
+  return *reinterpret_cast<Ring*>(segment_->data() + ranks_ * sizeof(Doorbell) +
                                   index * (sizeof(Ring) + capacity_));
 }
 
@@ -108,7 +109,7 @@ bool Pipes::read_piece(int peer) {
 }
 
 void Pipes::wake(int rank) const {
-  Bell& bell = bell_of(rank);
+  Doorbell& bell = doorbell_of(rank);
   ++bell.rings;
   if (bell.is_asleep.exchange(0) != 0) {
     syscall(SYS_futex, &bell.rings, FUTEX_WAKE, 1, nullptr, nullptr, 0);
@@ -116,18 +117,18 @@ void Pipes::wake(int rank) const {
 }
 
 void Pipes::sleep(std::uint32_t rings_seen) const {
-  Bell& bell = bell_of(rank_);
+  Doorbell& bell = doorbell_of(rank_);
   for (const auto end = Clock::now() + kSpin; Clock::now() < end;) {
     if (bell.rings != rings_seen) return;
   }
-  const timespec nap{0, std::chrono::nanoseconds(kNap).count()};
+  const timespec timeout{0, std::chrono::nanoseconds(kSleep).count()};
   bell.is_asleep = 1;
-  syscall(SYS_futex, &bell.rings, FUTEX_WAIT, rings_seen, &nap, nullptr, 0);
+  syscall(SYS_futex, &bell.rings, FUTEX_WAIT, rings_seen, &timeout, nullptr, 0);
 }
 
 void Pipes::drive(const std::function<bool(int)>& is_awaited,
                   const std::function<bool(int)>& advance) {
-  Wait wait(patience_, members_[rank_]);
+  Wait wait(policy_, members_[rank_]);
   const auto missing = [&] {
     std::vector<int> ranks;
     for (int peer = 0; peer < ranks_; ++peer) {
@@ -137,7 +138,7 @@ void Pipes::drive(const std::function<bool(int)>& is_awaited,
   };
   Clock::time_point last_progress = Clock::now();
   for (;;) {
-    const std::uint32_t rings_seen = bell_of(rank_).rings;
+    const std::uint32_t rings_seen = doorbell_of(rank_).rings;
     const Clock::duration stalled = Clock::now() - last_progress;
     bool is_done = true;
     for (int peer = 0; peer < ranks_; ++peer) is_done &= peer == rank_ || !is_awaited(peer);
@@ -147,7 +148,7 @@ void Pipes::drive(const std::function<bool(int)>& is_awaited,
     for (int peer = 0; peer < ranks_; ++peer) {
       if (peer == rank_) continue;
       // Before the last look at its ring, since a rank may leave as soon as it has written.
-      const bool is_gone = stalled >= kNap && !segment_->is_held_by(peer);
+      const bool is_gone = stalled >= kSleep && !segment_->is_held_by(peer);
       if (advance(peer)) {
         has_moved = true;
       } else if (is_gone && is_awaited(peer)) {
@@ -158,7 +159,7 @@ void Pipes::drive(const std::function<bool(int)>& is_awaited,
       last_progress = Clock::now();
       continue;
     }
-    if (stalled >= kNap) wait.check(stalled, missing);
+    if (stalled >= kSleep) wait.check(stalled, missing);
     sleep(rings_seen);
   }
 }

@@ -27,18 +27,18 @@ class Pipes {
   /// Collective. Null on all ranks if SharedSegment::open() is. Errors call the ranks by
   /// their numbers in the job, `members`.
   static std::shared_ptr<Pipes> open(Communicator& ranks, std::vector<int> members,
-                                     std::int64_t bytes_per_rank, Patience patience,
-                                     std::string& obstacle);
+                                     std::int64_t bytes_per_rank, WaitPolicy policy,
+                                     std::string& why_not);
 
   Pipes(std::unique_ptr<SharedSegment> segment, int rank, std::vector<int> members,
-        std::int64_t capacity, Patience patience);
+        std::int64_t capacity, WaitPolicy policy);
 
   /// Returns once all of `outgoing` is written, and the peers have room for all of `incoming`.
   Ticket post(const Runs& outgoing, const Runs& incoming);
   void wait(const Ticket& ticket);
 
  private:
-  struct Bell;
+  struct Doorbell;
   struct Ring;
 
   struct Inbox {
@@ -48,7 +48,7 @@ class Pipes {
     std::int64_t received = 0;
   };
 
-  [[nodiscard]] Bell& bell_of(int rank) const;
+  [[nodiscard]] Doorbell& doorbell_of(int rank) const;
   [[nodiscard]] Ring& ring_between(int from, int to) const;
 
   // Each moves one piece if it can, and says whether it did.
@@ -66,7 +66,7 @@ class Pipes {
   int ranks_;
   std::vector<int> members_;
   std::int64_t capacity_;
-  Patience patience_;
+  WaitPolicy policy_;
   std::vector<Inbox> inboxes_;
 };
 

@@ -22,32 +22,33 @@ Pipes::Runs cut(const TensorView& data, std::span<const std::int64_t> counts) {
 
 class SharedMemoryCommunicator final : public Communicator {
  public:
-  SharedMemoryCommunicator(std::shared_ptr<Communicator> inner, Patience patience,
+  SharedMemoryCommunicator(std::shared_ptr<Communicator> inner, WaitPolicy policy,
                            std::int64_t bytes_per_rank, Job job)
       : inner_(std::move(inner)),
-        patience_(std::move(patience)),
+        policy_(std::move(policy)),
         bytes_per_rank_(bytes_per_rank),
         job_(std::move(job)) {
     if (job_.members.empty()) {
       job_.members.resize(inner_->size());
       std::iota(job_.members.begin(), job_.members.end(), 0);
     }
-    pipes_ = Pipes::open(*inner_, job_.members, bytes_per_rank_, patience_, obstacle_);
+    pipes_ = Pipes::open(*inner_, job_.members, bytes_per_rank_, policy_, why_not_);
   }
 
   [[nodiscard]] std::string name() const override {
     if (pipes_) return inner_->name() + " and shared memory";
-    if (obstacle_.empty()) return inner_->name();
-    return concat(inner_->name(), " (no shared memory: ", obstacle_, ")");
+    if (why_not_.empty()) return inner_->name();
+    return concat(inner_->name(), " (no shared memory: ", why_not_, ")");
   }
 
   [[nodiscard]] int rank() const override { return inner_->rank(); }
   [[nodiscard]] int size() const override { return inner_->size(); }
 
   std::shared_ptr<Communicator> split(std::span<const int> members) override {
-    Job part{.require_intact = job_.require_intact};
-    for (const int member : members) part.members.push_back(job_.members[member]);
-    return with_shared_memory(inner_->split(members), patience_, bytes_per_rank_, std::move(part));
+    Job subgroup{.require_intact = job_.require_intact};
+    for (const int member : members) subgroup.members.push_back(job_.members[member]);
+    return with_shared_memory(inner_->split(members), policy_, bytes_per_rank_,
+                              std::move(subgroup));
   }
 
   Pending all_to_all(const TensorView& send, std::span<const std::int64_t> send_counts,
@@ -108,20 +109,20 @@ class SharedMemoryCommunicator final : public Communicator {
   }
 
   std::shared_ptr<Communicator> inner_;
-  Patience patience_;
+  WaitPolicy policy_;
   std::int64_t bytes_per_rank_;
   Job job_;
   std::shared_ptr<Pipes> pipes_;
-  std::string obstacle_;
+  std::string why_not_;
 };
 
 }  // namespace
 
 std::shared_ptr<Communicator> with_shared_memory(std::shared_ptr<Communicator> inner,
-                                                 const Patience& patience,
+                                                 const WaitPolicy& policy,
                                                  std::int64_t bytes_per_rank, Job job) {
   if (inner->size() == 1) return inner;
-  return std::make_shared<SharedMemoryCommunicator>(std::move(inner), patience, bytes_per_rank,
+  return std::make_shared<SharedMemoryCommunicator>(std::move(inner), policy, bytes_per_rank,
                                                     std::move(job));
 }
 

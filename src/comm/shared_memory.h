@@ -24,7 +24,7 @@ struct Job {
 /// Collective. `inner`, but host memory travels through shared memory if all its ranks are on one
 /// host; and likewise in each group that is split off. If there is none to be had, name() says why.
 std::shared_ptr<Communicator> with_shared_memory(std::shared_ptr<Communicator> inner,
-                                                 const Patience& patience,
+                                                 const WaitPolicy& policy,
                                                  std::int64_t bytes_per_rank = kSharedBytesPerRank,
                                                  Job job = {});
 

@@ -20,7 +20,7 @@ std::string failure(std::string_view call) { return concat(call, ": ", last_erro
 
 /// Equal for processes that can name each other's files. Those in different network namespaces
 /// have been set apart on purpose, and count as different hosts.
-std::uint64_t neighbourhood() {
+std::uint64_t node_identity() {
   std::string identity;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> identity;
   for (const char* path : {"/proc/self/ns/pid", "/proc/self/ns/net"}) {
@@ -51,8 +51,8 @@ struct SharedSegment::Address {
 };
 
 std::unique_ptr<SharedSegment> SharedSegment::open(Communicator& ranks, std::int64_t bytes,
-                                                   std::string& obstacle) {
-  const std::vector<std::uint64_t> places = gather_values(ranks, neighbourhood());
+                                                   std::string& why_not) {
+  const std::vector<std::uint64_t> places = gather_values(ranks, node_identity());
   if (std::ranges::count(places, places[0]) != ranks.size()) return nullptr;
 
   auto segment = std::make_unique<SharedSegment>();
@@ -64,8 +64,8 @@ std::unique_ptr<SharedSegment> SharedSegment::open(Communicator& ranks, std::int
     if (ranks.rank() != 0) error_text = segment->find(address);
     if (error_text.empty()) error_text = segment->map(ranks.rank());
   }
-  obstacle = first_error(ranks, error_text);
-  return obstacle.empty() ? std::move(segment) : nullptr;
+  why_not = first_error(ranks, error_text);
+  return why_not.empty() ? std::move(segment) : nullptr;
 }
 
 std::string SharedSegment::create(Address& address) {

@@ -14,10 +14,10 @@ namespace shardwise {
 /// nothing is left when the last of them ends, however it ends.
 class SharedSegment {
  public:
-  /// Collective. Null on all ranks unless all have it. `obstacle` then says why, or stays empty if
+  /// Collective. Null on all ranks unless all have it. `why_not` then says why, or stays empty if
   /// the ranks are on several hosts.
   static std::unique_ptr<SharedSegment> open(Communicator& ranks, std::int64_t bytes,
-                                             std::string& obstacle);
+                                             std::string& why_not);
 
   SharedSegment() = default;
   SharedSegment(const SharedSegment&) = delete;

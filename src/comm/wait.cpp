@@ -11,7 +11,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Wait::Duration kSilence = 1min;
+constexpr Wait::Duration kWarnAfter = 1min;
 /// A signal that comes in a shorter wait is handled after the call, which then does no harm.
 constexpr Wait::Duration kIdle = 1s;
 constexpr std::size_t kMostNamed = 16;
@@ -42,13 +42,13 @@ std::string CurrentCall::name() {
 }
 
 void Wait::check(Duration waited, const Missing& missing) {
-  const Duration timeout = patience_.timeout;
-  if (const Duration silence = std::min(kSilence, timeout / 2); !has_spoken_ && waited >= silence) {
-    has_spoken_ = true;
+  const Duration timeout = policy_.timeout;
+  if (const Duration quiet = std::min(kWarnAfter, timeout / 2); !has_warned_ && waited >= quiet) {
+    has_warned_ = true;
     // In one piece, since ranks share a terminal.
     const std::string notice =
-        concat("shardwise: rank ", rank_, " has waited ", silence.count(), " s", in_where(),
-               " for ", ranks_text(missing()), ", and gives up after ", timeout.count(), " s\n");
+        concat("shardwise: rank ", rank_, " has waited ", quiet.count(), " s", in_where(), " for ",
+               ranks_text(missing()), ", and gives up after ", timeout.count(), " s\n");
     std::fputs(notice.c_str(), stderr);
   }
   if (waited > timeout) {
@@ -56,9 +56,9 @@ void Wait::check(Duration waited, const Missing& missing) {
         concat("the wait for ", ranks_text(missing()), " timed out after ", timeout.count(), " s"));
   }
   if (waited < last_idle_) last_idle_ = {};  // Something has moved since.
-  if (patience_.on_idle && waited >= last_idle_ + kIdle) {
+  if (policy_.on_idle && waited >= last_idle_ + kIdle) {
     last_idle_ = waited;
-    patience_.on_idle();
+    policy_.on_idle();
   }
 }
 
@@ -74,7 +74,7 @@ void Wait::fail_for_gone(const std::vector<int>& ranks) const {
 }
 
 std::string Wait::in_where() const {
-  const std::string where = patience_.where();
+  const std::string where = policy_.where();
   return where.empty() ? "" : " in " + where;
 }
 

@@ -34,7 +34,7 @@ class FailedWait : public CommunicationError {
   using CommunicationError::CommunicationError;
 };
 
-struct Patience {
+struct WaitPolicy {
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
   /// Called about once a second during a wait, which it may end by throwing.
   std::function<void()> on_idle = {};
@@ -49,7 +49,7 @@ class Wait {
   /// The ranks that have not arrived; none if the transport cannot tell.
   using Missing = std::function<std::vector<int>()>;
 
-  Wait(const Patience& patience, int rank) : patience_(patience), rank_(rank) {}
+  Wait(const WaitPolicy& policy, int rank) : policy_(policy), rank_(rank) {}
 
   /// Call it several times a second while nothing moves. After a minute, or half the time-out if
   /// that is less, it says once on stderr where this rank waits. At the time-out it throws.
@@ -62,9 +62,9 @@ class Wait {
  private:
   [[nodiscard]] std::string in_where() const;
 
-  const Patience& patience_;
+  const WaitPolicy& policy_;
   int rank_;
-  bool has_spoken_ = false;
+  bool has_warned_ = false;
   Duration last_idle_{0};
 };
 

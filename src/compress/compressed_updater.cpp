@@ -80,10 +80,6 @@ double& CompressedUpdater::number_of(std::size_t tensor, std::string_view key, d
   return number(std::string(key) + "/" + table()[tensor].name, initial);
 }
 
-const Settings& CompressedUpdater::settings_of(std::size_t tensor) const {
-  return settings_[table()[tensor].group];
-}
-
 std::int64_t CompressedUpdater::schedule(std::string_view setting) const {
   return static_cast<std::int64_t>(settings_.front()[setting]);
 }
@@ -104,11 +100,11 @@ void CompressedUpdater::compress(const PassDriver& messages, StepReport& report)
 
 PassDriver CompressedUpdater::average_momenta(const PassDriver& present, StepReport& report,
                                               const std::function<float(std::size_t)>& factor) {
-  const auto latecomers = present.measure([&](std::size_t t) {
+  const auto late = present.measure([&](std::size_t t) {
     const passes::PlainAdam rule = adam(t);
     return passes::Outgoing{rule, rule.moments.mean, factor(t)};
   });
-  warn_of(latecomers, report);
+  warn_of(late, report);
   PassDriver messages = present.on_messages();
   compress(messages, report);
   return messages;

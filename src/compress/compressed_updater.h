@@ -51,7 +51,9 @@ class CompressedUpdater : public Updater, private ShardedState {
   double& number(std::string_view key, double initial = 0);
   double& number_of(std::size_t tensor, std::string_view key, double initial = 0);
 
-  [[nodiscard]] const Settings& settings_of(std::size_t tensor) const;
+  [[nodiscard]] const Settings& settings_of(std::size_t t) const {
+    return settings_[table()[t].group];
+  }
   [[nodiscard]] std::int64_t schedule(std::string_view setting) const;
   passes::PlainAdam adam(std::size_t tensor);
   std::int64_t variance_updates() { return static_cast<std::int64_t>(number("variance_updates")); }

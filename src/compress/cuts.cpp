@@ -8,11 +8,6 @@
 namespace shardwise {
 namespace {
 
-struct Start {
-  std::size_t vector = 0;
-  std::int64_t start = 0;
-};
-
 std::vector<std::size_t> in_group_order(const TensorTable& table) {
   std::vector<std::size_t> tensors = where(table.placed());
   std::erase_if(tensors, [&](std::size_t tensor) { return table[tensor].weight.size == 0; });
@@ -29,7 +24,8 @@ std::int64_t CompressedVector::padding_in(int chunk) const {
 Cuts::Cuts(const TensorTable& table, int workers, Joining joining) {
   // Padding enters the scales, so this is the published amount and not the least that would do.
   const std::int64_t multiple = std::int64_t{workers} * std::lcm(workers, 8);
-  std::vector<Start> starts(table.size());
+  // Each tensor lies in one vector, from some element on.
+  std::vector<std::pair<std::size_t, std::int64_t>> starts(table.size());
   for (const std::size_t tensor : in_group_order(table)) {
     if (vectors.empty() || joining == Joining::kEachTensorAlone) {
       vectors.emplace_back().name = table[tensor].name;

@@ -63,9 +63,8 @@ void SignAllreduce::run(const PassDriver& messages) {
   if (!contains(active_, true)) return;
 
   const std::int64_t run_bytes = cuts_.bits_per_server / 8;
-  const TensorView outgoing =
-      context_.buffers.take_beside_state(DType::kByte, run_bytes * workers_);
-  const TensorView incoming = context_.buffers.take_beside_state(DType::kByte, outgoing.size);
+  const TensorView outgoing = context_.buffers.take_as_state(DType::kByte, run_bytes * workers_);
+  const TensorView incoming = context_.buffers.take_as_state(DType::kByte, outgoing.size);
   const std::vector<std::int64_t> counts(workers_, run_bytes);
 
   const Scales own_scales = send_signs(messages, outgoing);

@@ -176,9 +176,7 @@ CustomUpdater::Handover CustomUpdater::hand_over() {
   follow_weights(*context_.backend, masters_from_weights());
   Handover handover{state_.masters(), std::exchange(gradients_, {}), state_.has_owner()};
   handover.gradients.resize(handover.masters.size());
-  for (std::size_t tensor = 0; tensor < handover.masters.size(); ++tensor) {
-    if (state_.owns(tensor)) handover.elsewhere[tensor] = false;
-  }
+  for (const std::size_t t : where(state_.has_owner())) handover.elsewhere[t] = !state_.owns(t);
   return handover;
 }
 

@@ -53,7 +53,7 @@ std::vector<std::string_view> OwnedState::arrays_of(std::size_t tensor) const {
 
 std::vector<Segment> OwnedState::held(std::string_view /*array*/) const {
   std::vector<Segment> segments;
-  for (std::size_t tensor = 0; tensor < owners_.size(); ++tensor) {
+  for (const std::size_t tensor : where(has_owner_)) {
     const std::int64_t size = table_[tensor].weight.size;
     if (owns(tensor) && size > 0) segments.push_back({.tensor = tensor, .end = size});
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <tuple>
 #include <utility>
 
 #include "comm/messages.h"
@@ -63,10 +62,6 @@ void EngineCore::add_group(Hyperparameters group, const std::vector<Parameter>& 
     groups.push_back(std::move(group));
     register_parameters(std::move(groups), parameters);
   });
-}
-
-void EngineCore::check(std::span<const Hyperparameters> groups) const {
-  std::ignore = updater_->check(groups);
 }
 
 void EngineCore::restart(const std::vector<bool>& placed) {
@@ -139,9 +134,7 @@ void EngineCore::share_tied_presence() {
   for (const Tie& tie : context_.ties) wanted[tie.tensor] = used[tie.number];
   context_.place(wanted);
   grads_.grow();
-  for (const Tie& tie : context_.ties) {
-    if (used[tie.number]) grads_.add_zero(tie.tensor);
-  }
+  for (const std::size_t tensor : where(wanted)) grads_.add_zero(tensor);
 }
 
 double EngineCore::divisor(const ControlExchange& exchange) const {
@@ -195,7 +188,7 @@ std::vector<TensorView> EngineCore::full_parameters() {
   return errors().guarded([&] {
     context_.coordinator.rendezvous({.call = Call::kFullParameters});
     std::vector<TensorView> full = full_weights(context_, *updater_);
-    require_kept_on_all_ranks(context_, updater_->state());
+    require_state_intact(context_, updater_->state());
     return full;
   });
 }

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "engine/state/checkpointable.h"
@@ -72,7 +73,9 @@ class EngineCore final : public Checkpointable {
   OptimizerState& state() override { return updater_->state(); }
   OverflowGuard& guard() override { return guard_; }
   [[nodiscard]] std::string optimizer_name() const override { return updater_->name(); }
-  void check(std::span<const Hyperparameters> groups) const override;
+  void check(std::span<const Hyperparameters> groups) const override {
+    std::ignore = updater_->check(groups);
+  }
   void restart(const std::vector<bool>& placed) override;
 
   void register_parameters(std::vector<Hyperparameters> groups,

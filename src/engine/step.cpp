@@ -52,7 +52,7 @@ void Step::apply(std::span<const Hyperparameters> groups) {
     if (context_.world->size() == 1) grads_.errors().expect_failure_on_all_ranks();
     throw;
   }
-  require_kept_on_all_ranks(context_, updater_.state());
+  require_state_intact(context_, updater_.state());
 }
 
 void Step::edit(const std::vector<bool>& tensors,

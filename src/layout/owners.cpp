@@ -18,19 +18,19 @@ std::vector<int> assign_owners(std::span<const Shape> shapes, std::vector<std::i
   }
 
   std::vector<int> owners(shapes.size());
-  std::vector<int> neediest(loads.size());
+  std::vector<int> least_loaded(loads.size());
   std::vector<std::int64_t> factored(loads.size());
   for (const auto& [kind, tensors] : alike) {
     const Shape& shape = kind.second;
     const std::int64_t limit = std::ranges::min(loads) + alike.begin()->first.first - kind.first;
-    std::iota(neediest.begin(), neediest.end(), 0);
-    std::ranges::stable_sort(neediest, {}, [&](int owner) {
+    std::iota(least_loaded.begin(), least_loaded.end(), 0);
+    std::ranges::stable_sort(least_loaded, {}, [&](int owner) {
       const bool full = loads[owner] > limit;
       return std::tuple(full, full || shape.size() > 1 ? 0 : factored[owner], loads[owner]);
     });
-    for (std::size_t turn = 0; turn < tensors.size(); ++turn) {
-      const int owner = neediest[turn % neediest.size()];
-      owners[tensors[turn]] = owner;
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      const int owner = least_loaded[i % least_loaded.size()];
+      owners[tensors[i]] = owner;
       loads[owner] += kind.first;
       factored[owner] += std::reduce(shape.begin(), shape.end());
     }

@@ -45,13 +45,13 @@ struct PlainAdam {
         has_mask(masked) {}
 
   template <class Element>
-  SHARDWISE_MATH auto spread(const Element& e) const {
+  SHARDWISE_MATH auto denominator(const Element& e) const {
     return sqrt(e.state(Moments::kSquare)) + eps;
   }
 
   template <class Element>
   SHARDWISE_MATH auto adaptive(const Element& e) const {
-    return e.state(Moments::kMean) / spread(e);
+    return e.state(Moments::kMean) / denominator(e);
   }
 
   template <class Element>
@@ -84,7 +84,7 @@ struct PlainAdam {
 
   /// Not zero where a gradient is lost only because it came after the variance was frozen.
   template <class Element>
-  SHARDWISE_MATH auto latecomer(const Element& e) const {
+  SHARDWISE_MATH auto late_gradient(const Element& e) const {
     return masked(e, sign(e.gradient()) * (1 - sign(e.state(Moments::kSquare))));
   }
 };
@@ -108,7 +108,7 @@ struct Outgoing {
 
   template <class Element>
   SHARDWISE_MATH void measure(Element& e) const {
-    e.measure(adam.latecomer(e), 0);
+    e.measure(adam.late_gradient(e), 0);
     e.set_gradient(factor * blend.blend(e.state(Moments::kMean), e.gradient()));
   }
 };
@@ -172,7 +172,7 @@ struct LambIncoming {
   /// How far the frozen variance overstates the fresh one.
   template <class Element>
   SHARDWISE_MATH auto candidate(const Element& e) const {
-    const auto ratio = adam.spread(e) / (sqrt(e.state(kFreshSquare)) + adam.eps);
+    const auto ratio = adam.denominator(e) / (sqrt(e.state(kFreshSquare)) + adam.eps);
     return adam.masked(e, ratio * sign(e.state(Moments::kSquare)));
   }
 };
@@ -198,7 +198,7 @@ struct LocalStep {
   SHARDWISE_MATH void measure(Element& e) const {
     const auto weight = e.weight();
     const auto expected = drifted ? e.state(kAgreed) + e.state(kDrift) : weight;
-    e.measure(adam.latecomer(e), sign(weight - expected));
+    e.measure(adam.late_gradient(e), sign(weight - expected));
   }
 
   template <class Element>
@@ -219,7 +219,7 @@ struct OutgoingDrift {
 
   template <class Element>
   SHARDWISE_MATH void measure(Element& e) const {
-    e.set_gradient(adam.spread(e) * e.state(kDrift));
+    e.set_gradient(adam.denominator(e) * e.state(kDrift));
   }
 };
 

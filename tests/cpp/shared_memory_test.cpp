@@ -26,7 +26,7 @@ TEST(SharedMemory, PassesTheTransportSuiteWithAnyRingSize) {
   for (const int count : {2, 3, 5}) {
     for (const std::int64_t bytes : {std::int64_t{4096}, kSharedBytesPerRank}) {
       for_each_rank(count, [&](const Ranks& threads) {
-        const Ranks ranks = with_shared_memory(threads, {kPatience}, bytes);
+        const Ranks ranks = with_shared_memory(threads, {kTimeout}, bytes);
         EXPECT_THAT(ranks->name(), testing::EndsWith("and shared memory"));
         for (const ConformanceCheck& check : conformance_checks()) check.run(*ranks);
       });
@@ -81,10 +81,10 @@ TEST(SharedMemory, AWaitEndsAtTheTimeoutOrWhenTheHostSaysSo) {
 }
 
 TEST(Wait, SpeaksOnceAfterAMinuteAndNamesWhoIsMissing) {
-  const Patience patience;
+  const WaitPolicy policy;
   const CurrentCall call("forward", "'blocks.1'");
   const CurrentCall inner("backward");
-  Wait wait(patience, 3);
+  Wait wait(policy, 3);
   const auto missing = [] { return std::vector{1, 4}; };
   const auto said_after = [&](Wait::Duration waited) {
     testing::internal::CaptureStderr();
@@ -106,7 +106,7 @@ TEST(SharedMemory, WithoutRoomForItTheTransportGoesOnAndSaysWhy) {
   const rlimit small{1 << 20, before.rlim_max};
   ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &small), 0);
   const auto names = run_on_ranks(3, [](const Ranks& threads) {
-    const Ranks ranks = with_shared_memory(threads, {kPatience});
+    const Ranks ranks = with_shared_memory(threads, {kTimeout});
     for (const ConformanceCheck& check : conformance_checks()) check.run(*ranks);
     return ranks->name();
   });

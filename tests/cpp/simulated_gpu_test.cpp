@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "backend/gpu/kernel_backend.h"
+#include "backend/gpu/gpu_backend.h"
 #include "support/devices.h"
 #include "support/numbers.h"
 

@@ -177,8 +177,9 @@ struct Array {
   static HWY_INLINE Array of(const TensorView& view) { return {view.data, view.dtype}; }
 
   [[nodiscard]] HWY_INLINE FloatVector load(std::int64_t at, std::int64_t count) const {
-    if (dtype == DType::kFloat32)
+    if (dtype == DType::kFloat32) {
       return load_first(Floats(), static_cast<float*>(data) + at, count);
+    }
     return widen(load_first(Halves(), static_cast<std::uint16_t*>(data) + at, count), dtype);
   }
 

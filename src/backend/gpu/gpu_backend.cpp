@@ -4,7 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/gpu/kernel_backend.h"
 #include "backend/gpu/operands.h"
 #include "backend/gpu/pinned_pipeline.h"
 #include "layout/layout.h"
@@ -55,7 +54,7 @@ class GpuBackend final : public Backend {
     if (!std::ranges::all_of(sums, for_host)) return route(sums, Operands<Sum>{}, &Backend::add);
     // This is how gradients come down, while the backward pass goes on.
     const std::vector<Sum> lighter = added_up_on_device(sums);
-    run_on_host<Sum>(lighter, {}, [this](auto parts, auto /*origins*/) { host_->add(parts); });
+    run_on_host<Sum>(lighter, {}, [this](auto pieces, auto /*origins*/) { host_->add(pieces); });
   }
 
   void scale(std::span<const TensorView> views, float factor) override {
@@ -84,7 +83,7 @@ class GpuBackend final : public Backend {
   void apply(std::span<const UpdateSpan> spans) override {
     if (!offload_) return device_->apply(spans);
     run_on_host(spans, Operands<UpdateSpan>{Phase::kApply},
-                [this](auto parts, auto /*origins*/) { host_->apply(parts); });
+                [this](auto pieces, auto /*origins*/) { host_->apply(pieces); });
     finish();
   }
 
@@ -140,11 +139,12 @@ class GpuBackend final : public Backend {
     std::vector<Job> on_device;
     std::vector<Job> on_host;
     for (const Job& job : jobs) {
-      if (size_of(job) > 0) (touches_host(job, operands) ? on_host : on_device).push_back(job);
+      if (size_of(job) == 0) continue;
+      (touches_host(job, operands) ? on_host : on_device).push_back(job);
     }
     if (!on_host.empty()) {
       run_on_host<Job>(on_host, operands,
-                       [&](auto parts, auto /*origins*/) { (*host_.*call)(parts); });
+                       [&](auto pieces, auto /*origins*/) { (*host_.*call)(pieces); });
       finish();
     }
     (*device_.*call)(on_device);
@@ -155,16 +155,17 @@ class GpuBackend final : public Backend {
       std::span<const UpdateSpan> spans, Phase phase,
       std::vector<Result> (Backend::*call)(std::span<const UpdateSpan>)) {
     std::vector<Result> results(spans.size());
-    run_on_host(spans, Operands<UpdateSpan>{phase}, [&](auto parts, auto origins) {
-      const std::vector<Result> found = (*host_.*call)(parts);
+    run_on_host(spans, Operands<UpdateSpan>{phase}, [&](auto pieces, auto origins) {
+      const std::vector<Result> found = (*host_.*call)(pieces);
       for (std::size_t i = 0; i < found.size(); ++i) combine(results[origins[i]], found[i]);
     });
     finish();
     return results;
   }
 
-  /// Cuts jobs at block boundaries into loads of the ferry. By finish(), `work(parts, origins)` has
-  /// seen every load's parts, all in host memory, with the index of the job that each came from.
+  /// Cuts jobs at block boundaries into loads of the ferry. By finish(), `work(pieces, origins)`
+  /// has seen every load's pieces, all in host memory, with the index of the job that each came
+  /// from.
   template <class Job, class Work>
   void run_on_host(std::span<const Job> jobs, const Operands<Job>& operands, const Work& work) {
     const auto crosses = [&](const Job& job) { return bytes_on_device(job, operands) > 0; };
@@ -175,11 +176,11 @@ class GpuBackend final : public Backend {
       return work(jobs, std::span<const std::size_t>(origins));
     }
     abandoning_on_error([&] {
-      std::vector<Job> parts;
+      std::vector<Job> pieces;
       std::vector<std::size_t> origins;
       const auto submit = [&] {
         pipeline_.submit(
-            [work, batch = std::exchange(parts, {}), from = std::exchange(origins, {})] {
+            [work, batch = std::exchange(pieces, {}), from = std::exchange(origins, {})] {
               work(std::span(batch), std::span(from));
             });
       };
@@ -191,12 +192,12 @@ class GpuBackend final : public Backend {
             submit();
             continue;
           }
-          parts.push_back(staged(jobs[i], operands, {at, count}));
+          pieces.push_back(through_pinned(jobs[i], operands, {at, count}));
           origins.push_back(i);
           at += count;
         }
       }
-      if (!parts.empty()) submit();
+      if (!pieces.empty()) submit();
     });
   }
 
@@ -212,11 +213,11 @@ class GpuBackend final : public Backend {
   }
 
   template <class Job>
-  Job staged(Job job, const Operands<Job>& operands, Range part) {
-    operands.skip(job, part.begin);
+  Job through_pinned(Job job, const Operands<Job>& operands, Range range) {
+    operands.skip(job, range.begin);
     operands.views(job, [&](TensorView& view, Access access) {
       if (view.data == nullptr) return;
-      view = view.slice(part.begin, part.size);
+      view = view.slice(range.begin, range.size);
       if (is_on_device(view)) view = pipeline_.add(view, access);
     });
     return job;

@@ -1,9 +1,8 @@
-#include "backend/gpu/kernel_backend.h"
-
 #include <algorithm>
 #include <cstring>
 #include <map>
 
+#include "backend/gpu/gpu_backend.h"
 #include "util/lists.h"
 
 namespace shardwise::gpu {
@@ -74,8 +73,8 @@ std::pair<std::size_t, std::size_t> type_of(RuleOrPass rule) {
 
 /// Cuts sums into rounds of at most kMostTerms terms each. `make(index, terms)` gives a sum's job,
 /// and `launch(jobs)` starts one round, which must end before the next begins.
-template <class AnySum, class Make, class StartRound>
-void in_rounds(std::span<const AnySum> sums, const Make& make, const StartRound& launch) {
+template <class AnySum, class Make, class Launcher>
+void in_launches(std::span<const AnySum> sums, const Make& make, const Launcher& launch) {
   for (std::size_t done = 0;; done += kMostTerms) {
     std::vector<decltype(make(0, std::span(sums.front().terms)))> jobs;
     for (std::size_t i = 0; i < sums.size(); ++i) {
@@ -127,7 +126,7 @@ class KernelBackend final : public Backend {
       job.extent.aligned &= std::ranges::all_of(job.terms, is_aligned);
       return job;
     };
-    in_rounds(sums, make, [&](const auto& jobs) { launch(jobs); });
+    in_launches(sums, make, [&](const auto& jobs) { launch(jobs); });
   }
 
   void scale(std::span<const TensorView> views, float factor) override {
@@ -173,7 +172,7 @@ class KernelBackend final : public Backend {
         if (&terms.back() == &sum.terms.back()) job.squares = squares + index;
         return job;
       };
-      in_rounds(sums, make, [&](const auto& jobs) { launch(jobs); });
+      in_launches(sums, make, [&](const auto& jobs) { launch(jobs); });
     }));
   }
 

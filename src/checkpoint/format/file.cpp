@@ -41,13 +41,13 @@ void copy_in_order(const Path& from, const Path& to) {
 File::File(const Path& path, int flags, std::string_view verb)
     : path_(path),
       descriptor_(uninterrupted([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); })) {
-  if (!descriptor_.is_open()) fail(verb);
+  if (!descriptor_.is_open()) fail_on(path_, verb);
 }
 
 File File::open(const Path& path) {
   File file(path, O_RDONLY | O_NONBLOCK, "open");
   struct stat status {};
-  if (::fstat(file.descriptor_.number(), &status) != 0) file.fail("open");
+  if (::fstat(file.descriptor_.number(), &status) != 0) fail_on(path, "open");
   if (!S_ISREG(status.st_mode)) throw InvalidInput(in_quotes(path) + " is not a regular file");
   return file;
 }
@@ -71,17 +71,15 @@ File File::open_for_locking(const Path& path) {
   }
 }
 
-void File::fail(std::string_view verb) const { fail_on(path_, verb); }
-
 std::int64_t File::size() const {
   struct stat status {};
-  if (::fstat(descriptor_.number(), &status) != 0) fail("read");
+  if (::fstat(descriptor_.number(), &status) != 0) fail_on(path_, "read");
   return status.st_size;
 }
 
 void File::read(std::int64_t offset, std::span<char> bytes) const {
   const std::int64_t count = descriptor_.read(offset, std::as_writable_bytes(bytes));
-  if (count < 0) fail("read");
+  if (count < 0) fail_on(path_, "read");
   if (count < std::ssize(bytes)) throw InvalidInput(in_quotes(path_) + " is truncated");
 }
 
@@ -91,11 +89,11 @@ void File::reserve(std::int64_t bytes) const {
     return ::fallocate(descriptor_.number(), FALLOC_FL_KEEP_SIZE, 0, bytes);
   };
   if (uninterrupted(claim) == 0) return;
-  if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG) fail("write");
+  if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG) fail_on(path_, "write");
 }
 
 void File::append(std::string_view bytes) {
-  if (!descriptor_.write(end_, std::as_bytes(std::span(bytes)))) fail("write");
+  if (!descriptor_.write(end_, std::as_bytes(std::span(bytes)))) fail_on(path_, "write");
   // Small writes share pages with their neighbours, which would go to the disk again and again.
   constexpr std::size_t kWorthStarting = 256 << 10;
   if (bytes.size() >= kWorthStarting) {
@@ -107,12 +105,12 @@ void File::append(std::string_view bytes) {
 void File::sync() const {
   if (uninterrupted([&] { return ::fsync(descriptor_.number()); }) == 0) return;
   // Some network file systems have nothing to sync in a folder.
-  if (errno != EINVAL && !is_unsupported()) fail("sync");
+  if (errno != EINVAL && !is_unsupported()) fail_on(path_, "sync");
 }
 
 void File::finish() {
   sync();
-  if (!descriptor_.close()) fail("write");
+  if (!descriptor_.close()) fail_on(path_, "write");
 }
 
 bool File::try_lock() const {

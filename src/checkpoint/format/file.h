@@ -40,7 +40,6 @@ class File {
 
  private:
   File(const Path& path, int flags, std::string_view verb);
-  [[noreturn]] void fail(std::string_view verb) const;
 
   Path path_;
   Descriptor descriptor_;

@@ -4,7 +4,6 @@
 #include <bit>
 #include <charconv>
 #include <cmath>
-#include <iomanip>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/format/bounds.h"
@@ -188,7 +187,9 @@ std::string json_text(std::string_view text) {
 }
 
 std::string json_bits(std::uint64_t bits) {
-  return concat('"', std::hex, std::setfill('0'), std::setw(kHexDigits), bits, '"');
+  std::string text(kHexDigits + 2, '"');
+  for (std::size_t i = kHexDigits; i > 0; --i, bits /= 16) text[i] = "0123456789abcdef"[bits % 16];
+  return text;
 }
 
 std::string json_number(double value) {

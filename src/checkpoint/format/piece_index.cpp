@@ -62,7 +62,7 @@ PieceIndex::PieceIndex(const File& file, const Part& part)
       directory_(read_checked<Page>(file, start_ + pieces_ * kRecordBytes, pages_for(pieces_),
                                     part.index_checksum)) {}
 
-void PieceIndex::turn_to(const File& file, std::size_t page) {
+void PieceIndex::load_page(const File& file, std::size_t page) {
   if (page_ == page) return;
   const std::int64_t first = static_cast<std::int64_t>(page) * kPerPage;
   records_ =
@@ -77,14 +77,14 @@ std::optional<PieceRecord> PieceIndex::find(const File& file, std::uint64_t arra
   const auto later_page = std::ranges::upper_bound(
       directory_, wanted, {}, [](const Page& page) { return std::pair(page.array, page.begin); });
   if (later_page == directory_.begin()) return std::nullopt;
-  turn_to(file, later_page - directory_.begin() - 1);
+  load_page(file, later_page - directory_.begin() - 1);
   const auto later = std::ranges::upper_bound(records_, wanted, {}, place_of);
   if (later == records_.begin() || later[-1].array != array) return std::nullopt;
   return later[-1];
 }
 
 void PieceIndex::verify(const File& file) {
-  for (std::size_t page = 0; page < directory_.size(); ++page) turn_to(file, page);
+  for (std::size_t page = 0; page < directory_.size(); ++page) load_page(file, page);
 }
 
 }  // namespace shardwise::checkpoint

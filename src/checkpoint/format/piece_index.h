@@ -53,7 +53,7 @@ class PieceIndex {
   void verify(const File& file);
 
  private:
-  void turn_to(const File& file, std::size_t page);
+  void load_page(const File& file, std::size_t page);
 
   std::int64_t pieces_;
   std::int64_t start_;

@@ -4,7 +4,7 @@
 
 namespace shardwise {
 
-TensorView BufferPool::take_beside_state(DType dtype, std::int64_t size) {
+TensorView BufferPool::take_as_state(DType dtype, std::int64_t size) {
   return take_from(backend_.offloads() ? offloaded_ : free_, dtype, size);
 }
 

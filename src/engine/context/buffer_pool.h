@@ -20,7 +20,7 @@ class BufferPool {
   TensorView take(DType dtype, std::int64_t size) { return take_from(free_, dtype, size); }
 
   /// As take(), in the memory of Backend::allocate_state().
-  TensorView take_beside_state(DType dtype, std::int64_t size);
+  TensorView take_as_state(DType dtype, std::int64_t size);
 
   [[nodiscard]] std::int64_t bytes() const;
 

@@ -108,14 +108,14 @@ std::size_t ControlExchange::ready_buckets() const {
 }
 
 std::string ControlExchange::unit_mismatch(std::span<const Unit> units) const {
-  const auto whereabouts = [&](const ControlMessage& message) {
+  const auto position = [&](const ControlMessage& message) {
     return concat("rank ", &message - messages_.data(), " is in the ", name_of(message.call),
                   " of ", units[message.unit].name);
   };
   const ControlMessage& first = leader();
   for (const ControlMessage& other : messages_) {
     if (!other.is_at_unit() || (other.call == first.call && other.unit == first.unit)) continue;
-    return concat(whereabouts(first), " while ", whereabouts(other));
+    return concat(position(first), " while ", position(other));
   }
   return "";
 }

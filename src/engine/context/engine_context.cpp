@@ -51,9 +51,9 @@ std::vector<Tie> ties_of(const Partition& partition, Communicator& pp_group) {
 }  // namespace
 
 EngineContext::EngineContext(const Options& options, bool compressed,
-                             std::span<const Parameter> parameters, Partition parts,
+                             std::span<const Parameter> parameters, Partition model_partition,
                              std::shared_ptr<Communicator> ranks)
-    : partition(std::move(parts)),
+    : partition(std::move(model_partition)),
       world(metered(std::move(ranks), bytes_sent)),
       dp_group(subgroup(world, pipeline_mesh(*world, partition.pp_size).group(kDp))),
       pp_group(subgroup(world, pipeline_mesh(*world, partition.pp_size).group(kPp))),
@@ -95,7 +95,7 @@ TensorView EngineContext::weight_in(std::size_t bucket, const Segment& segment) 
                                        : elements_of(table[segment.tensor].weight, segment);
 }
 
-bool EngineContext::is_later_copy(std::size_t tensor) const {
+bool EngineContext::is_tied_duplicate(std::size_t tensor) const {
   const auto tie = std::ranges::find(ties, tensor, &Tie::tensor);
   return tie != ties.end() && tie->holders->rank() > 0;
 }

@@ -21,7 +21,7 @@ struct Tie {
 struct EngineContext {
   /// Collective. Throws InvalidInput on all ranks for options that cannot be honoured.
   EngineContext(const Options& options, bool compressed, std::span<const Parameter> parameters,
-                Partition parts, std::shared_ptr<Communicator> ranks);
+                Partition model_partition, std::shared_ptr<Communicator> ranks);
 
   /// The process group of DeviceMesh::group().
   [[nodiscard]] Communicator& group(Axes axes) const;
@@ -45,7 +45,7 @@ struct EngineContext {
   void broadcast_tied_weights() const;
 
   /// Whether an earlier pipeline stage has a copy of this tensor, which is the one that counts.
-  [[nodiscard]] bool is_later_copy(std::size_t tensor) const;
+  [[nodiscard]] bool is_tied_duplicate(std::size_t tensor) const;
 
   [[nodiscard]] bool is_pipelined() const { return partition.pp_size > 1; }
 

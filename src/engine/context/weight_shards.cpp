@@ -16,11 +16,6 @@ FullTensorOf lookup_in(const FullTensors& full) {
 
 }  // namespace
 
-WeightShards::Shard WeightShards::make_shard(Bucket layout) {
-  TensorView values = backend_.allocate_state(layout.dtypes.compute, mine(layout).size);
-  return {std::move(layout), std::move(values)};
-}
-
 void WeightShards::follow_layout() {
   const bool is_first = shards_.empty();
   shards_.resize(units_.size());
@@ -49,14 +44,15 @@ void WeightShards::lay_out(std::size_t unit) {
     if (table_.is_placed(tensor)) continue;
     frozen.push_back({tensor, table_[tensor].weight.size, table_.dtypes(tensor)});
   }
-  std::vector<Shard>& shards = shards_[unit];
-  shards.clear();
-  for (const std::size_t bucket : buckets) {
-    bucket_shards_[bucket] = shards.emplace_back(make_shard(table_.buckets()[bucket])).values;
-  }
-  for (Bucket& layout : plan_buckets(frozen, shard_group_.size(), bucket_size_)) {
-    shards.push_back(make_shard(std::move(layout)));
-  }
+  const auto add_shard = [&](const Bucket& layout) {
+    const TensorView values = backend_.allocate_state(layout.dtypes.compute, mine(layout).size);
+    shards_[unit].push_back({layout, values});
+    return values;
+  };
+  shards_[unit].clear();
+  for (const std::size_t bucket : buckets)
+    bucket_shards_[bucket] = add_shard(table_.buckets()[bucket]);
+  for (const Bucket& b : plan_buckets(frozen, shard_group_.size(), bucket_size_)) add_shard(b);
 }
 
 TensorView WeightShards::shard(std::size_t bucket) const {

@@ -83,7 +83,6 @@ class WeightShards {
   [[nodiscard]] Range mine(const Bucket& layout) const {
     return layout.share(shard_group_.rank(), shard_group_.size());
   }
-  [[nodiscard]] Shard make_shard(Bucket layout);
   void lay_out(std::size_t unit);
 
   TensorTable& table_;

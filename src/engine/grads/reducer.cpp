@@ -127,8 +127,7 @@ void Reducer::add_across_pp_stages() {
     for (const std::size_t bucket : context_.table.buckets_of(tie.tensor)) {
       Sum sum{subshard(bucket), {}, true};
       const std::int64_t size = sum.total.size;
-      const TensorView all =
-          context_.buffers.take_beside_state(DType::kFloat32, size * holders.size());
+      const TensorView all = context_.buffers.take_as_state(DType::kFloat32, size * holders.size());
       for (int i = 0; i < holders.size(); ++i) sum.terms.push_back(all.slice(i * size, size));
       context_.backend->copy_one(sum.terms[holders.rank()], sum.total);
       window_.push(holders.all_gather(all), [this, sum = std::move(sum)] {
@@ -140,7 +139,7 @@ void Reducer::add_across_pp_stages() {
 }
 
 bool Reducer::counts_in_another_pp_stage(std::size_t bucket) const {
-  return context_.is_later_copy(context_.table.buckets()[bucket].segments.front().tensor);
+  return context_.is_tied_duplicate(context_.table.buckets()[bucket].segments.front().tensor);
 }
 
 void Reducer::add_across_replicas(std::size_t bucket) {
@@ -149,7 +148,7 @@ void Reducer::add_across_replicas(std::size_t bucket) {
   Sum sum{subshard(bucket), {}, true};
   const std::int64_t size = sum.total.size;
   const int terms = context_.plan.ordered ? replicas.size() : 1;
-  const TensorView incoming = context_.buffers.take_beside_state(DType::kFloat32, size * terms);
+  const TensorView incoming = context_.buffers.take_as_state(DType::kFloat32, size * terms);
   for (int term = 0; term < terms; ++term) sum.terms.push_back(incoming.slice(term * size, size));
 
   const std::vector<std::int64_t> counts(replicas.size(), size);

@@ -38,7 +38,7 @@ void reserve_on_all_ranks(EngineContext& context, OptimizerState& state) {
   try_on_all_ranks(*context.world, [&] { state.reserve(); });
 }
 
-void require_kept_on_all_ranks(EngineContext& context, const OptimizerState& state) {
+void require_state_intact(EngineContext& context, const OptimizerState& state) {
   if (context.plan.placement.offload != Offload::kDisk) return;
   context.coordinator.fail_if_any(state.failure());
 }

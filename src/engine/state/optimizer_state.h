@@ -126,6 +126,6 @@ class OptimizerState {
 
 /// Collective. For state on disk, these claim its space, and see that none of it was lost.
 void reserve_on_all_ranks(EngineContext& context, OptimizerState& state);
-void require_kept_on_all_ranks(EngineContext& context, const OptimizerState& state);
+void require_state_intact(EngineContext& context, const OptimizerState& state);
 
 }  // namespace shardwise

@@ -13,18 +13,19 @@ namespace shardwise {
 namespace {
 
 /// The tensors of one device.
-struct Site {
+struct DeviceTensors {
   Placement placement;
   std::unique_ptr<Backend> backend;
   std::vector<UpdateSpan> spans = {};
 };
 
-Site& site_of(const TensorView& weight, int threads, std::vector<Site>& sites) {
-  const auto known =
-      std::ranges::find_if(sites, [&](const Site& site) { return site.placement.holds(weight); });
-  if (known != sites.end()) return *known;
+DeviceTensors& device_of(const TensorView& weight, int threads,
+                         std::vector<DeviceTensors>& devices) {
+  const auto known = std::ranges::find_if(
+      devices, [&](const DeviceTensors& device) { return device.placement.holds(weight); });
+  if (known != devices.end()) return *known;
   const Placement placement = Placement::beside(weight, threads);
-  return sites.emplace_back(Site{placement, placement.make_backend()});
+  return devices.emplace_back(DeviceTensors{placement, placement.make_backend()});
 }
 
 UpdateSpan span_of(const RuleKind& kind, StateMask in_use, const StandaloneTensor& t,
@@ -66,15 +67,16 @@ void step_tensors(Backend& backend, RuleStep& step, std::span<UpdateSpan> spans)
 }
 
 /// A CPU takes a few tensors at a time, so that the second pass finds them in the cache.
-void step_site(Site& site, RuleStep& step) {
-  const bool is_batched = contains(step.adaptive(), true) && site.placement.device == Device::kCpu;
-  for (auto first = site.spans.begin(), end = first; first != site.spans.end(); first = end) {
+void step_device(DeviceTensors& device, RuleStep& step) {
+  const bool is_batched =
+      contains(step.adaptive(), true) && device.placement.device == Device::kCpu;
+  for (auto first = device.spans.begin(), end = first; first != device.spans.end(); first = end) {
     std::int64_t elements = (end++)->weight.size;
-    while (end != site.spans.end() &&
+    while (end != device.spans.end() &&
            (!is_batched || elements + end->weight.size <= kCachedElements)) {
       elements += (end++)->weight.size;
     }
-    step_tensors(*site.backend, step, {first, end});
+    step_tensors(*device.backend, step, {first, end});
   }
 }
 
@@ -86,11 +88,11 @@ void step_standalone(const RuleKind& kind, std::span<const Hyperparameters> grou
   if (tensors.empty()) return;
   const auto in_use = mapped(settings, [&](const Settings& s) { return kind.state_in_use(s); });
 
-  std::vector<Site> sites;
+  std::vector<DeviceTensors> devices;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const StandaloneTensor& t = tensors[i];
-    Site& site = site_of(t.weight, threads, sites);
-    site.spans.push_back(span_of(kind, in_use.at(t.group), t, i, site.placement));
+    DeviceTensors& device = device_of(t.weight, threads, devices);
+    device.spans.push_back(span_of(kind, in_use.at(t.group), t, i, device.placement));
   }
 
   RuleStep step(kind, settings, tensors.size());
@@ -98,7 +100,7 @@ void step_standalone(const RuleKind& kind, std::span<const Hyperparameters> grou
     ++tensors[i].counts.steps;
     step.include(i, tensors[i].group, tensors[i].counts);
   }
-  for (Site& site : sites) step_site(site, step);
+  for (DeviceTensors& device : devices) step_device(device, step);
 }
 
 }  // namespace shardwise

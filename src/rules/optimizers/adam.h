@@ -51,8 +51,8 @@ class Adam {
       square = max(square, e.state(kLargestSquare));
       e.set_state(kLargestSquare, square);
     }
-    const auto spread = sqrt(square) * root_correction_ + eps_;
-    e.set_weight(decay_.shrink(weight) - rate_ * e.state(Moments::kMean) / spread);
+    const auto denominator = sqrt(square) * root_correction_ + eps_;
+    e.set_weight(decay_.shrink(weight) - rate_ * e.state(Moments::kMean) / denominator);
   }
 
  private:

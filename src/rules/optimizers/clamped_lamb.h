@@ -65,8 +65,8 @@ class ClampedLamb {
 
   template <class Element>
   SHARDWISE_MATH auto direction(const Element& e) const {
-    const auto spread = sqrt(e.state(Moments::kSquare) + inner_eps_) + outer_eps_;
-    return decay_.add_to(e.state(Moments::kMean) / spread, e.weight());
+    const auto denominator = sqrt(e.state(Moments::kSquare) + inner_eps_) + outer_eps_;
+    return decay_.add_to(e.state(Moments::kMean) / denominator, e.weight());
   }
 
   Moments moments_;

@@ -69,8 +69,8 @@ class Lamb {
   // Both passes compute this: that is cheaper than a trip through memory, and needs no array.
   template <class Element>
   SHARDWISE_MATH auto direction(const Element& e) const {
-    const auto spread = sqrt(e.state(Moments::kSquare)) * root_correction_ + eps_;
-    return decay_.add_to(e.state(Moments::kMean) * mean_correction_ / spread, e.weight());
+    const auto denominator = sqrt(e.state(Moments::kSquare)) * root_correction_ + eps_;
+    return decay_.add_to(e.state(Moments::kMean) * mean_correction_ / denominator, e.weight());
   }
 
   Moments moments_;

@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 using testing::AllOf;
 using testing::HasSubstr;
 
-Ranks world() { return mpi_communicator(MPI_COMM_WORLD, kPatience); }
+Ranks world() { return mpi_communicator(MPI_COMM_WORLD, kTimeout); }
 
 TEST(Mpi, PassesTheTransportSuite) {
   for (const ConformanceCheck& check : conformance_checks()) {
