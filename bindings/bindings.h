@@ -18,7 +18,7 @@ namespace shardwise::bindings {
 
 namespace nb = nanobind;
 
-/// For calls that compute or wait.
+/// Calls that compute or wait use this, so that other Python threads can run.
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_errors();

@@ -17,11 +17,11 @@ using namespace checkpoint;  // NOLINT: all of this file is about it.
 
 using Callback = std::function<std::string(Reader*)>;
 
-/// For a user's optimizer. Unlike hand_over, this leaves the masters as they are.
+/// This says which tensors a custom optimizer has here. Unlike hand_over, it changes no master.
 struct Ownership {
   /// Ranks for which this is true own every tensor between them.
   bool is_first_copy = false;
-  /// This rank's number among those, over all pipeline stages.
+  /// This is this rank's number among those, over all pipeline stages.
   int number = 0;
   std::vector<bool> owned;
   std::vector<bool> elsewhere;
@@ -40,7 +40,7 @@ Ownership ownership_of(Checkpointable& engine) {
   return ownership;
 }
 
-/// For the state of another library's scaler.
+/// Takes over the state of another library's gradient scaler.
 void resume_loss_scale(Checkpointable& engine, double scale, std::int64_t clean_steps) {
   if (!std::isfinite(scale) || scale <= 0 || clean_steps < 0) {
     throw InvalidInput("its scale must be finite and above 0, and its count of steps at least 0");
@@ -123,7 +123,7 @@ void bind_checkpoint(nb::module_& module) {
       "load",
       [](Checkpointable& engine, const Path& folder, const Model& model, const Callback& check,
          const Callback& restore) {
-        // By pointer, which Python gets as a reference rather than as a copy.
+        // The reader goes by pointer, which Python gets as a reference rather than as a copy.
         load(engine, folder, model,
              {[&](Reader& reader) { return check(&reader); },
               [&](Reader& reader) { return restore(&reader); }});

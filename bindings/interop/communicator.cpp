@@ -18,7 +18,7 @@
 namespace shardwise::bindings {
 namespace {
 
-/// An exception of Python's on its way through the core, which comes out as it went in.
+/// This carries a Python exception through the core, so that it comes out as it went in.
 class RaisedInPython final : public FailedWait {
  public:
   explicit RaisedInPython(const nb::python_error& error)
@@ -37,7 +37,7 @@ class RaisedInPython final : public FailedWait {
   std::shared_ptr<nb::python_error> error_;
 };
 
-/// Calls into Python in the middle of a collective, where any exception parts the ranks for good.
+/// Calls into Python during a collective, where any exception puts the ranks out of step for good.
 template <class Call>
 auto in_transport(const Call& call) {
   const nb::gil_scoped_acquire gil;
@@ -60,7 +60,7 @@ WaitPolicy wait_policy(double timeout_seconds) {
           .where = where};
 }
 
-/// For the waits that Python does itself.
+/// Python uses this for the waits that it does itself.
 struct PythonWait {
   PythonWait(int rank, double timeout_seconds, const nb::object& on_idle)
       : policy(wait_policy(timeout_seconds)), wait(policy, rank) {
@@ -84,7 +84,7 @@ class PythonCommunicator final : public Communicator {
         rank_(nb::cast<int>(transport.attr("rank"))),
         size_(nb::cast<int>(transport.attr("size"))) {}
 
-  // It changes with the first GPU buffer.
+  // The name is not cached, since it changes with the first GPU buffer.
   [[nodiscard]] std::string name() const override {
     return in_transport([&] { return nb::cast<std::string>(transport_->attr("name")); });
   }
@@ -115,7 +115,7 @@ class PythonCommunicator final : public Communicator {
     return start("broadcast", {data}, root);
   }
 
-  /// Collective. `self` is this.
+  /// Collective. `self` must own this object.
   std::shared_ptr<Communicator> over_shared_memory(std::shared_ptr<Communicator> self,
                                                    double timeout_seconds) const {
     const auto calling = [transport = transport_](const char* method) {
@@ -145,8 +145,8 @@ class PythonCommunicator final : public Communicator {
                 const Arguments&... arguments) {
     return in_transport([&] {
       nb::list all;
-      // Without owners, so that a staging buffer is free as soon as its wait is over, however long
-      // the transport holds on to the tensor.
+      // The tensors have no owners, so that a pooled buffer is free as soon as its wait is over,
+      // however long the transport holds on to them.
       for (const TensorView& b : buffers) {
         all.append(export_tensor({b.data, b.size, b.dtype, b.device}));
       }

@@ -6,7 +6,7 @@
 
 namespace shardwise::bindings {
 
-/// A Python object that may be copied and dropped without the GIL.
+/// This Python reference may be copied and dropped without the GIL.
 using PythonRef = std::shared_ptr<nanobind::object>;
 
 inline PythonRef keep(nanobind::object object) {

@@ -19,11 +19,11 @@ namespace {
 
 using Action = struct sigaction;
 
-/// Those that come from outside. A DataLoader raises from its handler of SIGCHLD.
+/// These signals come from outside. A DataLoader raises from its handler of SIGCHLD.
 constexpr std::array kSignals{SIGHUP,  SIGINT,  SIGQUIT, SIGUSR1, SIGUSR2,
                               SIGALRM, SIGTERM, SIGCHLD, SIGXCPU, SIGVTALRM};
 
-/// A bit for each signal's number.
+/// Each signal that arrives sets the bit of its number.
 std::atomic<unsigned> noted = 0;
 
 // The rest belongs to the main thread.
@@ -32,7 +32,7 @@ nb::handle get_handler;
 int depth = 0;
 bool is_in_handler = false;
 std::array<std::optional<Action>, kSignals.size()> replaced;
-/// What a handler raised that was already due when the deferral began.
+/// A handler that was already due when the deferral began raised this.
 nb::python_error* postponed = nullptr;
 
 bool in_main_thread() { return pthread_equal(pthread_self(), main_thread) != 0; }
@@ -113,7 +113,7 @@ class ResumedSignals {
   bool applies_ = in_main_thread() && depth > 0;
 };
 
-/// A function that runs under a `Guard`. No bytecode runs between its call and the guard, and it
+/// This runs a function under a `Guard`. No bytecode runs between its call and the guard, and it
 /// adds no frame to the stack.
 template <class Guard>
 struct Guarded {

@@ -14,7 +14,7 @@ class DeferredSignals {
   ~DeferredSignals();
 };
 
-/// For a long wait: runs the handlers that are due, deferred or not, and throws what they raise.
+/// A long wait calls this. It runs the due handlers, deferred or not, and throws what they raise.
 void run_signal_handlers();
 
 void bind_signals(nanobind::module_& module);

@@ -18,13 +18,13 @@ constexpr nb::dlpack::dtype dlpack_type(nb::dlpack::dtype_code code, std::uint8_
   return {static_cast<std::uint8_t>(code), bits, 1};
 }
 
-// In the order of DType and of Device.
+// These are in the order of DType and of Device.
 constexpr std::array kTypes = {
     dlpack_type(nb::dlpack::dtype_code::Float, 32), dlpack_type(nb::dlpack::dtype_code::Bfloat, 16),
     dlpack_type(nb::dlpack::dtype_code::Float, 16), dlpack_type(nb::dlpack::dtype_code::UInt, 8)};
 constexpr std::array kDevices = {nb::device::cpu::value, nb::device::cuda::value};
 
-/// DLPack's table of functions for a type of tensor, as far as version 1 is used here.
+/// This is DLPack's table of functions for a tensor type, as far as version 1 is used here.
 struct ExchangeApi {
   std::uint32_t major;
   std::uint32_t minor;

@@ -1,4 +1,4 @@
-// TensorView to and from PyTorch, through DLPack, so that nothing here links libtorch.
+// Tensors pass to and from PyTorch through DLPack, so that nothing here links libtorch.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -9,19 +9,19 @@
 
 namespace shardwise::bindings {
 
-/// From a contiguous tensor or DLPack capsule, which the view keeps alive.
+/// The source must be a contiguous tensor or DLPack capsule. The view keeps it alive.
 std::optional<TensorView> import_tensor(nanobind::handle source);
 
-/// As import_tensor(), but also from a tensor with DLPack's C interface, which is several times as
-/// quick and keeps nothing alive. None gives a view of nothing. Throws InvalidInput for all else.
+/// This is like import_tensor(), but prefers DLPack's C interface, which is several times as quick
+/// and keeps nothing alive. None gives an empty view. Throws InvalidInput for a non-tensor.
 TensorView borrow_tensor(nanobind::handle source);
 
-/// A flat torch tensor on the view's memory, which it keeps alive if the view has an owner.
+/// Returns a flat torch tensor on the view's memory, and keeps the view's owner alive.
 nanobind::object export_tensor(const TensorView& view);
 
 }  // namespace shardwise::bindings
 
-/// None stands for a view of nothing.
+/// None stands for an empty view.
 template <>
 struct nanobind::detail::type_caster<shardwise::TensorView> {
   NB_TYPE_CASTER(shardwise::TensorView, const_name("typing.Any"))

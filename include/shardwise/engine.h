@@ -15,11 +15,11 @@
 
 namespace shardwise {
 
-/// The data-parallel ranks. See shardwise/mpi.h.
+/// A communicator connects the data-parallel ranks. See shardwise/mpi.h.
 class Communicator;
 class EngineCore;
 
-/// An optimizer sharded over data-parallel ranks, with the maths of one process.
+/// An engine is an optimizer sharded over data-parallel ranks, with the maths of one process.
 ///
 /// Tensors are known by their position in `parameters`. List them in the order of the forward pass:
 /// gradients are expected in the reverse order, and then travel while the backward pass goes on.
@@ -39,8 +39,8 @@ class Engine {
   /// Its memory must stay as it is until finish_backward() or step() returns.
   void add_gradient(std::size_t tensor, TensorView gradient);
 
-  /// Announces gradients for a tensor that was frozen. Optional, but tensors that are announced
-  /// together before a backward pass share their messages from then on.
+  /// Announces gradients for a tensor that was frozen. This is optional, but tensors that are
+  /// announced together before a backward pass share their messages from then on.
   void unfreeze(std::size_t tensor);
 
   /// Ends a micro-batch. Ranks may differ in how many they run, and in which tensors they use.
@@ -60,7 +60,7 @@ class Engine {
   /// the ranks' total of `micro_batches`.
   const StepReport& step(std::int64_t micro_batches = 1);
 
-  /// Collective. A full fp32 copy of every floating tensor: for a 16-bit weight, of its master.
+  /// Collective. Returns a full fp32 copy of every floating tensor, or of its master if it has one.
   [[nodiscard]] std::vector<TensorView> full_parameters();
 
   /// Collective. Writes all weights, state and settings, and rank 0's `extra` bytes, to a folder
@@ -72,16 +72,16 @@ class Engine {
   /// or rule, throws InvalidInput on every rank and changes nothing.
   std::string load(const std::filesystem::path& folder);
 
-  /// What to multiply the loss by.
+  /// Returns the factor to multiply the loss by.
   [[nodiscard]] double loss_scale() const;
 
   [[nodiscard]] MemoryUse memory() const;
 
-  /// The resolved plan, for people.
+  /// Returns the resolved plan as a readable table.
   [[nodiscard]] std::string describe() const;
 
  protected:
-  /// For the library's own use, such as stage 3, which has no C++ interface.
+  /// The library uses this itself, as for stage 3, which has no C++ interface.
   explicit Engine(std::unique_ptr<EngineCore> core);
   EngineCore& core() { return *core_; }
 

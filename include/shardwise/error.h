@@ -4,13 +4,13 @@
 
 namespace shardwise {
 
-/// The base of everything that shardwise throws.
+/// Everything that shardwise throws derives from this.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// A request that cannot be honoured. Weights and optimizer state are as they were.
+/// The request cannot be honoured. Weights and optimizer state are as they were.
 class InvalidInput : public Error {
  public:
   using Error::Error;

@@ -25,7 +25,7 @@ constexpr std::int64_t item_size(DType dtype) {
   return 1;
 }
 
-/// A run of contiguous elements.
+/// A view is a run of contiguous elements.
 struct TensorView {
   void* data = nullptr;
   std::int64_t size = 0;

@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-/// The updater of the built-in rule of this name, compressed or not.
+/// Returns the updater of the built-in rule of this name, compressed or not.
 inline UpdaterFactory built_in_updater(std::string_view rule) {
   const CompressedKind* kind = CompressedKind::find(rule);
   if (kind == nullptr) return fused_updater(rule);

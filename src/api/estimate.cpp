@@ -16,7 +16,7 @@ namespace {
 
 constexpr double kFloat = 4;
 
-/// What one of `ranks` sends of a message that is scattered or gathered among them.
+/// Returns what one of `ranks` sends of a message that is scattered or gathered among them.
 double others_shares(double bytes, int ranks) { return bytes * (ranks - 1) / ranks; }
 
 Plan plan_of(const Workload& w, const Options& options, bool compressed) {
@@ -48,7 +48,7 @@ class Estimator {
 
   [[nodiscard]] Estimate run() const {
     Estimate result;
-    // At stage 3 a user's optimizer has no whole weights to step, so owners keep copies.
+    // At stage 3 a custom optimizer has no full weights to step, so owners keep copies.
     const bool copies = workload_.rule.empty() && plan_.stage == 3;
     const double masters = DTypes::of(workload_.dtype).has_master() || copies ? 1 : 0;
     const double arrays = resolve_rule(result.rule);
@@ -81,7 +81,7 @@ class Estimator {
     const Settings settings = compressed_->resolve(groups).front();
     description = concat(compressed_->title, ", ", Decay::describe(settings, "decoupled"),
                          ", no bias correction");
-    // The worker's error covers the shard, and the server's a part of it. One worker has neither.
+    // The worker's error covers the shard and the server's a subshard. One worker has neither.
     const int workers = plan_.mesh.replicate_size;
     return static_cast<double>(compressed_->state.size() - 2) +
            (workers > 1 ? 1 + 1.0 / workers : 0);
@@ -98,7 +98,7 @@ class Estimator {
     return count * others_shares(wire * size_, ranks);
   }
 
-  /// Groups add up their parts, unless the rounds have, and then gather them.
+  /// Replicas reduce their subshards, unless the rounds did, and then all-gather them.
   [[nodiscard]] double exact_exchange() const {
     const double passes = plan_.rounds_cross_replicas() ? 1 : 2;
     return passes * others_shares(kFloat * shard_, plan_.mesh.replicate_size);

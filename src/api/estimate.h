@@ -1,4 +1,4 @@
-// What a run would cost, from its plan and layout alone. Nothing is allocated or sent.
+// This estimates a run's cost from its plan and layout alone. Nothing is allocated or sent.
 #pragma once
 
 #include <cstdint>
@@ -11,31 +11,31 @@
 namespace shardwise {
 
 struct Workload {
-  /// All trainable, and of one dtype.
+  /// All parameters are trainable, and have one dtype.
   std::int64_t parameters = 0;
   DType dtype = DType::kFloat32;
-  /// Those of them that stage 3 keeps whole from the forward pass to the backward pass.
+  /// Stage 3 keeps this many unsharded from the forward pass to the backward pass.
   std::int64_t root_parameters = 0;
   int ranks = 1;
   int nodes = 1;
-  /// Per rank and step. All but the last run under no_sync.
+  /// Each rank runs this many per step, all but the last under no_sync.
   std::int64_t micro_batches = 1;
-  /// Empty for a user's optimizer.
+  /// The name is empty for a custom optimizer.
   std::string rule = {};
   Hyperparameters settings = {};
-  /// Of a user's optimizer.
+  /// Only a custom optimizer needs this.
   double state_bytes_per_parameter = 0;
 };
 
-/// Bytes for one rank. Under a user's optimizer ranks differ, and this is their mean.
+/// The bytes are one rank's. Under a custom optimizer ranks differ, and this is their mean.
 struct Estimate {
-  /// As the printed plan has it. Empty for a user's optimizer.
+  /// The text is that of the printed plan, and is empty for a custom optimizer.
   std::string rule;
-  /// At its largest, without message buffers.
+  /// This is the peak, without message buffers.
   MemoryUse memory;
-  /// In a step that forms the mean gradient.
+  /// A step that forms the mean gradient sends this much.
   std::int64_t bytes_sent = 0;
-  /// In a step that compresses. None if no step would.
+  /// A step that compresses sends this much, if there is any such step.
   std::optional<std::int64_t> compressed_bytes_sent;
 };
 

@@ -14,7 +14,7 @@
 
 namespace shardwise {
 
-/// The elements of a pass that a CPU's caches still hold for the next.
+/// A CPU's caches still hold this many elements of one pass for the next.
 inline constexpr std::int64_t kCachedElements = 1 << 20;
 
 /// Says what will be done with some memory, and so which way it has to travel.
@@ -54,34 +54,34 @@ struct Sum {
   bool restart = false;
 };
 
-/// Numbers that are `scale` or `-scale`, as the bits of a byte view from bit `first` on.
+/// Each bit of a byte view, from bit `first` on, stands for `scale` or `-scale`.
 struct Signs {
   TensorView bits;
   std::int64_t first = 0;
   float scale = 0;
 };
 
-/// Writes the signs of fp32 `values`, with 0 as plus, and leaves in them what those fail to say.
+/// Writes the signs of fp32 `values`, with 0 as plus, and leaves the quantisation error in them.
 struct Quantize {
   TensorView values;
   Signs into;
 };
 
-/// As Sum, for at least one term of signs.
+/// This works like Sum, for one or more terms of signs.
 struct SignSum {
   TensorView total;
   std::vector<Signs> terms;
   bool restart = false;
 };
 
-/// Elements of one tensor, from a block boundary on, with all that a rule needs for them.
+/// A span has one tensor's elements from a block boundary on, and all that a rule needs for them.
 struct UpdateSpan {
   std::size_t tensor = 0;
   std::int64_t begin = 0;
   TensorView weight;
   TensorView gradient;
-  /// For 16-bit weights only. An element that does not round to its weight was changed by someone
-  /// else, or is new, and is taken from the weight.
+  /// Only a 16-bit weight has one. An element that does not round to its weight was changed by
+  /// someone else, or is new, and is taken from the weight.
   float* master = nullptr;
   std::array<float*, kMaxState> state{};
 
@@ -98,7 +98,7 @@ inline std::int64_t size_of(const Quantize& job) { return job.values.size; }
 inline std::int64_t size_of(const SignSum& sum) { return sum.total.size; }
 inline std::int64_t size_of(const UpdateSpan& span) { return span.weight.size; }
 
-/// The squares of a layer-wise rule's two norms.
+/// These are the squares of a layer-wise rule's two norms.
 using NormSums = std::array<ExactSum, 2>;
 
 // These merge the results of two pieces of a job: sums add up, and a maximum stays the largest.
@@ -109,8 +109,9 @@ inline void combine(NormSums& total, const NormSums& more) {
   total[1] += more[1];
 }
 
-/// All access to tensor memory, which may not be the host's. Calls take many jobs at once, so that
-/// many small tensors cost one launch. No result depends on how work is cut, at block boundaries.
+/// All access to tensor memory goes through this, since it may be a GPU's. Calls take many jobs at
+/// once, so that many small tensors cost one launch. No result depends on how work is cut, at block
+/// boundaries.
 ///
 /// Work on device memory runs later, in order. Work on host memory is done when its call returns,
 /// but for add(). The views of a copy or of a sum may lie on different sides.
@@ -120,15 +121,15 @@ class Backend {
 
   [[nodiscard]] virtual std::string describe() const = 0;
 
-  /// Filled with zeros.
+  /// The memory is filled with zeros.
   virtual TensorView allocate(DType dtype, std::int64_t size) = 0;
 
-  /// As allocate(), for what offload moves to the host: masters, state, sums and weight shards.
+  /// Allocates what offload moves to the host: masters, state, sums and weight shards.
   virtual TensorView allocate_state(DType dtype, std::int64_t size) {
     return allocate(dtype, size);
   }
 
-  /// Whether allocate_state() gives host memory, and allocate() does not.
+  /// Returns whether allocate_state() gives host memory, and allocate() does not.
   [[nodiscard]] virtual bool offloads() const { return false; }
 
   virtual void copy(std::span<const Copy> copies) = 0;
@@ -147,20 +148,20 @@ class Backend {
   virtual void add(std::span<const Sum> sums) = 0;
   virtual void finish() {}
 
-  /// Of fp32 views.
+  /// The views must be fp32.
   virtual void scale(std::span<const TensorView> views, float factor) = 0;
 
-  /// Of fp32 views, or on the host of any floating dtype.
+  /// The views must be fp32, except that on the host any floating dtype works.
   virtual ExactSum sum_squares(std::span<const TensorView> views) = 0;
 
   /// Makes fp32 masters (`to`) follow their 16-bit weights (`from`), as in UpdateSpan.
   virtual void refresh_masters(std::span<const Copy> masters) = 0;
 
-  /// A layer-wise rule's first pass. One result per span.
+  /// Runs a layer-wise rule's first pass, and returns one result per span.
   virtual std::vector<NormSums> measure(std::span<const UpdateSpan> spans) = 0;
   virtual void apply(std::span<const UpdateSpan> spans) = 0;
 
-  /// For each span, the largest of 0 and of what its pass's candidate() gives.
+  /// Returns for each span, the largest of 0 and of what its pass's candidate() gives.
   virtual std::vector<float> maxima(std::span<const UpdateSpan> spans) = 0;
 
   virtual void quantize(std::span<const Quantize> jobs) = 0;

@@ -36,12 +36,12 @@ class ExactSum {
 
   [[nodiscard]] constexpr std::uint64_t word(std::size_t index) const { return words_[index]; }
 
-  /// NaN or infinity if a term was.
+  /// The result is NaN or infinity if a term was.
   [[nodiscard]] double value() const;
 
  private:
   static constexpr std::uint64_t kDigit = 0xFFFFFFFF;
-  // Far enough apart that adding the words of many ranks keeps them distinct.
+  // These are far enough apart that adding the words of many ranks keeps them distinct.
   static constexpr std::uint64_t kInfinity = 1;
   static constexpr std::uint64_t kNan = std::uint64_t{1} << 32;
 

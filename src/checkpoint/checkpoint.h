@@ -1,4 +1,4 @@
-// Saving and loading an engine. Both are collective, and an error on one rank is an error on all.
+// Saving and loading are collective, and an error on one rank is an error on all.
 #pragma once
 
 #include <functional>
@@ -11,21 +11,21 @@
 
 namespace shardwise::checkpoint {
 
-/// A tensor that the host holds, in any dtype.
+/// The frontend holds this tensor, which may have any dtype.
 struct FrontendArray {
   std::string name;
-  /// An ElementType's name.
+  /// This is an ElementType's name.
   std::string dtype;
   Shape shape;
   TensorView memory;
 };
 
-/// What the engine does not know of the model.
+/// The frontend fills in what the engine does not know of the model.
 struct Model {
-  /// The tensors that are in no group, as they are now: a model may have replaced its buffers.
-  /// Ranks may differ in these. Rank 0's are saved.
+  /// These tensors are in no parameter group. They are passed anew, since a model may replace its
+  /// buffers. Ranks may differ in them, and rank 0's are saved.
   std::vector<FrontendArray> untrained;
-  /// For tensors that the plain model knows by anything but just their own name.
+  /// This has the plain model's names for a tensor, where those are not just its own.
   std::map<std::string, std::vector<std::string>> exported_as = {};
 };
 
@@ -34,7 +34,7 @@ struct Model {
 void save(Checkpointable& engine, const Path& folder, const Model& model,
           const std::vector<FrontendArray>& attachments);
 
-/// The host's share of a load. Each returns what went wrong on this rank, or nothing.
+/// The frontend takes part in a load through these. Each returns this rank's error, if any.
 struct FrontendLoad {
   /// Verifies all that `restore` could need, and changes nothing.
   std::function<std::string(Reader&)> check;

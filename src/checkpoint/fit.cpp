@@ -19,7 +19,7 @@ std::string group_text(int group) {
   return group == Parameter::kNoGroup ? "no group" : concat("group ", group);
 }
 
-/// In the order of `weights`.
+/// Returns the saved tensors in the order of `weights`.
 std::vector<const SavedTensor*> require_same_model(const Reader& reader, const Weights& weights) {
   std::map<std::string_view, const SavedTensor*> left;
   for (const SavedTensor& saved : reader.manifest().tensors) left[saved.name] = &saved;

@@ -6,8 +6,8 @@
 
 namespace shardwise::checkpoint {
 
-/// The checkpoint's record of each of the engine's tensors, by index; null for those in no group.
-/// Throws InvalidInput, with the first difference, if it is of another model or optimizer.
+/// Returns the checkpoint's record of each of the engine's tensors, by index; null for those in no
+/// group. Throws InvalidInput, with the first difference, if it is of another model or optimizer.
 std::vector<const SavedTensor*> require_fit(const Reader& reader, Checkpointable& engine,
                                             const Weights& weights);
 

@@ -36,7 +36,7 @@ std::string settings_text(const Hyperparameters& group) {
   return join(settings, " ");
 }
 
-/// Arrays of one kind.
+/// This counts the arrays of one kind.
 struct Tally {
   std::int64_t arrays = 0;
   std::int64_t elements = 0;
@@ -69,7 +69,7 @@ void add_sizes(const Reader& reader, std::vector<Row>& rows) {
   for (const auto& [dtype, tally] : weights) rows.push_back({"model, " + dtype, tally.text()});
   for (const auto& [array, tally] : state) rows.push_back({"state, " + array, tally.text()});
 
-  // By the first part of their names, such as "extra".
+  // Attachments are added up by the prefix of their names, such as "extra".
   std::map<std::string, std::int64_t> attached;
   for (const auto& [key, array] : reader.manifest().contents.arrays) {
     if (!key.starts_with(kAttachmentPrefix)) continue;
@@ -95,7 +95,7 @@ std::string summary(const Reader& reader) {
   for (const SavedTensor& tensor : manifest.tensors) {
     steps = std::max({steps, tensor.counts.steps, tensor.counts.updates});
   }
-  // A user's optimizer counts for itself.
+  // A custom optimizer counts its own steps.
   if (steps > 0) rows.push_back({"steps", std::to_string(steps)});
   for (std::size_t group = 0; group < manifest.groups.size(); ++group) {
     rows.push_back({concat("group ", group), settings_text(manifest.groups[group])});

@@ -6,10 +6,10 @@
 
 namespace shardwise::checkpoint {
 
-/// What a checkpoint holds and how large that is, for people.
+/// Returns what a checkpoint holds and how large that is, for people.
 std::string summary(const Reader& reader);
 
-/// One line for each of the model's tensors.
+/// Returns one line for each of the model's tensors.
 std::string tensor_list(const Reader& reader);
 
 }  // namespace shardwise::checkpoint

@@ -9,7 +9,7 @@
 namespace shardwise::checkpoint {
 namespace {
 
-/// Brings a checkpoint that fits into this rank's part of the engine.
+/// Restores this rank's weights and state from a checkpoint that fits the engine.
 class Restorer {
  public:
   Restorer(Checkpointable& engine, Reader& reader, const Model& model)
@@ -24,7 +24,7 @@ class Restorer {
     Weights(context_, model_).verify(reader_);
     for (const std::string_view array : state_.array_names()) {
       for (const Segment& s : state_.held(array)) verify(s.tensor, array, {s.begin, s.size()});
-      // Who will hold what of these is known only once they are placed, which is a change.
+      // Unplaced tensors are checked in full, since placing them would already change the engine.
       for (const std::size_t tensor : where(context_.table.placed(), std::logical_not())) {
         verify(tensor, array, {0, context_.table[tensor].weight.size});
       }
@@ -51,7 +51,7 @@ class Restorer {
   }
 
  private:
-  /// The saved arrays whose mean this rank gets. None stand for zeros.
+  /// Returns the saved arrays whose mean this rank gets. With none, it gets zeros.
   [[nodiscard]] std::vector<std::string> sources(std::size_t tensor, std::string_view array) const {
     const SavedTensor* saved = records_[tensor];
     if (saved == nullptr || !saved->state.contains(array)) return {};

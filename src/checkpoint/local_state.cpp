@@ -39,7 +39,7 @@ std::string signature_of(Checkpointable& engine) {
   return concat(engine.optimizer_name(), " for parameters ", std::hex, parameters);
 }
 
-/// The stretches of `runs` that make up these elements, end to end; or nothing if any is missing.
+/// Returns the views into `runs` that make up these elements, or nothing if any is missing.
 std::optional<std::vector<TensorView>> find_elements(const Runs& runs, std::int64_t begin,
                                                      std::int64_t size) {
   std::vector<TensorView> found;
@@ -79,7 +79,7 @@ void check_covers(const TensorTable& table, const OptimizerState& held,
   }
 }
 
-/// What this rank needs and `saved`, of another layout, lacks; or nothing.
+/// Returns what this rank needs and `saved`, which has another layout, lacks.
 std::string what_is_missing(Checkpointable& engine, const LocalState& saved) {
   if (saved.signature != signature_of(engine)) return "it is of another optimizer or model";
   const TensorTable& table = engine.context().table;

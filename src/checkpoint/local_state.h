@@ -1,4 +1,4 @@
-// Optimizer state into and out of one rank, with no communication.
+// These move optimizer state into and out of one rank, with no communication.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +15,7 @@
 
 namespace shardwise {
 
-/// One tensor's state: each array as runs of elements, by the index of their first.
+/// Each of a tensor's arrays is held as runs of elements, keyed by the index of their first.
 struct TensorState {
   StepCounts counts;
   std::map<std::string, std::map<std::int64_t, TensorView>, std::less<>> arrays;
@@ -23,28 +23,28 @@ struct TensorState {
 
 using TensorStates = std::map<std::string, TensorState>;
 
-/// A rank's part of the state. It fits a rank with the same `layout`, and any other with the same
-/// `signature` that needs no more than it holds.
+/// This is one rank's state_dict. It fits a rank with the same `layout`, and any other with the
+/// same `signature` that needs no more than it holds.
 struct LocalState {
   std::string layout;
   TensorStates tensors;
   OverflowGuard::State guard;
   Scalars scalars;
-  /// Of the optimizer and its parameters, whatever the ranks.
+  /// This identifies the optimizer and its parameters, whatever the ranks.
   std::string signature;
-  /// The tensors that have been trainable, and those of them whose state another rank has, in a
-  /// user's optimizer.
+  /// These tensors have been trainable. Under a custom optimizer, another rank has the state of
+  /// those that are also in `elsewhere`.
   std::set<std::string> trained;
   std::set<std::string> elsewhere;
 };
 
-/// What a user did to one tensor's entry in a built-in optimizer's `state`.
+/// This records what a user did to one tensor's entry in a built-in optimizer's `state`.
 struct StateEdit {
   std::size_t tensor = 0;
   /// The entry was removed, so the tensor's state and step count start anew.
   bool reset = false;
   std::optional<std::int64_t> updates;
-  /// By array: whole fp32 values that replace it, or a number that multiplies it.
+  /// An array is either replaced by full fp32 values, or multiplied by a factor.
   std::map<std::string, TensorView, std::less<>> values;
   std::map<std::string, float, std::less<>> factors;
 };
@@ -55,7 +55,7 @@ LocalState local_state(Checkpointable& engine);
 /// Throws InvalidInput, before it changes anything, unless `saved` fits this rank.
 void restore_local_state(Checkpointable& engine, const LocalState& saved);
 
-/// By tensor: the updates that its state has seen, and the names of the rule's arrays for it.
+/// This has each tensor's number of updates, and the names of the rule's arrays for it.
 using StateOutline = std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>>;
 StateOutline state_outline(Checkpointable& engine);
 
@@ -63,7 +63,7 @@ StateOutline state_outline(Checkpointable& engine);
 /// Throws InvalidInput, before it changes anything, for one that cannot be made.
 void edit_state(Checkpointable& engine, std::span<const StateEdit> edits);
 
-/// Replaces the rule's state by this rank's part of `states`, whose runs may cover more than that.
+/// Replaces the rule's state by this rank's shard of `states`, whose runs may cover more than that.
 /// Throws InvalidInput, before it changes anything, if they cover less.
 void adopt_state(Checkpointable& engine, const TensorStates& states);
 

@@ -22,35 +22,35 @@ class PartWriter {
   /// Every rank that its stripes name must describe it alike.
   void describe(const std::string& key, Array array) { arrays_[key] = std::move(array); }
 
-  /// Elements of a described array from `begin` on. `values` may be a view of their bytes, and must
-  /// last until finish().
+  /// Adds elements of a described array from `begin` on. `values` may be a view of their bytes, and
+  /// must last until finish().
   void add(const std::string& key, std::int64_t begin, const TensorView& values);
 
-  /// For an array that this rank has whole.
+  /// Describes and adds an array that this rank has in full.
   void add_full(const std::string& key, const ElementType& type, const Shape& shape,
                 const TensorView& values);
 
-  /// For elements that are in memory only for a moment. They all have one width.
+  /// Reserves a place for elements that are only briefly in memory. All must have one width.
   void announce(const std::string& key, Range elements);
 
   /// Makes no file if there is nothing to write.
   void open(const Path& path);
 
-  /// The values of the announced elements, in the order of their announcement.
+  /// The announced elements must be written in the order in which they were announced.
   void write(const std::string& key, std::int64_t begin, const TensorView& values);
 
   /// Returns this rank's share of the manifest, once the file is on the disk.
   Contents finish();
 
  private:
-  /// Up to the first piece whose values are not at hand.
+  /// Writes up to the first piece whose values are not available yet.
   void write_ready();
 
   Backend& backend_;
   int rank_;
   Arrays arrays_;
   std::vector<Run> runs_;
-  /// By run.
+  /// There is one entry for each run.
   std::vector<std::optional<TensorView>> values_;
   std::optional<PartLayout> layout_;
   std::size_t next_slot_ = 0;

@@ -13,7 +13,7 @@
 namespace shardwise::checkpoint {
 namespace {
 
-/// Well below the usual limit on descriptors, however many ranks wrote the checkpoint.
+/// This stays well below the usual limit on descriptors, however many ranks wrote the checkpoint.
 constexpr std::size_t kMaxOpenFiles = 128;
 
 std::string read_header(const File& file, const Part& part) {

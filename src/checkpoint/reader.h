@@ -18,8 +18,8 @@
 
 namespace shardwise::checkpoint {
 
-/// A checkpoint's arrays, by key and logical index, however they were cut. It hands out no byte
-/// that it has not checked. Whatever is wrong is an InvalidInput that names the file.
+/// Reads a checkpoint's arrays by key and logical index, however they were cut. It hands out no
+/// byte that it has not checked. Whatever is wrong is an InvalidInput that names the file.
 class Reader {
  public:
   /// Gets consecutive bytes, and their offset from the first that was asked for.
@@ -28,7 +28,7 @@ class Reader {
   /// Reads the manifest, and checks that every file is there and has its size.
   explicit Reader(const Path& folder);
 
-  /// For a manifest that another rank has done that for.
+  /// Takes a manifest that another rank has already read and checked.
   Reader(Path folder, std::string manifest_text);
 
   Reader(const Reader&) = delete;
@@ -49,7 +49,7 @@ class Reader {
   /// Checks the headers of every `step`-th file from `first` on, so that ranks can share them out.
   void verify_headers(std::size_t first, std::size_t step);
 
-  /// Equal for arrays that were written whole, and have the same bytes.
+  /// The checksums are equal for arrays that were written in full and have the same bytes.
   std::vector<std::uint64_t> checksums(std::string_view key);
 
   void read(std::string_view key, Range elements, const Sink& sink);
@@ -60,7 +60,7 @@ class Reader {
   std::string read_all(std::string_view key);
 
  private:
-  /// A piece, and where it starts in its file.
+  /// This is a piece and the offset at which it starts in its file.
   struct Place {
     Piece piece;
     std::int64_t offset = 0;

@@ -16,7 +16,7 @@ int copies_of(Checkpointable& engine, std::string_view array) {
   return engine.state().is_per_replica(array) ? engine.context().plan.mesh.replicate_size : 1;
 }
 
-/// The numbers that a mesh's ranks have in a checkpoint, which count over all pipeline stages.
+/// A checkpoint numbers the ranks over all pipeline stages. This lists them by those numbers.
 class MeshRanks {
  public:
   /// Collective.
@@ -25,7 +25,7 @@ class MeshRanks {
 
   [[nodiscard]] int mine() const { return numbers_[mesh_.dp_rank()]; }
 
-  /// Of the first `groups` shard groups.
+  /// Returns the ranks of the first `groups` shard groups.
   [[nodiscard]] RankList by_shard(std::int64_t groups) const {
     return std::make_shared<const std::vector<int>>(numbers_.begin(),
                                                     numbers_.begin() + groups * mesh_.shard_size);
@@ -42,7 +42,7 @@ class MeshRanks {
   std::vector<int> numbers_;
 };
 
-/// The engine's state, as far as it is this rank's to write.
+/// Writes the optimizer state that this rank is responsible for.
 class StateShare {
  public:
   explicit StateShare(Checkpointable& engine)
@@ -68,7 +68,7 @@ class StateShare {
   }
 
  private:
-  /// By tensor. Of whole tensors, a rank knows only its own.
+  /// Returns the stripes by tensor. Of full tensors, a rank knows only its own.
   [[nodiscard]] std::map<std::size_t, Stripes> stripes(std::string_view array,
                                                        const MeshRanks& ranks) const {
     const Cut cut = state_.cut_of(array);

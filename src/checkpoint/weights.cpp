@@ -44,7 +44,7 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
   }
 }
 
-// Among the first shard group only: under a compressed rule, the others' weights may differ.
+// Only the first shard group writes, since under a compressed rule the others' weights may differ.
 void Weights::assign_writers() {
   std::vector<std::int64_t> loads(context_.plan.mesh.shard_size);
   std::vector<Weight*> largest_first;

@@ -10,21 +10,20 @@
 
 namespace shardwise::checkpoint {
 
-/// The model's tensors on their way to and from files. Nothing else in a checkpoint depends on
-/// where weights live, or on which rank has which.
+/// Moves the model's tensors to and from files. Nothing else in a checkpoint depends on where
+/// weights live, or on which rank has which.
 class Weights {
  public:
   struct Weight {
     FrontendArray array;
-    /// Its index in the engine, if it is in a group or is sharded.
+    /// This is its index in the engine, if it is in a parameter group or is sharded.
     std::optional<std::size_t> tensor;
     int group = Parameter::kNoGroup;
-    /// What this rank has of it.
+    /// This rank has these pieces of it.
     std::vector<WeightPiece> pieces = {};
-    /// The rank that writes it whole. Otherwise each rank of the first shard group writes its
-    /// pieces.
+    /// This rank writes it in full. If unset, each rank of the first shard group writes its pieces.
     std::optional<int> writer = 0;
-    /// A tied weight that an earlier pipeline stage saves.
+    /// It is a tied weight that an earlier pipeline stage saves.
     bool is_copy = false;
   };
 

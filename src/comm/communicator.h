@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-/// A collective under way. It keeps its buffers alive; leave them alone until wait() returns.
+/// A transfer keeps a running collective's buffers alive. Leave them alone until wait() returns.
 class Transfer {
  public:
   virtual ~Transfer() = default;
@@ -31,8 +31,8 @@ Pending make_transfer(Finish finish) {
   return std::make_unique<Calling>(std::move(finish));
 }
 
-/// A transport. All ranks start the same collectives in the same order, and several may be under
-/// way at once. Any buffer may be empty. comm/conformance.h holds every transport to this.
+/// This is a process group. All ranks start the same collectives in the same order, and several may
+/// be under way at once. Any buffer may be empty. comm/conformance.h holds every transport to this.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -49,19 +49,19 @@ class Communicator {
                              const TensorView& receive,
                              std::span<const std::int64_t> receive_counts) = 0;
 
-  /// In place: rank r contributes the r-th of size() equal shares of `data`.
+  /// This works in place: rank r contributes the r-th of size() equal shares of `data`.
   virtual Pending all_gather(const TensorView& data) = 0;
 
   /// Rank r receives the r-th share of the ranks' fp32 sum, added in any order. `send` is spoilt.
   virtual Pending reduce_scatter(const TensorView& send, const TensorView& receive) = 0;
 
-  /// In place: the ranks' sum of `data`, which is host memory, taken as 64-bit integers.
+  /// All-reduces `data` in place. It must be host memory, and is added as 64-bit integers.
   virtual Pending sum_integers(const TensorView& data) = 0;
 
   virtual Pending broadcast(const TensorView& data, int root) = 0;
 };
 
-/// For a process that is on its own.
+/// Returns the communicator of a process that runs alone.
 std::shared_ptr<Communicator> single_rank();
 
 /// Adds to `bytes_sent` what `inner` and its subgroups send from this rank. Collectives count as

@@ -1,5 +1,5 @@
-// The one suite that every transport must pass. It is part of the library because torch.distributed
-// exists only inside a Python process, where GoogleTest does not run.
+// Every transport must pass this suite. It is in the library because torch.distributed exists only
+// inside a Python process, where GoogleTest does not run.
 #pragma once
 
 #include <span>

@@ -1,4 +1,4 @@
-// Small blocking collectives on host values, by which ranks keep in step.
+// Ranks keep in step through these small blocking collectives on CPU values.
 #pragma once
 
 #include <algorithm>
@@ -25,7 +25,7 @@ std::vector<T> exchange_values(std::vector<T> values, const Collective& collecti
   return std::move(*owned);
 }
 
-/// Every rank's list, all of one length, end to end.
+/// Returns every rank's list, all of one length, end to end.
 template <class T>
 std::vector<T> gather_lists(Communicator& ranks, const std::vector<T>& mine) {
   std::vector<T> all(mine.size() * ranks.size());
@@ -34,13 +34,13 @@ std::vector<T> gather_lists(Communicator& ranks, const std::vector<T>& mine) {
                          [&](const TensorView& bytes) { return ranks.all_gather(bytes); });
 }
 
-/// Every rank's value.
+/// Returns every rank's value.
 template <class T>
 std::vector<T> gather_values(Communicator& ranks, const T& mine) {
   return gather_lists(ranks, std::vector<T>{mine});
 }
 
-/// The ranks' sum of values that consist of 64-bit integers.
+/// Returns the ranks' sum of values that consist of 64-bit integers.
 template <class T>
 std::vector<T> sum_values(Communicator& ranks, std::vector<T> mine) {
   static_assert(sizeof(T) % sizeof(std::int64_t) == 0);
@@ -48,12 +48,12 @@ std::vector<T> sum_values(Communicator& ranks, std::vector<T> mine) {
                          [&](const TensorView& bytes) { return ranks.sum_integers(bytes); });
 }
 
-/// True wherever it is on any rank.
+/// Each flag of the result is set if it is set on any rank.
 std::vector<bool> any_of_ranks(Communicator& ranks, const std::vector<bool>& mine);
 
 std::vector<std::string> gather_texts(Communicator& ranks, const std::string& mine);
 
-/// On rank 0, the texts that are not empty. On the others, nothing.
+/// Rank 0 gets the texts that are not empty, and the other ranks get nothing.
 std::vector<std::string> gather_texts_on_first(Communicator& ranks, const std::string& mine);
 
 std::string broadcast_text(Communicator& ranks, const std::string& text, int root);

@@ -36,7 +36,7 @@ int rank_in_job() {
   return rank;
 }
 
-/// All that MPI may touch until a request completes.
+/// MPI may touch all of this until the request completes.
 struct Operands {
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Comm duplicate = MPI_COMM_NULL;
@@ -86,7 +86,7 @@ class MpiTransfer final : public Transfer {
   std::unique_ptr<Operands> operands_ = std::make_unique<Operands>();
 };
 
-/// Byte counts, followed by their offsets.
+/// Returns byte counts, followed by their offsets.
 std::vector<int> byte_runs(std::span<const std::int64_t> counts, DType dtype) {
   std::vector<int> runs(2 * counts.size());
   std::int64_t offset = 0;

@@ -24,7 +24,7 @@ std::string host_name() {
   return name.data();
 }
 
-/// The cores in this process's affinity mask.
+/// Returns the cores in this process's affinity mask.
 std::vector<int> allowed_cores() {
   std::vector<int> cores;
   cpu_set_t mask;
@@ -36,7 +36,7 @@ std::vector<int> allowed_cores() {
   return cores;
 }
 
-/// A container often sees all of the host's cores, but gets the time of a few.
+/// A container often sees all of the node's cores, but gets the time of a few.
 int container_cores() {
   std::int64_t quota = 0;
   std::int64_t period = 0;
@@ -46,7 +46,7 @@ int container_cores() {
   return std::numeric_limits<int>::max();
 }
 
-/// torchrun's count includes the ranks outside our group.
+/// torchrun's count includes the ranks outside this process group.
 int launched_on_this_node() {
   const char* count = std::getenv("LOCAL_WORLD_SIZE");  // NOLINT(concurrency-mt-unsafe)
   return count == nullptr ? 1 : static_cast<int>(std::strtol(count, nullptr, 10));

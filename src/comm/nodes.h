@@ -4,11 +4,11 @@
 
 namespace shardwise {
 
-/// How the ranks lie on machines.
+/// This says how the ranks are distributed over machines.
 struct Nodes {
   int count = 1;
   int most_ranks_on_one = 1;
-  /// The cores that this process may use, divided by the ranks that may use the same ones.
+  /// The cores that this process may use are divided by the ranks that may use the same ones.
   int cores_for_this_rank = 1;
 };
 

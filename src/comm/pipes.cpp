@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 constexpr std::int64_t kCacheLine = 64;
 /// The reader starts on a piece while the next is written.
 constexpr std::int64_t kPiece = 256 << 10;
-/// About what it costs to sleep and be woken.
+/// Sleeping and being woken costs about this much.
 constexpr auto kSpin = 20us;
 constexpr auto kSleep = 100ms;
 
@@ -29,7 +29,7 @@ TensorView bytes_from(const TensorView& view, std::int64_t first) {
 
 }  // namespace
 
-/// Rung whenever a peer has moved bytes to or from this rank.
+/// A peer rings this whenever it has moved bytes to or from this rank.
 struct alignas(kCacheLine) Pipes::Doorbell {
   std::atomic<std::uint32_t> rings;
   std::atomic<std::uint32_t> is_asleep;
@@ -147,7 +147,7 @@ void Pipes::drive(const std::function<bool(int)>& is_awaited,
     bool has_moved = false;
     for (int peer = 0; peer < ranks_; ++peer) {
       if (peer == rank_) continue;
-      // Before the last look at its ring, since a rank may leave as soon as it has written.
+      // This comes before the last look at the ring, since a rank may exit once it has written.
       const bool is_gone = stalled >= kSleep && !segment_->is_held_by(peer);
       if (advance(peer)) {
         has_moved = true;

@@ -12,20 +12,20 @@
 
 namespace shardwise {
 
-/// A stream of bytes from each rank of a host to each other, through rings in shared memory.
+/// Each rank of a node streams bytes to each other one, through ring buffers in shared memory.
 ///
 /// There is no thread: bytes move only while a rank is in one of these calls. No rank ever needs
 /// more of another than that it has made the same post(), so waits on other transports may come
 /// between.
 class Pipes {
  public:
-  /// Host memory, by peer. The entry of this rank is ignored.
+  /// There is one view of host memory for each peer. This rank's entry is ignored.
   using Runs = std::vector<TensorView>;
-  /// How far each peer's stream must have been read.
+  /// A ticket says how far each peer's stream must have been read.
   using Ticket = std::vector<std::int64_t>;
 
-  /// Collective. Null on all ranks if SharedSegment::open() is. Errors call the ranks by
-  /// their numbers in the job, `members`.
+  /// Collective. Returns null on all ranks if SharedSegment::open() does. Errors name the ranks by
+  /// `members`, their numbers in the world.
   static std::shared_ptr<Pipes> open(Communicator& ranks, std::vector<int> members,
                                      std::int64_t bytes_per_rank, WaitPolicy policy,
                                      std::string& why_not);

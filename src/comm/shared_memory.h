@@ -10,19 +10,19 @@
 
 namespace shardwise {
 
-/// Enough for the buckets that a TransferWindow has under way.
+/// This is enough for the buckets that a TransferWindow has in flight.
 inline constexpr std::int64_t kSharedBytesPerRank = 8 << 20;
 
-/// What the ranks' own transport knows of them.
+/// The inner transport supplies this.
 struct Job {
-  /// Their numbers in the whole job. By default they are all of it.
+  /// These are the ranks' numbers in the world. By default the ranks are the whole world.
   std::vector<int> members = {};
-  /// Throws if a collective of that transport has failed behind its back, as one on a GPU can.
+  /// Throws if a collective of that transport has failed asynchronously, as one on a GPU can.
   std::function<void()> require_intact = {};
 };
 
-/// Collective. `inner`, but host memory travels through shared memory if all its ranks are on one
-/// host; and likewise in each group that is split off. If there is none to be had, name() says why.
+/// Collective. Wraps `inner` so that CPU tensors go through shared memory if all its ranks are on
+/// one node, and likewise in each subgroup. If there is no shared memory, name() says why.
 std::shared_ptr<Communicator> with_shared_memory(std::shared_ptr<Communicator> inner,
                                                  const WaitPolicy& policy,
                                                  std::int64_t bytes_per_rank = kSharedBytesPerRank,

@@ -18,8 +18,8 @@ namespace {
 
 std::string failure(std::string_view call) { return concat(call, ": ", last_error()); }
 
-/// Equal for processes that can name each other's files. Those in different network namespaces
-/// have been set apart on purpose, and count as different hosts.
+/// The result is equal for processes that can name each other's files. Those in different network
+/// namespaces have been set apart on purpose, and count as different nodes.
 std::uint64_t node_identity() {
   std::string identity;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> identity;
@@ -77,7 +77,7 @@ std::string SharedSegment::create(Address& address) {
   file_ = Descriptor(memfd_create("shardwise", MFD_CLOEXEC));
   if (!file_.is_open()) return failure("memfd_create");
   if (fchmod(file_.number(), S_IRUSR | S_IWUSR) != 0) return failure("fchmod");
-  // All of it now, since a page that cannot be had later is a signal too.
+  // All pages are claimed now, since failing to get one later would raise a signal too.
   if (!file_.allocate(0, bytes_)) return failure(concat("taking ", bytes_text(bytes_)));
   struct stat status {};
   if (fstat(file_.number(), &status) != 0) return failure("fstat");

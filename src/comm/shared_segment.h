@@ -10,12 +10,12 @@
 
 namespace shardwise {
 
-/// Zeroed memory that all ranks of one host have mapped. It has no name in any file system, so
-/// nothing is left when the last of them ends, however it ends.
+/// All ranks of one node map this zeroed memory. It has no name in any file system, so nothing is
+/// left when the last of them ends, however it ends.
 class SharedSegment {
  public:
-  /// Collective. Null on all ranks unless all have it. `why_not` then says why, or stays empty if
-  /// the ranks are on several hosts.
+  /// Collective. Returns null on all ranks unless all have it. `why_not` then has the reason, or
+  /// stays empty if the ranks are on several nodes.
   static std::unique_ptr<SharedSegment> open(Communicator& ranks, std::int64_t bytes,
                                              std::string& why_not);
 
@@ -26,7 +26,7 @@ class SharedSegment {
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
-  /// Whether another rank still has it open, which a rank that died does not.
+  /// Returns whether another rank still has it open, which a rank that died does not.
   [[nodiscard]] bool is_held_by(int rank) const;
 
  private:

@@ -45,7 +45,7 @@ void Wait::check(Duration waited, const Missing& missing) {
   const Duration timeout = policy_.timeout;
   if (const Duration quiet = std::min(kWarnAfter, timeout / 2); !has_warned_ && waited >= quiet) {
     has_warned_ = true;
-    // In one piece, since ranks share a terminal.
+    // The notice is written in one piece, since ranks share a terminal.
     const std::string notice =
         concat("shardwise: rank ", rank_, " has waited ", quiet.count(), " s", in_where(), " for ",
                ranks_text(missing()), ", and gives up after ", timeout.count(), " s\n");

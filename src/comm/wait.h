@@ -1,4 +1,4 @@
-// What every wait for other ranks does once it is slow, whatever the transport.
+// Every transport uses this to report and end a slow wait for other ranks.
 #pragma once
 
 #include <chrono>
@@ -20,7 +20,7 @@ class CurrentCall {
   CurrentCall& operator=(const CurrentCall&) = delete;
   ~CurrentCall();
 
-  /// "step", "the forward of 'blocks.0'", or empty.
+  /// Returns "step" or "the forward of 'blocks.0'", for example, or an empty text.
   static std::string name();
 
  private:
@@ -36,17 +36,17 @@ class FailedWait : public CommunicationError {
 
 struct WaitPolicy {
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
-  /// Called about once a second during a wait, which it may end by throwing.
+  /// This runs about once a second during a wait, and may end it by throwing.
   std::function<void()> on_idle = {};
-  /// Where this rank is. A host may know more than CurrentCall does.
+  /// Returns the call that this rank is in. A frontend may know more than CurrentCall does.
   std::function<std::string()> where = &CurrentCall::name;
 };
 
-/// One wait. Ranks are numbered as in the whole job.
+/// This watches one wait. Ranks have their numbers in the world.
 class Wait {
  public:
   using Duration = std::chrono::duration<double>;
-  /// The ranks that have not arrived; none if the transport cannot tell.
+  /// Returns the ranks that have not arrived, or none if the transport cannot tell.
   using Missing = std::function<std::vector<int>()>;
 
   Wait(const WaitPolicy& policy, int rank) : policy_(policy), rank_(rank) {}

@@ -116,7 +116,7 @@ void CompressedUpdater::warn_of(const std::vector<NormSums>& sums, StepReport& r
   for (std::size_t i = 0; i < fresh.size(); ++i) {
     fresh[i] = !warned_[i] && sums[i / 2][i % 2].value() != 0;
   }
-  // Nearly always there is nothing, which takes less to say.
+  // There is nearly always nothing to report, so one flag is exchanged first.
   if (!any_of_ranks(*context_.dp_group, {contains(fresh, true)})[0]) return;
   fresh = any_of_ranks(*context_.dp_group, fresh);
 

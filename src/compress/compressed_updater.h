@@ -14,8 +14,8 @@
 
 namespace shardwise {
 
-/// What the three compressed optimizers share. Each shard group is one of their workers.
-/// All that they remember is in the state's arrays and scalars, so any step can be resumed.
+/// The three compressed optimizers share this base. Each shard group is one of their workers. All
+/// that they remember is in the state's arrays and scalars, so any step can be resumed.
 class CompressedUpdater : public Updater, private ShardedState {
  public:
   [[nodiscard]] std::vector<std::string> check(std::span<const Hyperparameters> groups) const final;
@@ -32,22 +32,22 @@ class CompressedUpdater : public Updater, private ShardedState {
  protected:
   CompressedUpdater(EngineContext& context, const CompressedKind& kind, Joining joining);
 
-  /// Whether the step under way, which has not been counted yet, runs on the mean gradient.
+  /// Returns whether the step under way, which has not been counted yet, runs on the mean gradient.
   virtual bool is_exact() { return !is_frozen(); }
-  /// Plain Adam, unless overridden.
+  /// By default this is plain Adam.
   virtual void exact_step(const PassDriver& present, StepReport& report);
   virtual void compressed_step(const PassDriver& present, StepReport& report) = 0;
 
-  /// The number of the step under way, from 1.
+  /// Returns the number of the step under way, from 1.
   std::int64_t step() { return static_cast<std::int64_t>(number("steps")) + 1; }
 
-  /// Whether the variance is frozen, this many steps after the freeze step. It never thaws.
+  /// Returns whether the variance is frozen, this many steps after the freeze step. It never thaws.
   bool is_frozen(std::int64_t delay = 0);
 
-  /// True once: the first time that it is called in a frozen step.
+  /// Returns true only the first time that it is called in a frozen step.
   bool freezes_now();
 
-  /// A number that is saved with the state: of the optimizer, or of one tensor.
+  /// These return a number that is saved with the state, for the optimizer or for one tensor.
   double& number(std::string_view key, double initial = 0);
   double& number_of(std::size_t tensor, std::string_view key, double initial = 0);
 
@@ -71,8 +71,8 @@ class CompressedUpdater : public Updater, private ShardedState {
   void compress(const PassDriver& messages, StepReport& report);
   void forget_errors() { SignAllreduce::forget_errors(*context_.backend, *this); }
 
-  /// Collective. `sums` count each tensor's latecomers and overwritten edits on this rank.
-  /// Warns of each once per tensor.
+  /// Collective. Warns once per tensor of gradients that came after the variance froze, and of
+  /// weight edits that were overwritten. `sums` counts both on this rank.
   void warn_of(const std::vector<NormSums>& sums, StepReport& report);
 
   /// Collective. Averages the workers' momenta, each times its tensor's `factor`, at one bit.
@@ -91,7 +91,7 @@ class CompressedUpdater : public Updater, private ShardedState {
   Joining joining_;
   std::vector<Settings> settings_;
   std::optional<SignAllreduce> allreduce_;
-  /// Two for each tensor.
+  /// Each tensor has two flags, one for each kind of warning.
   std::vector<bool> warned_;
 };
 

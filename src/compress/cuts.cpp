@@ -49,7 +49,7 @@ Cuts::Cuts(const TensorTable& table, int workers, Joining joining) {
         for (std::int64_t at = s.begin; at < s.end;) {
           const std::int64_t chunk = (start + at) / chunk_size;
           std::int64_t end = std::min(s.end, (chunk + 1) * chunk_size - start);
-          // Back to the tensor's own blocks at once, so that sums do not depend on the layout.
+          // The next cell starts on the tensor's own blocks, so sums do not depend on the layout.
           if (at % kBlock != 0) end = std::min(end, round_up(at, kBlock));
           const std::int64_t offset = s.offset + at - s.begin;
           inside.push_back({s.tensor,

@@ -1,4 +1,4 @@
-// What the 1-bit allreduce takes a scale over, and where those elements lie in the buckets.
+// This maps the vectors and chunks, over which the 1-bit allreduce takes scales, to the buckets.
 #pragma once
 
 #include <cstddef>
@@ -10,10 +10,10 @@
 
 namespace shardwise {
 
-/// Tensors laid end to end, padded with zeros, and cut into one equal chunk per worker. A worker
-/// sends one scale for the whole vector, and the mean comes back with one scale per chunk.
+/// Tensors are laid end to end, padded with zeros, and cut into one equal chunk per worker. A
+/// worker sends one scale for the whole vector, and the mean comes back with one scale per chunk.
 struct CompressedVector {
-  /// That of its first tensor.
+  /// A vector is named after its first tensor.
   std::string name;
   std::vector<std::size_t> tensors;
   std::int64_t size = 0;
@@ -22,16 +22,17 @@ struct CompressedVector {
   [[nodiscard]] std::int64_t padding_in(int chunk) const;
 };
 
-/// Elements of this rank's shard that share their tensor, their chunk and the replica that averages
-/// them. Who does that follows the buckets and not the chunks, which changes no number.
+/// A cell's elements, all in this rank's shard, share their tensor, their chunk and the replica
+/// that averages them. That replica depends on the buckets and not the chunks, which changes no
+/// result.
 struct Cell {
   std::size_t tensor = 0;
   std::size_t vector = 0;
   int chunk = 0;
   int server = 0;
-  /// In the bucket's shard.
+  /// The range counts from the start of the bucket's shard.
   Range range;
-  /// In the run of bits that goes to `server`.
+  /// The cell starts here in the run of bits that goes to `server`.
   std::int64_t bit = 0;
 };
 
@@ -39,7 +40,7 @@ enum class Joining : std::uint8_t { kEachTensorAlone, kWholeModel };
 
 struct Cuts {
   std::vector<CompressedVector> vectors;
-  /// By bucket.
+  /// Each bucket has a list of cells.
   std::vector<std::vector<Cell>> cells;
   std::int64_t bits_per_server = 0;
 

@@ -11,27 +11,27 @@
 
 namespace shardwise {
 
-/// A compressed optimizer, before it has settings.
+/// This describes a compressed optimizer, before it has settings.
 struct CompressedKind {
   std::string name;
   std::string title;
   std::vector<Setting> settings;
-  /// The settings that decide when ranks communicate, and so must be equal in all groups.
+  /// These settings decide when ranks communicate, so they must be equal in all parameter groups.
   /// The first is the step after which the variance is frozen.
   std::vector<std::string> schedule;
-  /// At the positions that rules/compressed_passes.h gives them.
+  /// The arrays are at the positions that rules/compressed_passes.h gives them.
   std::vector<std::string> state;
-  /// How many gradients the variance will have seen when it is frozen.
+  /// Returns how many gradients the variance will have seen when it is frozen.
   std::int64_t (*variance_updates)(const Settings&) = nullptr;
   std::unique_ptr<Updater> (*make)(EngineContext&, const CompressedKind&) = nullptr;
 
-  /// Null if there is none by that name.
+  /// Returns null if there is none by that name.
   static const CompressedKind* find(std::string_view name);
 
   /// Throws InvalidInput, naming the setting at fault, unless the optimizer can run with these.
   [[nodiscard]] std::vector<Settings> resolve(std::span<const Hyperparameters> groups) const;
 
-  /// What is unwise about these settings, or empty.
+  /// Returns a warning if these settings are unwise, or else an empty text.
   [[nodiscard]] std::string warning(std::span<const Settings> groups) const;
 };
 
@@ -39,7 +39,7 @@ CompressedKind one_bit_adam();
 CompressedKind zero_one_adam();
 CompressedKind one_bit_lamb();
 
-/// The settings that all three have, followed by `own`.
+/// Returns the settings that all three have, followed by `own`.
 std::vector<Setting> with_adam_settings(std::initializer_list<Setting> own);
 
 }  // namespace shardwise

@@ -3,7 +3,7 @@
 namespace shardwise {
 namespace {
 
-/// Adam until the variance is frozen; from then on the workers' momenta are averaged at one bit.
+/// This is Adam until the variance is frozen. Then the workers' momenta are averaged at one bit.
 class OneBitAdam final : public CompressedUpdater {
  public:
   OneBitAdam(EngineContext& context, const CompressedKind& kind)

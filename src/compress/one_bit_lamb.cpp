@@ -7,8 +7,8 @@
 namespace shardwise {
 namespace {
 
-/// LAMB until the variance is frozen. From then on each tensor keeps its average trust ratio, times
-/// a factor that follows how far the true variance has moved from the frozen one.
+/// This is LAMB until the variance is frozen. From then on each tensor keeps its average trust
+/// ratio, times a factor that follows how far the true variance has moved from the frozen one.
 class OneBitLamb final : public CompressedUpdater {
  public:
   OneBitLamb(EngineContext& context, const CompressedKind& kind)
@@ -43,7 +43,7 @@ class OneBitLamb final : public CompressedUpdater {
     const std::vector<float> overstated = messages.maxima(incoming);
     descend(messages, report, [&](std::size_t tensor) {
       const auto [adaptive, direction] = norms[tensor];
-      // The part of the direction that is decay does not depend on the variance.
+      // Weight decay is in the direction too, but does not depend on the variance.
       const double share = adaptive < direction ? adaptive / direction : 1;
       follow(tensor, share * overstated[tensor] + 1 - share);
       return coefficient(tensor) * factor(tensor);

@@ -5,7 +5,7 @@
 
 namespace shardwise {
 
-/// The mean of the shard groups' messages, at one bit per element each way, with error feedback.
+/// Averages the shard groups' messages, at one bit per element each way, with error feedback.
 ///
 /// Each worker sends the signs of its message plus its error, and one scale. Each server adds its
 /// own error to the mean of what it got, and sends signs and scales back to all. What a
@@ -20,19 +20,20 @@ class SignAllreduce {
   /// Returns how many buckets the table had when this was made.
   [[nodiscard]] std::size_t buckets() const { return cuts_.cells.size(); }
 
-  /// For when messages change their unit.
+  /// Call this when the messages start to measure something else, which the errors do not fit.
   static void forget_errors(Backend& backend, ShardedState& state);
 
  private:
-  /// A number for each vector, for each worker or chunk: [index * vectors + vector].
+  /// Each worker or chunk has a scale for each vector, at [index * vectors + vector].
   using Scales = std::vector<float>;
 
   [[nodiscard]] std::size_t at(int index, std::size_t vector) const {
     return index * cuts_.vectors.size() + vector;
   }
 
-  /// The errors of a vector's padding: every worker's, then every chunk's. All padding of a worker
-  /// or a chunk has one value, which follows from the scales, so every rank works them all out.
+  /// Returns the errors of a vector's padding: every worker's, then every chunk's. All padding of a
+  /// worker or a chunk has one value, which follows from the scales, so every rank works them all
+  /// out.
   std::span<double> padding_errors(std::size_t vector);
 
   Scales send_signs(const PassDriver& messages, const TensorView& bits);
@@ -47,7 +48,7 @@ class SignAllreduce {
     return {bits, run * cuts_.bits_per_server + cell.bit, scale};
   }
 
-  /// The cell's place in an array that holds this rank's subshard alone.
+  /// Returns the cell's place in an array that holds only this rank's subshard.
   [[nodiscard]] TensorView served(const Cell& cell, const TensorView& subshard) const {
     return subshard.slice(cell.range.begin - me_ * subshard.size, cell.range.size);
   }
@@ -57,7 +58,7 @@ class SignAllreduce {
   int workers_;
   int me_;
   Cuts cuts_;
-  /// By vector: whether any of its tensors takes part in the current run.
+  /// A vector is active if any of its tensors takes part in the current run.
   std::vector<bool> active_;
 };
 

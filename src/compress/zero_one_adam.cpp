@@ -6,7 +6,7 @@
 namespace shardwise {
 namespace {
 
-/// 1, doubled once for every `period` of `count`.
+/// Returns 1, doubled once for every `period` of `count`.
 std::int64_t doubling(std::int64_t count, std::int64_t period) {
   return std::int64_t{1} << std::min(count / period, std::int64_t{62});
 }
@@ -15,7 +15,7 @@ std::int64_t count_variance_updates(const Settings& s) {
   const auto last = static_cast<std::int64_t>(s["var_freeze_step"]) + 1;
   const auto period = static_cast<std::int64_t>(s["var_update_scaler"]);
   std::int64_t updates = 0;
-  // One interval at a time: all its multiples, up to the next doubling.
+  // Each iteration counts the multiples of one interval, up to the next doubling.
   for (std::int64_t step = 0, interval = 1;; interval *= 2) {
     const std::int64_t available = last / interval - step / interval;
     if (available < period) return updates + available;
@@ -32,7 +32,7 @@ class ZeroOneAdam final : public CompressedUpdater {
       : CompressedUpdater(context, kind, Joining::kEachTensorAlone) {}
 
  private:
-  /// Of the tensor's local steps since the workers last agreed on it.
+  /// This adds up the learning rates of the tensor's local steps since the last synchronisation.
   double& rate_sum(std::size_t tensor) { return number_of(tensor, "rate_sum"); }
 
   bool steps_locally() { return is_frozen(/*delay=*/1); }
@@ -44,7 +44,7 @@ class ZeroOneAdam final : public CompressedUpdater {
 
   void compressed_step(const PassDriver& present, StepReport& report) override {
     if (steps_locally()) return local_step(present, report);
-    // No warning of latecomers yet: a later update of the variance may still take them in.
+    // Late gradients need no warning yet, since a later update of the variance may include them.
     std::ignore = present.measure([&](std::size_t t) { return passes::Outgoing{adam(t), {}}; });
     const PassDriver messages = present.on_messages();
     compress(messages, report);

@@ -10,7 +10,7 @@
 namespace shardwise {
 namespace {
 
-/// One side of an all-to-all: pieces, listed by rank, laid end to end in one buffer.
+/// This is one side of an all-to-all. The pieces, listed by rank, lie end to end in one buffer.
 struct PackedMessage {
   std::vector<std::int64_t> counts;
   TensorView message;
@@ -30,7 +30,7 @@ struct PackedMessage {
   }
 };
 
-/// Of `{master, weight}`. An fp32 weight's master is only a working copy.
+/// Updates each `{master, weight}` pair's master. That of an fp32 weight is only a working copy.
 void follow_weights(Backend& backend, std::span<const Copy> masters) {
   std::vector<Copy> rounded;
   std::vector<Copy> exact;
@@ -83,7 +83,7 @@ std::vector<std::string> CustomUpdater::check(std::span<const Hyperparameters> g
 }
 
 void CustomUpdater::update(const ReducedGradient& gradient, StepReport& /*report*/) {
-  // New memory every time: an optimizer may keep a gradient, as it could in plain PyTorch.
+  // Each step gets new memory, because an optimizer may keep a gradient, as in plain PyTorch.
   std::vector<bool> mine = gradient.present;
   for (const std::size_t tensor : where(mine)) mine[tensor] = state_.owns(tensor);
   gradients_ = context_.allocate_full(mine);
@@ -250,7 +250,7 @@ void CustomUpdater::finish_update(EngineCore& engine, const std::string& failure
     CustomUpdater& self = of(engine);
     EngineContext& context = self.context_;
     context.backend->copy(reversed(self.masters_from_weights()));
-    // Replicas get the first group's result too. They would drift apart if the optimizer drew
+    // Replicas get the first shard group's result too. They would drift apart if the optimizer drew
     // random numbers, or rounded differently on another node.
     broadcast_tensors(*context.dp_group, context.table.weights(self.state_.has_owner()),
                       self.state_.owners());

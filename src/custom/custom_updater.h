@@ -11,8 +11,8 @@
 
 namespace shardwise {
 
-/// For an optimizer whose maths the frontend runs, on full tensors. update() takes each gradient to
-/// its tensor's owner; the frontend then steps what it was handed, and calls finish_update().
+/// This serves an optimizer that the frontend runs on full tensors. update() sends each gradient to
+/// its tensor's owner; the frontend then steps what it owns, and calls finish_update().
 class CustomUpdater final : public Updater {
  public:
   struct Optimizer {
@@ -22,7 +22,7 @@ class CustomUpdater final : public Updater {
     std::string description;
   };
 
-  /// By tensor. Views of nothing, but for what this rank owns.
+  /// These are indexed by tensor. The views are empty for tensors that this rank does not own.
   struct Handover {
     std::vector<TensorView> masters;
     std::vector<TensorView> gradients;
@@ -30,8 +30,8 @@ class CustomUpdater final : public Updater {
     std::vector<bool> elsewhere;
   };
 
-  /// By tensor, the gradients that the optimizer did not leave as it got them: their new values, or
-  /// nothing for those that it set to None.
+  /// This maps each tensor whose gradient the optimizer changed to the new values, or to nothing if
+  /// the optimizer set it to None.
   using GradientChanges = std::map<std::size_t, std::optional<TensorView>>;
 
   static UpdaterFactory factory(const Optimizer& optimizer);
@@ -41,16 +41,16 @@ class CustomUpdater final : public Updater {
 
   CustomUpdater(EngineContext& context, Optimizer optimizer);
 
-  /// The masters, up to date, and the gradients of the last update(), which are handed out once.
+  /// Returns the refreshed masters, and the last update()'s gradients, which it gives only once.
   Handover hand_over();
 
-  /// By tensor, as they are: a master may not have followed its weight yet.
+  /// Returns the masters by tensor, without refreshing them from their weights.
   const std::vector<TensorView>& masters();
 
-  /// Collective, before a hand_over() to an optimizer that will read its masters.
+  /// Collective. Refreshes the masters from stage 3's shards, before an optimizer reads them.
   void follow_shards();
 
-  /// For a master that the optimizer replaced rather than changed in place.
+  /// Call this for a master that the optimizer replaced rather than changed in place.
   void rebind_master(std::size_t tensor, TensorView master);
 
   /// Collective. Gives all ranks the owners' weights, and makes the engine's gradient follow the
@@ -79,14 +79,14 @@ class CustomUpdater final : public Updater {
   void overwrite_sums(const ReducedGradient& gradient, const GradientChanges& changes,
                       const std::vector<bool>& edited);
 
-  /// `{master, weight}` for each master whose weight is not sharded.
+  /// Returns `{master, weight}` for each master whose weight is not sharded.
   std::vector<Copy> masters_from_weights();
 
   EngineContext& context_;
   Optimizer optimizer_;
   OwnedState state_;
   std::vector<TensorView> gradients_;
-  /// The version of the shards that the masters agree with.
+  /// The masters agree with this version of the shards.
   std::int64_t followed_ = 0;
 };
 

@@ -9,9 +9,9 @@
 
 namespace shardwise {
 
-/// Who owns each full tensor, and the masters of those that this rank owns: of the 16-bit ones,
-/// and of sharded ones, which exist in full nowhere else.
-/// Every shard group has an owner for each tensor, at the same position.
+/// This records which rank owns each full tensor, and holds this rank's masters. A 16-bit tensor
+/// has one, and so does a sharded one, which exists in full nowhere else. Every shard group has an
+/// owner for each tensor, at the same position.
 class OwnedState final : public OptimizerState {
  public:
   /// If `replicated`, every rank owns everything.
@@ -22,11 +22,11 @@ class OwnedState final : public OptimizerState {
 
   [[nodiscard]] bool owns(std::size_t tensor) const;
 
-  /// By tensor: the position of its owner, which is also the rank whose copy counts.
+  /// Returns each owner's rank in its shard group. The first shard group's copy is the one used.
   [[nodiscard]] std::span<const int> owners() const { return owners_; }
   [[nodiscard]] const std::vector<bool>& has_owner() const { return has_owner_; }
 
-  /// By tensor; a view of nothing where this rank has no master.
+  /// Returns the masters by tensor, with an empty view where this rank has none.
   std::vector<TensorView>& masters() { return masters_; }
 
   [[nodiscard]] std::vector<std::string_view> array_names() const override { return {kMasterName}; }

@@ -14,15 +14,15 @@
 
 namespace shardwise {
 
-/// What a frontend must know of the gradient, to decide how its step goes on.
+/// A frontend needs these facts about the gradient to decide how its step goes on.
 struct GradStatus {
   bool finite = false;
   bool has_gradient = false;
   double mean_loss = 0;
 };
 
-/// The one engine, behind both shardwise::Engine and the Python package.
-/// All that waits for other ranks is collective.
+/// This engine is behind both shardwise::Engine and the Python package. Every method that waits for
+/// other ranks is collective.
 class EngineCore final : public Checkpointable {
  public:
   /// The ranks of a pipeline stage must agree on `frontend_signature` too, or no weight changes.
@@ -94,7 +94,7 @@ class EngineCore final : public Checkpointable {
   std::unique_ptr<Updater> updater_;
   std::vector<Hyperparameters> groups_;
   std::vector<std::string> signature_;
-  /// What the frontend has reported for the next step.
+  /// The frontend has reported this for the next step.
   ControlMessage reported_;
   std::vector<std::size_t> lone_savers_;
   std::optional<Step> step_;

@@ -7,7 +7,7 @@
 
 namespace shardwise {
 
-/// What will run, as a small table for people.
+/// Returns a small table that tells the user what will run.
 std::string describe_plan(const EngineContext& context, const Updater& updater,
                           const MemoryUse& memory, const std::vector<std::string>& notes);
 

@@ -18,7 +18,7 @@ void Step::reduce(std::span<const Hyperparameters> groups) {
   const int mine = is_mean_ ? 0 : mesh.replicate_rank();
   squares[mine] = grads_.sums().sum_squares(is_mean_);
 
-  // One message has the squares and the tensors with a gradient, which are this pipeline stage's.
+  // One all-reduce carries the squares and the flags of this pipeline stage's tensors.
   const std::size_t bytes = squares.size() * sizeof(ExactSum);
   std::vector<std::int64_t> words(bytes / sizeof(std::int64_t));
   std::memcpy(words.data(), squares.data(), bytes);

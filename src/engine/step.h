@@ -8,9 +8,9 @@
 
 namespace shardwise {
 
-/// One step of the optimizer, from the moment that all ranks have agreed to take it.
-/// The order is reduce(), set_clip() if at all, apply() if the norm is finite, and finish().
-/// A new gradient makes it invalid, and another Step then starts from the sums so far.
+/// This is one optimizer step, from the moment that all ranks have agreed to take it. The order is
+/// reduce(), set_clip() if at all, apply() if the norm is finite, and finish(). A new gradient
+/// makes it invalid, and another Step then starts from the sums so far.
 class Step {
  public:
   /// The mean gradient is the sum of all gradients over `divisor`.
@@ -24,7 +24,7 @@ class Step {
   [[nodiscard]] const ExactSum& squared_norm() const { return squares_; }
   [[nodiscard]] double grad_norm() const { return report_.grad_norm; }
 
-  /// Whether each tensor has a gradient on any rank.
+  /// Returns whether each tensor has a gradient on any rank.
   [[nodiscard]] const std::vector<bool>& present() const { return present_; }
 
   void set_clip(double factor) { report_.clip_factor = factor; }

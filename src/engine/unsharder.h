@@ -11,12 +11,12 @@
 
 namespace shardwise {
 
-/// The model's side of stage 3: it has the memory for a unit's full weights.
+/// The frontend implements this for stage 3, since it has the memory for a unit's full weights.
 class UnitMemory {
  public:
   virtual ~UnitMemory() = default;
 
-  /// The memory of the unit's tensors, in their order, allocated if it was released.
+  /// Returns the memory of the unit's tensors, in their order, allocated if it was released.
   virtual std::vector<TensorView> memory(std::size_t unit) = 0;
   virtual void release(std::size_t unit) = 0;
 
@@ -25,7 +25,7 @@ class UnitMemory {
   virtual void set_readable(std::size_t unit, bool readable) = 0;
 };
 
-/// Stage 3: decides when a unit is gathered, prefetched and released.
+/// Decides when a stage-3 unit is all-gathered, prefetched and released.
 ///
 /// A unit is unsharded during its forward, from the start of its backward to the start of another
 /// unit's, and while the user has it open. Calls that may gather are collective, but a rank that
@@ -38,7 +38,7 @@ class Unsharder {
       : context_(context), states_(context.partition.units.size()) {}
   Unsharder(const Unsharder&) = delete;
 
-  /// `recomputing` if this forward runs inside a backward pass.
+  /// Set `recomputing` if this forward runs inside a backward pass, as with checkpointing.
   void enter_forward(std::size_t unit, bool recomputing, UnitMemory& memory);
 
   /// This and close() may run while an error is on its way up, so they raise none for a failure.
@@ -55,13 +55,13 @@ class Unsharder {
   /// Collective. The `units` stay unsharded until close().
   void open(const Units& units, UnitMemory& memory);
 
-  /// Collective. Rank 0's values of these open units become everyone's.
+  /// Collective. Gives all ranks rank 0's values of these open units.
   void keep(const Units& units, UnitMemory& memory);
   void close(const Units& units, UnitMemory& memory);
 
  private:
   struct State {
-    /// Running forwards and open contexts.
+    /// This counts the running forwards and the open gathered() contexts.
     int pins = 0;
     bool readable = false;
   };
@@ -71,7 +71,7 @@ class Unsharder {
     WeightShards::Messages messages;
   };
 
-  /// A unit, and whether it was entered during a backward pass.
+  /// This is a unit, and whether it was entered during a backward pass.
   using UnitPass = std::pair<std::size_t, bool>;
 
   [[nodiscard]] bool is_in_use(std::size_t unit) const;
@@ -91,7 +91,7 @@ class Unsharder {
   std::set<std::size_t> in_backward_;
   std::set<std::size_t>& in_memory_ = context_.shards.unsharded_units();
   std::optional<Prefetch> prefetch_;
-  /// The unit that followed each one, the last time.
+  /// This records which unit followed each one the last time, to predict what to prefetch.
   std::map<UnitPass, std::size_t> successors_;
   std::optional<UnitPass> last_pass_;
 };

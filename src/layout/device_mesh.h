@@ -4,7 +4,7 @@
 
 namespace shardwise {
 
-/// A set of the mesh's axes. Sets combine with | and &.
+/// This is a set of the mesh's axes. Sets combine with | and &.
 using Axes = unsigned;
 inline constexpr Axes kDpShard = 1;
 inline constexpr Axes kDpReplicate = 2;
@@ -12,8 +12,8 @@ inline constexpr Axes kPp = 4;
 inline constexpr Axes kDp = kDpShard | kDpReplicate;
 inline constexpr Axes kWorld = kDp | kPp;
 
-/// The ranks as a grid of (pp, dp_replicate, dp_shard), with the last axis varying fastest.
-/// The ranks along dp_shard are a shard group, which holds one copy of the state. Those along
+/// The ranks form a grid of (pp, dp_replicate, dp_shard), with the last axis varying fastest. The
+/// ranks along dp_shard are a shard group, which holds one copy of the state. Those along
 /// dp_replicate hold the same shard of it.
 struct DeviceMesh {
   int pp_size = 1;
@@ -27,7 +27,7 @@ struct DeviceMesh {
   [[nodiscard]] int replicate_rank() const { return dp_rank() / shard_size; }
   [[nodiscard]] int shard_rank() const { return world_rank % shard_size; }
 
-  /// The ranks that differ from this one along `axes` only, in ascending order.
+  /// Returns the ranks that differ from this one along `axes` only, in ascending order.
   [[nodiscard]] std::vector<int> group(Axes axes) const {
     std::vector<int> ranks;
     for (int rank = 0; rank < pp_size * dp_size(); ++rank) {

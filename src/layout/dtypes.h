@@ -6,7 +6,7 @@
 
 namespace shardwise {
 
-/// The dtypes that one tensor has in its three roles.
+/// One tensor has a dtype for each of three roles.
 struct DTypes {
   /// The optimizer updates the weight in this dtype.
   DType storage = DType::kFloat32;

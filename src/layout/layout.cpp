@@ -23,7 +23,7 @@ std::vector<Segment> Bucket::segments_in(Range range) const {
 }
 
 std::int64_t default_bucket_size(int ranks) {
-  // Small enough to stay in cache between packing and sending, yet no rank's share is tiny.
+  // A bucket should stay in cache between packing and sending, yet no rank's share be tiny.
   constexpr std::int64_t kUsual = 1 << 22;
   constexpr std::int64_t kLeastPerRank = 1 << 15;
   return std::max(kUsual, kLeastPerRank * ranks);

@@ -16,45 +16,45 @@ struct Range {
   std::int64_t size = 0;
 };
 
-/// Elements [begin, end) of a tensor, in logical index order, and where they lie.
+/// A segment is elements [begin, end) of a tensor, in logical index order, and where they lie.
 struct Segment {
   std::size_t tensor = 0;
   std::int64_t begin = 0;
   std::int64_t end = 0;
-  /// From the start of the bucket, or of the range that the segment was cut for.
+  /// This counts from the start of the bucket, or of the range that the segment was cut for.
   std::int64_t offset = 0;
 
   [[nodiscard]] std::int64_t size() const { return end - begin; }
   bool operator==(const Segment&) const = default;
 };
 
-/// The elements of `full` that `segment` names. A view without data stays one.
+/// Returns the elements of `full` that `segment` names. A view without data stays one.
 inline TensorView elements_of(const TensorView& full, const Segment& segment) {
   return full.data == nullptr ? TensorView{} : full.slice(segment.begin, segment.size());
 }
 
-/// Where `segment` lies in a flat buffer.
+/// Returns where `segment` lies in a flat buffer.
 inline TensorView place_of(const TensorView& flat, const Segment& segment) {
   return flat.slice(segment.offset, segment.size());
 }
 
-/// Tensors of the same dtypes that travel as one message. Each starts on a block boundary.
+/// A bucket is tensors of the same dtypes that travel as one message. Each starts on a block.
 struct Bucket {
   DTypes dtypes = {};
-  /// With padding: a whole number of blocks per rank.
+  /// The size includes padding to a whole number of blocks per rank.
   std::int64_t size = 0;
   std::vector<Segment> segments;
   /// Its gradient is summed over these axes.
   Axes grad_axes = kDp;
-  /// Each of its tensors is spread over these axes, so a layer-wise norm is summed over them.
+  /// Each of its tensors is sharded over these axes, so a layer-wise norm is summed over them.
   Axes norm_axes = kDpShard;
 
-  /// The `index`-th of `count` equal ranges.
+  /// Returns the `index`-th of `count` equal ranges.
   [[nodiscard]] Range share(int index, int count) const {
     return {size / count * index, size / count};
   }
 
-  /// What `range` holds, without the padding.
+  /// Returns what `range` holds, without the padding.
   [[nodiscard]] std::vector<Segment> segments_in(Range range) const;
 };
 

@@ -9,7 +9,7 @@
 namespace shardwise {
 
 std::vector<int> assign_owners(std::span<const Shape> shapes, std::vector<std::int64_t>& loads) {
-  // Largest first, so that the small ones can even out what the large ones left uneven.
+  // The largest go first, so that the small ones can even out what those left uneven.
   std::map<std::pair<std::int64_t, Shape>, std::vector<std::size_t>, std::greater<>> alike;
   for (std::size_t tensor = 0; tensor < shapes.size(); ++tensor) {
     const Shape& shape = shapes[tensor];

@@ -12,7 +12,7 @@
 
 namespace shardwise::passes {
 
-// State arrays, after Adam's two.
+// These state arrays follow Adam's two.
 inline constexpr std::size_t kWorkerError = 2;
 inline constexpr std::size_t kServerError = 3;
 inline constexpr std::size_t kFreshSquare = 4;  ///< 1-bit LAMB
@@ -82,7 +82,7 @@ struct PlainAdam {
     e.set_state(Moments::kMean, bounded(e, momentum));
   }
 
-  /// Not zero where a gradient is lost only because it came after the variance was frozen.
+  /// The result is not zero where a gradient is lost because it came after the variance was frozen.
   template <class Element>
   SHARDWISE_MATH auto late_gradient(const Element& e) const {
     return masked(e, sign(e.gradient()) * (1 - sign(e.state(Moments::kSquare))));
@@ -100,7 +100,7 @@ struct ExactStep {
   }
 };
 
-/// Puts this worker's momentum, or its gradient, in the message. Measures latecomers.
+/// Puts this worker's momentum, or its gradient, in the message. Measures late gradients.
 struct Outgoing {
   PlainAdam adam;
   Average blend;
@@ -169,7 +169,7 @@ struct LambIncoming {
     e.measure(adam.adaptive(e), adam.direction(e));
   }
 
-  /// How far the frozen variance overstates the fresh one.
+  /// Returns how far the frozen variance overstates the fresh one.
   template <class Element>
   SHARDWISE_MATH auto candidate(const Element& e) const {
     const auto ratio = adam.denominator(e) / (sqrt(e.state(kFreshSquare)) + adam.eps);
@@ -193,7 +193,7 @@ struct LocalStep {
   /// Otherwise the workers agree, and the weights are the point that they agree on.
   bool drifted = false;
 
-  /// Measures latecomers, and edits of the weights that this step will overwrite.
+  /// Measures late gradients, and edits of the weights that this step will overwrite.
   template <class Element>
   SHARDWISE_MATH void measure(Element& e) const {
     const auto weight = e.weight();

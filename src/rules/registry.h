@@ -22,11 +22,11 @@ namespace shardwise {
 template <Rule... Rules>
 using AloneAndInLookahead = std::variant<Rules..., Lookahead<Rules>...>;
 
-/// The registry: every built-in rule. Names, kernels and bindings all follow from this list.
+/// This lists every built-in rule. Names, kernels and bindings all follow from it.
 using AnyRule =
     AloneAndInLookahead<Adam, AdamW, Sgd, Adagrad, Lion, Lamb, Lars, RAdam, Ralamb, ClampedLamb>;
 
-/// What is known of a rule before it has settings.
+/// This describes a rule before it has settings.
 struct RuleKind {
   std::string name;
   std::span<const Setting> settings;
@@ -44,10 +44,10 @@ struct RuleKind {
   [[nodiscard]] StateMask state_in_use(const Settings& resolved) const;
 };
 
-/// Whether this update needs its tensor's norms.
+/// Returns whether this update needs its tensor's norms.
 bool adapts(const AnyRule& rule);
 
-/// Whether this update synchronises slow weights.
+/// Returns whether this update synchronises slow weights.
 bool syncs(const AnyRule& rule);
 
 double trust_ratio(const AnyRule& rule, double first_norm, double second_norm);

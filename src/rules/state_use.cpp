@@ -3,7 +3,7 @@
 namespace shardwise {
 namespace {
 
-/// A number that has every operation and no value.
+/// This number has every operation and no value.
 struct Unknown {
   Unknown(float /*value*/ = 0) {}  // NOLINT(google-explicit-constructor)
 };
@@ -17,7 +17,7 @@ Unknown max(Unknown /*a*/, Unknown /*b*/) { return {}; }
 Unknown sqrt(Unknown /*a*/) { return {}; }
 Unknown sign(Unknown /*a*/) { return {}; }
 
-/// An element, as rules/base/rule.h describes it, that only takes notes.
+/// This element (see rules/base/rule.h) only records which arrays a rule touches.
 struct Tracer {
   StateUse& use;
 

@@ -1,4 +1,4 @@
-// Which state arrays a rule's maths touches, so that a store on disk moves no others.
+// This finds the state arrays that a rule touches, so that a store on disk moves no others.
 #pragma once
 
 #include <cstdint>
@@ -11,20 +11,20 @@ namespace shardwise {
 
 using RuleOrPass = std::variant<const AnyRule*, const AnyPass*>;
 
-/// The function of a rule that a kernel runs: measure(), apply() or candidate().
+/// A phase is the function of a rule that a kernel runs: measure(), apply() or candidate().
 enum class Phase : std::uint8_t { kMeasure, kApply, kMaximum };
 
 struct StateUse {
-  /// Read or written.
+  /// These arrays are read or written.
   StateMask touched = {};
   StateMask written = {};
-  /// The weight, and so its master.
+  /// Touching the weight touches its master too.
   bool touches_weight = false;
   bool writes_weight = false;
 
   static StateUse everything() { return {StateMask().set(), StateMask().set(), true, true}; }
 
-  /// For work on one array that is no rule's.
+  /// Returns the use of work that is no rule's and changes one array.
   static StateUse updating(std::size_t array) {
     return {StateMask().set(array), StateMask().set(array)};
   }
@@ -38,7 +38,7 @@ struct StateUse {
   }
 };
 
-/// Exact, since the maths cannot branch on the value of an element.
+/// The result is exact, since the maths cannot branch on the value of an element.
 StateUse state_use(RuleOrPass rule, Phase phase);
 
 /// Calls `work` with the rule as its own type.

@@ -74,10 +74,10 @@ class DiskStore final : public Store {
   struct Array {
     DType dtype = DType::kFloat32;
     std::int64_t size = 0;
-    /// In the file.
+    /// These are its place in the file.
     std::int64_t offset = 0;
     std::int64_t bytes = 0;
-    /// Otherwise it is all zeros, whatever the file holds.
+    /// Until it is written it is all zeros, whatever the file holds.
     bool written = false;
   };
 
@@ -88,7 +88,7 @@ class DiskStore final : public Store {
     State state = State::kFree;
     std::size_t array = 0;
     bool dirty = false;
-    /// Last, so that it is waited for before the memory goes.
+    /// This is the last member, so that it is waited for before the memory is freed.
     std::future<void> transfer = {};
   };
 
@@ -149,8 +149,8 @@ class DiskStore final : public Store {
     }
   }
 
-  /// Within the budget and without waiting, or else nothing. The buffer goes to the end of the
-  /// list, which so has the oldest write first.
+  /// Returns a buffer if the budget allows one without waiting. The buffer moves to the end of the
+  /// list, so the oldest write is first.
   Buffer* try_claim(std::int64_t bytes) {
     take_back();
     const auto is_free = [](const Buffer& b) { return b.state == State::kFree; };

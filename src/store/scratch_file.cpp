@@ -18,7 +18,7 @@ namespace shardwise {
 bool takes_writes_at_offsets(const std::filesystem::path& folder) {
   std::string name = folder / "shardwise-XXXXXX";
   Descriptor probe(::mkostemp(name.data(), O_CLOEXEC));
-  // A folder that is missing or full is another fault, which its user will meet and name.
+  // A missing or full folder is another problem, which the caller will meet and report.
   if (!probe.is_open()) return true;
   std::array<std::byte, 1> byte{};
   const bool works = probe.write(1, byte) && probe.write(0, byte) && probe.read(1, byte) == 1;

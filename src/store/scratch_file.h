@@ -11,21 +11,21 @@
 
 namespace shardwise {
 
-/// False for a folder whose files can be written only in order, and not read meanwhile.
+/// Returns false for a folder whose files can be written only in order, and not read meanwhile.
 bool takes_writes_at_offsets(const std::filesystem::path& folder);
 
-/// A file without a name: no other run can open it, and it is gone however the process ends.
+/// This file has no name, so no other run can open it, and it is gone however the process ends.
 /// Several threads may read and write at once.
 class ScratchFile {
  public:
-  /// Of offsets, lengths and addresses, as direct I/O wants them.
+  /// Direct I/O needs offsets, lengths and addresses that are multiples of this.
   static constexpr std::int64_t kAlignment = 4096;
 
   /// Throws InvalidInput, with the cause, if the folder is missing or cannot be written
   /// at any offset.
   explicit ScratchFile(std::filesystem::path folder);
 
-  /// How its bytes travel, such as "bypassing the page cache".
+  /// Returns how its bytes travel, such as "bypassing the page cache".
   [[nodiscard]] std::string describe() const;
 
   /// Makes it at least this long. Throws InvalidInput if there is too little space.

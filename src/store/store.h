@@ -10,7 +10,7 @@
 
 namespace shardwise {
 
-/// Where optimizer state lives between steps: numbered arrays, which start at zero.
+/// Optimizer state lives here between steps, in numbered arrays that start at zero.
 class Store {
  public:
   virtual ~Store() = default;
@@ -22,8 +22,8 @@ class Store {
   /// Throws InvalidInput if there is too little.
   virtual void reserve(std::int64_t /*later_bytes*/) {}
 
-  /// The array in the memory of Backend::allocate_state(). What is written there is kept once the
-  /// last copy of the view is gone, so hold only the arrays of the bucket at hand.
+  /// Returns the array in the memory of Backend::allocate_state(). What is written there is kept
+  /// once the last copy of the view is gone, so hold only the arrays of the bucket at hand.
   virtual TensorView open(std::size_t array, Access access) = 0;
 
   /// Says that the array will soon be opened for reading.
@@ -32,21 +32,21 @@ class Store {
   /// Returns once all that was written is kept, or is known to be lost.
   virtual void flush() {}
 
-  /// Why the arrays can no longer be trusted, or empty. Nothing above throws for that, so that a
+  /// Says why the arrays can no longer be trusted, if so. Nothing above throws for that, so that a
   /// rank can stay in step with the others until it has told them.
   [[nodiscard]] virtual std::string failure() const { return ""; }
 
-  /// For a caller that is about to overwrite every array.
+  /// Call this before overwriting every array.
   virtual void forget_failure() {}
 };
 
 /// Keeps every array in memory.
 std::unique_ptr<Store> make_memory_store(Backend& backend);
 
-/// What a store on disk keeps in memory, unless the arrays that are open at once take more.
+/// A store on disk keeps this much in memory, unless the arrays that are open at once take more.
 inline constexpr std::int64_t kDiskBufferBytes = 256 << 20;
 
-/// In elements: so that those buffers hold several buckets' arrays at once.
+/// An array has at most this many elements, so that the buffers hold several buckets' arrays.
 inline constexpr std::int64_t kLargestDiskArray = 1 << 22;
 
 /// Keeps the arrays in a nameless file in `folder`, and streams them through host memory.

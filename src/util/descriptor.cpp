@@ -41,7 +41,7 @@ bool Descriptor::write(std::int64_t offset, std::span<const std::byte> bytes) co
   return true;
 }
 
-// Not posix_fallocate, which writes every block where the file system lacks the call.
+// posix_fallocate would write every block where the file system lacks this call.
 bool Descriptor::allocate(std::int64_t offset, std::int64_t bytes) const {
   return uninterrupted([&] { return ::fallocate(number_, 0, offset, bytes); }) == 0;
 }

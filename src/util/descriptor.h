@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-/// What errno says.
+/// Returns the text for errno.
 std::string last_error();
 
 /// Repeats a system call that a signal has cut short.
@@ -32,16 +32,16 @@ class Descriptor {
   [[nodiscard]] bool is_open() const { return number_ >= 0; }
   [[nodiscard]] int number() const { return number_; }
 
-  /// The number of bytes read, which falls short only at the end of the file; or -1.
+  /// Returns the bytes read, which fall short only at the end of the file, or -1 on failure.
   [[nodiscard]] std::int64_t read(std::int64_t offset, std::span<std::byte> bytes) const;
 
-  /// Whether all were written.
+  /// Returns whether all were written.
   [[nodiscard]] bool write(std::int64_t offset, std::span<const std::byte> bytes) const;
 
-  /// Claims the disk's space for these bytes. False also where the file system cannot do that.
+  /// Claims disk space for these bytes. It fails too where the file system cannot do that.
   [[nodiscard]] bool allocate(std::int64_t offset, std::int64_t bytes) const;
 
-  /// Whether that went well. Some file systems send a file only now.
+  /// Returns whether that went well. Some file systems send a file only now.
   [[nodiscard]] bool close();
 
  private:

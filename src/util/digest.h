@@ -5,8 +5,8 @@
 
 namespace shardwise {
 
-/// A 64-bit fingerprint, by which ranks compare texts without sending them.
-/// Pass an earlier digest as `before` to fingerprint a sequence.
+/// Returns a 64-bit fingerprint, by which ranks compare texts without sending them. Pass an earlier
+/// digest as `before` to fingerprint a sequence.
 std::uint64_t digest(std::string_view text, std::uint64_t before = 0);
 
 }  // namespace shardwise

@@ -29,10 +29,10 @@ std::string join(const Items& items, std::string_view separator = ", ") {
   return text.str();
 }
 
-/// The shortest text that reads back as the same number.
+/// Returns the shortest text that reads back as the same number.
 std::string exact_text(double value);
 
-/// "1 rank", "3 ranks".
+/// Returns "1 rank" or "3 ranks", for example.
 std::string counted(std::int64_t count, std::string_view noun);
 
 /// Returns "rank 1" or "ranks 1, 2", for example.
@@ -41,7 +41,7 @@ std::string listed(std::string_view noun, const Items& items) {
   return concat(noun, items.size() == 1 ? " " : "s ", join(items));
 }
 
-/// "512 B", "1.5 MiB".
+/// Returns "512 B" or "1.5 MiB", for example.
 std::string bytes_text(std::int64_t bytes);
 
 std::string shape_text(const std::vector<std::int64_t>& shape);

@@ -13,7 +13,7 @@ namespace shardwise::cpu {
 
 static_assert(std::endian::native == std::endian::little);
 
-/// The sign bits of one block, on their way between vectors and a message.
+/// This holds one block's sign bits on their way between SIMD vectors and a message.
 class BlockBits {
  public:
   static BlockBits load(const Signs& signs, Range block) {

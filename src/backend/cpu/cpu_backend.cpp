@@ -9,7 +9,7 @@
 namespace shardwise {
 namespace {
 
-/// What one thread does at a time.
+/// A thread does one chunk at a time.
 struct Chunk {
   std::size_t job = 0;
   Range range;
@@ -80,7 +80,7 @@ class CpuBackend final : public Backend {
     }
     // The count is given here because launchers set OMP_NUM_THREADS to 1.
     if (elements <= kCachedElements) {
-      // In fixed turns, so that a second pass finds each chunk in its own thread's cache.
+      // The schedule is static so that a second pass finds each chunk in its own thread's cache.
 #pragma omp parallel for num_threads(threads_) schedule(static, 1)
       for (std::size_t i = 0; i < chunks.size(); ++i) work(i);
       return;

@@ -1,4 +1,4 @@
-// What a rule sees of memory on the CPU. Included once per instruction set.
+// A rule sees CPU memory through this. The file is included once per instruction set.
 #if defined(SHARDWISE_ELEMENT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_ELEMENT_INL_H
 #undef SHARDWISE_ELEMENT_INL_H
@@ -25,7 +25,7 @@ HWY_INLINE FloatVector current_master(const float* master, const Array& weight, 
   return hn::IfThenElse(hn::RebindMask(Floats(), same), kept, live);
 }
 
-/// A span's pointers by value, so that the compiler need not read them again after every store.
+/// This copies a span's pointers, so that the compiler need not reload them after every store.
 struct Arrays {
   Array weight;
   Array gradient;

@@ -6,7 +6,7 @@
 
 namespace shardwise {
 
-/// Zeroed, aligned for SIMD, and given back to the system when the last view of it is gone.
+/// The memory is zeroed and aligned for SIMD. It is freed when the last view of it is gone.
 TensorView allocate_host(DType dtype, std::int64_t size);
 
 }  // namespace shardwise

@@ -5,8 +5,7 @@
 
 #include "backend/cpu/block_bits.h"
 
-// Vectors without a size cannot be members of Lanes. These kernels wait for memory, so NEON will
-// do.
+// Lanes cannot hold sizeless vectors. These kernels wait for memory, so NEON is enough.
 #define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/kernels.cpp"

@@ -1,5 +1,4 @@
-// Single-threaded SIMD kernels. Each runs on the best instruction set that the CPU has, and gives
-// the same bits on all of them.
+// These SIMD kernels are single-threaded, and give the same bits on every instruction set.
 #pragma once
 
 #include "backend/backend.h"
@@ -9,7 +8,7 @@ namespace shardwise::cpu {
 
 /// Each kernel does the `range` of one job, which starts on a block boundary.
 struct Kernels {
-  /// The name of the instruction set, such as "AVX2".
+  /// This names the instruction set, such as "AVX2".
   const char* target;
   void (*copy)(const Copy& job, Range range);
   void (*add)(const Sum& job, Range range);

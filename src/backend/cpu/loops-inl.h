@@ -1,4 +1,4 @@
-// The loops that all kernels are made of. Included once per instruction set.
+// All kernels are made of these loops. The file is included once per instruction set.
 #if defined(SHARDWISE_LOOPS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDWISE_LOOPS_INL_H
 #undef SHARDWISE_LOOPS_INL_H

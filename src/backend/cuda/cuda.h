@@ -11,8 +11,8 @@
 
 namespace shardwise::cuda {
 
-/// What a framework lends of its own. Without one, work goes to the default stream, and memory
-/// comes from the driver's pool.
+/// A framework can supply its own stream and allocator. Without them, work goes to the default
+/// stream, and memory comes from the driver's pool.
 struct Frontend {
   /// The calling thread's stream on that device, as a cudaStream_t.
   std::function<std::uintptr_t(int device)> stream;

@@ -8,10 +8,10 @@
 
 namespace shardwise::cuda {
 
-/// On the current device.
+/// The kernel runs on the current device.
 cudaError_t launch_kernel(const gpu::Launch& launch, cudaStream_t stream);
 
-/// Those that the kernels were compiled for, such as 800 for sm_80.
+/// Returns those that the kernels were compiled for, such as 800 for sm_80.
 std::vector<int> compiled_architectures();
 
 }  // namespace shardwise::cuda

@@ -54,7 +54,7 @@ void ignore(cudaError_t status) {
   if (status != cudaSuccess) cudaGetLastError();
 }
 
-/// Makes a device the thread's current one for a while. That setting is shared with the host.
+/// Makes a device the thread's current one for a while. The frontend shares that setting.
 class OnDevice {
  public:
   explicit OnDevice(int device) : device_(device) {
@@ -176,7 +176,7 @@ class CudaAccelerator final : public gpu::Accelerator {
   cudaStream_t stream_of(Queue queue) {
     if (queue == Queue::kWork) return callers_stream();
     cudaStream_t& stream = queue == Queue::kDownload ? download_ : upload_;
-    // An ordinary stream would take turns with the default one.
+    // An ordinary stream would synchronise with the default one.
     if (stream == nullptr) {
       check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
     }

@@ -1,4 +1,4 @@
-// The little that the GPU back end needs of a GPU. CUDA has it, and so has the tests' simulation.
+// This is all that the GPU back end needs of a GPU. CUDA and the tests' simulation provide it.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +11,10 @@
 
 namespace shardwise::gpu {
 
-/// Each runs in order, behind the host's back. Kernels go to kWork, which is the caller's stream.
+/// A queue is a CUDA stream, and runs asynchronously. kWork is the caller's, and gets the kernels.
 enum class Queue : std::uint8_t { kWork, kDownload, kUpload };
 
-/// A point in a queue.
+/// A mark is a point in a queue, like a CUDA event.
 class Mark {
  public:
   virtual ~Mark() = default;
@@ -30,16 +30,16 @@ class Accelerator {
 
   [[nodiscard]] virtual std::string describe() const = 0;
 
-  /// With arbitrary contents. It is taken and given back in the order of kWork, so it may be
+  /// The memory is not cleared. It is allocated and freed in the order of kWork, so it may be
   /// dropped while kernels that use it are still to run, but not while other queues do.
   virtual std::shared_ptr<void> allocate(std::int64_t bytes) = 0;
 
-  /// Host memory that transfer() can use.
+  /// Returns host memory that transfer() can use.
   virtual std::shared_ptr<void> allocate_pinned(std::int64_t bytes) = 0;
 
   virtual void launch(const Launch& launch) = 0;
 
-  /// Between device memory and pinned memory, in the direction that the queue is for.
+  /// Copies between device memory and pinned memory, in the queue's direction.
   virtual void transfer(Queue queue, void* to, const void* from, std::int64_t bytes) = 0;
 
   /// Waits for kWork, and fills any host memory.
@@ -56,7 +56,7 @@ class Platform {
  public:
   virtual ~Platform() = default;
 
-  /// The number of the GPU that has this memory, if any has.
+  /// Returns the number of the GPU that has this memory, if any has.
   [[nodiscard]] virtual std::optional<int> device_of(const void* memory) const = 0;
   [[nodiscard]] virtual int current_device() const = 0;
 
@@ -66,7 +66,7 @@ class Platform {
 /// What Device::kCuda stands for: CUDA, unless a test has put another platform in its place.
 Platform& platform();
 
-/// Null brings CUDA back.
+/// A null pointer restores CUDA.
 void replace_platform(Platform* other);
 
 }  // namespace shardwise::gpu

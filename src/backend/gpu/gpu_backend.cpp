@@ -52,7 +52,7 @@ class GpuBackend final : public Backend {
   void add(std::span<const Sum> sums) override {
     const auto for_host = [](const Sum& sum) { return !is_on_device(sum.total); };
     if (!std::ranges::all_of(sums, for_host)) return route(sums, Operands<Sum>{}, &Backend::add);
-    // This is how gradients come down, while the backward pass goes on.
+    // Gradients reach the host this way, while the backward pass goes on.
     const std::vector<Sum> lighter = added_up_on_device(sums);
     run_on_host<Sum>(lighter, {}, [this](auto pieces, auto /*origins*/) { host_->add(pieces); });
   }
@@ -87,7 +87,7 @@ class GpuBackend final : public Backend {
     finish();
   }
 
-  // Signs are taken of state, and their messages lie beside it.
+  // Signs are computed from state, and their messages are on the same side as it.
   void quantize(std::span<const Quantize> jobs) override { state_side().quantize(jobs); }
   std::vector<ExactSum> add_signs(std::span<const SignSum> sums) override {
     return state_side().add_signs(sums);
@@ -163,9 +163,8 @@ class GpuBackend final : public Backend {
     return results;
   }
 
-  /// Cuts jobs at block boundaries into loads of the ferry. By finish(), `work(pieces, origins)`
-  /// has seen every load's pieces, all in host memory, with the index of the job that each came
-  /// from.
+  /// Cuts jobs at block boundaries into batches for the pinned pipeline. By finish(), `work(pieces,
+  /// origins)` has seen every piece in host memory, with the index of its job.
   template <class Job, class Work>
   void run_on_host(std::span<const Job> jobs, const Operands<Job>& operands, const Work& work) {
     const auto crosses = [&](const Job& job) { return bytes_on_device(job, operands) > 0; };
@@ -201,7 +200,7 @@ class GpuBackend final : public Backend {
     });
   }
 
-  /// How many of the job's `left` elements the ferry has room for.
+  /// Returns how many of the job's `left` elements fit in the current batch.
   template <class Job>
   std::int64_t elements_that_fit(const Job& job, const Operands<Job>& operands, std::int64_t left) {
     const std::int64_t width = bytes_on_device(job, operands);
@@ -223,7 +222,7 @@ class GpuBackend final : public Backend {
     return job;
   }
 
-  /// Work that waits in the ferry may refer to a caller that an exception has left.
+  /// Work that waits in the pipeline may refer to a caller that an exception has unwound.
   template <class Work>
   void abandoning_on_error(const Work& work) {
     try {

@@ -7,13 +7,13 @@
 
 namespace shardwise::gpu {
 
-/// Of each of the few pinned buffers between host and device.
+/// Each of the few pinned buffers between host and device has this size.
 inline constexpr std::int64_t kPinnedBytes = 4 << 20;
 
 /// This back end runs every job as a kernel, so all of a job's memory must be on the device.
 std::unique_ptr<Backend> make_kernel_backend(Accelerator& accelerator);
 
-/// The back end of a model on a GPU. A job with any of its memory on the host runs there, on
+/// This back end is for a model on a GPU. A job with any of its memory on the host runs there, on
 /// `threads` threads. With `offload`, state is in host memory, and so the CPU runs the rules.
 std::unique_ptr<Backend> make_backend(std::unique_ptr<Accelerator> accelerator, int threads,
                                       bool offload, std::int64_t pinned_bytes = kPinnedBytes);

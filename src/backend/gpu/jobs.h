@@ -76,7 +76,7 @@ struct SquaresJob {
   void* squares = nullptr;
 };
 
-/// As Signs. Only whole words can be changed atomically.
+/// This is Signs in words, because only whole words can be changed atomically.
 struct SignWords {
   std::uint32_t* words = nullptr;
   std::int64_t first = 0;
@@ -95,11 +95,11 @@ struct SignSumJob {
   std::array<SignWords, kMostTerms> terms = {};
   int count = 0;
   bool restart = false;
-  /// Null until the last terms.
+  /// This is null except in the launch with the last terms.
   void* squares = nullptr;
 };
 
-/// As UpdateSpan. Arrays that the rule does not touch are null.
+/// This mirrors UpdateSpan. Arrays that the rule does not touch are null.
 struct RuleJob {
   Extent extent = {};
   Array weight;

@@ -66,13 +66,13 @@ RuleJob job_of(const UpdateSpan& span, Phase phase, void* result) {
   return job;
 }
 
-/// Equal for rules of one type.
+/// The result is equal for rules of one type.
 std::pair<std::size_t, std::size_t> type_of(RuleOrPass rule) {
   return {rule.index(), std::visit([](const auto* any) { return any->index(); }, rule)};
 }
 
-/// Cuts sums into rounds of at most kMostTerms terms each. `make(index, terms)` gives a sum's job,
-/// and `launch(jobs)` starts one round, which must end before the next begins.
+/// Cuts sums into launches of at most kMostTerms terms each. `make(index, terms)` gives a sum's
+/// job, and `launch(jobs)` starts one launch, which must end before the next begins.
 template <class AnySum, class Make, class Launcher>
 void in_launches(std::span<const AnySum> sums, const Make& make, const Launcher& launch) {
   for (std::size_t done = 0;; done += kMostTerms) {
@@ -177,7 +177,8 @@ class KernelBackend final : public Backend {
   }
 
  private:
-  /// Teams add word by word, which leaves less room for the ranks to do the same.
+  /// Teams add word by word without carrying, which would leave too little room for a sum over
+  /// ranks.
   template <class Sums>
   static std::vector<Sums> with_carries_done(std::vector<Sums> all) {
     for (Sums& sums : all) combine(sums, Sums{});

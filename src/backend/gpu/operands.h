@@ -57,7 +57,7 @@ struct Operands<UpdateSpan> {
   }
 };
 
-/// Of the device memory of one element.
+/// Returns the bytes of device memory that one element of the job takes.
 template <class Job>
 std::int64_t bytes_on_device(Job job, const Operands<Job>& operands) {
   std::int64_t bytes = 0;

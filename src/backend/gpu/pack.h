@@ -122,7 +122,7 @@ struct Place {
   }
 };
 
-/// The master where it rounds to the weight, and elsewhere the weight.
+/// Returns the master where it rounds to the weight, and elsewhere the weight.
 template <class Gpu, int kCount>
 SHARDWISE_MATH Pack<kCount> current_master(const Pack<kCount>& kept, const Pack<kCount>& live,
                                            DType dtype) {

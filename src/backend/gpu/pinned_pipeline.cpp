@@ -14,7 +14,7 @@ std::int64_t PinnedPipeline::room(std::int64_t least) {
   if (!filling_) {
     TensorView pinned;
     if (batches_.size() == kBuffers) {
-      // One load ahead, so that the oldest is up by the time that its buffer is wanted.
+      // Work runs one batch ahead, so that the oldest is uploaded before its buffer is needed.
       while (worked_ < 2) work_on_oldest();
       if (batches_.front().arrival) batches_.front().arrival->wait();
       pinned = std::move(batches_.front().pinned);
@@ -62,7 +62,7 @@ void PinnedPipeline::work_on_oldest() {
     batch.arrival = accelerator_.mark(Queue::kUpload);
     uploading_ = true;
   }
-  // The caller has what goes up until finish(), after which kernels wait for it.
+  // The caller keeps the uploads' targets alive until finish(), after which kernels wait for them.
   batch.uploads.clear();
   batch.sources.clear();
   ++worked_;

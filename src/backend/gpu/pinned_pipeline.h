@@ -14,10 +14,10 @@ namespace shardwise::gpu {
 /// Lets the CPU work on device memory, which comes and goes in a few pinned buffers. While the CPU
 /// has one of them, later ones are on their way down and earlier ones on their way up.
 ///
-/// In order: begin(); for each load, board() until there is no room(), and depart(); finish().
+/// Call begin(); then for each batch add() until there is no room(), and submit(); then finish().
 class PinnedPipeline {
  public:
-  /// What each view takes beyond its bytes, at most.
+  /// A view takes at most this much beyond its bytes.
   static constexpr std::int64_t kPadding = 64;
 
   PinnedPipeline(Accelerator& accelerator, std::int64_t buffer_bytes)
@@ -26,16 +26,16 @@ class PinnedPipeline {
   PinnedPipeline& operator=(const PinnedPipeline&) = delete;
   ~PinnedPipeline() { abandon(); }
 
-  /// What boards from now on sees the results of all kernels so far.
+  /// Views that are added from now on see the results of all kernels so far.
   void begin();
 
-  /// The bytes left in the load under way. If there is none, starts one of at least `least` bytes.
+  /// Returns the bytes left in the open batch. If there is none, opens one of at least `least`.
   std::int64_t room(std::int64_t least);
 
-  /// A host view that stands for `on_device` while the load's work runs.
+  /// Returns a host view that stands for `on_device` while the batch's work runs.
   TensorView add(const TensorView& on_device, Access access);
 
-  /// Ends a load. Its `work` runs, after that of earlier loads, when a buffer is needed or at
+  /// Ends a batch. Its `work` runs, after that of earlier batches, when a buffer is needed or at
   /// finish(). Until then kernels must not change what it reads.
   void submit(std::function<void()> work);
 
@@ -64,7 +64,7 @@ class PinnedPipeline {
 
   Accelerator& accelerator_;
   std::int64_t buffer_bytes_;
-  /// Oldest first: those that have been worked on, those that wait for it, and one that boards.
+  /// The oldest are first: finished batches, then submitted ones, then the one being filled.
   std::deque<Batch> batches_;
   std::size_t worked_ = 0;
   bool filling_ = false;

@@ -1,4 +1,4 @@
-// What a reader refuses to believe. docs/checkpoint-format.md lists the same numbers.
+// A reader rejects files beyond these limits. docs/checkpoint-format.md lists the same numbers.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 namespace shardwise::checkpoint {
 
 inline constexpr std::int64_t kMaxManifestBytes = std::int64_t{128} << 20;
-/// The safetensors format's own limit.
+/// The safetensors format sets this limit.
 inline constexpr std::int64_t kMaxHeaderBytes = 100'000'000;
 inline constexpr int kMaxJsonDepth = 8;
 /// Each group, setting, name and list of a manifest takes about 100 bytes of memory, however short

@@ -10,11 +10,11 @@ namespace shardwise::checkpoint {
 
 using Shape = std::vector<std::int64_t>;
 
-/// A dtype as files know it. There are more than the engine computes with.
+/// Files know more dtypes than the engine computes with.
 struct ElementType {
-  /// As in PyTorch and NumPy.
+  /// PyTorch and NumPy use this name.
   std::string_view name;
-  /// As in safetensors. Empty if that has none; the elements are then stored as bytes.
+  /// Safetensors uses this code. If it has none, the elements are stored as bytes.
   std::string_view code;
   std::int64_t bytes = 1;
 

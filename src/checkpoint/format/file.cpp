@@ -20,7 +20,7 @@ namespace {
   throw InvalidInput(concat("cannot ", verb, " ", in_quotes(path), ": ", cause));
 }
 
-/// Whether the last call failed because the file system has no such thing.
+/// Returns whether the last call failed because the file system has no such thing.
 bool is_unsupported() { return errno == ENOSYS || errno == EOPNOTSUPP; }
 
 void copy_in_order(const Path& from, const Path& to) {
@@ -84,7 +84,7 @@ void File::read(std::int64_t offset, std::span<char> bytes) const {
 }
 
 void File::reserve(std::int64_t bytes) const {
-  // Without growing the file, so that every write is still at its end.
+  // The file keeps its size, so that every write is still at its end.
   const auto claim = [&] {
     return ::fallocate(descriptor_.number(), FALLOC_FL_KEEP_SIZE, 0, bytes);
   };

@@ -11,7 +11,7 @@ namespace shardwise::checkpoint {
 
 using Path = std::filesystem::path;
 
-/// An open file or folder. Every failure is an InvalidInput that gives the path and the cause.
+/// This is an open file or folder. Every failure is an InvalidInput with the path and the cause.
 class File {
  public:
   /// Refuses anything but a regular file: a pipe or a device could keep a reader waiting for good.
@@ -28,14 +28,14 @@ class File {
 
   /// Claims the space, where the file system can, so that a full disk shows at once.
   void reserve(std::int64_t bytes) const;
-  /// Also sets the disk to work, so that sync() has little left to wait for.
+  /// This also starts the write to disk, so that sync() has little left to wait for.
   void append(std::string_view bytes);
   void sync() const;
   /// Syncs and closes.
   void finish();
 
-  /// False if another holder has the lock, which lasts until the file is closed, or has just
-  /// deleted the file.
+  /// Returns false if another holder has the lock, which lasts until the file is closed, or has
+  /// just deleted the file.
   [[nodiscard]] bool try_lock() const;
 
  private:
@@ -46,12 +46,12 @@ class File {
   std::int64_t end_ = 0;
 };
 
-/// In one step, so that `to` is either what it was or all of `from`. Sync the folder afterwards.
+/// Renames atomically, so `to` is either what it was or all of `from`. Sync the folder afterwards.
 /// A file system that cannot rename gets a copy, and `from` stays until that is whole. After any
 /// other failure, `from` is gone.
 void replace_file(const Path& from, const Path& to);
 
-/// For tidying up, which must not hide the error that led to it.
+/// This ignores errors, because tidying up must not hide the error that led to it.
 void remove_quietly(const Path& path);
 
 /// Makes the folder and those above it, so that they survive a power cut.

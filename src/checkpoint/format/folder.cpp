@@ -50,7 +50,8 @@ std::string read_text(const Path& path) {
   return text;
 }
 
-/// The new manifest of a save that stopped when that was whole, and the old one was already gone.
+/// Returns the new manifest of a save that stopped when that was whole, and the old one was already
+/// gone.
 std::optional<std::string> uncommitted_manifest(const Path& folder) {
   if (is_missing(folder / kProposalName)) return std::nullopt;
   try {
@@ -64,7 +65,7 @@ std::optional<std::string> uncommitted_manifest(const Path& folder) {
   }
 }
 
-/// Nothing if there is a manifest that cannot be read: one from a later release, say.
+/// Returns nothing if the manifest cannot be read, as when a later release wrote it.
 std::optional<std::vector<Part>> parts_in_use(const Path& folder) {
   if (!std::filesystem::exists(folder / kManifestName)) return std::vector<Part>();
   try {
@@ -109,7 +110,7 @@ std::string read_manifest_text(const Path& folder) {
 FolderLock::FolderLock(const Path& folder)
     : path_(folder / kLockName), file_(File::open_for_locking(path_)) {
   if (!file_.try_lock()) throw InvalidInput("another job is saving to " + in_quotes(folder));
-  // An object store shows a folder to other hosts only once a file in it has been sent.
+  // An object store shows a folder to other nodes only once a file in it has been sent.
   file_.sync();
 }
 

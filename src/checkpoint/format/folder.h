@@ -1,4 +1,4 @@
-// How one checkpoint takes the place of another.
+// A new checkpoint replaces the old one atomically.
 //
 // Each save has a generation, which is in the names of its parts, so it overwrites nothing. The
 // manifest names the parts that count, and is replaced in one step once they are all on the disk.
@@ -22,7 +22,7 @@ struct PartName {
   int rank = 0;
 };
 
-/// Nothing, unless part_name() could have made `name`.
+/// Returns nothing unless part_name() could have made `name`.
 std::optional<PartName> parse_part_name(std::string_view name);
 
 /// Throws InvalidInput if the folder has none, or one beyond the limit.
@@ -42,7 +42,7 @@ class FolderLock {
   File file_;
 };
 
-/// One rank's hold on a folder, for the time of a save.
+/// Rank 0 holds the folder through this for the time of a save.
 class Replacement {
  public:
   /// Makes the folder, locks it, and clears away what interrupted saves have left.

@@ -18,7 +18,7 @@ constexpr std::size_t kHexDigits = 16;
 
 constexpr std::string_view kBlanks = " \t\n\r";
 
-/// Before parsing, so that nothing here or in the parser has to go deep.
+/// This runs before parsing, so that neither this file nor the parser recurses deeply.
 void check_depth(std::string_view text) {
   std::int64_t depth = 0;
   bool in_string = false;
@@ -36,7 +36,7 @@ void check_depth(std::string_view text) {
   }
 }
 
-/// Takes the next key or value from the front of valid JSON. Empty at a closing bracket.
+/// Takes the next key or value from the front of valid JSON, or nothing at a closing bracket.
 std::string_view take_value(std::string_view& text) {
   text.remove_prefix(std::min(text.find_first_not_of(" \t\n\r,:"), text.size()));
   std::size_t end = 0;
@@ -74,7 +74,7 @@ std::string unquoted(std::string_view string) {
   return nlohmann::json::parse(string).get<std::string>();
 }
 
-/// Looked up only for an error, so that reading a sound document pays nothing for it.
+/// Only an error needs this path, so reading a sound document pays nothing for it.
 std::string route(std::string_view from, std::string_view to) {
   std::string steps;
   std::int64_t position = -1;

@@ -1,4 +1,4 @@
-// JSON that is not trusted, and the little that it takes to write some.
+// This reads JSON that is not trusted, and has a few helpers that write JSON.
 #pragma once
 
 #include <cstdint>
@@ -23,17 +23,17 @@ class Json {
   void for_each_item(const std::function<void(const Json&)>& use) const;
   void for_each_member(const std::function<void(const std::string&, const Json&)>& use) const;
 
-  /// Of a list that may have at most `most`.
+  /// The list may have at most `most` items.
   [[nodiscard]] std::vector<Json> items(std::size_t most) const;
 
   [[nodiscard]] std::string text() const;
   [[nodiscard]] bool flag() const;
   [[nodiscard]] std::int64_t integer(std::int64_t least, std::int64_t most) const;
 
-  /// Of a list that is no longer than a shape can be.
+  /// The list may be no longer than a shape can be.
   [[nodiscard]] std::vector<std::int64_t> integers(std::int64_t least, std::int64_t most) const;
 
-  /// As written by json_bits and json_number.
+  /// These read what json_bits and json_number write.
   [[nodiscard]] std::uint64_t bits() const;
   [[nodiscard]] double number() const;
 
@@ -50,7 +50,7 @@ class Json {
 /// Throws InvalidInput unless `text` is UTF-8.
 std::string json_text(std::string_view text);
 
-/// A string of 16 hexadecimal digits.
+/// Returns a string of 16 hexadecimal digits.
 std::string json_bits(std::uint64_t bits);
 
 /// Keeps every bit: what JSON has no number for is written by json_bits.
@@ -58,7 +58,7 @@ std::string json_number(double value);
 
 std::string json_integers(const std::vector<std::int64_t>& values);
 
-/// Of values that are JSON already.
+/// The values must be JSON already.
 std::string json_list(const std::vector<std::string>& items, std::string_view separator = ",");
 using JsonMembers = std::vector<std::pair<std::string, std::string>>;
 std::string json_object(const JsonMembers& members, std::string_view separator = ",");

@@ -11,7 +11,7 @@ namespace {
 
 using std::to_string;
 
-/// One line per file, tensor and array, so that grep and diff are of use.
+/// Each file, tensor and array gets a line, so that grep and diff work on a manifest.
 constexpr std::string_view kLines = ",\n ";
 constexpr std::string_view kStatePrefix = "state/";
 

@@ -1,4 +1,4 @@
-// What a checkpoint holds, and where. docs/checkpoint-format.md describes the text.
+// A manifest says what a checkpoint holds, and where. docs/checkpoint-format.md describes it.
 #pragma once
 
 #include <cstddef>
@@ -20,7 +20,7 @@ inline constexpr std::string_view kFormatName = "shardwise-checkpoint";
 inline constexpr int kFormatVersion = 2;
 inline constexpr std::string_view kManifestName = "manifest.json";
 
-/// Consecutive elements of an array that lie in one file, under one checksum.
+/// A piece is consecutive elements of an array that lie in one file, under one checksum.
 struct Piece {
   std::size_t file = 0;
   Range elements;
@@ -31,7 +31,7 @@ struct Array {
   const ElementType* type = nullptr;
   Shape shape;
   Stripes stripes = {};
-  /// State that each shard group has its own of is listed once, under the key of copy 0.
+  /// State that differs by replica is listed once, under the key of copy 0.
   int copies = 1;
   /// Format version 1 has these in place of stripes, in order, and lists every copy.
   std::vector<Piece> pieces = {};
@@ -43,7 +43,7 @@ struct Array {
 using Arrays = std::map<std::string, Array, std::less<>>;
 
 struct FoundArray {
-  /// Null if there is none.
+  /// This is null if there is no such array.
   const Array* array = nullptr;
   int copy = 0;
 
@@ -54,18 +54,18 @@ struct FoundArray {
 
 FoundArray find_array(const Arrays& arrays, std::string_view key);
 
-/// One rank's safetensors file.
+/// A part is one rank's safetensors file.
 struct Part {
   std::string name;
   int rank = 0;
   std::int64_t bytes = 0;
   std::uint64_t header_checksum = 0;
-  /// Of its index, which format version 1 lacks.
+  /// These describe its index, which format version 1 lacks.
   std::int64_t pieces = 0;
   std::uint64_t index_checksum = 0;
 };
 
-/// Of a whole checkpoint, or of one rank's share.
+/// This describes a whole checkpoint, or one rank's share of it.
 struct Contents {
   std::vector<Part> files;
   Arrays arrays;
@@ -73,13 +73,13 @@ struct Contents {
 
 struct SavedTensor {
   std::string name;
-  /// Its names in the plain model: several if it is tied, none if it is from outside.
+  /// The plain model has several names for a tied weight, and none for one outside it.
   std::vector<std::string> exported_as;
   int group = Parameter::kNoGroup;
   /// It had a place in the layout: it was trainable, or had been.
   bool placed = false;
   StepCounts counts;
-  /// How many copies there are of each array: one, or one per shard group.
+  /// Each array has one copy, or one per replica.
   std::map<std::string, int, std::less<>> state;
 };
 
@@ -96,7 +96,7 @@ struct Manifest {
   Contents contents;
 };
 
-// The keys of Contents::arrays.
+// These make the keys of Contents::arrays.
 std::string weight_key(std::string_view tensor);
 std::string state_key(std::string_view tensor, std::string_view array, int copy);
 inline constexpr std::string_view kAttachmentPrefix = "attachment/";
@@ -109,15 +109,15 @@ std::string contents_text(const Contents& contents);
 /// Puts the line with the version and the checksum before `body`, the rest of a JSON object.
 std::string sealed(std::string_view body, int version = kFormatVersion);
 
-/// The version in the first line. Throws InvalidInput unless this release knows it, and the text
-/// matches its checksum. The message continues a sentence that starts with the file's name.
+/// Returns the version in the first line. Throws InvalidInput unless this release knows it, and the
+/// text matches its checksum. The message continues a sentence that starts with the file's name.
 int checked_version(std::string_view text);
 
 /// Throws InvalidInput unless the manifest is intact, consistent and within the format's limits.
 /// The message is as that of checked_version.
 Manifest parse_manifest(std::string_view text);
 
-/// For a share, whose arrays may lie in other ranks' files.
+/// Parses one rank's share, whose arrays may lie in other ranks' files.
 Contents parse_contents(std::string_view text);
 
 }  // namespace shardwise::checkpoint

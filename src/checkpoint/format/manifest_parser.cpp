@@ -14,7 +14,7 @@
 namespace shardwise::checkpoint {
 namespace {
 
-/// For format version 1.
+/// Only format version 1 lists pieces.
 void check_pieces(const Contents& contents) {
   std::vector<std::int64_t> used(contents.files.size());
   for (const auto& [key, array] : contents.arrays) {
@@ -82,7 +82,7 @@ class Parser {
   }
 
  private:
-  /// For whatever can take far more memory than text.
+  /// Whatever can take far more memory than its text must be counted here.
   void count(const Json& item) {
     if (--items_left_ < 0) item.refuse("is one item too many for a manifest of this size");
   }
@@ -242,7 +242,7 @@ class Parser {
 
 }  // namespace
 
-// Needs no parser, so that a later format is recognised whatever else it changes.
+// This needs no parser, so that a later format is recognised whatever else it changes.
 int checked_version(std::string_view text) {
   const std::string start = concat(R"({"format":")", kFormatName, R"(","version":)");
   if (!text.starts_with(start)) {

@@ -54,7 +54,7 @@ PartLayout::PartLayout(std::string name, int rank, Arrays arrays, const std::vec
   std::ranges::sort(slots_, {}, [](const Slot& slot) { return slot.record.offset; });
 }
 
-// No rank sees what the others write, so each makes sure of its own share of the manifest's word.
+// No rank sees what the others write, so each checks that it holds what the manifest will say.
 void PartLayout::require_fit(const std::vector<Run>& runs) const {
   const auto refuse = [&](const std::string& key) {
     throw Error(concat("rank ", part_.rank, " holds other elements of '", key,

@@ -10,16 +10,16 @@
 
 namespace shardwise::checkpoint {
 
-/// Consecutive elements of an array, which become one tensor of a part.
+/// A run is consecutive elements of an array, which become one tensor of a part.
 struct Run {
   std::string key;
   Range elements;
 };
 
-/// All of one rank's file but the values: its header, the place of each piece, and its index.
+/// This has all of one rank's file but the values: its header, each piece's place, and its index.
 class PartLayout {
  public:
-  /// A piece, and where in which run it starts, in bytes.
+  /// A slot has a piece, and the run and byte at which it starts.
   struct Slot {
     std::size_t run = 0;
     std::int64_t from = 0;
@@ -32,19 +32,19 @@ class PartLayout {
   /// what the stripes of `arrays` give to the part's rank.
   PartLayout(std::string name, int rank, Arrays arrays, const std::vector<Run>& runs);
 
-  /// Empty if there is nothing to write, and so no file.
+  /// The header is empty if there is nothing to write, and then there is no file.
   [[nodiscard]] const std::string& header() const { return header_; }
 
-  /// In the order of the file.
+  /// The slots are in the order of the file.
   std::vector<Slot>& slots() { return slots_; }
 
   [[nodiscard]] std::int64_t bytes() const { return part_.bytes; }
 
-  /// What follows the last piece.
+  /// Returns what follows the last piece.
   std::string index();
 
-  /// What this rank adds to the manifest, once the index is made: its file, and the arrays of which
-  /// it is the first rank.
+  /// Returns what this rank adds to the manifest, once the index is made: its file, and the arrays
+  /// of which it is the first rank.
   [[nodiscard]] Contents share() const;
 
  private:

@@ -1,4 +1,4 @@
-// The end of a part: where each of its pieces lies, and the piece's checksum.
+// A part ends with an index, which has the place and checksum of each of its pieces.
 //
 // Sorted records come first, in pages, and then a directory of the pages. So a reader finds a piece
 // by reading the directory and one page. The manifest has the directory's checksum.
@@ -16,15 +16,15 @@
 
 namespace shardwise::checkpoint {
 
-/// Its name among the part's tensors.
+/// The index has this name among the part's tensors.
 inline constexpr std::string_view kIndexName = "index";
 
-/// As it lies in the file.
+/// The file holds this struct byte for byte.
 struct PieceRecord {
-  /// The digest of the array's key.
+  /// This is the digest of the array's key.
   std::uint64_t array = 0;
   Range elements;
-  /// From the start of the file.
+  /// The offset counts from the start of the file.
   std::int64_t offset = 0;
   std::uint64_t checksum = 0;
 };
@@ -37,7 +37,7 @@ std::string make_index(std::vector<PieceRecord> records, Part& part);
 /// Reads an index on demand. What is wrong is an InvalidInput about "its index".
 class PieceIndex {
  public:
-  /// As it lies in the directory: a page's first record, and its checksum.
+  /// The directory holds this for each page: its first record, and its checksum.
   struct Page {
     std::uint64_t array = 0;
     std::int64_t begin = 0;
@@ -46,7 +46,8 @@ class PieceIndex {
 
   PieceIndex(const File& file, const Part& part);
 
-  /// The last of the array's pieces that starts at or before `element`. Its numbers are unchecked.
+  /// Returns the last of the array's pieces that starts at or before `element`. Its numbers are
+  /// unchecked.
   std::optional<PieceRecord> find(const File& file, std::uint64_t array, std::int64_t element);
 
   /// Checks every page.

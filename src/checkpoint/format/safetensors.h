@@ -1,4 +1,4 @@
-// The start of a safetensors file: the size of its header, in 8 bytes, and that header.
+// A safetensors file starts with the size of its header, in 8 bytes, and then that header.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ struct Entry {
   std::string name;
   const ElementType* type = nullptr;
   Shape shape;
-  /// From the start of the file.
+  /// The offset counts from the start of the file.
   std::int64_t offset = 0;
 
   [[nodiscard]] std::int64_t bytes() const { return element_count(shape) * type->bytes; }
@@ -25,7 +25,7 @@ struct Entry {
 /// Gives the entries aligned offsets with no gaps, and returns all that comes before the first.
 std::string lay_out(std::vector<Entry>& entries);
 
-/// How long that is, going by a file's first 8 bytes. Throws InvalidInput if it cannot be so.
+/// Returns where the header ends, from a file's first 8 bytes. Throws InvalidInput if it cannot.
 std::int64_t header_end(std::string_view size_field, std::int64_t file_bytes);
 
 /// The inverse of lay_out. Throws InvalidInput unless the entries fill the rest of the file.

@@ -1,4 +1,4 @@
-// Which rank's file has which elements of an array, said without listing them.
+// Stripes say which rank's file has which elements of an array, without listing them.
 #pragma once
 
 #include <cstddef>
@@ -15,8 +15,8 @@ namespace shardwise::checkpoint {
 /// Many stripes share one.
 using RankList = std::shared_ptr<const std::vector<int>>;
 
-/// Consecutive elements that are dealt to `ranks` in turn, `chunk` at a time, as if `skip` elements
-/// had been dealt before them. An array with several copies has an equal part of `ranks` for each.
+/// A stripe deals consecutive elements to `ranks` round-robin, `chunk` at a time, as if `skip` had
+/// been dealt before. An array with several copies gives each an equal run of `ranks`.
 struct Stripe {
   Range elements;
   RankList ranks;
@@ -24,20 +24,20 @@ struct Stripe {
   std::int64_t skip = 0;
 };
 
-/// In order. They hold each element of their array once.
+/// An array's stripes are in order, and hold each of its elements once.
 using Stripes = std::vector<Stripe>;
 
-/// One of `count` arrays that are cut alike.
+/// This names one of `count` arrays that are cut alike.
 struct CopyOf {
   int number = 0;
   int count = 1;
 };
 
-/// For an array that one rank has whole.
+/// Returns the stripes of an array that one rank has in full.
 Stripes on_one_rank(std::int64_t size, int rank);
 
-/// By tensor, where each bucket is cut into equal ranges for `ranks`, or for each copy's part of
-/// them. Buckets of one size make one stripe, so their number does not matter.
+/// Returns each tensor's stripes, where each bucket is cut equally among `ranks`, or among each
+/// copy's run of them. Buckets of one size make one stripe, so their number does not matter.
 std::map<std::size_t, Stripes> stripes_of(std::span<const Bucket> buckets, const RankList& ranks,
                                           int copies = 1);
 

@@ -13,15 +13,15 @@ namespace shardwise {
 /// Gives the full tensor of an index, or a view without data for one that this rank does not want.
 using FullTensorOf = std::function<TensorView(std::size_t tensor)>;
 
-/// The copies that take `range` of a bucket from `flat`, which holds just that, to full tensors.
+/// Returns the copies from `flat`, which holds just `range` of a bucket, to the full tensors.
 std::vector<Copy> unpacking(const Bucket& bucket, Range range, const TensorView& flat,
                             const FullTensorOf& full);
 
-/// All-gathers buckets within a shard group. A few travel at a time, so that the next ones can be
-/// computed meanwhile. Starting one is collective.
+/// All-gathers buckets within a shard group. A few are in flight at a time, so that the next ones
+/// can be computed meanwhile. Starting one is collective.
 class BucketAllGather {
  public:
-  /// A bucket on its way to this rank.
+  /// A message is a bucket whose all-gather is in flight.
   struct Message {
     Bucket bucket;
     TensorView buffer;
@@ -31,14 +31,14 @@ class BucketAllGather {
   BucketAllGather(Backend& backend, BufferPool& buffers, Communicator& shard_group)
       : backend_(backend), buffers_(buffers), group_(shard_group) {}
 
-  /// For a rank whose shard lies flat, and which has no memory for the result yet.
+  /// Starts from a flat shard, so the full tensors need no memory yet.
   [[nodiscard]] Message start(const Bucket& bucket, const TensorView& shard);
 
-  /// Fills the full tensors, by the time that wait() returns. Returns a number for that.
+  /// Returns a number for wait(), after which the full tensors are filled.
   std::size_t receive(Message message, const FullTensorOf& full);
 
-  /// As start() and receive(), where this rank's shard is already in `full`, which is by tensor.
-  /// All ranks leave out the same tensors.
+  /// Does start() and receive() in one, where this rank's shard is already in `full`, which is
+  /// indexed by tensor. All ranks must leave out the same tensors.
   std::size_t complete(const Bucket& bucket, std::span<const TensorView> full);
 
   void wait(std::size_t number) { window_.wait(number); }

@@ -10,7 +10,7 @@ TensorView BufferPool::take_as_state(DType dtype, std::int64_t size) {
 
 TensorView BufferPool::take_from(std::vector<TensorView>& pool, DType dtype, std::int64_t size) {
   const std::int64_t bytes = size * item_size(dtype);
-  // The smallest free buffer that fits; failing that, any free one, to be replaced.
+  // The smallest free buffer that fits is best. Failing that, any free one is replaced.
   TensorView* chosen = nullptr;
   for (TensorView& buffer : pool) {
     if (buffer.owner.use_count() > 1) continue;

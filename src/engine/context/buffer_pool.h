@@ -11,7 +11,7 @@
 
 namespace shardwise {
 
-/// Reusable memory for messages. A buffer is free again when the last view of it is gone.
+/// Messages reuse this memory. A buffer is free again when the last view of it is gone.
 class BufferPool {
  public:
   explicit BufferPool(Backend& backend) : backend_(backend) {}
@@ -19,7 +19,7 @@ class BufferPool {
   /// Its contents are arbitrary.
   TensorView take(DType dtype, std::int64_t size) { return take_from(free_, dtype, size); }
 
-  /// As take(), in the memory of Backend::allocate_state().
+  /// This is take() for the memory of Backend::allocate_state().
   TensorView take_as_state(DType dtype, std::int64_t size);
 
   [[nodiscard]] std::int64_t bytes() const;
@@ -32,8 +32,8 @@ class BufferPool {
   std::vector<TensorView> offloaded_;
 };
 
-/// Transfers under way, each with what to do when it arrives. Only a few may be, which bounds the
-/// memory that they hold.
+/// This holds the transfers in flight, each with what to do when it arrives. Only a few may be in
+/// flight at once, which bounds their memory.
 class TransferWindow {
  public:
   /// Returns a number above 0 for wait(). A null `transfer` has arrived already.

@@ -13,7 +13,7 @@
 
 namespace shardwise {
 
-/// What a rank has come to do.
+/// A call says why a rank has entered a control exchange.
 enum class Call : std::uint8_t {
   kRound,
   /// At stage 3, a unit's forward or backward begins.
@@ -33,7 +33,7 @@ enum class Call : std::uint8_t {
   kEndOfBackward,
 };
 
-/// How far the frontend has taken this rank's state_dict since the last step.
+/// This says how far the frontend has taken this rank's state_dict since the last step.
 enum class StateDictUse : std::uint8_t { kNone, kTaken, kPickled };
 
 inline constexpr std::size_t kNoUnit = -1;
@@ -57,17 +57,17 @@ struct ControlMessage {
   /// This rank ran a backward pass, and it multiplied a loss by the loss scale.
   bool saw_backward = false;
   bool scaled = false;
-  /// On entering a unit: this rank lacks its weights, expects `prefetch` to be next, and has all
-  /// its gradients for this many buckets.
+  /// On entering a unit, a rank says whether it lacks the weights, which unit it expects next, and
+  /// for how many buckets it has all gradients.
   bool wants_unit = false;
   std::size_t unit = kNoUnit;
   std::size_t prefetch = kNoUnit;
   std::size_t ready_buckets = 0;
   std::int64_t micro_batches = 0;
-  /// What this rank's closure returned.
+  /// This rank's closure returned this loss.
   double loss = 0;
-  /// Digests of the call's arguments and the groups' settings, of those that pipeline stages must
-  /// share too, and of what was discarded or rescaled since the last step.
+  /// These are digests of the call's arguments and settings, of the settings that all pipeline
+  /// stages share, and of what was discarded or rescaled since the last step.
   std::uint64_t settings = 0;
   std::uint64_t shared_settings = 0;
   std::uint64_t edits = 0;
@@ -75,7 +75,7 @@ struct ControlMessage {
   [[nodiscard]] bool is_at_unit() const { return unit != kNoUnit; }
 };
 
-/// Every rank's message of one exchange.
+/// This holds every rank's message of one exchange.
 class ControlExchange {
  public:
   /// Collective.
@@ -85,20 +85,20 @@ class ControlExchange {
   [[nodiscard]] bool has(Call call) const;
   [[nodiscard]] bool has_unit() const { return any(&ControlMessage::is_at_unit); }
 
-  /// Within each of the pipeline stages.
+  /// Ranks are compared only within their pipeline stage.
   [[nodiscard]] bool all_equal(std::uint64_t ControlMessage::*field, int pp_size = 1) const;
 
-  /// Of one pipeline stage. Throws InvalidInput unless all have the same.
+  /// Returns one pipeline stage's total. Throws InvalidInput unless all have the same.
   [[nodiscard]] std::int64_t total_micro_batches(int pp_size) const;
   [[nodiscard]] double total_loss() const { return sum_over(messages_, &ControlMessage::loss); }
 
-  /// Whether some rank ran a backward pass that neither it nor a counterpart has scaled.
+  /// Returns whether a rank ran a backward pass whose loss no rank of its pipeline has scaled.
   [[nodiscard]] bool has_unscaled_loss(int pp_size) const;
 
-  /// The ranks that did more with their state_dict than some other rank.
+  /// Returns the ranks that did more with their state_dict than some other rank.
   [[nodiscard]] std::vector<std::size_t> lone_savers() const;
 
-  /// Of the ranks that are at a unit: the first, and the buckets that all of them could send.
+  /// Of the ranks at a unit, these return the first, and how many buckets all of them could send.
   [[nodiscard]] const ControlMessage& leader() const;
   [[nodiscard]] std::size_t ready_buckets() const;
 

@@ -20,7 +20,7 @@ namespace shardwise {
 /// All of its methods are collective.
 class Coordinator {
  public:
-  /// This rank's gradients, which take part in the reduction rounds of other ranks.
+  /// The coordinator uses this rank's gradients to join the reduction rounds of other ranks.
   class Gradients {
    public:
     virtual ~Gradients() = default;
@@ -29,7 +29,7 @@ class Coordinator {
     virtual void join_round(const ControlExchange& exchange) = 0;
     virtual void send_buckets_before(std::size_t end) = 0;
     virtual void finish_backward() = 0;
-    /// Drops all since the last step, because the ranks' sums no longer fit together.
+    /// Drops all gradients since the last step, because the ranks' sums no longer match.
     virtual void abandon() = 0;
   };
 
@@ -39,7 +39,7 @@ class Coordinator {
   void connect(Gradients& gradients) { gradients_ = &gradients; }
   ErrorState& errors() { return errors_; }
 
-  /// A single exchange among the data-parallel ranks.
+  /// Makes a single exchange among the data-parallel ranks.
   ControlExchange exchange(ControlMessage message);
 
   /// Returns once no rank needs a reduction round or an all-gather any more.
@@ -50,7 +50,7 @@ class Coordinator {
   ControlExchange reach_unit(const ControlMessage& message);
   void send_agreed_buckets(const ControlExchange& exchange);
 
-  /// The start of every collective call. Throws on all ranks if any has an `error` or a deferred
+  /// Every collective call starts here. It throws on all ranks if any has an `error` or a deferred
   /// one, or if they have come for different calls.
   ControlExchange rendezvous(ControlMessage message, std::string error = "");
 

@@ -19,7 +19,7 @@ std::shared_ptr<Communicator> subgroup(const std::shared_ptr<Communicator>& pare
   return parent->split(members);
 }
 
-/// The mesh, as far as it is known before there is a plan.
+/// Returns the mesh as far as it is known before there is a plan.
 DeviceMesh pipeline_mesh(const Communicator& world, int pp_size) {
   return {.pp_size = pp_size, .replicate_size = world.size() / pp_size, .world_rank = world.rank()};
 }

@@ -8,25 +8,25 @@
 
 namespace shardwise {
 
-/// This pipeline stage's copy of a TiedWeight.
+/// A tie is this pipeline stage's copy of a TiedWeight.
 struct Tie {
-  /// Its index among all of the model's tied weights.
+  /// This is its index among all of the model's tied weights.
   std::size_t number = 0;
   std::size_t tensor = 0;
-  /// This rank, and its counterparts in the other pipeline stages that have a copy.
+  /// The holders are this rank and its peers in the other pipeline stages that have a copy.
   std::shared_ptr<Communicator> holders;
 };
 
-/// What lasts as long as an engine: its plan, process groups, buffers and tensors.
+/// This holds what lasts as long as an engine: its plan, process groups, buffers and tensors.
 struct EngineContext {
   /// Collective. Throws InvalidInput on all ranks for options that cannot be honoured.
   EngineContext(const Options& options, bool compressed, std::span<const Parameter> parameters,
                 Partition model_partition, std::shared_ptr<Communicator> ranks);
 
-  /// The process group of DeviceMesh::group().
+  /// Returns the process group of DeviceMesh::group().
   [[nodiscard]] Communicator& group(Axes axes) const;
 
-  /// Returns a zeroed fp32 tensor beside the state for each that is `chosen`, else an empty view.
+  /// Returns a zeroed fp32 tensor in state memory for each that is `chosen`, else an empty view.
   [[nodiscard]] std::vector<TensorView> allocate_full(const std::vector<bool>& chosen) const;
 
   /// Collective. Completes the `full` tensors, of which each rank has filled its own shards.
@@ -35,7 +35,7 @@ struct EngineContext {
   /// Collective. See TensorTable::place().
   void place(const std::vector<bool>& wanted);
 
-  /// The weights of a segment of this rank's shard of `bucket`.
+  /// Returns the weights of a segment of this rank's shard of `bucket`.
   [[nodiscard]] TensorView weight_in(std::size_t bucket, const Segment& segment) const;
 
   /// Collective. The copies of each tied weight must be alike once `added` is in the table.
@@ -44,7 +44,7 @@ struct EngineContext {
   /// Collective. Gives every copy of a tied weight the first one's values.
   void broadcast_tied_weights() const;
 
-  /// Whether an earlier pipeline stage has a copy of this tensor, which is the one that counts.
+  /// Returns whether an earlier pipeline stage has a copy of this tensor, which is the one used.
   [[nodiscard]] bool is_tied_duplicate(std::size_t tensor) const;
 
   [[nodiscard]] bool is_pipelined() const { return partition.pp_size > 1; }

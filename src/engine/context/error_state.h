@@ -9,8 +9,8 @@
 
 namespace shardwise {
 
-/// The errors that one rank knows of. A rank cannot throw alone, since the others would wait for
-/// it, so each kind waits for a point at which all ranks learn of it:
+/// This holds the errors that one rank knows of. A rank cannot throw alone, since the others would
+/// wait for it, so each kind waits for a point at which all ranks learn of it:
 ///
 ///   a deferred error   until the next collective call, which raises it
 ///   a gradient error   until the gradients are dropped; every step raises it
@@ -54,7 +54,8 @@ class ErrorState {
     }
   }
 
-  /// As guarded(), for work that replaces all weights and state, and so ends a recoverable failure.
+  /// Runs `work` like guarded(). It replaces all weights and state, so it ends a recoverable
+  /// failure.
   void recovering(const std::function<void()>& work) {
     if (!std::exchange(is_recoverable_, false)) return guarded(work);
     std::string failure = std::exchange(failure_, "");

@@ -12,16 +12,16 @@
 
 namespace shardwise {
 
-/// Full tensors, by index.
+/// This maps a tensor's index to its full values.
 using FullTensors = std::map<std::size_t, TensorView>;
 
-/// Elements of a weight, from `begin` on.
+/// A piece has a weight's elements from `begin` on.
 struct WeightPiece {
   std::int64_t begin = 0;
   TensorView values;
 };
 
-/// Stage 3: this rank's shards of the units' weights.
+/// This holds this rank's shards of the units' weights, at stage 3.
 ///
 /// A trained tensor is cut as its gradient is, so an update needs no communication. Frozen ones lie
 /// in buckets that the rest of the engine does not know of, and move when they are placed.
@@ -38,16 +38,16 @@ class WeightShards {
         units_(units),
         bucket_size_(bucket_size) {}
 
-  /// Collective, whenever the table has placed tensors. The first call takes the weights over from
-  /// the table; those without data start as zeros.
+  /// Collective. Call this whenever the table has placed tensors. The first call takes the weights
+  /// over from the table; those without data start as zeros.
   void follow_layout();
 
-  /// This rank's shard of one of the table's buckets. No data if its tensors are not sharded.
+  /// Returns this rank's shard of a bucket of the table. It has no data if that is not sharded.
   [[nodiscard]] TensorView shard(std::size_t bucket) const;
 
   [[nodiscard]] std::vector<WeightPiece> pieces_of(std::size_t tensor) const;
 
-  /// The buckets of all units, those of frozen tensors included.
+  /// Returns the buckets of all units, those of frozen tensors included.
   [[nodiscard]] std::vector<Bucket> layouts() const;
 
   /// Collective. Fills `full`, which may lack any of the unit's tensors.
@@ -62,13 +62,13 @@ class WeightShards {
 
   [[nodiscard]] std::span<const Unit> units() const { return units_; }
 
-  /// The units that are in memory in full, where a change of the shards would not show.
+  /// These units are in memory in full, where a change of the shards would not show.
   std::set<std::size_t>& unsharded_units() { return unsharded_units_; }
 
-  /// Collective. The unit's weights, in new memory.
+  /// Collective. Returns the unit's weights, in new memory.
   [[nodiscard]] FullTensors copy_of(std::size_t unit);
 
-  /// Grows whenever weights may have changed by other means than a step.
+  /// The version grows whenever anything but a step may have changed the weights.
   [[nodiscard]] std::int64_t version() const { return version_; }
   void note_edit() { ++version_; }
 
@@ -92,7 +92,7 @@ class WeightShards {
   std::span<const Unit> units_;
   std::int64_t bucket_size_;
   std::set<std::size_t> unsharded_units_;
-  /// By unit; empty until the first follow_layout().
+  /// This is indexed by unit, and is empty until the first follow_layout().
   std::vector<std::vector<Shard>> shards_;
   std::map<std::size_t, TensorView> bucket_shards_;
   std::int64_t version_ = 0;

@@ -18,7 +18,7 @@ struct Gradient {
   bool exclusive = false;
 };
 
-/// The fp32 sum of the gradients in this rank's shard of one bucket.
+/// This is the fp32 sum of the gradients in this rank's shard of one bucket.
 ///
 /// A sum of one term can alias autograd's gradients, which saves a pass and the sum's memory. A
 /// bucket that has once needed that memory aliases no more, since it would then hold both.
@@ -27,7 +27,7 @@ class BucketSum {
   BucketSum(TensorView values, std::span<const Segment> segments)
       : values_(std::move(values)), segments_(segments.begin(), segments.end()) {}
 
-  /// Takes `gradients`, which are by tensor, as the first term if all are exclusive.
+  /// Takes `gradients`, which are indexed by tensor, as the first term if all are exclusive.
   bool try_to_alias(std::span<const Gradient> gradients) {
     const auto is_exclusive = [&](const Segment& s) {
       return gradients[s.tensor].exclusive && gradients[s.tensor].view.data != nullptr;

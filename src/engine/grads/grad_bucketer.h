@@ -36,10 +36,10 @@ class GradBucketer final : private Coordinator::Gradients {
   /// If a gradient comes after all, it starts a new round.
   void mark_unused(std::size_t tensor) { unused_.push_back(tensor); }
 
-  /// Asks for a place in the layout, which all ranks make at the next round.
+  /// Asks for the tensor to get buckets, which all ranks add at the next round.
   void unfreeze(std::size_t tensor);
 
-  /// Collective among the ranks that are in a backward pass.
+  /// This is collective among the ranks that are in a backward pass.
   void finish_backward() override;
   void set_sync(bool sync) { sync_ = sync; }
 
@@ -61,7 +61,7 @@ class GradBucketer final : private Coordinator::Gradients {
   void forget_consumed(const std::vector<std::size_t>& tensors);
   [[nodiscard]] const std::vector<bool>& consumed() const { return consumed_; }
 
-  /// The tensors that got a gradient on this rank.
+  /// Returns the tensors that got a gradient on this rank.
   [[nodiscard]] const std::vector<bool>& present() const { return present_; }
 
   /// This changes with every new gradient.
@@ -102,7 +102,7 @@ class GradBucketer final : private Coordinator::Gradients {
   bool sync_ = true;
   std::int64_t version_ = 0;
 
-  // These are by tensor.
+  // These are indexed by tensor.
   std::vector<bool> present_;
   std::vector<bool> consumed_;
   std::vector<bool> unfrozen_;
@@ -119,14 +119,14 @@ class GradBucketer final : private Coordinator::Gradients {
   /// The backward pass under way has begun a round.
   bool in_backward_ = false;
 
-  // These are of the round under way.
+  // These describe the open round.
   bool open_ = false;
   bool sends_fp32_ = false;
   std::size_t next_bucket_ = 0;
   std::vector<std::size_t> unused_;
   std::vector<bool> arrived_;
   std::vector<Gradient> held_;
-  /// The first segment whose gradient has not arrived.
+  /// These point to the first segment whose gradient has not arrived.
   std::size_t waiting_bucket_ = 0;
   std::size_t waiting_segment_ = 0;
 };

@@ -8,12 +8,12 @@
 
 namespace shardwise {
 
-/// What follows from steps whose gradient is not finite: the loss scale, a warning, an error.
+/// This reacts to steps whose gradient is not finite, with the loss scale, a warning or an error.
 class OverflowGuard {
  public:
   struct State {
     double scale = 1;
-    /// Overflows left before the scale halves.
+    /// This many overflows are left before the scale halves.
     std::int64_t credit = 0;
     std::int64_t clean_in_a_row = 0;
     std::int64_t skipped_in_a_row = 0;

@@ -160,7 +160,7 @@ void Reducer::add_across_replicas(std::size_t bucket) {
                });
 }
 
-// They count on their owners, and must not count again here.
+// Other replicas own these subshards, so they must not be counted here too.
 void Reducer::clear_other_subshards(std::size_t bucket) {
   const TensorView& all = shard(bucket);
   const std::int64_t size = subshard(bucket).size;
@@ -204,8 +204,8 @@ void Reducer::gather(const std::vector<TensorView>& full, float scale) const {
   context_.backend->scale(full, scale);
 }
 
-// A gradient that was looked at has been copied to other ranks. Before more is added to it, each
-// element must be left on one rank only.
+// Reading the gradient copied it to other ranks. Before more is added to it, each element must be
+// left on one rank only.
 void Reducer::clear_copies() {
   if (std::exchange(has_ties_sums_, false)) {
     for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {

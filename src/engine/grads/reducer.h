@@ -24,7 +24,7 @@ class Reducer {
   /// Allocates the sums of buckets that are new.
   void grow();
 
-  /// Sends one bucket of a round. `gradients` is by tensor.
+  /// Sends one bucket of a round. `gradients` is indexed by tensor.
   void reduce(std::size_t bucket, DType wire, std::span<const Gradient> gradients);
   void finish_round();
 
@@ -38,10 +38,11 @@ class Reducer {
   /// Collective. All-gathers the reduced gradient across replicas, so each has its full shard.
   void all_gather_replicas();
 
-  /// Collective, after that. Fills those of `full` that have data with the sums times `scale`.
+  /// Collective. After that, fills those of `full` that have data with the sums times `scale`.
   void gather(const std::vector<TensorView>& full, float scale) const;
 
-  /// Collective. As the last three together, but each replica of a compressed rule keeps its sums.
+  /// Collective. Completes, all-gathers and fills, but a compressed rule's replicas keep their
+  /// sums.
   void gather_mean(const std::vector<TensorView>& full, float scale);
 
   [[nodiscard]] TensorView sum_of(std::size_t bucket, const Segment& segment) const {

@@ -7,30 +7,30 @@
 
 namespace shardwise {
 
-/// Tensors that stage 3 gathers together.
+/// A unit is the tensors that stage 3 all-gathers together, like an FSDP unit.
 struct Unit {
-  /// For messages, such as "'blocks.3'".
+  /// Messages use this name, such as "'blocks.3'".
   std::string name;
-  /// The unit that it lies in, which comes earlier. The first unit, the root, has none.
+  /// The enclosing unit comes earlier in the list. The first unit, the root, has none.
   std::optional<std::size_t> parent;
   std::vector<std::size_t> tensors;
 };
 
-/// A weight of which several pipeline stages have a copy.
+/// Several pipeline stages have a copy of this weight.
 struct TiedWeight {
-  /// In ascending order.
+  /// They are in ascending order.
   std::vector<int> pp_stages;
-  /// This stage's copy, if it has one.
+  /// This is the copy in this rank's pipeline stage, if there is one.
   std::optional<std::size_t> tensor;
 };
 
-/// How the model is cut up, apart from the shards that data parallelism makes.
+/// This says how the model is cut up, apart from the shards that data parallelism makes.
 struct Partition {
-  /// For stage 3, in the order of the forward pass. A tensor in no unit stays whole.
+  /// Stage 3 lists these in the order of the forward pass. A tensor in no unit stays unsharded.
   std::vector<Unit> units;
-  /// The ranks are this many equal runs, each of which holds another part of the model.
+  /// The ranks form this many pipeline stages, each an equal run of them.
   int pp_size = 1;
-  /// Every stage lists them all, in one order.
+  /// Every pipeline stage lists them all, in one order.
   std::vector<TiedWeight> tied;
 };
 

@@ -12,31 +12,31 @@
 
 namespace shardwise {
 
-/// Where the weights are, where the state is, and so what runs the kernels.
+/// This says where the weights and the state are, and so what runs the kernels.
 struct Placement {
   Device device = Device::kCpu;
-  /// Which of the GPUs.
+  /// This is the CUDA device's index.
   int gpu = 0;
   int threads = 1;
   Offload offload = Offload::kNone;
   std::filesystem::path offload_dir = {};
-  /// How files in that folder are read and written, for people.
+  /// This tells the user how files in that folder are read and written.
   std::string disk_access = {};
 
   /// Throws InvalidInput for options that cannot be honoured.
   static Placement resolve(const Options& options, std::span<const Parameter> parameters,
                            const Nodes& nodes);
 
-  /// For a step of one tensor, without offload.
+  /// Returns the placement for a step on `weight`'s device, without offload.
   static Placement beside(const TensorView& weight, int threads);
 
-  /// Whether the view is in the memory that the weights are in.
+  /// Returns whether the view is in the memory that the weights are in.
   [[nodiscard]] bool holds(const TensorView& view) const;
 
-  /// All that must be equal on every rank, as a line for require_agreement().
+  /// Returns all that must be equal on every rank, as a line for require_agreement().
   [[nodiscard]] std::string signature() const;
 
-  /// Empty without offload.
+  /// The text is empty without offload.
   [[nodiscard]] std::string describe_offload() const;
 
   [[nodiscard]] std::unique_ptr<Backend> make_backend() const;

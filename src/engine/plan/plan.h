@@ -14,7 +14,7 @@
 
 namespace shardwise {
 
-/// Options with every default resolved.
+/// A plan is the options with every default resolved.
 struct Plan {
   int stage = 2;
   DeviceMesh mesh;
@@ -35,13 +35,13 @@ struct Plan {
   /// Throws InvalidInput for a combination that cannot work.
   void require_fit(const Partition& partition) const;
 
-  /// All that must be equal on every rank, as lines for require_agreement().
+  /// Returns all that must be equal on every rank, as lines for require_agreement().
   [[nodiscard]] std::vector<std::string> signature() const;
 
-  /// Whether each reduction round goes across the replicas. See Reducer.
+  /// Returns whether each reduction round goes across the replicas. See Reducer.
   [[nodiscard]] bool rounds_cross_replicas() const { return mesh.shard_size == 1 && !compressed; }
 
-  /// Whether gradients may pile up on a rank instead of being sent.
+  /// Returns whether gradients may pile up on a rank instead of being sent.
   [[nodiscard]] bool may_accumulate_locally() const {
     return stage < 2 && (rounds_cross_replicas() ? mesh.dp_size() : mesh.shard_size) > 1;
   }

@@ -35,8 +35,8 @@ void check_one(const Parameter& p, std::size_t groups, const Placement& placemen
   }
 }
 
-/// Two updates of one place in memory would depend on who owns which. A host with strided
-/// tensors lends copies of them, and must look for their overlaps itself.
+/// Two updates of one place in memory would depend on who owns which. A frontend with strided
+/// tensors passes copies of them, and must look for their overlaps itself.
 void check_disjoint(std::vector<const Parameter*> trained) {
   const auto start = [](const Parameter* p) { return static_cast<std::byte*>(p->weight.data); };
   std::ranges::stable_sort(trained, std::less<>(), start);
@@ -66,7 +66,7 @@ TensorTable::TensorTable(const Plan& plan, const Partition& partition) : plan_(p
       bucket_keys_[tensor] = -1 - static_cast<std::int64_t>(unit);
     }
   }
-  // With buckets to itself, a tied weight is cut alike in every stage.
+  // A tied weight gets buckets of its own, so every pipeline stage cuts it alike.
   std::int64_t key = 0;
   for (const TiedWeight& tied : partition.tied) {
     if (tied.tensor) bucket_keys_[*tied.tensor] = ++key;

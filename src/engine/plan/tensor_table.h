@@ -13,8 +13,8 @@
 
 namespace shardwise {
 
-/// The model's tensors, and the buckets of those that are being trained.
-/// Both only ever grow, so indices stay valid and no state has to move.
+/// This lists the model's tensors, and the buckets of those that are being trained. Both only ever
+/// grow, so indices stay valid and no state has to move.
 class TensorTable {
  public:
   explicit TensorTable(const Plan& plan, const Partition& partition = {});
@@ -25,7 +25,7 @@ class TensorTable {
   /// Appends each parameter, or gives a group to the known tensor of its name.
   void register_parameters(std::span<const Parameter> parameters);
 
-  /// Lays out those `wanted` tensors that have no buckets yet, in new buckets.
+  /// Gives new buckets to the `wanted` tensors that have none yet, after which they are "placed".
   void place(const std::vector<bool>& wanted);
 
   /// Follows a weight to new memory. Throws InvalidInput if its size, dtype or device changed.
@@ -34,10 +34,10 @@ class TensorTable {
   /// Leaves the weight its size, dtype and device, but no data.
   TensorView take_weight(std::size_t tensor);
 
-  /// For a tensor whose weight is sharded.
+  /// Only a tensor that stage 3 shards has a unit.
   [[nodiscard]] std::optional<std::size_t> unit_of(std::size_t tensor) const;
 
-  /// See Parameter::momentum_mask. Checked at the next step.
+  /// The next step checks the mask. See Parameter::momentum_mask.
   void set_momentum_mask(std::size_t tensor, TensorView mask) {
     tensors_.at(tensor).momentum_mask = std::move(mask);
   }
@@ -58,7 +58,7 @@ class TensorTable {
     return buckets_of_[tensor];
   }
 
-  /// The range of a bucket whose state this rank holds, and what lies in it.
+  /// These return the range of a bucket whose state this rank holds, and the segments in it.
   [[nodiscard]] Range shard(std::size_t bucket) const {
     return buckets_[bucket].share(plan_.mesh.shard_rank(), plan_.mesh.shard_size);
   }
@@ -66,13 +66,13 @@ class TensorTable {
     return shard_segments_[bucket];
   }
 
-  /// The range within its shard that no replica of this rank has as its own.
+  /// Returns the range within the shard whose gradient this replica reduces.
   [[nodiscard]] Range subshard(std::size_t bucket) const {
     return buckets_[bucket].share(plan_.mesh.subshard_of(plan_.mesh.dp_rank()),
                                   plan_.mesh.dp_size());
   }
 
-  /// Each tensor's weight where `chosen`, else an empty view.
+  /// Returns each tensor's weight where `chosen`, else an empty view.
   [[nodiscard]] std::vector<TensorView> weights(const std::vector<bool>& chosen) const;
 
  private:
@@ -88,7 +88,7 @@ class TensorTable {
   std::vector<std::vector<Segment>> shard_segments_;
 };
 
-/// All of a parameter that must be equal on every rank, as a line for require_agreement().
+/// Returns all of a parameter that must be equal on every rank, as a line for require_agreement().
 std::string parameter_signature(const Parameter& parameter);
 
 }  // namespace shardwise

@@ -9,7 +9,7 @@
 
 namespace shardwise {
 
-/// All that saving and restoring know of an engine.
+/// Saving and loading see an engine only through this interface.
 class Checkpointable {
  public:
   virtual ~Checkpointable() = default;

@@ -16,10 +16,10 @@
 
 namespace shardwise {
 
-/// The name of the fp32 copy of a 16-bit weight, among the names of the rule's state.
+/// The fp32 copy of a 16-bit weight has this name among the rule's state arrays.
 inline constexpr std::string_view kMasterName = "master";
 
-/// An array that a rule keeps, with one element for each of a weight's.
+/// This describes an array that a rule keeps, with one element for each of a weight's.
 struct StateSpec {
   std::string name;
   DType dtype = DType::kFloat32;
@@ -27,7 +27,7 @@ struct StateSpec {
   static std::vector<StateSpec> in_fp32(std::span<const std::string> names);
 };
 
-/// Elements of one array of one tensor, from `begin` on.
+/// A piece has the elements of one array of one tensor, from `begin` on.
 struct StatePiece {
   std::size_t tensor = 0;
   std::string_view array;
@@ -35,60 +35,61 @@ struct StatePiece {
   TensorView values;
 };
 
-/// What a rule keeps besides arrays and step counts, under names of its own.
+/// A rule keeps these besides arrays and step counts, under names of its own.
 using Scalars = std::map<std::string, std::vector<double>, std::less<>>;
 
-/// What each rank holds of an array: full tensors, or its shard or subshard of every bucket.
+/// Of an array, each rank holds full tensors, or its shard or subshard of every bucket.
 enum class Cut : std::uint8_t { kFullTensors, kShards, kSubshards };
 
 using StateVisitor = std::function<void(std::span<const StatePiece>)>;
 
-/// The optimizer state that the engine holds on this rank, by tensor and logical index, however it
-/// is laid out. This is all that saving and restoring need to know of it.
+/// This shows the optimizer state on this rank by tensor and logical index, however it is laid out.
+/// Saving and loading need to know nothing else of it.
 class OptimizerState {
  public:
   virtual ~OptimizerState() = default;
 
-  /// Every array that a tensor could have.
+  /// Returns every array that a tensor could have.
   [[nodiscard]] virtual std::vector<std::string_view> array_names() const = 0;
 
-  /// The arrays that the tensor has. All ranks give the same answer.
+  /// Returns the arrays that the tensor has. All ranks give the same answer.
   [[nodiscard]] virtual std::vector<std::string_view> arrays_of(std::size_t tensor) const = 0;
 
   /// From now on the tensor, which must be placed, has the array, one of array_names().
   virtual void require(std::size_t tensor, std::string_view array) = 0;
 
-  /// The elements of `array` that are on this rank, if their tensor has it. Offsets mean nothing.
+  /// Returns this rank's elements of `array`, for tensors that have it. Offsets mean nothing.
   [[nodiscard]] virtual std::vector<Segment> held(std::string_view array) const = 0;
 
   [[nodiscard]] virtual Cut cut_of(std::string_view array) const = 0;
 
-  /// Whether each shard group has values of its own in `array`, as with a compression error.
-  /// Restored on another number of groups, each gets the mean of the saved ones.
+  /// Returns whether each replica has its own values in `array`, as with a compression error. After
+  /// a load on another number of replicas, each gets the mean of the saved ones.
   [[nodiscard]] virtual bool is_per_replica(std::string_view /*array*/) const { return false; }
 
   /// The ranks for which this is true hold every element of `array` exactly once between them; if
-  /// it is per group, once in each group.
+  /// it is per replica, once in each shard group.
   [[nodiscard]] virtual bool is_first_copy(std::string_view array) const = 0;
 
   /// Catches up with the tensors that were placed since the last step, where that takes no
   /// settings.
   virtual void grow() {}
 
-  /// Whether every rank holds all of it.
+  /// Returns whether every rank holds all of it.
   [[nodiscard]] virtual bool is_replicated() const = 0;
 
-  /// Whether another rank has the state that a user's optimizer keeps for this tensor.
+  /// Returns whether another rank has a custom optimizer's state for this tensor.
   [[nodiscard]] virtual bool is_elsewhere(std::size_t /*tensor*/) const { return false; }
 
-  /// Shows all that is held, a bounded part at a time. Throws Error if some of it is lost.
-  /// A master counts only where it rounds to its weight; elsewhere the weight does.
+  /// Shows all that is held, a bounded amount at a time. Throws Error if some of it is lost. A
+  /// master counts only where it rounds to its weight; elsewhere the weight does.
   virtual void visit(Access access, const StateVisitor& visitor) = 0;
 
-  /// The pieces that visit() shows, in its order. Their values have a size, but may lack data.
+  /// Returns the pieces that visit() shows, in its order. Their values have a size, but may lack
+  /// data.
   [[nodiscard]] virtual std::vector<StatePiece> pieces() const = 0;
 
-  /// As in Store.
+  /// These forward to the Store, if there is one.
   virtual void reserve() {}
   [[nodiscard]] virtual std::string failure() const { return ""; }
 
@@ -97,13 +98,13 @@ class OptimizerState {
 
   [[nodiscard]] virtual std::int64_t bytes() const = 0;
 
-  /// The same on all ranks.
+  /// The counts are the same on all ranks.
   StepCounts& counts(std::size_t tensor) {
     if (tensor >= counts_.size()) counts_.resize(tensor + 1);
     return counts_[tensor];
   }
 
-  /// The same on all ranks.
+  /// The scalars are the same on all ranks.
   Scalars& scalars() { return scalars_; }
 
   /// Every rank's edits between two steps must have the same effect, however they were sent.
@@ -111,7 +112,7 @@ class OptimizerState {
   void note_edit(std::size_t tensor, std::string_view array, std::optional<float> factor);
   void forget_edits() { edits_.clear(); }
 
-  /// A line for require_agreement(), which differs if some ranks alone loaded or edited their part.
+  /// Returns a line for require_agreement(), which differs if only some ranks loaded or edited.
   [[nodiscard]] std::string history(std::size_t tensors);
 
  private:

@@ -15,10 +15,10 @@
 
 namespace shardwise {
 
-/// A built-in rule's state for this rank's shards. An array exists once a tensor has needed it.
+/// This holds a built-in rule's state for this rank's shards. An array is made on first need.
 class ShardedState : public OptimizerState {
  public:
-  /// One bucket's arrays, laid out like its shard. Those that do not exist have no data.
+  /// A bucket's arrays are laid out like its shard. Those that do not exist have no data.
   struct Arrays {
     TensorView master;
     std::array<TensorView, kMaxState> state;
@@ -34,10 +34,10 @@ class ShardedState : public OptimizerState {
   void for_each_bucket(const StateUse& use, const std::function<void(std::size_t)>& work,
                        Access writing = Access::kUpdate);
 
-  /// The bucket's arrays that `use` touches.
+  /// Returns the bucket's arrays that `use` touches.
   Arrays open(std::size_t bucket, const StateUse& use, Access writing = Access::kUpdate);
 
-  /// The bucket's elements of the `chosen` tensors, with no rule yet. `arrays` must outlive them.
+  /// Returns the bucket's spans of `chosen` tensors, with no rule yet. `arrays` must outlive them.
   [[nodiscard]] std::vector<UpdateSpan> spans(std::size_t bucket, const Arrays& arrays,
                                               const Reducer* gradients,
                                               const std::vector<bool>& chosen) const;
@@ -59,10 +59,10 @@ class ShardedState : public OptimizerState {
   [[nodiscard]] std::int64_t bytes() const override { return bytes_; }
 
  protected:
-  /// Whether the replicas divide this array among them: each then has just its subshard.
+  /// Returns whether the replicas divide this array, so that each has just its subshard.
   [[nodiscard]] virtual bool is_divided(std::string_view /*array*/) const { return false; }
 
-  /// The arrays that tensors do not have yet, but will come to need.
+  /// Returns the arrays that tensors do not have yet, but will come to need.
   [[nodiscard]] virtual StateMask needed_later() const { return {}; }
 
  private:
@@ -71,7 +71,7 @@ class ShardedState : public OptimizerState {
   [[nodiscard]] Range range_of(std::size_t bucket, std::string_view array) const;
   [[nodiscard]] std::vector<StatePiece> pieces_in(std::size_t bucket, const Arrays& arrays) const;
 
-  /// Numbers in the store.
+  /// These are the arrays' numbers in the store.
   struct BucketEntry {
     std::optional<std::size_t> master;
     std::array<std::optional<std::size_t>, kMaxState> state;
@@ -80,7 +80,7 @@ class ShardedState : public OptimizerState {
   EngineContext& context_;
   std::vector<StateSpec> specs_;
   std::unique_ptr<Store> store_;
-  /// By tensor; empty until the first require.
+  /// This is indexed by tensor, and an entry is empty until the first require().
   std::vector<std::optional<StateMask>> tensors_;
   std::vector<BucketEntry> buckets_;
   std::int64_t bytes_ = 0;

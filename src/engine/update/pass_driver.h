@@ -18,13 +18,13 @@ class PassDriver {
   using TensorRule = std::variant<RuleStep::Coefficients, AnyPass>;
   using RuleFor = std::function<TensorRule(std::size_t tensor)>;
 
-  /// Each tensor's rule in one pass, and the state arrays that they touch between them.
+  /// A pass has each tensor's rule, and the state arrays that those rules touch.
   struct Pass {
     std::vector<std::optional<TensorRule>> rules;
     StateUse use;
   };
 
-  /// The pass that writes the weights. The caller picks the order of the buckets, which must be the
+  /// This pass writes the weights. The caller picks the order of the buckets, which must be the
   /// same on all ranks of the shard group.
   class Update {
    public:
@@ -54,7 +54,7 @@ class PassDriver {
         chosen_(std::move(chosen)),
         gradient_scale_(gradient_scale) {}
 
-  /// For the passes that find a message where the gradient was.
+  /// Returns a driver that does not scale, for passes that find a message in the gradient's place.
   [[nodiscard]] PassDriver on_messages() const { return {context_, state_, gradients_, chosen_}; }
 
   /// Returns the squares of each tensor's two norms, over this rank's elements only.
@@ -64,7 +64,7 @@ class PassDriver {
   [[nodiscard]] std::vector<std::array<double, 2>> norms(const RuleFor& rule_for) const;
   [[nodiscard]] std::vector<float> maxima(const RuleFor& rule_for) const;
 
-  /// For a pass whose weights another will replace.
+  /// This skips the all-gather, for a pass whose weights another pass will replace.
   void apply(const RuleFor& rule_for) const;
 
   /// Collective in the shard group. Runs an Update to its end, in the order of the gradients.

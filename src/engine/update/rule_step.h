@@ -16,8 +16,8 @@ inline std::array<double, 2> roots_of(const NormSums& squares) {
   return {std::sqrt(squares[0].value()), std::sqrt(squares[1].value())};
 }
 
-/// The coefficients of one step of a built-in rule, for many tensors.
-/// The order is include() for each tensor, then set_norms() for those that are adaptive().
+/// This has the coefficients of one step of a built-in rule, for many tensors. The order is
+/// include() for each tensor, then set_norms() for those that are adaptive().
 class RuleStep {
  public:
   struct Coefficients {
@@ -28,10 +28,10 @@ class RuleStep {
   RuleStep(const RuleKind& kind, std::span<const Settings> groups, std::size_t tensors)
       : kind_(kind), groups_(groups), tensors_(tensors), adaptive_(tensors) {}
 
-  /// The tensor has a gradient. This advances its counts, but for `steps`, which the caller does.
+  /// Call this for a tensor with a gradient. It advances all counts but `steps`, the caller's.
   void include(std::size_t tensor, std::size_t group, StepCounts& counts);
 
-  /// Whether each tensor has a trust ratio, which takes its two norms.
+  /// Returns whether each tensor has a trust ratio, which takes its two norms.
   [[nodiscard]] const std::vector<bool>& adaptive() const { return adaptive_; }
   void set_norms(std::size_t tensor, std::array<double, 2> norms);
 

@@ -12,7 +12,7 @@
 namespace shardwise {
 namespace {
 
-/// The tensors of one device.
+/// The tensors of one device share a back end.
 struct DeviceTensors {
   Placement placement;
   std::unique_ptr<Backend> backend;

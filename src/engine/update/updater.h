@@ -11,12 +11,12 @@
 
 namespace shardwise {
 
-/// A step's gradient, once it is reduced and known to be finite.
+/// This is a step's gradient, once it is reduced and known to be finite.
 struct ReducedGradient {
   const Reducer& sums;
-  /// Turns the sums into the unscaled, clipped mean: of all ranks, or of this shard group.
+  /// This turns the sums into the unscaled, clipped mean of all ranks, or of this shard group.
   float scale;
-  /// The tensors that got a gradient on any rank. The others must be left alone.
+  /// These tensors got a gradient on some rank. The others must be left alone.
   const std::vector<bool>& present;
 };
 
@@ -29,7 +29,7 @@ class Updater {
   [[nodiscard]] virtual std::vector<std::string> check(
       std::span<const Hyperparameters> groups) const = 0;
 
-  /// The lines of check() that all pipeline stages must share too.
+  /// Returns the lines of check() that all pipeline stages must share too.
   [[nodiscard]] std::vector<std::string> shared_signature(
       std::span<const Hyperparameters> groups) const {
     std::vector<std::string> signature = {
@@ -42,13 +42,13 @@ class Updater {
   /// Makes ready the state of every placed tensor.
   virtual void prepare(std::span<const Hyperparameters> groups) = 0;
 
-  /// Whether the next update wants the mean gradient of all ranks. If not, each shard group keeps
-  /// its own, and the update may overwrite it.
+  /// Returns whether the next update wants the mean gradient of all ranks. If not, each shard group
+  /// keeps its own, and the update may overwrite it.
   [[nodiscard]] virtual bool wants_mean(std::span<const Hyperparameters> /*groups*/) {
     return true;
   }
 
-  /// Collective. Afterwards every rank has the new weights, unless a custom optimizer is yet to
+  /// Collective. Afterwards all ranks have the new weights, unless a custom optimizer has yet to
   /// run.
   virtual void update(const ReducedGradient& gradient, StepReport& report) = 0;
 

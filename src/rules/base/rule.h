@@ -1,4 +1,4 @@
-// What every rule is made of. docs/adding-a-rule.md walks through one.
+// This file defines what a rule is. docs/adding-a-rule.md walks through one.
 //
 // A rule object holds the coefficients of one update of one tensor. Its maths is generic over an
 // element `e`, which a back end supplies for a SIMD vector or a GPU thread:
@@ -35,13 +35,13 @@ namespace shardwise {
 inline constexpr std::size_t kMaxState = 7;
 using StateMask = std::bitset<kMaxState>;
 
-/// Where one tensor stands in time.
+/// These count one tensor's steps.
 struct StepCounts {
-  /// Updates that its state has seen, the one being made included.
+  /// Its state has seen this many updates, the current one included.
   std::int64_t updates = 0;
-  /// Steps of its group, whether or not it had a gradient in them, the one being made included.
+  /// Its group has taken this many steps, with a gradient for it or not, the current one included.
   std::int64_t steps = 0;
-  /// Earlier synchronisations of its slow weights.
+  /// Lookahead has synchronised its slow weights this many times before.
   std::int64_t syncs = 0;
 
   auto operator<=>(const StepCounts&) const = default;
@@ -56,7 +56,7 @@ concept Rule = requires(const R rule, const Settings& settings) {
   { R(settings, StepCounts{}).state_in_use() } -> std::same_as<StateMask>;
 };
 
-/// A rule that sees two norms of its tensor: measure(), then trust_ratio(), then apply().
+/// A layer-wise rule sees two norms of its tensor: measure(), then trust_ratio(), then apply().
 /// Where adapts() is false, apply() runs alone.
 template <class R>
 concept LayerwiseRule = Rule<R> && requires(const R rule) {

@@ -11,7 +11,7 @@
 
 namespace shardwise {
 
-/// What values a setting may take. None admits NaN or infinity.
+/// A domain is the values that a setting may take. None admits NaN or infinity.
 enum class Domain : std::uint8_t {
   kNonNegative,
   kBelowOne,  ///< [0, 1)
@@ -26,7 +26,7 @@ struct Setting {
   Domain domain = Domain::kNonNegative;
 };
 
-/// A group's hyperparameters, checked against a rule's declarations and completed by its defaults.
+/// These are a group's hyperparameters, checked against a rule's and completed by its defaults.
 class Settings {
  public:
   /// Throws InvalidInput for an unknown name, or a value outside its domain.
@@ -44,7 +44,8 @@ class Settings {
   Hyperparameters values_;
 };
 
-/// Each group's settings, each of which `check` may refuse too. Errors name the rule and the group.
+/// Returns each group's settings, each of which `check` may refuse too. Errors name the rule and
+/// the group.
 std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Setting> declared,
                                      std::span<const Hyperparameters> groups,
                                      const std::function<void(const Settings&)>& check);
@@ -53,7 +54,7 @@ std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Sett
 void add_setting_lines(std::vector<std::string>& lines, const Hyperparameters& settings,
                        std::size_t group);
 
-/// The rule and all its settings, as lines that ranks can compare.
+/// Returns the rule and all its settings, as lines that ranks can compare.
 std::vector<std::string> settings_signature(std::string_view rule,
                                             std::span<const Settings> groups);
 

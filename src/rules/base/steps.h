@@ -1,4 +1,4 @@
-// Small named steps that rules are composed of.
+// Rules are composed of these small named steps.
 #pragma once
 
 #include <cmath>
@@ -31,7 +31,7 @@ struct Average {
   }
 };
 
-/// How much of its weight a running average that started at zero has gathered.
+/// Returns how much of its weight a running average that started at zero has gathered.
 inline double warmed_up(double beta, const StepCounts& counts) {
   return 1 - std::pow(beta, static_cast<double>(counts.updates));
 }
@@ -84,14 +84,14 @@ struct Decay {
   }
 };
 
-/// The rate of decoupled decay. With a reference rate it falls with the square of the learning
-/// rate, which timm calls corrected weight decay.
+/// Returns the rate of decoupled decay. With a reference rate it falls with the square of the
+/// learning rate, which timm calls corrected weight decay.
 inline double decay_rate(const Settings& s) {
   const double reference = s["decay_reference_lr"];
   return reference == 0 ? s["lr"] : s["lr"] * s["lr"] / reference;
 }
 
-/// -1 where the loss is to rise.
+/// Returns -1 if the loss is to be maximised, and otherwise 1.
 inline float orientation(const Settings& s) { return s.flag("maximize") ? -1.0F : 1.0F; }
 
 /// Heavy-ball or Nesterov momentum, in state array 0.
