@@ -13,7 +13,7 @@ namespace shardwise::bindings {
 std::optional<TensorView> import_tensor(nanobind::handle source);
 
 /// This is like import_tensor(), but prefers DLPack's C interface, which is several times as quick
-/// and keeps nothing alive. None gives an empty view. Throws InvalidInput for a non-tensor.
+/// and keeps nothing alive. None gives an empty view. Throws InvalidInput for all else.
 TensorView borrow_tensor(nanobind::handle source);
 
 /// Returns a flat torch tensor on the view's memory, and keeps the view's owner alive.

@@ -64,8 +64,7 @@ struct Options {
   int stage = 2;
   /// The global gradient norm is clipped to this.
   std::optional<double> clip_norm = {};
-  /// By default the scale is dynamic if a weight in some group is fp16, and otherwise there is
-  /// none.
+  /// By default the scale is dynamic if a weight in some group is fp16, and is otherwise off.
   std::optional<LossScale> loss_scale = {};
   Reduction reduction = Reduction::kAuto;
   /// This many ranks share one copy of the state: by default all, or one node's if compressed.

@@ -109,9 +109,8 @@ inline void combine(NormSums& total, const NormSums& more) {
   total[1] += more[1];
 }
 
-/// All access to tensor memory goes through this, since it may be a GPU's. Calls take many jobs at
-/// once, so that many small tensors cost one launch. No result depends on how work is cut, at block
-/// boundaries.
+/// All access to tensor memory goes through this, since it may be a GPU's. Calls take many jobs, so
+/// that small tensors share a launch. No result depends on which block boundaries work is cut at.
 ///
 /// Work on device memory runs later, in order. Work on host memory is done when its call returns,
 /// but for add(). The views of a copy or of a sum may lie on different sides.

@@ -44,7 +44,7 @@ class Restorer {
       for (const auto& [array, copies] : records_[tensor]->state) state_.require(tensor, array);
     }
 
-    Weights(context_, model_).read(reader_);  // Anew: the restart may have moved shards.
+    Weights(context_, model_).read(reader_);  // The restart may have moved shards.
     state_.visit(Access::kOverwrite, [&](std::span<const StatePiece> pieces) {
       for (const StatePiece& piece : pieces) fill(piece);
     });

@@ -211,7 +211,7 @@ StateOutline state_outline(Checkpointable& engine) {
   return outline;
 }
 
-void edit_state(Checkpointable& engine, std::span<const StateEdit> edits) {
+void edit_state(Checkpointable& engine, const std::vector<StateEdit>& edits) {
   engine.errors().guarded([&] {
     OptimizerState& state = engine.state();
     for (const StateEdit& edit : edits) check_edit(engine, edit);

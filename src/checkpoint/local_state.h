@@ -6,7 +6,6 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -61,7 +60,7 @@ StateOutline state_outline(Checkpointable& engine);
 
 /// Every rank must make the same edits before its next step, which checks that they did.
 /// Throws InvalidInput, before it changes anything, for one that cannot be made.
-void edit_state(Checkpointable& engine, std::span<const StateEdit> edits);
+void edit_state(Checkpointable& engine, const std::vector<StateEdit>& edits);
 
 /// Replaces the rule's state by this rank's shard of `states`, whose runs may cover more than that.
 /// Throws InvalidInput, before it changes anything, if they cover less.

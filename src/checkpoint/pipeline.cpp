@@ -17,33 +17,33 @@ bool have_same_values(Reader& a, Reader& b, std::string_view key) {
 
 }  // namespace
 
-void append(Contents& whole, Contents share) {
-  whole.arrays.merge(share.arrays);
-  whole.files.insert(whole.files.end(), share.files.begin(), share.files.end());
+void append(Contents& all, Contents share) {
+  all.arrays.merge(share.arrays);
+  all.files.insert(whole.files.end(), share.files.begin(), share.files.end());
 }
 
 Manifest join_pp_stages(const Path& folder, const std::vector<std::string>& texts) {
   std::vector<std::unique_ptr<Reader>> readers;
   std::map<std::string_view, Reader*> first_with;
-  Manifest whole = parse_manifest(texts.front());
-  whole.tensors.clear();
-  whole.contents = {};
+  Manifest all = parse_manifest(texts.front());
+  all.tensors.clear();
+  all.contents = {};
   for (const std::string& text : texts) {
     Reader& reader = *readers.emplace_back(std::make_unique<Reader>(folder, text));
     const Manifest& own = reader.manifest();
     for (const SavedTensor& tensor : own.tensors) {
       const auto [first, is_new] = first_with.try_emplace(tensor.name, &reader);
       if (is_new) {
-        whole.tensors.push_back(tensor);
+        all.tensors.push_back(tensor);
       } else if (!have_same_values(*first->second, reader, weight_key(tensor.name))) {
         throw InvalidInput(concat("two pipeline stages have different tensors named '", tensor.name,
                                   "'; give them names of their own"));
       }
     }
-    append(whole.contents, own.contents);
-    whole.scalars.insert(own.scalars.begin(), own.scalars.end());
+    append(all.contents, own.contents);
+    all.scalars.insert(own.scalars.begin(), own.scalars.end());
   }
-  return whole;
+  return all;
 }
 
 }  // namespace shardwise::checkpoint

@@ -9,8 +9,8 @@
 
 namespace shardwise::checkpoint {
 
-/// Adds `share`'s files and arrays to `whole`.
-void append(Contents& whole, Contents share);
+/// Adds `share`'s files and arrays to `all`.
+void append(Contents& all, Contents share);
 
 /// Merges the pipeline stages' own manifests, whose parts are in `folder`. Throws InvalidInput if
 /// two of them have different tensors of one name.

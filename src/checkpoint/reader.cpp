@@ -127,11 +127,11 @@ const Reader::Header& Reader::header_of(std::size_t file) {
 }
 
 Reader::Place Reader::find_in_header(std::string_view key, std::int64_t element) {
-  const Array& whole = array(key);
+  const Array& saved = array(key);
   const auto begin_of = [](const Piece& piece) { return piece.elements.begin; };
-  const Piece& piece = *(std::ranges::upper_bound(whole.pieces, element, {}, begin_of) - 1);
+  const Piece& piece = *(std::ranges::upper_bound(saved.pieces, element, {}, begin_of) - 1);
   const Header& header = header_of(piece.file);
-  const std::int64_t width = whole.type->bytes;
+  const std::int64_t width = saved.type->bytes;
   auto entry = header.upper_bound({std::string(key), piece.elements.begin});
   if (entry != header.begin() && (--entry)->first.first == key) {
     const std::int64_t skipped = (piece.elements.begin - entry->first.second) * width;
@@ -199,7 +199,7 @@ void Reader::verify_all() {
   const auto check = [&](const std::string& key) {
     read(key, {0, array(key).size()}, [](std::int64_t /*offset*/, std::string_view /*bytes*/) {});
   };
-  for (const auto& [key, whole] : manifest_.contents.arrays) check(key);
+  for (const auto& [key, saved] : manifest_.contents.arrays) check(key);
   for (const SavedTensor& tensor : manifest_.tensors) {
     for (const auto& [name, copies] : tensor.state) {
       const bool listed_once = array(state_key(tensor.name, name, 0)).copies > 1;

@@ -124,9 +124,9 @@ Contents write_part(Checkpointable& engine, const Path& path, const MeshRanks& r
 }
 
 Contents merged(const std::vector<std::string>& shares) {
-  Contents whole;
-  for (const std::string& text : shares) append(whole, parse_contents(text));
-  return whole;
+  Contents all;
+  for (const std::string& text : shares) append(all, parse_contents(text));
+  return all;
 }
 
 SavedTensor describe(Checkpointable& engine, const Model& model, const Weights::Weight& weight) {
@@ -183,7 +183,7 @@ void save_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
   });
   context.coordinator.rendezvous({.call = Call::kSave}, error);
 
-  std::optional<Replacement> replacement;  // Rank 0's.
+  std::optional<Replacement> replacement;  // Only rank 0 has one.
   on_all_ranks([&] {
     if (world.rank() == 0) replacement.emplace(folder);
   });
@@ -202,7 +202,7 @@ void save_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
       share = contents_text(write_part(engine, part, ranks, *weights, attachments));
     });
     const std::vector<std::string> shares = gather_texts_on_first(*context.dp_group, share);
-    std::optional<Manifest> manifest;  // Of each stage, on its first rank.
+    std::optional<Manifest> manifest;  // Each pipeline stage's first rank makes one.
     on_all_ranks([&] {
       if (!shares.empty()) manifest = describe(engine, model, *weights, merged(shares));
     });

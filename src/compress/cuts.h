@@ -23,8 +23,7 @@ struct CompressedVector {
 };
 
 /// A cell's elements, all in this rank's shard, share their tensor, their chunk and the replica
-/// that averages them. That replica depends on the buckets and not the chunks, which changes no
-/// result.
+/// that averages them. The buckets decide which replica that is, which changes no result.
 struct Cell {
   std::size_t tensor = 0;
   std::size_t vector = 0;

@@ -31,9 +31,8 @@ class SignAllreduce {
     return index * cuts_.vectors.size() + vector;
   }
 
-  /// Returns the errors of a vector's padding: every worker's, then every chunk's. All padding of a
-  /// worker or a chunk has one value, which follows from the scales, so every rank works them all
-  /// out.
+  /// Returns the errors of a vector's padding: every worker's, then every chunk's. Each is a single
+  /// value that follows from the scales, so every rank works them all out.
   std::span<double> padding_errors(std::size_t vector);
 
   Scales send_signs(const PassDriver& messages, const TensorView& bits);

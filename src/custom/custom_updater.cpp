@@ -264,8 +264,8 @@ void CustomUpdater::gather_masters(const std::vector<TensorView>& full) {
   state_.grow();
   std::vector<Copy> copies;
   for (std::size_t tensor = 0; tensor < full.size(); ++tensor) {
-    if (state_.masters()[tensor].size == 0 || full[tensor].data == nullptr) continue;
-    copies.push_back({full[tensor], state_.masters()[tensor]});
+    const TensorView& master = state_.masters()[tensor];
+    if (master.size > 0 && full[tensor].data != nullptr) copies.push_back({full[tensor], master});
   }
   context_.backend->copy(copies);
   broadcast_tensors(*context_.dp_group, full, state_.owners());

@@ -113,7 +113,7 @@ class GpuBackend final : public Backend {
   std::vector<Sum> added_up_on_device(std::span<const Sum> sums) {
     const auto gains = [](const Sum& sum) {
       return sum.restart && std::ranges::all_of(sum.terms, is_on_device) &&
-             bytes_on_device(sum, {}) > item_size(DType::kFloat32);
+             bytes_on(Device::kCuda, sum, {}) > item_size(DType::kFloat32);
     };
     std::vector<Sum> all(sums.begin(), sums.end());
     std::int64_t size = 0;
@@ -140,7 +140,7 @@ class GpuBackend final : public Backend {
     std::vector<Job> on_host;
     for (const Job& job : jobs) {
       if (size_of(job) == 0) continue;
-      (touches_host(job, operands) ? on_host : on_device).push_back(job);
+      (bytes_on(Device::kCpu, job, operands) > 0 ? on_host : on_device).push_back(job);
     }
     if (!on_host.empty()) {
       run_on_host<Job>(on_host, operands,
@@ -167,7 +167,7 @@ class GpuBackend final : public Backend {
   /// origins)` has seen every piece in host memory, with the index of its job.
   template <class Job, class Work>
   void run_on_host(std::span<const Job> jobs, const Operands<Job>& operands, const Work& work) {
-    const auto crosses = [&](const Job& job) { return bytes_on_device(job, operands) > 0; };
+    const auto crosses = [&](const Job& job) { return bytes_on(Device::kCuda, job, operands) > 0; };
     if (std::ranges::none_of(jobs, crosses)) {
       finish();
       std::vector<std::size_t> origins(jobs.size());
@@ -203,7 +203,7 @@ class GpuBackend final : public Backend {
   /// Returns how many of the job's `left` elements fit in the current batch.
   template <class Job>
   std::int64_t elements_that_fit(const Job& job, const Operands<Job>& operands, std::int64_t left) {
-    const std::int64_t width = bytes_on_device(job, operands);
+    const std::int64_t width = bytes_on(Device::kCuda, job, operands);
     // There are no more views than bytes per element.
     const std::int64_t padding = width * PinnedPipeline::kPadding;
     const std::int64_t room = pipeline_.room(width * kBlock + padding) - padding;

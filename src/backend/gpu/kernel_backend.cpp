@@ -177,8 +177,7 @@ class KernelBackend final : public Backend {
   }
 
  private:
-  /// Teams add word by word without carrying, which would leave too little room for a sum over
-  /// ranks.
+  /// Teams add words without carrying, which would leave too little room for a sum over ranks.
   template <class Sums>
   static std::vector<Sums> with_carries_done(std::vector<Sums> all) {
     for (Sums& sums : all) combine(sums, Sums{});

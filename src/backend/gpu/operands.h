@@ -57,23 +57,14 @@ struct Operands<UpdateSpan> {
   }
 };
 
-/// Returns the bytes of device memory that one element of the job takes.
+/// Returns the bytes that one element of the job takes in the memory of `device`.
 template <class Job>
-std::int64_t bytes_on_device(Job job, const Operands<Job>& operands) {
+std::int64_t bytes_on(Device device, Job job, const Operands<Job>& operands) {
   std::int64_t bytes = 0;
   operands.views(job, [&](const TensorView& view, Access /*access*/) {
-    if (view.data != nullptr && is_on_device(view)) bytes += item_size(view.dtype);
+    if (view.data != nullptr && view.device == device) bytes += item_size(view.dtype);
   });
   return bytes;
-}
-
-template <class Job>
-bool touches_host(Job job, const Operands<Job>& operands) {
-  bool touches = false;
-  operands.views(job, [&](const TensorView& view, Access /*access*/) {
-    touches |= view.data != nullptr && !is_on_device(view);
-  });
-  return touches;
 }
 
 }  // namespace shardwise::gpu

@@ -50,8 +50,7 @@ std::string read_text(const Path& path) {
   return text;
 }
 
-/// Returns the new manifest of a save that stopped when that was whole, and the old one was already
-/// gone.
+/// Returns the new manifest of a save that stopped after writing it and removing the old one.
 std::optional<std::string> uncommitted_manifest(const Path& folder) {
   if (is_missing(folder / kProposalName)) return std::nullopt;
   try {

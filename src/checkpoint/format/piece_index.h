@@ -46,8 +46,7 @@ class PieceIndex {
 
   PieceIndex(const File& file, const Part& part);
 
-  /// Returns the last of the array's pieces that starts at or before `element`. Its numbers are
-  /// unchecked.
+  /// Returns the array's last piece that starts at or before `element`. Its numbers are unchecked.
   std::optional<PieceRecord> find(const File& file, std::uint64_t array, std::int64_t element);
 
   /// Checks every page.

@@ -54,8 +54,7 @@ class ErrorState {
     }
   }
 
-  /// Runs `work` like guarded(). It replaces all weights and state, so it ends a recoverable
-  /// failure.
+  /// This is guarded() for work that replaces all weights and state, and so can end a failure.
   void recovering(const std::function<void()>& work) {
     if (!std::exchange(is_recoverable_, false)) return guarded(work);
     std::string failure = std::exchange(failure_, "");

@@ -41,8 +41,7 @@ class Reducer {
   /// Collective. After that, fills those of `full` that have data with the sums times `scale`.
   void gather(const std::vector<TensorView>& full, float scale) const;
 
-  /// Collective. Completes, all-gathers and fills, but a compressed rule's replicas keep their
-  /// sums.
+  /// Collective. Does the last three in turn, but a compressed rule's replicas keep their sums.
   void gather_mean(const std::vector<TensorView>& full, float scale);
 
   [[nodiscard]] TensorView sum_of(std::size_t bucket, const Segment& segment) const {

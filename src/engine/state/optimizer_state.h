@@ -85,8 +85,7 @@ class OptimizerState {
   /// master counts only where it rounds to its weight; elsewhere the weight does.
   virtual void visit(Access access, const StateVisitor& visitor) = 0;
 
-  /// Returns the pieces that visit() shows, in its order. Their values have a size, but may lack
-  /// data.
+  /// Returns the pieces that visit() shows, in order. Their values have a size, but may lack data.
   [[nodiscard]] virtual std::vector<StatePiece> pieces() const = 0;
 
   /// These forward to the Store, if there is one.

@@ -44,8 +44,7 @@ class Settings {
   Hyperparameters values_;
 };
 
-/// Returns each group's settings, each of which `check` may refuse too. Errors name the rule and
-/// the group.
+/// Returns each group's settings, which `check` may refuse too. Errors name the rule and the group.
 std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Setting> declared,
                                      std::span<const Hyperparameters> groups,
                                      const std::function<void(const Settings&)>& check);
