@@ -25,10 +25,10 @@ class MeshRanks {
 
   [[nodiscard]] int mine() const { return numbers_[mesh_.dp_rank()]; }
 
-  /// Returns the ranks of the first `groups` shard groups.
-  [[nodiscard]] RankList by_shard(std::int64_t groups) const {
+  /// Returns the ranks of the first `count` shard groups.
+  [[nodiscard]] RankList by_shard(std::int64_t count) const {
     return std::make_shared<const std::vector<int>>(numbers_.begin(),
-                                                    numbers_.begin() + groups * mesh_.shard_size);
+                                                    numbers_.begin() + count * mesh_.shard_size);
   }
 
   [[nodiscard]] RankList by_subshard() const {

@@ -1,11 +1,9 @@
 #include "compress/compressed_updater.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "comm/messages.h"
 #include "shardwise/error.h"
-#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {

@@ -2,7 +2,6 @@
 
 #include "layout/owners.h"
 #include "shardwise/error.h"
-#include "util/lists.h"
 
 namespace shardwise {
 

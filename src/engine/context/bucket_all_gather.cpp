@@ -16,10 +16,10 @@ std::vector<Copy> unpacking(const Bucket& bucket, Range range, const TensorView&
 }
 
 BucketAllGather::Message BucketAllGather::start(const Bucket& bucket, const TensorView& shard) {
-  if (group_.size() == 1) return {bucket, shard, nullptr};
+  if (shard_group_.size() == 1) return {bucket, shard, nullptr};
   const TensorView buffer = buffers_.take(shard.dtype, bucket.size);
   backend_.copy_one(buffer.slice(own(bucket).begin, shard.size), shard);
-  return {bucket, buffer, group_.all_gather(buffer)};
+  return {bucket, buffer, shard_group_.all_gather(buffer)};
 }
 
 std::size_t BucketAllGather::receive(Message message, const FullTensorOf& full) {
@@ -30,7 +30,7 @@ std::size_t BucketAllGather::receive(Message message, const FullTensorOf& full) 
 std::size_t BucketAllGather::complete(const Bucket& bucket, std::span<const TensorView> full) {
   const auto is_wanted = [&](const Segment& s) { return full[s.tensor].data != nullptr; };
   const auto first = std::ranges::find_if(bucket.segments, is_wanted);
-  if (group_.size() == 1 || first == bucket.segments.end()) return 0;
+  if (shard_group_.size() == 1 || first == bucket.segments.end()) return 0;
 
   const TensorView buffer = buffers_.take(full[first->tensor].dtype, bucket.size);
   const auto copies_of = [&](std::int64_t begin, std::int64_t end) {
@@ -41,7 +41,7 @@ std::size_t BucketAllGather::complete(const Bucket& bucket, std::span<const Tens
   backend_.copy(reversed(copies_of(begin, begin + size)));
   std::vector<Copy> others = copies_of(0, begin);
   std::ranges::move(copies_of(begin + size, bucket.size), std::back_inserter(others));
-  return unpack_later(group_.all_gather(buffer), std::move(others));
+  return unpack_later(shard_group_.all_gather(buffer), std::move(others));
 }
 
 std::size_t BucketAllGather::unpack_later(Pending transfer, std::vector<Copy> copies) {

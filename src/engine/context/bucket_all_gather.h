@@ -29,7 +29,7 @@ class BucketAllGather {
   };
 
   BucketAllGather(Backend& backend, BufferPool& buffers, Communicator& shard_group)
-      : backend_(backend), buffers_(buffers), group_(shard_group) {}
+      : backend_(backend), buffers_(buffers), shard_group_(shard_group) {}
 
   /// Starts from a flat shard, so the full tensors need no memory yet.
   [[nodiscard]] Message start(const Bucket& bucket, const TensorView& shard);
@@ -46,13 +46,13 @@ class BucketAllGather {
 
  private:
   [[nodiscard]] Range own(const Bucket& bucket) const {
-    return bucket.share(group_.rank(), group_.size());
+    return bucket.share(shard_group_.rank(), shard_group_.size());
   }
   std::size_t unpack_later(Pending transfer, std::vector<Copy> copies);
 
   Backend& backend_;
   BufferPool& buffers_;
-  Communicator& group_;
+  Communicator& shard_group_;
   TransferWindow window_;
 };
 

@@ -3,7 +3,6 @@
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "shardwise/error.h"
-#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
