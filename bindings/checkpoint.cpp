@@ -1,6 +1,5 @@
 #include "checkpoint/checkpoint.h"
 
-#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 
 #include <cmath>
@@ -18,18 +17,11 @@ using namespace checkpoint;  // NOLINT: all of this file is about it.
 
 using Callback = std::function<std::string(Reader*)>;
 
-/// A rank's pipeline stage, and its number within that.
-struct Place {
-  int pp_stage = 0;
-  int pp_size = 1;
-  int rank = 0;
-};
-
-/// For a user's optimizer. Unlike hand_over, this leaves the masters as they are.
+/// This says which tensors a custom optimizer has here. Unlike hand_over, it changes no master.
 struct Ownership {
   /// Ranks for which this is true own every tensor between them.
   bool is_first_copy = false;
-  /// This rank's number among those, over all pipeline stages.
+  /// This is this rank's number among those, over all pipeline stages.
   int number = 0;
   std::vector<bool> owned;
   std::vector<bool> elsewhere;
@@ -39,17 +31,16 @@ Ownership ownership_of(Checkpointable& engine) {
   const auto& state = dynamic_cast<const OwnedState&>(engine.state());
   Ownership ownership;
   ownership.is_first_copy = state.is_first_copy(kMasterName);
-  const EngineContext& context = engine.context();
-  ownership.number =
-      context.pp_group->rank() * context.plan.mesh.shard_size + context.plan.mesh.dp_rank();
+  const DeviceMesh& mesh = engine.context().plan.mesh;
+  ownership.number = mesh.pp_rank() * mesh.shard_size + mesh.dp_rank();
   for (std::size_t tensor = 0; tensor < state.has_owner().size(); ++tensor) {
     ownership.owned.push_back(state.owns(tensor));
-    ownership.elsewhere.push_back(state.has_owner()[tensor] && !state.owns(tensor));
+    ownership.elsewhere.push_back(state.is_elsewhere(tensor));
   }
   return ownership;
 }
 
-/// For the state of another library's scaler.
+/// Takes over the state of another library's gradient scaler.
 void resume_loss_scale(Checkpointable& engine, double scale, std::int64_t clean_steps) {
   if (!std::isfinite(scale) || scale <= 0 || clean_steps < 0) {
     throw InvalidInput("its scale must be finite and above 0, and its count of steps at least 0");
@@ -61,7 +52,7 @@ void read_into(Reader& reader, std::string_view key, const TensorView& host) {
   if (host.device != Device::kCpu || host.bytes() != reader.array(key).bytes()) {
     throw InvalidInput("an array must be read into host memory of its own size");
   }
-  reader.read(key, 0, std::span(static_cast<char*>(host.data), host.bytes()));
+  reader.read(key, 0, host);
 }
 
 void bind_reader(nb::module_& module) {
@@ -119,15 +110,12 @@ void bind_checkpoint(nb::module_& module) {
       .def_ro("elsewhere", &Ownership::elsewhere);
   module.def("ownership", &ownership_of);
 
-  nb::class_<Place>(module, "Place")
-      .def_ro("pp_stage", &Place::pp_stage)
-      .def_ro("pp_size", &Place::pp_size)
-      .def_ro("rank", &Place::rank)
-      .def_prop_ro("is_first", [](const Place& place) { return place.pp_stage + place.rank == 0; });
-  module.def("place_of", [](Checkpointable& engine) {
-    const EngineContext& context = engine.context();
-    return Place{context.pp_group->rank(), context.pp_group->size(), context.dp_group->rank()};
-  });
+  nb::class_<DeviceMesh>(module, "Place")
+      .def_prop_ro("pp_stage", &DeviceMesh::pp_rank)
+      .def_ro("pp_size", &DeviceMesh::pp_size)
+      .def_prop_ro("rank", &DeviceMesh::dp_rank)
+      .def_prop_ro("is_first", [](const DeviceMesh& mesh) { return mesh.world_rank == 0; });
+  module.def("place_of", [](Checkpointable& engine) { return engine.context().plan.mesh; });
 
   module.def("resume_loss_scale", &resume_loss_scale);
   module.def("save", &save, WithoutGil());
@@ -135,7 +123,7 @@ void bind_checkpoint(nb::module_& module) {
       "load",
       [](Checkpointable& engine, const Path& folder, const Model& model, const Callback& check,
          const Callback& restore) {
-        // By pointer, which Python gets as a reference rather than as a copy.
+        // The reader goes by pointer, which Python gets as a reference rather than as a copy.
         load(engine, folder, model,
              {[&](Reader& reader) { return check(&reader); },
               [&](Reader& reader) { return restore(&reader); }});

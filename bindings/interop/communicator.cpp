@@ -12,12 +12,13 @@
 #include "interop/python_ref.h"
 #include "interop/signals.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::bindings {
 namespace {
 
-/// An exception of Python's on its way through the core, which comes out as it went in.
+/// This carries a Python exception through the core, so that it comes out as it went in.
 class RaisedInPython final : public FailedWait {
  public:
   explicit RaisedInPython(const nb::python_error& error)
@@ -36,7 +37,7 @@ class RaisedInPython final : public FailedWait {
   std::shared_ptr<nb::python_error> error_;
 };
 
-/// Calls into Python in the middle of a collective, where any exception parts the ranks for good.
+/// Calls into Python during a collective, where any exception puts the ranks out of step for good.
 template <class Call>
 auto in_transport(const Call& call) {
   const nb::gil_scoped_acquire gil;
@@ -48,7 +49,7 @@ auto in_transport(const Call& call) {
   }
 }
 
-Patience patience_of(double timeout_seconds) {
+WaitPolicy wait_policy(double timeout_seconds) {
   const auto where = [] {
     return in_transport([] {
       const nb::module_ callers = nb::module_::import_("shardwise._distributed.caller");
@@ -59,38 +60,20 @@ Patience patience_of(double timeout_seconds) {
           .where = where};
 }
 
-/// For the waits that Python does itself.
+/// Python uses this for the waits that it does itself.
 struct PythonWait {
   PythonWait(int rank, double timeout_seconds, const nb::object& on_idle)
-      : patience(patience_of(timeout_seconds)), wait(patience, rank) {
-    patience.on_idle = on_idle;
+      : policy(wait_policy(timeout_seconds)), wait(policy, rank) {
+    policy.on_idle = on_idle;
   }
 
-  Patience patience;
+  WaitPolicy policy;
   Wait wait;
 };
 
 /// Python sets it, and the core reads it without the GIL.
 struct Flag {
   std::shared_ptr<std::atomic<bool>> is_set = std::make_shared<std::atomic<bool>>();
-};
-
-class PythonTransfer final : public Transfer {
- public:
-  PythonTransfer(PythonRef works, std::vector<TensorView> buffers)
-      : works_(std::move(works)), buffers_(new std::vector(std::move(buffers))) {}
-
-  void wait() override {
-    in_transport([&] {
-      for (const nb::handle work : *works_) work.attr("wait")();
-    });
-    delete std::exchange(buffers_, nullptr);
-  }
-
- private:
-  PythonRef works_;
-  /// Freed only by a wait that succeeds: after a failure, the transport's threads may still write.
-  std::vector<TensorView>* buffers_;
 };
 
 /// Adapts shardwise._distributed.transport.Transport.
@@ -101,7 +84,7 @@ class PythonCommunicator final : public Communicator {
         rank_(nb::cast<int>(transport.attr("rank"))),
         size_(nb::cast<int>(transport.attr("size"))) {}
 
-  // It changes with the first GPU buffer.
+  // The name is not cached, since it changes with the first GPU buffer.
   [[nodiscard]] std::string name() const override {
     return in_transport([&] { return nb::cast<std::string>(transport_->attr("name")); });
   }
@@ -132,14 +115,14 @@ class PythonCommunicator final : public Communicator {
     return start("broadcast", {data}, root);
   }
 
-  /// Collective. `self` is this.
+  /// Collective. `self` must own this object.
   std::shared_ptr<Communicator> over_shared_memory(std::shared_ptr<Communicator> self,
                                                    double timeout_seconds) const {
     const auto calling = [transport = transport_](const char* method) {
       return [=] { in_transport([&] { transport->attr(method)(); }); };
     };
-    Patience patience = patience_of(timeout_seconds);
-    patience.on_idle = calling("on_idle");
+    WaitPolicy policy = wait_policy(timeout_seconds);
+    policy.on_idle = calling("on_idle");
     Job job;
     in_transport([&] {
       job.members = nb::cast<std::vector<int>>(transport_->attr("members"));
@@ -148,7 +131,7 @@ class PythonCommunicator final : public Communicator {
         if (*applies.is_set) check();
       };
     });
-    return with_shared_memory(std::move(self), patience, kSharedBytesPerRank, std::move(job));
+    return with_shared_memory(std::move(self), policy, kSharedBytesPerRank, std::move(job));
   }
 
  private:
@@ -162,13 +145,21 @@ class PythonCommunicator final : public Communicator {
                 const Arguments&... arguments) {
     return in_transport([&] {
       nb::list all;
-      // Without owners, so that a staging buffer is free as soon as its wait is over, however long
-      // the transport holds on to the tensor.
-      for (const TensorView& b : buffers)
+      // The tensors have no owners, so that a pooled buffer is free as soon as its wait is over,
+      // however long the transport holds on to them.
+      for (const TensorView& b : buffers) {
         all.append(export_tensor({b.data, b.size, b.dtype, b.device}));
+      }
       (all.append(arguments), ...);
-      return std::make_unique<PythonTransfer>(keep(transport_->attr(collective)(*all)),
-                                              std::move(buffers));
+      const PythonRef works = keep(transport_->attr(collective)(*all));
+      // Only a wait that succeeds frees the buffers, since after a failure the transport's threads
+      // may still write to them.
+      return make_transfer([works, held = new std::vector(std::move(buffers))]() mutable {
+        in_transport([&] {
+          for (const nb::handle work : *works) work.attr("wait")();
+        });
+        delete std::exchange(held, nullptr);
+      });
     });
   }
 
@@ -180,7 +171,7 @@ class PythonCommunicator final : public Communicator {
 std::shared_ptr<Communicator> with_shared_memory_for(std::shared_ptr<Communicator> ranks,
                                                      double timeout_seconds) {
   const auto* python = dynamic_cast<const PythonCommunicator*>(ranks.get());
-  if (python == nullptr) return with_shared_memory(std::move(ranks), patience_of(timeout_seconds));
+  if (python == nullptr) return with_shared_memory(std::move(ranks), wait_policy(timeout_seconds));
   return python->over_shared_memory(std::move(ranks), timeout_seconds);
 }
 
@@ -237,12 +228,8 @@ void bind_ranks(nb::module_& module) {
       .def(
           "check_conformance",
           [](Communicator& ranks) {
-            std::vector<std::string_view> passed;
-            for (const ConformanceCheck& check : conformance_checks()) {
-              check.run(ranks);
-              passed.push_back(check.name);
-            }
-            return passed;
+            for (const ConformanceCheck& check : conformance_checks()) check.run(ranks);
+            return mapped(conformance_checks(), &ConformanceCheck::name);
           },
           WithoutGil());
 }

@@ -8,6 +8,7 @@
 #include "layout/layout.h"
 #include "rules/registry.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -15,7 +16,7 @@ namespace {
 
 constexpr double kFloat = 4;
 
-/// What one of `ranks` sends of a message that is scattered or gathered among them.
+/// Returns what one of `ranks` sends of a message that is scattered or gathered among them.
 double others_shares(double bytes, int ranks) { return bytes * (ranks - 1) / ranks; }
 
 Plan plan_of(const Workload& w, const Options& options, bool compressed) {
@@ -31,9 +32,8 @@ Plan plan_of(const Workload& w, const Options& options, bool compressed) {
 
 double padded_size(const Workload& w, const Plan& plan) {
   const std::array model = {TensorExtent{0, w.parameters, DTypes::of(w.dtype)}};
-  std::int64_t size = 0;
-  for (const Bucket& bucket : plan_buckets(model, w.ranks, plan.bucket_size)) size += bucket.size;
-  return static_cast<double>(size);
+  return static_cast<double>(
+      sum_over(plan_buckets(model, w.ranks, plan.bucket_size), &Bucket::size));
 }
 
 class Estimator {
@@ -48,15 +48,15 @@ class Estimator {
 
   [[nodiscard]] Estimate run() const {
     Estimate result;
-    // At stage 3 a user's optimizer has no whole weights to step, so owners keep copies.
+    // At stage 3 a custom optimizer has no full weights to step, so owners keep copies.
     const bool copies = workload_.rule.empty() && plan_.stage == 3;
     const double masters = DTypes::of(workload_.dtype).has_master() || copies ? 1 : 0;
     const double arrays = resolve_rule(result.rule);
-    const auto whole = static_cast<double>(workload_.parameters);
+    const auto full = static_cast<double>(workload_.parameters);
     result.memory = {
-        .weights = std::llround(item_ * (plan_.stage == 3 ? shard_ : whole)),
+        .weights = std::llround(item_ * (plan_.stage == 3 ? shard_ : full)),
         .state = std::llround(kFloat * shard_ * (masters + arrays)),
-        .gradients = std::llround(kFloat * (shard_ + (accumulates_locally() ? whole : 0))),
+        .gradients = std::llround(kFloat * (shard_ + (accumulates_locally() ? full : 0))),
     };
     const double every_step = rounds() + to_owners() + weights();
     result.bytes_sent = std::llround(every_step + exact_exchange());
@@ -81,7 +81,7 @@ class Estimator {
     const Settings settings = compressed_->resolve(groups).front();
     description = concat(compressed_->title, ", ", Decay::describe(settings, "decoupled"),
                          ", no bias correction");
-    // The worker's error covers the shard, and the server's a part of it. One worker has neither.
+    // The worker's error covers the shard and the server's a subshard. One worker has neither.
     const int workers = plan_.mesh.replicate_size;
     return static_cast<double>(compressed_->state.size() - 2) +
            (workers > 1 ? 1 + 1.0 / workers : 0);
@@ -98,7 +98,7 @@ class Estimator {
     return count * others_shares(wire * size_, ranks);
   }
 
-  /// Groups add up their parts, unless the rounds have, and then gather them.
+  /// Replicas reduce their subshards, unless the rounds did, and then all-gather them.
   [[nodiscard]] double exact_exchange() const {
     const double passes = plan_.rounds_cross_replicas() ? 1 : 2;
     return passes * others_shares(kFloat * shard_, plan_.mesh.replicate_size);

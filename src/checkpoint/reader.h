@@ -6,7 +6,6 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -18,8 +17,8 @@
 
 namespace shardwise::checkpoint {
 
-/// A checkpoint's arrays, by key and logical index, however they were cut. It hands out no byte
-/// that it has not checked. Whatever is wrong is an InvalidInput that names the file.
+/// Reads a checkpoint's arrays by key and logical index, however they were cut. It hands out no
+/// byte that it has not checked. Whatever is wrong is an InvalidInput that names the file.
 class Reader {
  public:
   /// Gets consecutive bytes, and their offset from the first that was asked for.
@@ -28,7 +27,7 @@ class Reader {
   /// Reads the manifest, and checks that every file is there and has its size.
   explicit Reader(const Path& folder);
 
-  /// For a manifest that another rank has done that for.
+  /// Takes a manifest that another rank has already read and checked.
   Reader(Path folder, std::string manifest_text);
 
   Reader(const Reader&) = delete;
@@ -49,17 +48,18 @@ class Reader {
   /// Checks the headers of every `step`-th file from `first` on, so that ranks can share them out.
   void verify_headers(std::size_t first, std::size_t step);
 
-  /// Equal for arrays that were written whole, and have the same bytes.
+  /// The checksums are equal for arrays that were written in full and have the same bytes.
   std::vector<std::uint64_t> checksums(std::string_view key);
 
   void read(std::string_view key, Range elements, const Sink& sink);
 
-  /// As many elements from `begin` on as fill `host`.
-  void read(std::string_view key, std::int64_t begin, std::span<char> host);
+  /// Fills `to` with the bytes of the elements from `begin` on. Host memory needs no `backend`.
+  void read(std::string_view key, std::int64_t begin, const TensorView& to,
+            Backend* backend = nullptr);
   std::string read_all(std::string_view key);
 
  private:
-  /// A piece, and where it starts in its file.
+  /// This is a piece and the offset at which it starts in its file.
   struct Place {
     Piece piece;
     std::int64_t offset = 0;
@@ -67,13 +67,8 @@ class Reader {
     [[nodiscard]] auto identity() const { return std::pair(piece.file, offset); }
   };
 
-  /// Where a safetensors entry lies in its file.
-  struct Extent {
-    std::int64_t offset = 0;
-    std::int64_t bytes = 0;
-  };
-  /// By the array's key and the entry's first element.
-  using Header = std::map<std::pair<std::string, std::int64_t>, Extent>;
+  /// Maps an array's key and an entry's first element to that entry's bytes in the file.
+  using Header = std::map<std::pair<std::string, std::int64_t>, Range>;
 
   void for_each_piece(std::string_view key, Range elements,
                       const std::function<void(const Place&)>& use);

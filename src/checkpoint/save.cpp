@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <optional>
 
-#include "checkpoint/attempt.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/format/folder.h"
 #include "checkpoint/pipeline.h"
 #include "checkpoint/weights.h"
 #include "comm/messages.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -16,26 +16,24 @@ int copies_of(Checkpointable& engine, std::string_view array) {
   return engine.state().is_per_replica(array) ? engine.context().plan.mesh.replicate_size : 1;
 }
 
-/// The numbers that a mesh's ranks have in a checkpoint, which count over all pipeline stages.
+/// A checkpoint numbers the ranks over all pipeline stages. This lists them by those numbers.
 class MeshRanks {
  public:
   /// Collective.
-  explicit MeshRanks(const EngineContext& context)
-      : mesh_(context.plan.mesh),
-        numbers_(gather_values(*context.dp_group, context.world->rank())) {}
+  MeshRanks(const DeviceMesh& mesh, Communicator& dp_group)
+      : mesh_(mesh), numbers_(gather_values(dp_group, mesh.world_rank)) {}
 
   [[nodiscard]] int mine() const { return numbers_[mesh_.dp_rank()]; }
 
-  /// Of the first `groups` shard groups.
-  [[nodiscard]] RankList by_shard(std::int64_t groups) const {
+  /// Returns the ranks of the first `count` shard groups.
+  [[nodiscard]] RankList by_shard(std::int64_t count) const {
     return std::make_shared<const std::vector<int>>(numbers_.begin(),
-                                                    numbers_.begin() + groups * mesh_.shard_size);
+                                                    numbers_.begin() + count * mesh_.shard_size);
   }
 
   [[nodiscard]] RankList by_subshard() const {
     std::vector<int> ordered(numbers_.size());
-    for (int rank = 0; rank < mesh_.dp_size(); ++rank)
-      ordered[mesh_.subshard_of(rank)] = numbers_[rank];
+    for (int i = 0; i < mesh_.dp_size(); ++i) ordered[mesh_.subshard_of(i)] = numbers_[i];
     return std::make_shared<const std::vector<int>>(std::move(ordered));
   }
 
@@ -44,7 +42,7 @@ class MeshRanks {
   std::vector<int> numbers_;
 };
 
-/// The engine's state, as far as it is this rank's to write.
+/// Writes the optimizer state that this rank is responsible for.
 class StateShare {
  public:
   explicit StateShare(Checkpointable& engine)
@@ -70,7 +68,7 @@ class StateShare {
   }
 
  private:
-  /// By tensor. Of whole tensors, a rank knows only its own.
+  /// Returns the stripes by tensor. Of full tensors, a rank knows only its own.
   [[nodiscard]] std::map<std::size_t, Stripes> stripes(std::string_view array,
                                                        const MeshRanks& ranks) const {
     const Cut cut = state_.cut_of(array);
@@ -89,16 +87,16 @@ class StateShare {
     for (std::size_t tensor = 0; tensor < context_.table.size(); ++tensor) {
       const Parameter& p = context_.table[tensor];
       // No rank holds any element of an empty tensor, but its arrays exist all the same.
-      if ((p.weight.size > 0 && !known.contains(tensor)) || context_.is_later_copy(tensor))
+      if (p.weight.size > 0 && !known.contains(tensor)) continue;
+      if (context_.is_tied_duplicate(tensor) || !contains(state_.arrays_of(tensor), array))
         continue;
-      if (std::ranges::count(state_.arrays_of(tensor), array) == 0) continue;
       writer.describe(state_key(p.name, array, 0), {&ElementType::of(DType::kFloat32), p.shape,
                                                     known[tensor], copies_of(engine_, array)});
     }
   }
 
   [[nodiscard]] bool is_mine(const StatePiece& piece) const {
-    return state_.is_first_copy(piece.array) && !context_.is_later_copy(piece.tensor);
+    return state_.is_first_copy(piece.array) && !context_.is_tied_duplicate(piece.tensor);
   }
 
   [[nodiscard]] std::string key_of(const StatePiece& piece) const {
@@ -116,7 +114,7 @@ Contents write_part(Checkpointable& engine, const Path& path, const MeshRanks& r
   const StateShare state(engine);
   PartWriter writer(*engine.context().backend, ranks.mine());
   for (const FrontendArray& array : attachments) {
-    writer.add_whole(attachment_key(array.name), checked_type(array), array.shape, array.memory);
+    writer.add_full(attachment_key(array.name), checked_type(array), array.shape, array.memory);
   }
   weights.add_to(writer, ranks.by_shard(1));
   state.announce(writer, ranks);
@@ -126,9 +124,9 @@ Contents write_part(Checkpointable& engine, const Path& path, const MeshRanks& r
 }
 
 Contents merged(const std::vector<std::string>& shares) {
-  Contents whole;
-  for (const std::string& text : shares) append(whole, parse_contents(text));
-  return whole;
+  Contents all;
+  for (const std::string& text : shares) append(all, parse_contents(text));
+  return all;
 }
 
 SavedTensor describe(Checkpointable& engine, const Model& model, const Weights::Weight& weight) {
@@ -170,28 +168,29 @@ Manifest describe(Checkpointable& engine, const Model& model, const Weights& wei
 
 void save_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& model,
                        const std::vector<FrontendArray>& attachments) {
-  const EngineContext& context = engine.context();
+  EngineContext& context = engine.context();
   Communicator& world = *context.world;
-  const auto on_all_ranks = [&](const auto& work) { raise_on_all_ranks(world, attempt(work)); };
+  const auto on_all_ranks = [&](const auto& work) {
+    try_on_all_ranks<std::exception>(world, work);
+  };
 
   std::optional<Weights> weights;
-  engine.context().coordinator.rendezvous({.call = Call::kSave}, attempt([&] {
-                                            weights.emplace(engine.context(), model);
-                                            for (const FrontendArray& array : attachments)
-                                              checked_type(array);
-                                            // Settings that a step would refuse would be refused by
-                                            // a load too.
-                                            engine.check(engine.groups());
-                                          }));
+  const std::string error = error_from<std::exception>([&] {
+    weights.emplace(context, model);
+    for (const FrontendArray& array : attachments) checked_type(array);
+    // Settings that a step would refuse would be refused by a load too.
+    engine.check(engine.groups());
+  });
+  context.coordinator.rendezvous({.call = Call::kSave}, error);
 
-  std::optional<Replacement> replacement;  // Rank 0's.
+  std::optional<Replacement> replacement;  // Only rank 0 has one.
   on_all_ranks([&] {
     if (world.rank() == 0) replacement.emplace(folder);
   });
   const std::int64_t generation =
       gather_values(world, replacement ? replacement->generation() : 0).front();
   const Path part = folder / part_name(generation, world.rank());
-  const MeshRanks ranks(context);
+  const MeshRanks ranks(context.plan.mesh, *context.dp_group);
 
   try {
     std::string share;
@@ -203,15 +202,15 @@ void save_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
       share = contents_text(write_part(engine, part, ranks, *weights, attachments));
     });
     const std::vector<std::string> shares = gather_texts_on_first(*context.dp_group, share);
-    std::optional<Manifest> manifest;  // Of each stage, on its first rank.
+    std::optional<Manifest> manifest;  // Each pipeline stage's first rank makes one.
     on_all_ranks([&] {
       if (!shares.empty()) manifest = describe(engine, model, *weights, merged(shares));
     });
-    const bool is_part = manifest && context.is_pipelined();
-    const auto parts =
-        gather_texts_on_first(*context.pp_group, is_part ? manifest_text(*manifest) : "");
+    const bool must_join = manifest && context.is_pipelined();
+    const auto texts =
+        gather_texts_on_first(*context.pp_group, must_join ? manifest_text(*manifest) : "");
     on_all_ranks([&] {
-      if (replacement) replacement->propose(is_part ? join_pp_stages(folder, parts) : *manifest);
+      if (replacement) replacement->propose(must_join ? join_pp_stages(folder, texts) : *manifest);
     });
   } catch (const InvalidInput&) {
     // All ranks are here. After a CommunicationError, rank 0 may have gone on to commit this part.

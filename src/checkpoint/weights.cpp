@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/format/bytes.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -18,14 +17,6 @@ const ElementType& checked_type(const FrontendArray& array) {
   }
 }
 
-namespace {
-
-Range elements_in(const Weights::Weight& weight, const WeightPiece& piece) {
-  return {piece.begin, piece.values.bytes() / checked_type(weight.array).bytes};
-}
-
-}  // namespace
-
 Weights::Weights(EngineContext& context, const Model& model) : context_(context) {
   for (std::size_t tensor = 0; tensor < context.table.size(); ++tensor) {
     const Parameter& p = context.table[tensor];
@@ -37,9 +28,9 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
     weight.pieces =
         is_sharded ? context.shards.pieces_of(tensor) : std::vector{WeightPiece{0, p.weight}};
     if (is_sharded) weight.writer.reset();
-    weight.is_copy = context.is_later_copy(tensor);
+    weight.is_copy = context.is_tied_duplicate(tensor);
   }
-  share_out();
+  assign_writers();
   for (const FrontendArray& array : model.untrained) {
     weights_.push_back({.array = array, .tensor = {}, .pieces = {{0, array.memory}}});
   }
@@ -53,11 +44,10 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
   }
 }
 
-// Among the first shard group only: under a compressed rule, the others' weights may differ.
-void Weights::share_out() {
+// Only the first shard group writes, since under a compressed rule the others' weights may differ.
+void Weights::assign_writers() {
   std::vector<std::int64_t> loads(context_.plan.mesh.shard_size);
   std::vector<Weight*> largest_first;
-  largest_first.reserve(weights_.size());
   for (Weight& weight : weights_) {
     if (weight.writer && !weight.is_copy) largest_first.push_back(&weight);
   }
@@ -83,7 +73,7 @@ void Weights::add_to(PartWriter& writer, const RankList& first_replica) const {
     const FrontendArray& array = weight.array;
     const std::string key = weight_key(array.name);
     if (weight.writer) {
-      writer.add_whole(key, checked_type(array), array.shape, array.memory);
+      writer.add_full(key, checked_type(array), array.shape, array.memory);
       continue;
     }
     writer.describe(key, {&checked_type(array), array.shape, stripes[weight.tensor.value()]});
@@ -94,7 +84,8 @@ void Weights::add_to(PartWriter& writer, const RankList& first_replica) const {
 void Weights::verify(Reader& reader) const {
   for (const Weight& weight : weights_) {
     for (const WeightPiece& piece : weight.pieces) {
-      reader.verify(weight_key(weight.array.name), elements_in(weight, piece));
+      const std::int64_t size = piece.values.bytes() / checked_type(weight.array).bytes;
+      reader.verify(weight_key(weight.array.name), {piece.begin, size});
     }
   }
 }
@@ -103,10 +94,7 @@ void Weights::read(Reader& reader) const {
   context_.shards.note_edit();
   for (const Weight& weight : weights_) {
     for (const WeightPiece& piece : weight.pieces) {
-      reader.read(weight_key(weight.array.name), elements_in(weight, piece),
-                  [&](std::int64_t offset, std::string_view bytes) {
-                    copy_in(*context_.backend, piece.values, offset, bytes);
-                  });
+      reader.read(weight_key(weight.array.name), piece.begin, piece.values, context_.backend.get());
     }
   }
 }

@@ -1,16 +1,15 @@
-// Small blocking collectives on host values, by which ranks keep in step.
+// Ranks keep in step through these small blocking collectives on CPU values.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <functional>
 #include <memory>
-#include <span>
 #include <string>
 #include <type_traits>
 #include <vector>
 
 #include "comm/communicator.h"
+#include "shardwise/error.h"
 
 namespace shardwise {
 
@@ -25,7 +24,7 @@ std::vector<T> exchange_values(std::vector<T> values, const Collective& collecti
   return std::move(*owned);
 }
 
-/// Every rank's list, all of one length, end to end.
+/// Returns every rank's list, all of one length, end to end.
 template <class T>
 std::vector<T> gather_lists(Communicator& ranks, const std::vector<T>& mine) {
   std::vector<T> all(mine.size() * ranks.size());
@@ -34,13 +33,13 @@ std::vector<T> gather_lists(Communicator& ranks, const std::vector<T>& mine) {
                          [&](const TensorView& bytes) { return ranks.all_gather(bytes); });
 }
 
-/// Every rank's value.
+/// Returns every rank's value.
 template <class T>
 std::vector<T> gather_values(Communicator& ranks, const T& mine) {
   return gather_lists(ranks, std::vector<T>{mine});
 }
 
-/// The ranks' sum of values that consist of 64-bit integers.
+/// Returns the ranks' sum of values that consist of 64-bit integers.
 template <class T>
 std::vector<T> sum_values(Communicator& ranks, std::vector<T> mine) {
   static_assert(sizeof(T) % sizeof(std::int64_t) == 0);
@@ -48,24 +47,39 @@ std::vector<T> sum_values(Communicator& ranks, std::vector<T> mine) {
                          [&](const TensorView& bytes) { return ranks.sum_integers(bytes); });
 }
 
-/// True wherever it is on any rank.
+/// Each flag of the result is set if it is set on any rank.
 std::vector<bool> any_of_ranks(Communicator& ranks, const std::vector<bool>& mine);
 
 std::vector<std::string> gather_texts(Communicator& ranks, const std::string& mine);
 
-/// On rank 0, the texts that are not empty. On the others, nothing.
+/// Rank 0 gets the texts that are not empty, and the other ranks get nothing.
 std::vector<std::string> gather_texts_on_first(Communicator& ranks, const std::string& mine);
 
 std::string broadcast_text(Communicator& ranks, const std::string& text, int root);
 
-/// The first non-empty `fault` and the ranks that have it, as one message for all; or empty.
+/// Returns the first non-empty `error_text` and the ranks that have it, or an empty text.
 std::string first_error(Communicator& ranks, const std::string& error_text);
 
-/// Throws InvalidInput on all ranks if `fault` is not empty on any.
+/// Throws InvalidInput on all ranks if `error_text` is not empty on any.
 void raise_on_all_ranks(Communicator& ranks, const std::string& error_text);
 
-/// The message of the InvalidInput that `check` throws, or empty.
-std::string invalid_input_from(const std::function<void()>& check);
+/// Returns the message of the `Caught` that `work` throws, or an empty text. Where `work` does not
+/// communicate, the ranks stay in step however it fails, so they can tell each other.
+template <class Caught = InvalidInput, class Work>
+std::string error_from(const Work& work) {
+  try {
+    work();
+  } catch (const Caught& error) {
+    return error.what();
+  }
+  return "";
+}
+
+/// Runs `work`, and throws InvalidInput on all ranks if it throws `Caught` on any.
+template <class Caught = InvalidInput, class Work>
+void try_on_all_ranks(Communicator& ranks, const Work& work) {
+  raise_on_all_ranks(ranks, error_from<Caught>(work));
+}
 
 /// Throws InvalidInput on all ranks, quoting the first difference, unless all give the same lines.
 void require_agreement(Communicator& ranks, const std::vector<std::string>& lines);

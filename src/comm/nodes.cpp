@@ -24,7 +24,7 @@ std::string host_name() {
   return name.data();
 }
 
-/// The cores in this process's affinity mask.
+/// Returns the cores in this process's affinity mask.
 std::vector<int> allowed_cores() {
   std::vector<int> cores;
   cpu_set_t mask;
@@ -36,7 +36,7 @@ std::vector<int> allowed_cores() {
   return cores;
 }
 
-/// A container often sees all of the host's cores, but gets the time of a few.
+/// A container often sees all of the node's cores, but gets the time of a few.
 int container_cores() {
   std::int64_t quota = 0;
   std::int64_t period = 0;
@@ -46,38 +46,38 @@ int container_cores() {
   return std::numeric_limits<int>::max();
 }
 
-/// torchrun's count includes the ranks outside our group.
+/// torchrun's count includes the ranks outside this process group.
 int launched_on_this_node() {
   const char* count = std::getenv("LOCAL_WORLD_SIZE");  // NOLINT(concurrency-mt-unsafe)
   return count == nullptr ? 1 : static_cast<int>(std::strtol(count, nullptr, 10));
 }
 
-struct Seat {
+struct Affinity {
   std::uint64_t node = 0;
   std::uint64_t cores = 0;
 
-  bool operator==(const Seat&) const = default;
+  bool operator==(const Affinity&) const = default;
 };
 
 }  // namespace
 
 Nodes survey_nodes(Communicator& ranks) {
   const std::vector<int> cores = allowed_cores();
-  const Seat mine{digest(host_name()), digest(join(cores))};
-  const std::vector<Seat> seats = gather_values(ranks, mine);
+  const Affinity mine{digest(host_name()), digest(join(cores))};
+  const std::vector<Affinity> affinities = gather_values(ranks, mine);
 
   std::map<std::uint64_t, int> ranks_on;
   int most = 0;
-  for (const Seat& seat : seats) most = std::max(most, ++ranks_on[seat.node]);
+  for (const Affinity& other : affinities) most = std::max(most, ++ranks_on[other.node]);
 
   const int neighbours = std::max(ranks_on[mine.node], launched_on_this_node());
-  const int on_host =
+  const int on_node =
       std::min(static_cast<int>(std::thread::hardware_concurrency()), container_cores());
-  const auto in_mask = static_cast<int>(cores.size() / std::ranges::count(seats, mine));
+  const auto in_mask = static_cast<int>(cores.size() / std::ranges::count(affinities, mine));
   return {
       .count = static_cast<int>(ranks_on.size()),
       .most_ranks_on_one = most,
-      .cores_for_this_rank = std::max(1, std::min(in_mask, on_host / neighbours)),
+      .cores_for_this_rank = std::max(1, std::min(in_mask, on_node / neighbours)),
   };
 }
 

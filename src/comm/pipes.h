@@ -4,7 +4,6 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -13,33 +12,33 @@
 
 namespace shardwise {
 
-/// A stream of bytes from each rank of a host to each other, through rings in shared memory.
+/// Each rank of a node streams bytes to each other one, through ring buffers in shared memory.
 ///
 /// There is no thread: bytes move only while a rank is in one of these calls. No rank ever needs
 /// more of another than that it has made the same post(), so waits on other transports may come
 /// between.
 class Pipes {
  public:
-  /// Host memory, by peer. The entry of this rank is ignored.
+  /// There is one view of host memory for each peer. This rank's entry is ignored.
   using Runs = std::vector<TensorView>;
-  /// How far each peer's stream must have been read.
+  /// A ticket says how far each peer's stream must have been read.
   using Ticket = std::vector<std::int64_t>;
 
-  /// Collective. Null on all ranks if SharedSegment::open() is. Errors call the ranks by
-  /// their numbers in the job, `members`.
+  /// Collective. Returns null on all ranks if SharedSegment::open() does. Errors name the ranks by
+  /// `members`, their numbers in the world.
   static std::shared_ptr<Pipes> open(Communicator& ranks, std::vector<int> members,
-                                     std::int64_t bytes_per_rank, Patience patience,
-                                     std::string& obstacle);
+                                     std::int64_t bytes_per_rank, WaitPolicy policy,
+                                     std::string& why_not);
 
   Pipes(std::unique_ptr<SharedSegment> segment, int rank, std::vector<int> members,
-        std::int64_t capacity, Patience patience);
+        std::int64_t capacity, WaitPolicy policy);
 
   /// Returns once all of `outgoing` is written, and the peers have room for all of `incoming`.
   Ticket post(const Runs& outgoing, const Runs& incoming);
   void wait(const Ticket& ticket);
 
  private:
-  struct Bell;
+  struct Doorbell;
   struct Ring;
 
   struct Inbox {
@@ -49,7 +48,7 @@ class Pipes {
     std::int64_t received = 0;
   };
 
-  [[nodiscard]] Bell& bell_of(int rank) const;
+  [[nodiscard]] Doorbell& doorbell_of(int rank) const;
   [[nodiscard]] Ring& ring_between(int from, int to) const;
 
   // Each moves one piece if it can, and says whether it did.
@@ -67,7 +66,7 @@ class Pipes {
   int ranks_;
   std::vector<int> members_;
   std::int64_t capacity_;
-  Patience patience_;
+  WaitPolicy policy_;
   std::vector<Inbox> inboxes_;
 };
 

@@ -1,7 +1,6 @@
 #include "compress/compressed_updater.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "comm/messages.h"
 #include "shardwise/error.h"
@@ -52,16 +51,12 @@ void CompressedUpdater::update(const ReducedGradient& gradient, StepReport& repo
     compressed_step(present, report);
   }
   ++number("steps");
-  for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
-    if (gradient.present[tensor]) ++counts(tensor).updates;
-  }
+  for (const std::size_t tensor : where(gradient.present)) ++counts(tensor).updates;
 }
 
 void CompressedUpdater::exact_step(const PassDriver& present, StepReport& /*report*/) {
   present.apply_and_all_gather([&](std::size_t t) { return passes::ExactStep{adam(t)}; });
 }
-
-std::int64_t CompressedUpdater::step() { return static_cast<std::int64_t>(number("steps")) + 1; }
 
 bool CompressedUpdater::is_frozen(std::int64_t delay) {
   return number("frozen_from") > 0 || step() > schedule(kind_.schedule[0]) + delay;
@@ -83,10 +78,6 @@ double& CompressedUpdater::number_of(std::size_t tensor, std::string_view key, d
   return number(std::string(key) + "/" + table()[tensor].name, initial);
 }
 
-const Settings& CompressedUpdater::settings_of(std::size_t tensor) const {
-  return settings_[table()[tensor].group];
-}
-
 std::int64_t CompressedUpdater::schedule(std::string_view setting) const {
   return static_cast<std::int64_t>(settings_.front()[setting]);
 }
@@ -95,34 +86,23 @@ passes::PlainAdam CompressedUpdater::adam(std::size_t tensor) {
   return {settings_of(tensor), variance_updates(), table()[tensor].momentum_mask.data != nullptr};
 }
 
-PassDriver CompressedUpdater::driver(const Reducer* gradients, std::vector<bool> chosen) {
-  return {context_, *this, gradients, std::move(chosen)};
-}
-
-void CompressedUpdater::require_where(const std::vector<bool>& tensors, StateMask arrays) {
-  for (std::size_t tensor = 0; tensor < table().size(); ++tensor) {
-    if (tensors[tensor]) require_all(tensor, arrays);
-  }
-}
-
 void CompressedUpdater::compress(const PassDriver& messages, StepReport& report) {
   report.phase = context_.plan.mesh.replicate_size == 1 ? "frozen" : "compressed";
   if (context_.plan.mesh.replicate_size == 1) return;
-  if (!allreduce_ || cut_buckets_ != table().buckets().size()) {
+  if (!allreduce_ || allreduce_->buckets() != table().buckets().size()) {
     ShardedState& arrays = *this;
     allreduce_.emplace(context_, arrays, joining_);
-    cut_buckets_ = table().buckets().size();
   }
   allreduce_->run(messages);
 }
 
 PassDriver CompressedUpdater::average_momenta(const PassDriver& present, StepReport& report,
                                               const std::function<float(std::size_t)>& factor) {
-  const auto latecomers = present.measure([&](std::size_t t) {
+  const auto late = present.measure([&](std::size_t t) {
     const passes::PlainAdam rule = adam(t);
     return passes::Outgoing{rule, rule.moments.mean, factor(t)};
   });
-  warn_of(latecomers, report);
+  warn_of(late, report);
   PassDriver messages = present.on_messages();
   compress(messages, report);
   return messages;
@@ -134,13 +114,12 @@ void CompressedUpdater::warn_of(const std::vector<NormSums>& sums, StepReport& r
   for (std::size_t i = 0; i < fresh.size(); ++i) {
     fresh[i] = !warned_[i] && sums[i / 2][i % 2].value() != 0;
   }
-  // Nearly always there is nothing, which takes less to say.
-  if (!any_of_ranks(*context_.dp_group, {std::ranges::count(fresh, true) > 0})[0]) return;
+  // There is nearly always nothing to report, so one flag is exchanged first.
+  if (!any_of_ranks(*context_.dp_group, {contains(fresh, true)})[0]) return;
   fresh = any_of_ranks(*context_.dp_group, fresh);
 
   std::array<std::vector<std::string>, 2> names;
-  for (std::size_t i = 0; i < fresh.size(); ++i) {
-    if (!fresh[i]) continue;
+  for (const std::size_t i : where(fresh)) {
     warned_[i] = true;
     names[i % 2].push_back("'" + table()[i / 2].name + "'");
   }

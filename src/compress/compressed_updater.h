@@ -10,11 +10,12 @@
 #include "compress/kinds.h"
 #include "compress/sign_allreduce.h"
 #include "engine/update/pass_driver.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
-/// What the three compressed optimizers share. Each shard group is one of their workers.
-/// All that they remember is in the state's arrays and scalars, so any step can be resumed.
+/// The three compressed optimizers share this base. Each shard group is one of their workers. All
+/// that they remember is in the state's arrays and scalars, so any step can be resumed.
 class CompressedUpdater : public Updater, private ShardedState {
  public:
   [[nodiscard]] std::vector<std::string> check(std::span<const Hyperparameters> groups) const final;
@@ -31,41 +32,47 @@ class CompressedUpdater : public Updater, private ShardedState {
  protected:
   CompressedUpdater(EngineContext& context, const CompressedKind& kind, Joining joining);
 
-  /// Whether the step under way, which has not been counted yet, runs on the mean gradient.
+  /// Returns whether the step under way, which has not been counted yet, runs on the mean gradient.
   virtual bool is_exact() { return !is_frozen(); }
-  /// Plain Adam, unless overridden.
+  /// By default this is plain Adam.
   virtual void exact_step(const PassDriver& present, StepReport& report);
   virtual void compressed_step(const PassDriver& present, StepReport& report) = 0;
 
-  /// The number of the step under way, from 1.
-  std::int64_t step();
+  /// Returns the number of the step under way, from 1.
+  std::int64_t step() { return static_cast<std::int64_t>(number("steps")) + 1; }
 
-  /// Whether the variance is frozen, this many steps after the freeze step. It never thaws.
+  /// Returns whether the variance is frozen, this many steps after the freeze step. It never thaws.
   bool is_frozen(std::int64_t delay = 0);
 
-  /// True once: the first time that it is called in a frozen step.
+  /// Returns true only the first time that it is called in a frozen step.
   bool freezes_now();
 
-  /// A number that is saved with the state: of the optimizer, or of one tensor.
+  /// These return a number that is saved with the state, for the optimizer or for one tensor.
   double& number(std::string_view key, double initial = 0);
   double& number_of(std::size_t tensor, std::string_view key, double initial = 0);
 
-  [[nodiscard]] const Settings& settings_of(std::size_t tensor) const;
+  [[nodiscard]] const Settings& settings_of(std::size_t t) const {
+    return settings_[table()[t].group];
+  }
   [[nodiscard]] std::int64_t schedule(std::string_view setting) const;
   passes::PlainAdam adam(std::size_t tensor);
   std::int64_t variance_updates() { return static_cast<std::int64_t>(number("variance_updates")); }
 
   [[nodiscard]] const TensorTable& table() const { return context_.table; }
-  PassDriver driver(const Reducer* gradients, std::vector<bool> chosen);
-  void require_where(const std::vector<bool>& tensors, StateMask arrays);
+  PassDriver driver(const Reducer* gradients, std::vector<bool> chosen) {
+    return {context_, *this, gradients, std::move(chosen)};
+  }
+  void require_where(const std::vector<bool>& tensors, StateMask arrays) {
+    for (const std::size_t tensor : where(tensors)) require_all(tensor, arrays);
+  }
   void require_everywhere(StateMask arrays) { require_where(table().placed(), arrays); }
 
   /// Collective. Replaces the messages by the workers' compressed mean. One worker has it already.
   void compress(const PassDriver& messages, StepReport& report);
-  void forget_errors() { SignAllreduce::forget_errors(context_, *this); }
+  void forget_errors() { SignAllreduce::forget_errors(*context_.backend, *this); }
 
-  /// Collective. `sums` count each tensor's latecomers and overwritten edits on this rank.
-  /// Warns of each once per tensor.
+  /// Collective. Warns once per tensor of gradients that came after the variance froze, and of
+  /// weight edits that were overwritten. `sums` counts both on this rank.
   void warn_of(const std::vector<NormSums>& sums, StepReport& report);
 
   /// Collective. Averages the workers' momenta, each times its tensor's `factor`, at one bit.
@@ -84,9 +91,7 @@ class CompressedUpdater : public Updater, private ShardedState {
   Joining joining_;
   std::vector<Settings> settings_;
   std::optional<SignAllreduce> allreduce_;
-  /// The buckets that `allreduce_` was cut for.
-  std::size_t cut_buckets_ = 0;
-  /// Two for each tensor.
+  /// Each tensor has two flags, one for each kind of warning.
   std::vector<bool> warned_;
 };
 

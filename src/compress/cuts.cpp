@@ -3,19 +3,14 @@
 #include <algorithm>
 #include <numeric>
 
+#include "util/lists.h"
+
 namespace shardwise {
 namespace {
 
-struct Start {
-  std::size_t vector = 0;
-  std::int64_t start = 0;
-};
-
 std::vector<std::size_t> in_group_order(const TensorTable& table) {
-  std::vector<std::size_t> tensors;
-  for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
-    if (table.is_placed(tensor) && table[tensor].weight.size > 0) tensors.push_back(tensor);
-  }
+  std::vector<std::size_t> tensors = where(table.placed());
+  std::erase_if(tensors, [&](std::size_t tensor) { return table[tensor].weight.size == 0; });
   std::ranges::stable_sort(tensors, {}, [&](std::size_t tensor) { return table[tensor].group; });
   return tensors;
 }
@@ -29,7 +24,8 @@ std::int64_t CompressedVector::padding_in(int chunk) const {
 Cuts::Cuts(const TensorTable& table, int workers, Joining joining) {
   // Padding enters the scales, so this is the published amount and not the least that would do.
   const std::int64_t multiple = std::int64_t{workers} * std::lcm(workers, 8);
-  std::vector<Start> starts(table.size());
+  // Each tensor lies in one vector, from some element on.
+  std::vector<std::pair<std::size_t, std::int64_t>> starts(table.size());
   for (const std::size_t tensor : in_group_order(table)) {
     if (vectors.empty() || joining == Joining::kEachTensorAlone) {
       vectors.emplace_back().name = table[tensor].name;
@@ -43,30 +39,30 @@ Cuts::Cuts(const TensorTable& table, int workers, Joining joining) {
 
   for (std::size_t bucket = 0; bucket < table.buckets().size(); ++bucket) {
     std::vector<Cell>& inside = cells.emplace_back();
-    const Range slice = table.shard(bucket);
-    const std::int64_t part = slice.size / workers;
+    const Range shard = table.shard(bucket);
+    const std::int64_t subshard = shard.size / workers;
     for (int server = 0; server < workers; ++server) {
       for (const Segment& s :
-           table.buckets()[bucket].segments_in({slice.begin + server * part, part})) {
+           table.buckets()[bucket].segments_in({shard.begin + server * subshard, subshard})) {
         const auto [vector, start] = starts[s.tensor];
         const std::int64_t chunk_size = vectors[vector].chunk_size;
         for (std::int64_t at = s.begin; at < s.end;) {
           const std::int64_t chunk = (start + at) / chunk_size;
           std::int64_t end = std::min(s.end, (chunk + 1) * chunk_size - start);
-          // Back to the tensor's own blocks at once, so that sums do not depend on the layout.
+          // The next cell starts on the tensor's own blocks, so sums do not depend on the layout.
           if (at % kBlock != 0) end = std::min(end, round_up(at, kBlock));
           const std::int64_t offset = s.offset + at - s.begin;
           inside.push_back({s.tensor,
                             vector,
                             static_cast<int>(chunk),
                             server,
-                            {server * part + offset, end - at},
+                            {server * subshard + offset, end - at},
                             bits_per_server + offset});
           at = end;
         }
       }
     }
-    bits_per_server += part;
+    bits_per_server += subshard;
   }
 }
 

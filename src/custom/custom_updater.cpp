@@ -1,17 +1,16 @@
 #include "custom/custom_updater.h"
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 
 #include "comm/messages.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
 namespace {
 
-/// One side of an all-to-all: pieces, listed by rank, laid end to end in one buffer.
+/// This is one side of an all-to-all. The pieces, listed by rank, lie end to end in one buffer.
 struct PackedMessage {
   std::vector<std::int64_t> counts;
   TensorView message;
@@ -19,13 +18,8 @@ struct PackedMessage {
 
   PackedMessage(BufferPool& buffers, DType dtype,
                 const std::vector<std::vector<TensorView>>& pieces_by_rank) {
-    std::int64_t total = 0;
-    for (const auto& pieces : pieces_by_rank) {
-      std::int64_t& count = counts.emplace_back();
-      for (const TensorView& piece : pieces) count += piece.size;
-      total += count;
-    }
-    message = buffers.take(dtype, total);
+    for (const auto& pieces : pieces_by_rank) counts.push_back(sum_over(pieces, &TensorView::size));
+    message = buffers.take(dtype, sum_over(counts, std::identity()));
     std::int64_t at = 0;
     for (const auto& pieces : pieces_by_rank) {
       for (const TensorView& piece : pieces) {
@@ -36,7 +30,7 @@ struct PackedMessage {
   }
 };
 
-/// Of `{master, weight}`. An fp32 weight's master is only a working copy.
+/// Updates each `{master, weight}` pair's master. That of an fp32 weight is only a working copy.
 void follow_weights(Backend& backend, std::span<const Copy> masters) {
   std::vector<Copy> rounded;
   std::vector<Copy> exact;
@@ -49,10 +43,9 @@ void follow_weights(Backend& backend, std::span<const Copy> masters) {
 
 }  // namespace
 
-UpdaterFactory CustomUpdater::factory(Optimizer optimizer) {
-  return [optimizer = std::move(optimizer)](EngineContext& context) {
-    return std::make_unique<CustomUpdater>(context, optimizer);
-  };
+UpdaterFactory CustomUpdater::factory(const Optimizer& optimizer) {
+  return {
+      [=](EngineContext& context) { return std::make_unique<CustomUpdater>(context, optimizer); }};
 }
 
 CustomUpdater& CustomUpdater::of(EngineCore& engine) {
@@ -62,7 +55,9 @@ CustomUpdater& CustomUpdater::of(EngineCore& engine) {
 }
 
 CustomUpdater::CustomUpdater(EngineContext& context, Optimizer optimizer)
-    : context_(context), optimizer_(std::move(optimizer)), state_(context, optimizer_.replicated) {
+    : context_(context),
+      optimizer_(std::move(optimizer)),
+      state_(context.plan, context.table, *context.backend, optimizer_.replicated) {
   if (optimizer_.replicated && context.is_pipelined()) {
     throw InvalidInput(concat(optimizer_.name,
                               " needs to see all tensors, but with model_group no ",
@@ -77,23 +72,20 @@ std::vector<std::string> CustomUpdater::check(std::span<const Hyperparameters> g
       concat("needs=", optimizer_.replicated ? "all" : "tensor"),
   };
   for (std::size_t group = 0; group < groups.size(); ++group) {
-    for (const auto& [name, value] : groups[group]) {
-      if (name == "lr" && !(std::isfinite(value) && value >= 0)) {
-        throw InvalidInput(concat(optimizer_.name, ", parameter group ", group,
-                                  ": lr must be a finite number of at least 0, but is ", value));
-      }
-      signature.push_back(concat(name, "=", exact_text(value), " in group ", group));
+    const auto lr = groups[group].find("lr");
+    if (lr != groups[group].end() && !(std::isfinite(lr->second) && lr->second >= 0)) {
+      throw InvalidInput(concat(optimizer_.name, ", parameter group ", group,
+                                ": lr must be a finite number of at least 0, but is ", lr->second));
     }
+    add_setting_lines(signature, groups[group], group);
   }
   return signature;
 }
 
 void CustomUpdater::update(const ReducedGradient& gradient, StepReport& /*report*/) {
-  // New memory every time: an optimizer may keep a gradient, as it could in plain PyTorch.
+  // Each step gets new memory, because an optimizer may keep a gradient, as in plain PyTorch.
   std::vector<bool> mine = gradient.present;
-  for (std::size_t tensor = 0; tensor < mine.size(); ++tensor) {
-    mine[tensor] = mine[tensor] && state_.owns(tensor);
-  }
+  for (const std::size_t tensor : where(mine)) mine[tensor] = state_.owns(tensor);
   gradients_ = context_.allocate_full(mine);
   if (optimizer_.replicated || context_.plan.mesh.shard_size == 1) {
     return gradient.sums.gather(gradients_, gradient.scale);
@@ -175,7 +167,7 @@ void CustomUpdater::scatter_to_shards() {
   broadcast_tensors(*context_.replicate_group, shards);
   // Only one owner's result counts, and the others' masters must follow it.
   const DeviceMesh& mesh = context_.plan.mesh;
-  if (optimizer_.replicated ? mesh.dp_size() > 1 : mesh.replicate_size > 1)
+  if ((optimizer_.replicated ? mesh.dp_size() : mesh.replicate_size) > 1)
     context_.shards.note_edit();
 }
 
@@ -184,9 +176,7 @@ CustomUpdater::Handover CustomUpdater::hand_over() {
   follow_weights(*context_.backend, masters_from_weights());
   Handover handover{state_.masters(), std::exchange(gradients_, {}), state_.has_owner()};
   handover.gradients.resize(handover.masters.size());
-  for (std::size_t tensor = 0; tensor < handover.masters.size(); ++tensor) {
-    if (state_.owns(tensor)) handover.elsewhere[tensor] = false;
-  }
+  for (const std::size_t t : where(state_.has_owner())) handover.elsewhere[t] = !state_.owns(t);
   return handover;
 }
 
@@ -217,37 +207,33 @@ void CustomUpdater::follow_gradients(EngineCore& engine, const GradientChanges& 
   }
   cleared = any_of_ranks(*context_.dp_group, cleared);
   edited = any_of_ranks(*context_.dp_group, edited);
-  if (std::ranges::count(edited, true) > 0) {
+  if (contains(edited, true)) {
     step.edit(edited, [&](const ReducedGradient& sums) { overwrite_sums(sums, changes, edited); });
   }
-  for (std::size_t tensor = 0; tensor < cleared.size(); ++tensor) {
-    if (cleared[tensor]) step.discard(tensor);
-  }
+  for (const std::size_t tensor : where(cleared)) step.discard(tensor);
   // This saves a pass that would zero the sums.
-  const auto none = [](const std::vector<bool>& flags) {
-    return std::ranges::count(flags, true) == 0;
-  };
-  if (none(step.present()) && none(engine.grads().consumed())) engine.grads().discard_all(false);
+  if (!contains(step.present(), true) && !contains(engine.grads().consumed(), true)) {
+    engine.grads().discard_all(/*keep_zeros=*/false);
+  }
 }
 
 // One tensor is gathered at a time, which is slow but rare.
 void CustomUpdater::overwrite_sums(const ReducedGradient& gradient, const GradientChanges& changes,
                                    const std::vector<bool>& edited) {
   Backend& backend = *context_.backend;
-  for (std::size_t tensor = 0; tensor < edited.size(); ++tensor) {
-    if (!edited[tensor]) continue;
+  for (const std::size_t tensor : where(edited)) {
     const TensorView full =
         backend.allocate_state(DType::kFloat32, context_.table[tensor].weight.size);
     const int owner = state_.owners()[tensor];
     if (owner == context_.plan.mesh.dp_rank()) {
-      backend.copy(std::array{Copy{full, changes.at(tensor).value_or(TensorView{})}});
+      backend.copy_one(full, changes.at(tensor).value_or(TensorView{}));
     }
     broadcast_tensors(*context_.dp_group, {&full, 1}, {&owner, 1});
     backend.scale({&full, 1}, 1 / gradient.scale);
     for (const std::size_t bucket : context_.table.buckets_of(tensor)) {
       for (const Segment& s : context_.table.shard_segments(bucket)) {
-        if (s.tensor != tensor) continue;
-        backend.copy(std::array{Copy{gradient.sums.sum_of(bucket, s), elements_of(full, s)}});
+        if (s.tensor == tensor)
+          backend.copy_one(gradient.sums.sum_of(bucket, s), elements_of(full, s));
       }
     }
   }
@@ -264,12 +250,12 @@ void CustomUpdater::finish_update(EngineCore& engine, const std::string& failure
     CustomUpdater& self = of(engine);
     EngineContext& context = self.context_;
     context.backend->copy(reversed(self.masters_from_weights()));
-    // Replicas get the first group's result too. They would drift apart if the optimizer drew
+    // Replicas get the first shard group's result too. They would drift apart if the optimizer drew
     // random numbers, or rounded differently on another node.
     broadcast_tensors(*context.dp_group, context.table.weights(self.state_.has_owner()),
                       self.state_.owners());
     self.scatter_to_shards();
-    context.equalise_tied_weights();
+    context.broadcast_tied_weights();
     if (exchange.any(&ControlMessage::changed_gradients)) self.follow_gradients(engine, changes);
   });
 }
@@ -278,8 +264,8 @@ void CustomUpdater::gather_masters(const std::vector<TensorView>& full) {
   state_.grow();
   std::vector<Copy> copies;
   for (std::size_t tensor = 0; tensor < full.size(); ++tensor) {
-    if (state_.masters()[tensor].size == 0 || full[tensor].data == nullptr) continue;
-    copies.push_back({full[tensor], state_.masters()[tensor]});
+    const TensorView& master = state_.masters()[tensor];
+    if (master.size > 0 && full[tensor].data != nullptr) copies.push_back({full[tensor], master});
   }
   context_.backend->copy(copies);
   broadcast_tensors(*context_.dp_group, full, state_.owners());

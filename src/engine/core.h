@@ -1,11 +1,11 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "engine/state/checkpointable.h"
@@ -14,15 +14,15 @@
 
 namespace shardwise {
 
-/// What a frontend must know of the gradient, to decide how its step goes on.
+/// A frontend needs these facts about the gradient to decide how its step goes on.
 struct GradStatus {
   bool finite = false;
   bool has_gradient = false;
   double mean_loss = 0;
 };
 
-/// The one engine, behind both shardwise::Engine and the Python package.
-/// All that waits for other ranks is collective.
+/// This engine is behind both shardwise::Engine and the Python package. Every method that waits for
+/// other ranks is collective.
 class EngineCore final : public Checkpointable {
  public:
   /// The ranks of a pipeline stage must agree on `frontend_signature` too, or no weight changes.
@@ -73,7 +73,9 @@ class EngineCore final : public Checkpointable {
   OptimizerState& state() override { return updater_->state(); }
   OverflowGuard& guard() override { return guard_; }
   [[nodiscard]] std::string optimizer_name() const override { return updater_->name(); }
-  void check(std::span<const Hyperparameters> groups) const override;
+  void check(std::span<const Hyperparameters> groups) const override {
+    std::ignore = updater_->check(groups);
+  }
   void restart(const std::vector<bool>& placed) override;
 
   void register_parameters(std::vector<Hyperparameters> groups,
@@ -92,9 +94,9 @@ class EngineCore final : public Checkpointable {
   std::unique_ptr<Updater> updater_;
   std::vector<Hyperparameters> groups_;
   std::vector<std::string> signature_;
-  /// What the frontend has reported for the next step.
+  /// The frontend has reported this for the next step.
   ControlMessage reported_;
-  std::vector<int> lone_savers_;
+  std::vector<std::size_t> lone_savers_;
   std::optional<Step> step_;
   StepReport report_;
 };

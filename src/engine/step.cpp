@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "comm/messages.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
@@ -17,7 +18,7 @@ void Step::reduce(std::span<const Hyperparameters> groups) {
   const int mine = is_mean_ ? 0 : mesh.replicate_rank();
   squares[mine] = grads_.sums().sum_squares(is_mean_);
 
-  // One message has the squares and the tensors with a gradient, which are this pipeline stage's.
+  // One all-reduce carries the squares and the flags of this pipeline stage's tensors.
   const std::size_t bytes = squares.size() * sizeof(ExactSum);
   std::vector<std::int64_t> words(bytes / sizeof(std::int64_t));
   std::memcpy(words.data(), squares.data(), bytes);
@@ -51,13 +52,12 @@ void Step::apply(std::span<const Hyperparameters> groups) {
     if (context_.world->size() == 1) grads_.errors().expect_failure_on_all_ranks();
     throw;
   }
-  require_kept_on_all_ranks(context_, updater_.state());
+  require_state_intact(context_, updater_.state());
 }
 
 void Step::edit(const std::vector<bool>& tensors,
                 const std::function<void(const ReducedGradient&)>& write) {
-  for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
-    if (!tensors[tensor]) continue;
+  for (const std::size_t tensor : where(tensors)) {
     grads_.add_zero(tensor);
     present_[tensor] = true;
   }

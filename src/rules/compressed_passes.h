@@ -12,7 +12,7 @@
 
 namespace shardwise::passes {
 
-// State arrays, after Adam's two.
+// These state arrays follow Adam's two.
 inline constexpr std::size_t kWorkerError = 2;
 inline constexpr std::size_t kServerError = 3;
 inline constexpr std::size_t kFreshSquare = 4;  ///< 1-bit LAMB
@@ -45,13 +45,13 @@ struct PlainAdam {
         has_mask(masked) {}
 
   template <class Element>
-  SHARDWISE_MATH auto spread(const Element& e) const {
+  SHARDWISE_MATH auto denominator(const Element& e) const {
     return sqrt(e.state(Moments::kSquare)) + eps;
   }
 
   template <class Element>
   SHARDWISE_MATH auto adaptive(const Element& e) const {
-    return e.state(Moments::kMean) / spread(e);
+    return e.state(Moments::kMean) / denominator(e);
   }
 
   template <class Element>
@@ -82,9 +82,9 @@ struct PlainAdam {
     e.set_state(Moments::kMean, bounded(e, momentum));
   }
 
-  /// Not zero where a gradient is lost only because it came after the variance was frozen.
+  /// The result is not zero where a gradient is lost because it came after the variance was frozen.
   template <class Element>
-  SHARDWISE_MATH auto latecomer(const Element& e) const {
+  SHARDWISE_MATH auto late_gradient(const Element& e) const {
     return masked(e, sign(e.gradient()) * (1 - sign(e.state(Moments::kSquare))));
   }
 };
@@ -100,7 +100,7 @@ struct ExactStep {
   }
 };
 
-/// Puts this worker's momentum, or its gradient, in the message. Measures latecomers.
+/// Puts this worker's momentum, or its gradient, in the message. Measures late gradients.
 struct Outgoing {
   PlainAdam adam;
   Average blend;
@@ -108,7 +108,7 @@ struct Outgoing {
 
   template <class Element>
   SHARDWISE_MATH void measure(Element& e) const {
-    e.measure(adam.latecomer(e), 0);
+    e.measure(adam.late_gradient(e), 0);
     e.set_gradient(factor * blend.blend(e.state(Moments::kMean), e.gradient()));
   }
 };
@@ -169,10 +169,10 @@ struct LambIncoming {
     e.measure(adam.adaptive(e), adam.direction(e));
   }
 
-  /// How far the frozen variance overstates the fresh one.
+  /// Returns how far the frozen variance overstates the fresh one.
   template <class Element>
   SHARDWISE_MATH auto candidate(const Element& e) const {
-    const auto ratio = adam.spread(e) / (sqrt(e.state(kFreshSquare)) + adam.eps);
+    const auto ratio = adam.denominator(e) / (sqrt(e.state(kFreshSquare)) + adam.eps);
     return adam.masked(e, ratio * sign(e.state(Moments::kSquare)));
   }
 };
@@ -193,12 +193,12 @@ struct LocalStep {
   /// Otherwise the workers agree, and the weights are the point that they agree on.
   bool drifted = false;
 
-  /// Measures latecomers, and edits of the weights that this step will overwrite.
+  /// Measures late gradients, and edits of the weights that this step will overwrite.
   template <class Element>
   SHARDWISE_MATH void measure(Element& e) const {
     const auto weight = e.weight();
     const auto expected = drifted ? e.state(kAgreed) + e.state(kDrift) : weight;
-    e.measure(adam.latecomer(e), sign(weight - expected));
+    e.measure(adam.late_gradient(e), sign(weight - expected));
   }
 
   template <class Element>
@@ -219,7 +219,7 @@ struct OutgoingDrift {
 
   template <class Element>
   SHARDWISE_MATH void measure(Element& e) const {
-    e.set_gradient(adam.spread(e) * e.state(kDrift));
+    e.set_gradient(adam.denominator(e) * e.state(kDrift));
   }
 };
 

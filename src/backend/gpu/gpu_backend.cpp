@@ -4,7 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/gpu/kernel_backend.h"
 #include "backend/gpu/operands.h"
 #include "backend/gpu/pinned_pipeline.h"
 #include "layout/layout.h"
@@ -53,9 +52,9 @@ class GpuBackend final : public Backend {
   void add(std::span<const Sum> sums) override {
     const auto for_host = [](const Sum& sum) { return !is_on_device(sum.total); };
     if (!std::ranges::all_of(sums, for_host)) return route(sums, Operands<Sum>{}, &Backend::add);
-    // This is how gradients come down, while the backward pass goes on.
+    // Gradients reach the host this way, while the backward pass goes on.
     const std::vector<Sum> lighter = added_up_on_device(sums);
-    run_on_host<Sum>(lighter, {}, [this](auto parts, auto /*origins*/) { host_->add(parts); });
+    run_on_host<Sum>(lighter, {}, [this](auto pieces, auto /*origins*/) { host_->add(pieces); });
   }
 
   void scale(std::span<const TensorView> views, float factor) override {
@@ -73,24 +72,22 @@ class GpuBackend final : public Backend {
 
   std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {
     if (!offload_) return device_->measure(spans);
-    return collect_on_host(spans, Phase::kMeasure, &Backend::measure,
-                           [](NormSums& total, const NormSums& more) { total += more; });
+    return collect_on_host(spans, Phase::kMeasure, &Backend::measure);
   }
 
   std::vector<float> maxima(std::span<const UpdateSpan> spans) override {
     if (!offload_) return device_->maxima(spans);
-    return collect_on_host(spans, Phase::kMaximum, &Backend::maxima,
-                           [](float& largest, float other) { largest = std::max(largest, other); });
+    return collect_on_host(spans, Phase::kMaximum, &Backend::maxima);
   }
 
   void apply(std::span<const UpdateSpan> spans) override {
     if (!offload_) return device_->apply(spans);
     run_on_host(spans, Operands<UpdateSpan>{Phase::kApply},
-                [this](auto parts, auto /*origins*/) { host_->apply(parts); });
+                [this](auto pieces, auto /*origins*/) { host_->apply(pieces); });
     finish();
   }
 
-  // Signs are taken of state, and their messages lie beside it.
+  // Signs are computed from state, and their messages are on the same side as it.
   void quantize(std::span<const Quantize> jobs) override { state_side().quantize(jobs); }
   std::vector<ExactSum> add_signs(std::span<const SignSum> sums) override {
     return state_side().add_signs(sums);
@@ -116,7 +113,7 @@ class GpuBackend final : public Backend {
   std::vector<Sum> added_up_on_device(std::span<const Sum> sums) {
     const auto gains = [](const Sum& sum) {
       return sum.restart && std::ranges::all_of(sum.terms, is_on_device) &&
-             bytes_on_device(sum, {}) > item_size(DType::kFloat32);
+             bytes_on(Device::kCuda, sum, {}) > item_size(DType::kFloat32);
     };
     std::vector<Sum> all(sums.begin(), sums.end());
     std::int64_t size = 0;
@@ -142,35 +139,35 @@ class GpuBackend final : public Backend {
     std::vector<Job> on_device;
     std::vector<Job> on_host;
     for (const Job& job : jobs) {
-      if (operands.size(job) > 0)
-        (touches_host(job, operands) ? on_host : on_device).push_back(job);
+      if (size_of(job) == 0) continue;
+      (bytes_on(Device::kCpu, job, operands) > 0 ? on_host : on_device).push_back(job);
     }
     if (!on_host.empty()) {
       run_on_host<Job>(on_host, operands,
-                       [&](auto parts, auto /*origins*/) { (*host_.*call)(parts); });
+                       [&](auto pieces, auto /*origins*/) { (*host_.*call)(pieces); });
       finish();
     }
     (*device_.*call)(on_device);
   }
 
-  template <class Result, class Merge>
+  template <class Result>
   std::vector<Result> collect_on_host(
       std::span<const UpdateSpan> spans, Phase phase,
-      std::vector<Result> (Backend::*call)(std::span<const UpdateSpan>), const Merge& merge) {
+      std::vector<Result> (Backend::*call)(std::span<const UpdateSpan>)) {
     std::vector<Result> results(spans.size());
-    run_on_host(spans, Operands<UpdateSpan>{phase}, [&](auto parts, auto origins) {
-      const std::vector<Result> found = (*host_.*call)(parts);
-      for (std::size_t i = 0; i < found.size(); ++i) merge(results[origins[i]], found[i]);
+    run_on_host(spans, Operands<UpdateSpan>{phase}, [&](auto pieces, auto origins) {
+      const std::vector<Result> found = (*host_.*call)(pieces);
+      for (std::size_t i = 0; i < found.size(); ++i) combine(results[origins[i]], found[i]);
     });
     finish();
     return results;
   }
 
-  /// Cuts jobs at block boundaries into loads of the ferry. By finish(), `work(parts, origins)` has
-  /// seen every load's parts, all in host memory, with the index of the job that each came from.
+  /// Cuts jobs at block boundaries into batches for the pinned pipeline. By finish(), `work(pieces,
+  /// origins)` has seen every piece in host memory, with the index of its job.
   template <class Job, class Work>
   void run_on_host(std::span<const Job> jobs, const Operands<Job>& operands, const Work& work) {
-    const auto crosses = [&](const Job& job) { return bytes_on_device(job, operands) > 0; };
+    const auto crosses = [&](const Job& job) { return bytes_on(Device::kCuda, job, operands) > 0; };
     if (std::ranges::none_of(jobs, crosses)) {
       finish();
       std::vector<std::size_t> origins(jobs.size());
@@ -178,36 +175,35 @@ class GpuBackend final : public Backend {
       return work(jobs, std::span<const std::size_t>(origins));
     }
     abandoning_on_error([&] {
-      std::vector<Job> parts;
+      std::vector<Job> pieces;
       std::vector<std::size_t> origins;
       const auto submit = [&] {
         pipeline_.submit(
-            [work, batch = std::exchange(parts, {}), from = std::exchange(origins, {})] {
+            [work, batch = std::exchange(pieces, {}), from = std::exchange(origins, {})] {
               work(std::span(batch), std::span(from));
             });
       };
       pipeline_.begin();
       for (std::size_t i = 0; i < jobs.size(); ++i) {
-        for (std::int64_t at = 0; at < operands.size(jobs[i]);) {
-          const std::int64_t count =
-              elements_that_fit(jobs[i], operands, operands.size(jobs[i]) - at);
+        for (std::int64_t at = 0; at < size_of(jobs[i]);) {
+          const std::int64_t count = elements_that_fit(jobs[i], operands, size_of(jobs[i]) - at);
           if (count == 0) {
             submit();
             continue;
           }
-          parts.push_back(staged(jobs[i], operands, {at, count}));
+          pieces.push_back(through_pinned(jobs[i], operands, {at, count}));
           origins.push_back(i);
           at += count;
         }
       }
-      if (!parts.empty()) submit();
+      if (!pieces.empty()) submit();
     });
   }
 
-  /// How many of the job's `left` elements the ferry has room for.
+  /// Returns how many of the job's `left` elements fit in the current batch.
   template <class Job>
   std::int64_t elements_that_fit(const Job& job, const Operands<Job>& operands, std::int64_t left) {
-    const std::int64_t width = bytes_on_device(job, operands);
+    const std::int64_t width = bytes_on(Device::kCuda, job, operands);
     // There are no more views than bytes per element.
     const std::int64_t padding = width * PinnedPipeline::kPadding;
     const std::int64_t room = pipeline_.room(width * kBlock + padding) - padding;
@@ -216,17 +212,17 @@ class GpuBackend final : public Backend {
   }
 
   template <class Job>
-  Job staged(Job job, const Operands<Job>& operands, Range part) {
-    operands.skip(job, part.begin);
+  Job through_pinned(Job job, const Operands<Job>& operands, Range range) {
+    operands.skip(job, range.begin);
     operands.views(job, [&](TensorView& view, Access access) {
       if (view.data == nullptr) return;
-      view = view.slice(part.begin, part.size);
+      view = view.slice(range.begin, range.size);
       if (is_on_device(view)) view = pipeline_.add(view, access);
     });
     return job;
   }
 
-  /// Work that waits in the ferry may refer to a caller that an exception has left.
+  /// Work that waits in the pipeline may refer to a caller that an exception has unwound.
   template <class Work>
   void abandoning_on_error(const Work& work) {
     try {

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "backend/access.h"
 #include "backend/backend.h"
 
 namespace shardwise::gpu {
@@ -12,7 +11,6 @@ inline bool is_on_device(const TensorView& view) { return view.device != Device:
 
 /// For each kind of job:
 ///
-///   size(job)            its elements
 ///   skip(job, elements)  moves on what it points to other than through views
 ///   views(job, visit)    calls visit(view, access) for each view, with what the CPU would do to it
 ///
@@ -24,7 +22,6 @@ template <>
 struct Operands<Copy> {
   Access to = Access::kOverwrite;
 
-  static std::int64_t size(const Copy& copy) { return copy.to.size; }
   static void skip(Copy& /*copy*/, std::int64_t /*elements*/) {}
   template <class Visit>
   void views(Copy& copy, const Visit& visit) const {
@@ -35,7 +32,6 @@ struct Operands<Copy> {
 
 template <>
 struct Operands<Sum> {
-  static std::int64_t size(const Sum& sum) { return sum.total.size; }
   static void skip(Sum& /*sum*/, std::int64_t /*elements*/) {}
   template <class Visit>
   void views(Sum& sum, const Visit& visit) const {
@@ -48,7 +44,6 @@ template <>
 struct Operands<UpdateSpan> {
   Phase phase;
 
-  static std::int64_t size(const UpdateSpan& span) { return span.weight.size; }
   static void skip(UpdateSpan& span, std::int64_t elements) {
     span.begin += elements;
     if (span.master != nullptr) span.master += elements;
@@ -62,23 +57,14 @@ struct Operands<UpdateSpan> {
   }
 };
 
-/// Of the device memory of one element.
+/// Returns the bytes that one element of the job takes in the memory of `device`.
 template <class Job>
-std::int64_t bytes_on_device(Job job, const Operands<Job>& operands) {
+std::int64_t bytes_on(Device device, Job job, const Operands<Job>& operands) {
   std::int64_t bytes = 0;
   operands.views(job, [&](const TensorView& view, Access /*access*/) {
-    if (view.data != nullptr && is_on_device(view)) bytes += item_size(view.dtype);
+    if (view.data != nullptr && view.device == device) bytes += item_size(view.dtype);
   });
   return bytes;
-}
-
-template <class Job>
-bool touches_host(Job job, const Operands<Job>& operands) {
-  bool touches = false;
-  operands.views(job, [&](const TensorView& view, Access /*access*/) {
-    touches |= view.data != nullptr && !is_on_device(view);
-  });
-  return touches;
 }
 
 }  // namespace shardwise::gpu

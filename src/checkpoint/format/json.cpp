@@ -8,6 +8,7 @@
 
 #include "checkpoint/format/bounds.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -17,7 +18,7 @@ constexpr std::size_t kHexDigits = 16;
 
 constexpr std::string_view kBlanks = " \t\n\r";
 
-/// Before parsing, so that nothing here or in the parser has to go deep.
+/// This runs before parsing, so that neither this file nor the parser recurses deeply.
 void check_depth(std::string_view text) {
   std::int64_t depth = 0;
   bool in_string = false;
@@ -35,7 +36,7 @@ void check_depth(std::string_view text) {
   }
 }
 
-/// Takes the next key or value from the front of valid JSON. Empty at a closing bracket.
+/// Takes the next key or value from the front of valid JSON, or nothing at a closing bracket.
 std::string_view take_value(std::string_view& text) {
   text.remove_prefix(std::min(text.find_first_not_of(" \t\n\r,:"), text.size()));
   std::size_t end = 0;
@@ -73,7 +74,7 @@ std::string unquoted(std::string_view string) {
   return nlohmann::json::parse(string).get<std::string>();
 }
 
-/// Looked up only for an error, so that reading a sound document pays nothing for it.
+/// Only an error needs this path, so reading a sound document pays nothing for it.
 std::string route(std::string_view from, std::string_view to) {
   std::string steps;
   std::int64_t position = -1;
@@ -156,9 +157,7 @@ std::int64_t Json::integer(std::int64_t least, std::int64_t most) const {
 }
 
 std::vector<std::int64_t> Json::integers(std::int64_t least, std::int64_t most) const {
-  std::vector<std::int64_t> all;
-  for (const Json& item : items(kMaxDimensions)) all.push_back(item.integer(least, most));
-  return all;
+  return mapped(items(kMaxDimensions), [&](const Json& item) { return item.integer(least, most); });
 }
 
 std::uint64_t Json::bits() const {
@@ -207,10 +206,10 @@ std::string json_list(const std::vector<std::string>& items, std::string_view se
 }
 
 std::string json_object(const JsonMembers& members, std::string_view separator) {
-  std::vector<std::string> items;
-  items.reserve(members.size());
-  for (const auto& [key, value] : members) items.push_back(json_text(key) + ":" + value);
-  return concat("{", join(items, separator), "}");
+  const auto text_of = [](const auto& member) {
+    return json_text(member.first) + ":" + member.second;
+  };
+  return concat("{", join(mapped(members, text_of), separator), "}");
 }
 
 }  // namespace shardwise::checkpoint

@@ -4,22 +4,20 @@
 
 #include "checkpoint/format/json.h"
 #include "util/digest.h"
+#include "util/lists.h"
 
 namespace shardwise::checkpoint {
 namespace {
 
 using std::to_string;
 
-/// One line per file, tensor and array, so that grep and diff are of use.
+/// Each file, tensor and array gets a line, so that grep and diff work on a manifest.
 constexpr std::string_view kLines = ",\n ";
 constexpr std::string_view kStatePrefix = "state/";
 
 template <class Items, class ToText>
 std::string list_of(const Items& items, const ToText& to_text, std::string_view separator = ",") {
-  std::vector<std::string> texts;
-  texts.reserve(items.size());
-  for (const auto& item : items) texts.push_back(to_text(item));
-  return json_list(texts, separator);
+  return json_list(mapped(items, to_text), separator);
 }
 
 template <class Map, class ToText>

@@ -7,6 +7,7 @@
 #include "checkpoint/format/safetensors.h"
 #include "shardwise/error.h"
 #include "util/digest.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -53,7 +54,7 @@ PartLayout::PartLayout(std::string name, int rank, Arrays arrays, const std::vec
   std::ranges::sort(slots_, {}, [](const Slot& slot) { return slot.record.offset; });
 }
 
-// No rank sees what the others write, so each makes sure of its own share of the manifest's word.
+// No rank sees what the others write, so each checks that it holds what the manifest will say.
 void PartLayout::require_fit(const std::vector<Run>& runs) const {
   const auto refuse = [&](const std::string& key) {
     throw Error(concat("rank ", part_.rank, " holds other elements of '", key,
@@ -79,11 +80,7 @@ void PartLayout::require_fit(const std::vector<Run>& runs) const {
   }
 }
 
-std::string PartLayout::index() {
-  std::vector<PieceRecord> records(slots_.size());
-  std::ranges::transform(slots_, records.begin(), &Slot::record);
-  return make_index(std::move(records), part_);
-}
+std::string PartLayout::index() { return make_index(mapped(slots_, &Slot::record), part_); }
 
 Contents PartLayout::share() const {
   Contents share;

@@ -1,14 +1,16 @@
 #include "engine/context/buffer_pool.h"
 
+#include "util/lists.h"
+
 namespace shardwise {
 
-TensorView BufferPool::take_beside_state(DType dtype, std::int64_t size) {
+TensorView BufferPool::take_as_state(DType dtype, std::int64_t size) {
   return take_from(backend_.offloads() ? offloaded_ : free_, dtype, size);
 }
 
 TensorView BufferPool::take_from(std::vector<TensorView>& pool, DType dtype, std::int64_t size) {
   const std::int64_t bytes = size * item_size(dtype);
-  // The smallest free buffer that fits; failing that, any free one, to be replaced.
+  // The smallest free buffer that fits is best. Failing that, any free one is replaced.
   TensorView* chosen = nullptr;
   for (TensorView& buffer : pool) {
     if (buffer.owner.use_count() > 1) continue;
@@ -26,10 +28,7 @@ TensorView BufferPool::take_from(std::vector<TensorView>& pool, DType dtype, std
 }
 
 std::int64_t BufferPool::bytes() const {
-  std::int64_t total = 0;
-  for (const TensorView& buffer : free_) total += buffer.size;
-  for (const TensorView& buffer : offloaded_) total += buffer.size;
-  return total;
+  return sum_over(free_, &TensorView::size) + sum_over(offloaded_, &TensorView::size);
 }
 
 std::size_t TransferWindow::push(Pending transfer, std::function<void()> on_arrival) {

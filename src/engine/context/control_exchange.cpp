@@ -1,7 +1,5 @@
 #include "engine/context/control_exchange.h"
 
-#include <algorithm>
-
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "shardwise/error.h"
@@ -57,10 +55,6 @@ ControlExchange::ControlExchange(Communicator& ranks, const ControlMessage& mine
   }
 }
 
-bool ControlExchange::any(bool ControlMessage::*flag) const {
-  return std::ranges::any_of(messages_, flag);
-}
-
 bool ControlExchange::all_equal(std::uint64_t ControlMessage::*field, int pp_size) const {
   const std::size_t run = messages_.size() / pp_size;
   for (std::size_t rank = 0; rank < messages_.size(); ++rank) {
@@ -73,10 +67,6 @@ bool ControlExchange::has(Call call) const {
   return std::ranges::find(messages_, call, &ControlMessage::call) != messages_.end();
 }
 
-bool ControlExchange::has_unit() const {
-  return std::ranges::any_of(messages_, &ControlMessage::is_at_unit);
-}
-
 std::int64_t ControlExchange::total_micro_batches(int pp_size) const {
   std::vector<std::int64_t> totals(pp_size);
   for (std::size_t rank = 0; rank < messages_.size(); ++rank) {
@@ -85,12 +75,6 @@ std::int64_t ControlExchange::total_micro_batches(int pp_size) const {
   if (std::ranges::count(totals, totals[0]) == pp_size) return totals[0];
   throw InvalidInput(concat(
       "every pipeline stage must count the same micro_batches, but they have ", join(totals)));
-}
-
-double ControlExchange::total_loss() const {
-  double total = 0;
-  for (const ControlMessage& message : messages_) total += message.loss;
-  return total;
 }
 
 bool ControlExchange::has_unscaled_loss(int pp_size) const {
@@ -105,14 +89,9 @@ bool ControlExchange::has_unscaled_loss(int pp_size) const {
   return false;
 }
 
-std::vector<int> ControlExchange::lone_savers() const {
-  const StateDictUse least =
-      std::ranges::min(messages_, {}, &ControlMessage::state_dict_use).state_dict_use;
-  std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(messages_); ++rank) {
-    if (messages_[rank].state_dict_use != least) ranks.push_back(rank);
-  }
-  return ranks;
+std::vector<std::size_t> ControlExchange::lone_savers() const {
+  const std::vector<StateDictUse> uses = mapped(messages_, &ControlMessage::state_dict_use);
+  return where(uses, [least = std::ranges::min(uses)](StateDictUse use) { return use != least; });
 }
 
 const ControlMessage& ControlExchange::leader() const {
@@ -128,14 +107,14 @@ std::size_t ControlExchange::ready_buckets() const {
 }
 
 std::string ControlExchange::unit_mismatch(std::span<const Unit> units) const {
-  const auto whereabouts = [&](const ControlMessage& message) {
+  const auto position = [&](const ControlMessage& message) {
     return concat("rank ", &message - messages_.data(), " is in the ", name_of(message.call),
                   " of ", units[message.unit].name);
   };
   const ControlMessage& first = leader();
   for (const ControlMessage& other : messages_) {
     if (!other.is_at_unit() || (other.call == first.call && other.unit == first.unit)) continue;
-    return concat(whereabouts(first), " while ", whereabouts(other));
+    return concat(position(first), " while ", position(other));
   }
   return "";
 }

@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "comm/messages.h"
-#include "comm/metered.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -19,7 +19,7 @@ std::shared_ptr<Communicator> subgroup(const std::shared_ptr<Communicator>& pare
   return parent->split(members);
 }
 
-/// The mesh, as far as it is known before there is a plan.
+/// Returns the mesh as far as it is known before there is a plan.
 DeviceMesh pipeline_mesh(const Communicator& world, int pp_size) {
   return {.pp_size = pp_size, .replicate_size = world.size() / pp_size, .world_rank = world.rank()};
 }
@@ -29,12 +29,11 @@ Plan agree_on_plan(const Options& options, bool compressed, std::span<const Para
   Nodes nodes = survey_nodes(dp_group);
   if (partition.pp_size > 1) nodes.cores_for_this_rank = survey_nodes(world).cores_for_this_rank;
   Plan plan;
-  const auto resolve = [&] {
+  try_on_all_ranks(world, [&] {
     plan = Plan::resolve(options, compressed, parameters, world.rank(), dp_group.size(), nodes);
     plan.mesh.pp_size = partition.pp_size;
     plan.require_fit(partition);
-  };
-  raise_on_all_ranks(world, invalid_input_from(resolve));
+  });
   require_agreement(world, plan.signature());
   return plan;
 }
@@ -52,9 +51,9 @@ std::vector<Tie> ties_of(const Partition& partition, Communicator& pp_group) {
 }  // namespace
 
 EngineContext::EngineContext(const Options& options, bool compressed,
-                             std::span<const Parameter> parameters, Partition parts,
+                             std::span<const Parameter> parameters, Partition model_partition,
                              std::shared_ptr<Communicator> ranks)
-    : partition(std::move(parts)),
+    : partition(std::move(model_partition)),
       world(metered(std::move(ranks), bytes_sent)),
       dp_group(subgroup(world, pipeline_mesh(*world, partition.pp_size).group(kDp))),
       pp_group(subgroup(world, pipeline_mesh(*world, partition.pp_size).group(kPp))),
@@ -80,8 +79,7 @@ void EngineContext::all_gather(std::span<const TensorView> full) {
 
 std::vector<TensorView> EngineContext::allocate_full(const std::vector<bool>& chosen) const {
   std::vector<TensorView> full(chosen.size());
-  for (std::size_t tensor = 0; tensor < chosen.size(); ++tensor) {
-    if (!chosen[tensor]) continue;
+  for (const std::size_t tensor : where(chosen)) {
     full[tensor] = backend->allocate_state(DType::kFloat32, table[tensor].weight.size);
   }
   return full;
@@ -97,12 +95,12 @@ TensorView EngineContext::weight_in(std::size_t bucket, const Segment& segment) 
                                        : elements_of(table[segment.tensor].weight, segment);
 }
 
-bool EngineContext::is_later_copy(std::size_t tensor) const {
+bool EngineContext::is_tied_duplicate(std::size_t tensor) const {
   const auto tie = std::ranges::find(ties, tensor, &Tie::tensor);
   return tie != ties.end() && tie->holders->rank() > 0;
 }
 
-void EngineContext::require_alike_ties(std::span<const Parameter> added) const {
+void EngineContext::require_matching_ties(std::span<const Parameter> added) const {
   std::string error;
   for (const Tie& tie : ties) {
     const Parameter& before = tie.tensor < table.size() ? table[tie.tensor] : added[tie.tensor];
@@ -115,7 +113,7 @@ void EngineContext::require_alike_ties(std::span<const Parameter> added) const {
   raise_on_all_ranks(*world, error);
 }
 
-void EngineContext::equalise_tied_weights() const {
+void EngineContext::broadcast_tied_weights() const {
   for (const Tie& tie : ties) broadcast_tensors(*tie.holders, {&table[tie.tensor].weight, 1});
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "util/lists.h"
+
 namespace shardwise {
 namespace {
 
@@ -13,15 +15,6 @@ FullTensorOf lookup_in(const FullTensors& full) {
 }
 
 }  // namespace
-
-Range WeightShards::mine(const Bucket& layout) const {
-  return layout.share(shard_group_.rank(), shard_group_.size());
-}
-
-WeightShards::Shard WeightShards::make_shard(Bucket layout) {
-  TensorView values = backend_.allocate_state(layout.dtypes.compute, mine(layout).size);
-  return {std::move(layout), std::move(values)};
-}
 
 void WeightShards::follow_layout() {
   const bool is_first = shards_.empty();
@@ -51,14 +44,15 @@ void WeightShards::lay_out(std::size_t unit) {
     if (table_.is_placed(tensor)) continue;
     frozen.push_back({tensor, table_[tensor].weight.size, table_.dtypes(tensor)});
   }
-  std::vector<Shard>& shards = shards_[unit];
-  shards.clear();
-  for (const std::size_t bucket : buckets) {
-    bucket_shards_[bucket] = shards.emplace_back(make_shard(table_.buckets()[bucket])).values;
-  }
-  for (Bucket& layout : plan_buckets(frozen, shard_group_.size(), bucket_size_)) {
-    shards.push_back(make_shard(std::move(layout)));
-  }
+  const auto add_shard = [&](const Bucket& layout) {
+    const TensorView values = backend_.allocate_state(layout.dtypes.compute, mine(layout).size);
+    shards_[unit].push_back({layout, values});
+    return values;
+  };
+  shards_[unit].clear();
+  for (const std::size_t bucket : buckets)
+    bucket_shards_[bucket] = add_shard(table_.buckets()[bucket]);
+  for (const Bucket& b : plan_buckets(frozen, shard_group_.size(), bucket_size_)) add_shard(b);
 }
 
 TensorView WeightShards::shard(std::size_t bucket) const {
@@ -95,9 +89,8 @@ void WeightShards::all_gather(std::size_t unit, const FullTensors& full) {
 
 WeightShards::Messages WeightShards::start_all_gather(std::size_t unit) {
   BucketAllGather all_gather(backend_, buffers_, shard_group_);
-  Messages messages;
-  for (const Shard& s : shards_[unit]) messages.push_back(all_gather.start(s.layout, s.values));
-  return messages;
+  return mapped(shards_[unit],
+                [&](const Shard& s) { return all_gather.start(s.layout, s.values); });
 }
 
 void WeightShards::finish_all_gather(Messages& messages, const FullTensors& full) {
@@ -123,11 +116,8 @@ FullTensors WeightShards::copy_of(std::size_t unit) {
 }
 
 std::int64_t WeightShards::bytes() const {
-  std::int64_t total = 0;
-  for (const std::vector<Shard>& unit : shards_) {
-    for (const Shard& shard : unit) total += shard.values.bytes();
-  }
-  return total;
+  const auto bytes = [](const Shard& shard) { return shard.values.bytes(); };
+  return sum_over(shards_, [&](const std::vector<Shard>& unit) { return sum_over(unit, bytes); });
 }
 
 }  // namespace shardwise

@@ -1,6 +1,5 @@
 #include "engine/grads/reducer.h"
 
-#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -112,7 +111,7 @@ void Reducer::complete(bool across_replicas) {
   const Plan& plan = context_.plan;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
     if (sums_[bucket].start()) {
-      context_.backend->copy(std::array{Copy{shard(bucket), {}}});
+      context_.backend->zero(shard(bucket));
     } else if (across_replicas && !plan.rounds_cross_replicas() && plan.mesh.replicate_size > 1) {
       add_across_replicas(bucket);
     }
@@ -128,10 +127,9 @@ void Reducer::add_across_pp_stages() {
     for (const std::size_t bucket : context_.table.buckets_of(tie.tensor)) {
       Sum sum{subshard(bucket), {}, true};
       const std::int64_t size = sum.total.size;
-      const TensorView all =
-          context_.buffers.take_beside_state(DType::kFloat32, size * holders.size());
+      const TensorView all = context_.buffers.take_as_state(DType::kFloat32, size * holders.size());
       for (int i = 0; i < holders.size(); ++i) sum.terms.push_back(all.slice(i * size, size));
-      context_.backend->copy(std::array{Copy{sum.terms[holders.rank()], sum.total}});
+      context_.backend->copy_one(sum.terms[holders.rank()], sum.total);
       window_.push(holders.all_gather(all), [this, sum = std::move(sum)] {
         context_.backend->add({&sum, 1});
       });
@@ -141,7 +139,7 @@ void Reducer::add_across_pp_stages() {
 }
 
 bool Reducer::counts_in_another_pp_stage(std::size_t bucket) const {
-  return context_.is_later_copy(context_.table.buckets()[bucket].segments.front().tensor);
+  return context_.is_tied_duplicate(context_.table.buckets()[bucket].segments.front().tensor);
 }
 
 void Reducer::add_across_replicas(std::size_t bucket) {
@@ -150,7 +148,7 @@ void Reducer::add_across_replicas(std::size_t bucket) {
   Sum sum{subshard(bucket), {}, true};
   const std::int64_t size = sum.total.size;
   const int terms = context_.plan.ordered ? replicas.size() : 1;
-  const TensorView incoming = context_.buffers.take_beside_state(DType::kFloat32, size * terms);
+  const TensorView incoming = context_.buffers.take_as_state(DType::kFloat32, size * terms);
   for (int term = 0; term < terms; ++term) sum.terms.push_back(incoming.slice(term * size, size));
 
   const std::vector<std::int64_t> counts(replicas.size(), size);
@@ -162,7 +160,7 @@ void Reducer::add_across_replicas(std::size_t bucket) {
                });
 }
 
-// They count on their owners, and must not count again here.
+// Other replicas own these subshards, so they must not be counted here too.
 void Reducer::clear_other_subshards(std::size_t bucket) {
   const TensorView& all = shard(bucket);
   const std::int64_t size = subshard(bucket).size;
@@ -186,10 +184,10 @@ ExactSum Reducer::sum_squares(bool across_replicas) const {
 }
 
 void Reducer::all_gather_replicas() {
-  if (context_.replicate_group->size() == 1) return;
+  Communicator& replicas = *context_.replicate_group;
+  if (replicas.size() == 1) return;
   has_replicas_sums_ = true;
-  for (const BucketSum& sum : sums_)
-    window_.push(context_.replicate_group->all_gather(sum.values()));
+  for (const BucketSum& sum : sums_) window_.push(replicas.all_gather(sum.values()));
   window_.drain();
 }
 
@@ -206,13 +204,12 @@ void Reducer::gather(const std::vector<TensorView>& full, float scale) const {
   context_.backend->scale(full, scale);
 }
 
-// A gradient that was looked at has been copied to other ranks. Before more is added to it, each
-// element must be left on one rank only.
+// Reading the gradient copied it to other ranks. Before more is added to it, each element must be
+// left on one rank only.
 void Reducer::clear_copies() {
   if (std::exchange(has_ties_sums_, false)) {
     for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
-      if (!counts_in_another_pp_stage(bucket)) continue;
-      context_.backend->copy(std::array{Copy{shard(bucket), {}}});
+      if (counts_in_another_pp_stage(bucket)) context_.backend->zero(shard(bucket));
     }
   }
   if (!std::exchange(has_replicas_sums_, false)) return;
@@ -223,17 +220,15 @@ void Reducer::gather_mean(const std::vector<TensorView>& full, float scale) {
   std::vector<Copy> backups;
   if (context_.plan.compressed) {
     complete(/*across_replicas=*/false);
-    for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
-      const TensorView& own = shard(bucket);
-      backups.push_back({context_.backend->allocate_state(DType::kFloat32, own.size), own});
-    }
-    context_.backend->copy(backups);
+    backups = mapped(sums_, [&](const BucketSum& sum) {
+      return Copy{sum.values(), context_.backend->clone_as_state(sum.values())};
+    });
   }
   complete(/*across_replicas=*/true);
   all_gather_replicas();
   gather(full, scale);
   if (!context_.plan.compressed) return;
-  context_.backend->copy(reversed(backups));
+  context_.backend->copy(backups);
   has_replicas_sums_ = false;
 }
 
@@ -262,12 +257,6 @@ void Reducer::rescale(std::span<const float> factors) {
 void Reducer::clear() {
   has_replicas_sums_ = has_ties_sums_ = false;
   for (BucketSum& sum : sums_) sum.clear();
-}
-
-std::int64_t Reducer::bytes() const {
-  std::int64_t total = 0;
-  for (const BucketSum& sum : sums_) total += sum.bytes();
-  return total;
 }
 
 }  // namespace shardwise

@@ -7,6 +7,7 @@
 
 #include "engine/context/engine_context.h"
 #include "engine/grads/bucket_sum.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
@@ -23,7 +24,7 @@ class Reducer {
   /// Allocates the sums of buckets that are new.
   void grow();
 
-  /// Sends one bucket of a round. `gradients` is by tensor.
+  /// Sends one bucket of a round. `gradients` is indexed by tensor.
   void reduce(std::size_t bucket, DType wire, std::span<const Gradient> gradients);
   void finish_round();
 
@@ -37,10 +38,10 @@ class Reducer {
   /// Collective. All-gathers the reduced gradient across replicas, so each has its full shard.
   void all_gather_replicas();
 
-  /// Collective, after that. Fills those of `full` that have data with the sums times `scale`.
+  /// Collective. After that, fills those of `full` that have data with the sums times `scale`.
   void gather(const std::vector<TensorView>& full, float scale) const;
 
-  /// Collective. As the last three together, but each replica of a compressed rule keeps its sums.
+  /// Collective. Does the last three in turn, but a compressed rule's replicas keep their sums.
   void gather_mean(const std::vector<TensorView>& full, float scale);
 
   [[nodiscard]] TensorView sum_of(std::size_t bucket, const Segment& segment) const {
@@ -55,7 +56,7 @@ class Reducer {
   void rescale(std::span<const float> factors);
   void clear();
 
-  [[nodiscard]] std::int64_t bytes() const;
+  [[nodiscard]] std::int64_t bytes() const { return sum_over(sums_, &BucketSum::bytes); }
 
  private:
   [[nodiscard]] TensorView subshard(std::size_t bucket) const;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -34,8 +35,8 @@ void check_one(const Parameter& p, std::size_t groups, const Placement& placemen
   }
 }
 
-/// Two updates of one place in memory would depend on who owns which. A host with strided
-/// tensors lends copies of them, and must look for their overlaps itself.
+/// Two updates of one place in memory would depend on who owns which. A frontend with strided
+/// tensors passes copies of them, and must look for their overlaps itself.
 void check_disjoint(std::vector<const Parameter*> trained) {
   const auto start = [](const Parameter* p) { return static_cast<std::byte*>(p->weight.data); };
   std::ranges::stable_sort(trained, std::less<>(), start);
@@ -65,7 +66,7 @@ TensorTable::TensorTable(const Plan& plan, const Partition& partition) : plan_(p
       bucket_keys_[tensor] = -1 - static_cast<std::int64_t>(unit);
     }
   }
-  // With buckets to itself, a tied weight is cut alike in every stage.
+  // A tied weight gets buckets of its own, so every pipeline stage cuts it alike.
   std::int64_t key = 0;
   for (const TiedWeight& tied : partition.tied) {
     if (tied.tensor) bucket_keys_[*tied.tensor] = ++key;
@@ -117,20 +118,15 @@ void TensorTable::check(std::span<const Parameter> parameters, std::size_t group
 }
 
 void TensorTable::register_parameters(std::span<const Parameter> parameters) {
-  std::vector<std::size_t> indices;
+  std::vector<bool> wanted(size() + parameters.size());
   for (const Parameter& p : parameters) {
     const std::size_t index = by_name_.emplace(p.name, size()).first->second;
     if (index == size()) tensors_.emplace_back();
     tensors_[index] = p;
-    indices.push_back(index);
+    wanted[index] = p.trainable && p.group != Parameter::kNoGroup;
   }
   placed_.resize(size());
   buckets_of_.resize(size());
-
-  std::vector<bool> wanted(size());
-  for (const std::size_t index : indices) {
-    wanted[index] = tensors_[index].trainable && tensors_[index].group != Parameter::kNoGroup;
-  }
   place(wanted);
 }
 
@@ -164,9 +160,7 @@ void TensorTable::rebind(std::size_t tensor, TensorView weight) {
 
 std::vector<TensorView> TensorTable::weights(const std::vector<bool>& chosen) const {
   std::vector<TensorView> views(size());
-  for (std::size_t tensor = 0; tensor < size(); ++tensor) {
-    if (chosen[tensor]) views[tensor] = tensors_[tensor].weight;
-  }
+  for (const std::size_t tensor : where(chosen)) views[tensor] = tensors_[tensor].weight;
   return views;
 }
 

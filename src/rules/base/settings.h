@@ -11,7 +11,7 @@
 
 namespace shardwise {
 
-/// What values a setting may take. None admits NaN or infinity.
+/// A domain is the values that a setting may take. None admits NaN or infinity.
 enum class Domain : std::uint8_t {
   kNonNegative,
   kBelowOne,  ///< [0, 1)
@@ -26,9 +26,7 @@ struct Setting {
   Domain domain = Domain::kNonNegative;
 };
 
-std::vector<std::string_view> names_of(std::span<const Setting> settings);
-
-/// A group's hyperparameters, checked against a rule's declarations and completed by its defaults.
+/// These are a group's hyperparameters, checked against a rule's and completed by its defaults.
 class Settings {
  public:
   /// Throws InvalidInput for an unknown name, or a value outside its domain.
@@ -46,12 +44,16 @@ class Settings {
   Hyperparameters values_;
 };
 
-/// Each group's settings, each of which `check` may refuse too. Errors name the rule and the group.
+/// Returns each group's settings, which `check` may refuse too. Errors name the rule and the group.
 std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Setting> declared,
                                      std::span<const Hyperparameters> groups,
                                      const std::function<void(const Settings&)>& check);
 
-/// The rule and all its settings, as lines that ranks can compare.
+/// Appends one line for each setting of a parameter group, for ranks to compare.
+void add_setting_lines(std::vector<std::string>& lines, const Hyperparameters& settings,
+                       std::size_t group);
+
+/// Returns the rule and all its settings, as lines that ranks can compare.
 std::vector<std::string> settings_signature(std::string_view rule,
                                             std::span<const Settings> groups);
 
