@@ -1,4 +1,27 @@
-"""Sharded optimizers for PyTorch, with the maths of one process."""
+"""Sharded optimizers for PyTorch, with the maths of one process.
+
+`shard` takes a model and an optimizer, and replaces `DistributedDataParallel`: it averages the
+gradients over the ranks, and divides the optimizer's state, the gradients and optionally the
+weights among them. The same script runs under `python` as one rank and under `torchrun` as many.
+
+| Name | Use |
+|---|---|
+| `shard`, `ShardedOptimizer` | Shard an optimizer, and train, save and load with the result |
+| `optim` | Built-in optimizers on fused kernels |
+| `check` | Find out how an optimizer of your own behaves under sharding |
+| `shardwise.trainer` | Train with the Transformers `Trainer` |
+| `shardwise.deepspeed` | Run a script that was written for DeepSpeed |
+
+Examples:
+    >>> import torch
+    >>> import shardwise as sw
+    >>> model = torch.nn.Linear(4, 2)
+    >>> opt = sw.shard(model, torch.optim.AdamW(model.parameters()), verbose=False)
+    >>> for batch in torch.randn(3, 8, 4):
+    ...     model(batch).square().mean().backward()
+    ...     opt.step()
+    ...     opt.zero_grad()
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

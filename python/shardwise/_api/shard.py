@@ -62,41 +62,84 @@ def shard(
     timeout: float | timedelta = 1800,
     verbose: bool = True,
 ) -> ShardedOptimizer:
-    """Shards `optimizer` over data-parallel ranks, in place of DDP. Every rank must call.
+    """Shards an optimizer over the data-parallel ranks, in place of DDP. Every rank must call it.
 
-    Under `torchrun` this joins or starts the process group; under plain `python` it is one rank.
-    Rank 0's weights and buffers are copied to all ranks once.
+    Under `torchrun` this joins the default process group, or starts one on Gloo and, for a model
+    on GPUs, NCCL. Under plain `python` there is one rank. Rank 0's weights and buffers are copied
+    to all ranks once. Convert and move the model first, and do not wrap it in DDP or FSDP.
+
+    Parameters are known by their names in `model.named_parameters()`, with `0.`, `1.` and so on in
+    front for a list of modules. One that is in the optimizer but not in the model is named
+    `group<g>.<position>`. One that is in the model but not in the optimizer is left alone, so two
+    sharded optimizers can divide a model between them. All ranks must then run equally many
+    backward passes through the same parameters.
 
     Args:
         model: A module, or a list of them.
-        optimizer: An optimizer, or a function from parameters to one.
-        stage: 0 shards nothing, 1 the optimizer's state, 2 the gradients too, 3 the weights too.
-        clip_norm: Limit on the global norm of the mean gradient.
-        loss_scale: "dynamic", a DynamicLossScale or a number, used through
-            `opt.scale(loss).backward()`. Dynamic by default if a trained weight is float16.
-        offload: "cpu" keeps masters and state in host memory, and "disk" in scratch files.
-        offload_dir: The folder for those files.
-        reduce: "ordered" sums in micro-batch order, which gives the same bits on any number of
-            ranks. "native" is the transport's reduce-scatter. "auto" is ordered unless there are
-            several hosts with several ranks each.
-        needs: What an optimizer that is not built in must see: its whole "tensor" (which also
-            serves one that needs only an "element"), or "all" of them. By default a probe decides.
-        group: The data-parallel ranks. Default: all that hold this part of the model.
-        shard_group_size: Consecutive ranks that share one copy of the state. Default: all; for
-            a compressed optimizer, which compresses between such groups, one host's.
-        model_group: In a pipeline, this rank and the ranks that hold the model's other parts.
-        tied: This part's copies of weights that other parts have too: a dict whose keys the parts
-            share, or a list whose positions they share.
-        units: At stage 3, the module classes whose weights are gathered as one. Default: a
-            Transformers model's own block classes, else the children of module lists.
+        optimizer: Any `torch.optim.Optimizer`, or a function that makes one from a list of
+            parameters. State that it already has is kept, and must be the same on every rank.
+        stage: The ZeRO stage. 0 shards nothing, 1 the optimizer's state, 2 the gradients too, and
+            3 the weights too. Stages 1 and 2 differ only under `ShardedOptimizer.no_sync`.
+        clip_norm: The limit on the global norm of the mean gradient. It replaces
+            `clip_grad_norm_`.
+        loss_scale: `"dynamic"`, a `DynamicLossScale` or a fixed number. It replaces `GradScaler`,
+            and is applied by `opt.scale(loss).backward()`. By default it is dynamic if one of the
+            optimizer's weights is fp16, and off otherwise.
+        offload: `"cpu"` keeps the fp32 master weights and the optimizer's state in CPU memory, and
+            `"disk"` keeps them in scratch files.
+        offload_dir: The folder for the files of `offload="disk"`.
+        reduce: How gradients are summed. `"ordered"` adds them in the order of the micro-batches,
+            which gives the same bits on any number of ranks. `"native"` uses the backend's
+            reduce-scatter, which can send less between nodes. `"auto"` is ordered unless there
+            are several nodes with several ranks each.
+        needs: What an optimizer that is not built in must see in its step. `"tensor"` gives each
+            whole tensor to one owning rank, and `"element"` runs in the same way. `"all"` gives
+            every tensor to every rank, which is always right but shards no state. By default a
+            probe decides, by stepping copies of the optimizer on small tensors.
+        group: The data-parallel process group. By default it is all ranks that hold this stage of
+            the pipeline, which without `model_group` is all ranks. Ranks outside it are never
+            waited for.
+        shard_group_size: How many consecutive ranks share one copy of the state, as in hybrid
+            sharding. By default all do. For a compressed optimizer, which compresses between
+            such groups, the default is the ranks of one node.
+        model_group: In a pipeline, the process group of this rank and the ranks that hold the
+            model's other pipeline stages.
+        tied: In a pipeline, this stage's copies of the weights that it shares with other stages:
+            a dict whose keys the stages agree on, or a list whose positions they agree on.
+        units: At stage 3, the module classes whose weights are gathered together. By default
+            these are a Transformers model's own block classes, or else the children of module
+            lists.
         init_fn: Fills a model that was built on the meta device. It is called on every module, as
-            by `model.apply`. Without it, such a model must be filled by `load`.
-        bucket_size: Elements per message. Changes speed and memory, never the result.
-        threads: CPU threads for the step. Default: this rank's share of the cores.
-        shared_memory: Whether ranks of one host exchange CPU tensors through shared memory.
-        max_skipped_steps: This many non-finite gradients in a row raise NonFiniteError.
-        timeout: Seconds to wait for other ranks before raising CommunicationError.
-        verbose: Whether rank 0 prints the plan to stderr.
+            by `model.apply`. Without it, such a model must be filled by `ShardedOptimizer.load`.
+        bucket_size: Elements per message. By default it is 4,194,304, or 32,768 per rank if that
+            is more. It changes speed and memory, never the result.
+        threads: CPU threads for the step. By default it is this rank's share of the cores, or
+            without a launcher `torch.get_num_threads()`.
+        shared_memory: Whether the ranks of one node exchange CPU tensors through shared memory.
+        max_skipped_steps: This many non-finite gradients in a row raise `NonFiniteError`.
+        timeout: How long to wait for other ranks, in seconds or as a `timedelta`.
+        verbose: Whether rank 0 prints the plan, `ShardedOptimizer.describe`, to stderr.
+
+    Returns:
+        The optimizer to use from now on, in place of `optimizer`. The model is used as before.
+
+    Raises:
+        InvalidInput: An argument is bad, the optimizer cannot be sharded, or the ranks differ in
+            their models or settings. All ranks raise it.
+        CommunicationError: A rank did not arrive within `timeout`.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise as sw
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
+        >>> adamw = torch.optim.AdamW(model.parameters(), lr=1e-3)
+        >>> opt = sw.shard(model, adamw, stage=2, clip_norm=1.0, verbose=False)
+        >>> for batch in torch.randn(3, 8, 4):  # Each rank reads its own share of the data.
+        ...     model(batch).square().mean().backward()
+        ...     opt.step()
+        ...     opt.zero_grad()
+        >>> opt.last_step.skipped
+        False
     """
     patience = make_timeout(timeout)
     ranks, pp_size = _connect(model, group, model_group, patience)

@@ -31,10 +31,45 @@ from shardwise.optim._rates import tensor_rates_kept
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
-    """An optimizer whose gradients and state are spread over ranks. Made by `shard`.
+    """An optimizer whose gradients and state are divided among the ranks. `shard` returns one.
 
-    It also has the public attributes and methods of the optimizer that was sharded. Such a method
-    may rewrite the weights, so every rank must call it.
+    It is a `torch.optim.Optimizer`. It shares its `param_groups` and `defaults` with the optimizer
+    that it was made from, so schedulers work whether they were made before or after `shard`. It
+    cannot be copied or pickled.
+
+    It also has that optimizer's own public attributes and methods, such as the `eval()` of a
+    schedule-free optimizer. Such a method may rewrite the weights, so every rank must call it.
+
+    Gradients leave for their owners during `backward()`, and `p.grad` then holds a placeholder.
+    You can clear it, zero it, or scale it in place. To read gradients, use `full_gradients`.
+
+    **Changing the optimizer.** Make these changes on every rank, on this object or on the
+    optimizer that it was made from. If the ranks differ, the next step raises and says how.
+
+    | Change | Built-in rule | Custom optimizer |
+    |---|---|---|
+    | A group's options | Takes effect | Takes effect |
+    | `opt.state.clear()`, or removing a parameter's entry | That state starts anew | The same |
+    | Zeroing, scaling or replacing a state tensor, or setting `step` | Takes effect | The same |
+    | Any other use of a state tensor | Raises | Works, on the tensor's owner |
+    | Removing from `group["params"]` | Refused: use `requires_grad_(False)` | Takes effect |
+    | Appending to `group["params"]` | Refused: use `add_param_group` | The same |
+
+    The built-in rules are those of `shardwise.optim`, and torch's `Adam`, `AdamW` and `SGD`. A
+    compressed optimizer's state cannot be changed. Of a custom optimizer, the ranks compare the
+    numbers, switches and strings in its groups, and the numbers among its attributes, except those
+    with `device`, `rank`, `seed`, `verbose`, `debug` or `log_` in their names.
+
+    Examples:
+        The examples of the methods go on from this one.
+
+        >>> import torch
+        >>> import shardwise as sw
+        >>> model, batch = torch.nn.Linear(4, 2), torch.ones(8, 4)
+        >>> opt = sw.shard(model, torch.optim.AdamW(model.parameters(), lr=0.01), verbose=False)
+        >>> model(batch).mean().backward()
+        >>> opt.step()
+        >>> opt.zero_grad()
     """
 
     def __init__(self, update: Update, runtime: Runtime) -> None:
@@ -48,22 +83,46 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @property
     def unwrapped(self) -> torch.optim.Optimizer:
-        """The optimizer that was sharded, for reading on one rank. It has that rank's state."""
+        """The optimizer that was sharded. It has this rank's state, and reading it sends nothing.
+
+        Examples:
+            >>> type(opt.unwrapped).__name__
+            'AdamW'
+        """
         return self._update.optimizer
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        """The very groups of the optimizer that was sharded, so that its schedulers still work."""
+        """The groups of the optimizer that was sharded, not copies. Edit them on every rank.
+
+        Examples:
+            >>> for group in opt.param_groups:
+            ...     group["lr"] = 1e-4
+        """
         return self.unwrapped.param_groups
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        """The default options of the optimizer that was sharded.
+
+        Examples:
+            >>> opt.defaults["lr"]
+            0.01
+        """
         return getattr(self.unwrapped, "defaults", {})
 
     @property
     def state(self) -> Any:
-        """A user's optimizer has that of the tensors which this rank owns. A built-in rule has
-        placeholders, which every rank can zero, scale, replace or remove."""
+        """The optimizer's state, by parameter.
+
+        A custom optimizer has its real state here, for the tensors that this rank owns. A built-in
+        rule has step counts and placeholders for its tensors. A placeholder cannot be read, but it
+        can be zeroed, multiplied by a number, replaced or removed, if every rank does so.
+
+        Examples:
+            >>> for state in opt.state.values():  # As after a restart of ReLoRA.
+            ...     _ = state["exp_avg"].zero_()
+        """
         return self.unwrapped.state
 
     @state.setter
@@ -72,10 +131,31 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted
     def step(self, closure: Closure | None = None, *, micro_batches: int = 1) -> Any:
-        """Updates the weights, and consumes the gradients. Every rank must call.
+        """Updates the weights. Every rank must call it.
 
-        The gradient is the sum of all backward calls since the last step, divided by the ranks'
-        total of `micro_batches`. The default is DDP's mean over ranks.
+        The gradient is the sum of all backward passes since the last step, on all ranks, divided
+        by the ranks' total of `micro_batches`. So the default is DDP's mean over the ranks. Unlike
+        in torch, the step consumes the gradients. If they are not finite, all ranks skip the
+        update, and `last_step` says so.
+
+        Args:
+            closure: A function that computes the loss, calls `backward()` and returns the loss.
+            micro_batches: How many micro-batches this rank ran since the last step. Use it in
+                place of dividing the loss. Ranks may differ in it, and it may be 0 on some.
+
+        Returns:
+            The closure's loss, or `None` without a closure.
+
+        Raises:
+            InvalidInput: A setting or a gradient is bad, or the ranks differ.
+            NonFiniteError: Too many steps in a row were skipped.
+            CommunicationError: A rank died, or did not arrive in time.
+            Error: A custom optimizer's own `step` raised.
+
+        Examples:
+            >>> for micro_batch in batch.chunk(4):
+            ...     model(micro_batch).mean().backward()
+            >>> opt.step(micro_batches=4)
         """
 
         def watched(evaluate: Closure) -> Any:
@@ -91,11 +171,36 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discards the gradients since the last step. If there are any, every rank must call."""
+        """Discards the gradients since the last step. If there are any, every rank must call it.
+
+        Args:
+            set_to_none: As in torch: whether gradients become `None` or zero. The next step
+                passes over a parameter with none, but still decays one whose gradient is zero.
+
+        Examples:
+            >>> model(batch).mean().backward()
+            >>> opt.zero_grad()
+            >>> model.weight.grad is None
+            True
+        """
         self._runtime.hooks.zero_grad(set_to_none)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        """`loss` times the loss scale, for `backward`. The step divides it out again."""
+        """Multiplies a loss by the current loss scale. The step divides the scale out again.
+
+        With a loss scale, which fp16 weights have by default, a step whose loss was never scaled
+        is refused. Without one this does nothing, so one loop serves all dtypes.
+
+        Args:
+            loss: The loss of one micro-batch.
+
+        Returns:
+            The tensor to call `backward()` on.
+
+        Examples:
+            >>> opt.scale(model(batch).mean()).backward()
+            >>> opt.step()
+        """
         self._runtime.loss_was_scaled = True
         if (scale := self.loss_scale) == 1:
             return loss
@@ -106,11 +211,27 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @property
     def loss_scale(self) -> float:
+        """The factor that `scale` applies now. It is 1 if there is no loss scale.
+
+        Examples:
+            >>> opt.loss_scale
+            1.0
+        """
         return self._engine.loss_scale
 
     @uninterrupted_context
     def no_sync(self) -> Iterator[None]:
-        """At stages 0 and 1, backward calls in here add up locally in fp32 and send nothing."""
+        """A context in which stages 0 and 1 add gradients up locally, in fp32, and send nothing.
+
+        It costs 4 more bytes per parameter, and has no effect at stages 2 and 3. Gradient
+        accumulation is right without it.
+
+        Examples:
+            >>> with opt.no_sync():
+            ...     model(batch[:4]).mean().backward()
+            >>> model(batch[4:]).mean().backward()
+            >>> opt.step(micro_batches=2)
+        """
         before, self._syncing = self._syncing, False
         self._engine.grads.set_sync(False)
         try:
@@ -121,7 +242,22 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in torch. Every rank must call; parameters from outside the model become rank 0's."""
+        """Adds a parameter group, as in torch. Every rank must call it.
+
+        Parameters from outside the model take rank 0's values.
+
+        Args:
+            param_group: The parameters under `"params"`, and any options of their own.
+
+        Raises:
+            InvalidInput: The group is bad, or the ranks differ in it. It is then not added.
+
+        Examples:
+            >>> temperature = torch.nn.Parameter(torch.ones(1))
+            >>> opt.add_param_group({"params": [temperature], "weight_decay": 0})
+            >>> list(opt.full_parameters())
+            ['weight', 'bias', 'group1.0']
+        """
         engine, number = self._engine, self._watch.group_count
         members: list[ModelTensor] = []
         settings, parameters = {}, []
@@ -151,7 +287,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted
     def state_dict(self) -> dict[str, Any]:
-        """This rank's part, stamped with its layout. As in torch, tensors are not copied."""
+        """Returns this rank's part of the state, without communication.
+
+        If the state is sharded, each rank must keep its own dict, and resume under the same
+        options and rank count. For a checkpoint that loads anywhere, use `save`.
+
+        Returns:
+            A dict for `torch.save`. As in torch, its tensors are not copies.
+
+        Examples:
+            >>> torch.save(opt.state_dict(), "optimizer-rank0.pt")
+        """
         for before in torch_compat.hooks_of(self, "state_dict_pre").values():
             before(self)
         state = self._watch.state_dict()
@@ -161,7 +307,20 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores a `state_dict` that holds all that this rank needs, with no communication."""
+        """Restores this rank's part of the state, without communication.
+
+        Args:
+            state_dict: What `state_dict` returned on this rank. A dict from a run on one rank or
+                at stage 0 has the whole state, and serves every rank, unless it is compressed.
+
+        Raises:
+            InvalidInput: The dict lacks something that this rank needs, or is from an optimizer
+                that was not sharded. Load such a dict into that optimizer before `shard`.
+
+        Examples:
+            >>> torch.save(opt.state_dict(), "optimizer-rank0.pt")
+            >>> opt.load_state_dict(torch.load("optimizer-rank0.pt"))
+        """
         state_dict = dict(state_dict)
         for before in torch_compat.hooks_of(self, "load_state_dict_pre").values():
             state_dict = before(self, state_dict) or state_dict
@@ -172,10 +331,23 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted
     def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
-        """Writes model and optimizer to a folder that all ranks share. Every rank must call.
+        """Writes a checkpoint of the model and the optimizer. Every rank must call it.
 
-        A checkpoint that is there stays until the new one is on the disk. `extra` is tensors and
-        plain Python data, such as a scheduler's `state_dict()`. It and the buffers are rank 0's.
+        It loads on any number of ranks and at any stage. A checkpoint that is already in the
+        folder stays until the new one is whole. The model's buffers are rank 0's.
+
+        Args:
+            path: A folder that all ranks can see. On several nodes that takes a shared file
+                system.
+            extra: Tensors and plain Python data to store too, such as the step number and a
+                scheduler's `state_dict()`. Rank 0's is stored.
+
+        Raises:
+            InvalidInput: `extra` holds a type that cannot be stored, or a rank could not write.
+                The old checkpoint stays, and training can go on.
+
+        Examples:
+            >>> opt.save("runs/latest", extra={"step": 1})
         """
         self._runtime.before_reading()
         self._watch.send_changes()
@@ -183,10 +355,26 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted
     def load(self, path: str | os.PathLike[str]) -> Any:
-        """Restores what `save` wrote, on any number of ranks and at any stage, and returns `extra`.
+        """Restores the model and the optimizer from a checkpoint. Every rank must call it.
 
-        Every rank must call. Gradients since the last step are dropped. A checkpoint that is
-        damaged, or is of another model or optimizer, raises InvalidInput and changes nothing.
+        The rank count and the stage may differ from those of the run that saved it. The saved
+        options of the groups replace the running ones, so make a scheduler before this call.
+        Gradients since the last step are dropped.
+
+        Args:
+            path: A folder that `save` wrote.
+
+        Returns:
+            The `extra` that was given to `save`, on every rank.
+
+        Raises:
+            InvalidInput: The checkpoint is damaged, or is of another model or optimizer. Nothing
+                has changed.
+
+        Examples:
+            >>> opt.save("runs/latest", extra={"step": 1})
+            >>> opt.load("runs/latest")
+            {'step': 1}
         """
         extra = load(self._update, self._runtime, path)
         self._watch.follow_load()
@@ -194,14 +382,34 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted
     def full_parameters(self) -> dict[str, torch.Tensor]:
-        """Whole fp32 copies by name; of 16-bit weights, their masters. Every rank must call."""
+        """Gathers copies of the weights in fp32. Every rank must call it.
+
+        Returns:
+            The whole tensors by parameter name. For a 16-bit weight that is its fp32 master.
+
+        Examples:
+            >>> opt.full_parameters()["weight"].shape
+            torch.Size([2, 4])
+        """
         self._runtime.before_reading()
         rebind(self._engine, self._runtime.tensors.parameters())
         return self._by_name(self._engine.full_parameters())
 
     @uninterrupted
     def full_gradients(self, *, micro_batches: int = 1) -> dict[str, torch.Tensor]:
-        """Whole fp32 gradients by name, unscaled and not yet clipped. Every rank must call."""
+        """Gathers the gradients in fp32, in place of reading `p.grad`. Every rank must call it.
+
+        Args:
+            micro_batches: What this rank will pass to `step`.
+
+        Returns:
+            The whole mean gradients by parameter name, unscaled and not yet clipped.
+
+        Examples:
+            >>> model(batch).sum().backward()
+            >>> opt.full_gradients()["bias"]
+            tensor([8., 8.])
+        """
         with self._runtime.hooks.collecting_assigned_grads():
             full = self._engine.full_gradients(count_of(self._runtime, micro_batches))
         self._runtime.hooks.set_placeholders()
@@ -209,8 +417,19 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted_context
     def gathered(self, params: Parameters | None = None) -> Iterator[None]:
-        """At stage 3, makes these parameters or modules whole; by default, all. Every rank must
-        call. Rank 0's edits are kept. At other stages weights are always whole."""
+        """A context in which weights are whole, so that you can read or change them.
+
+        At stage 3 every rank must enter it, and rank 0's edits are kept on leaving. At the other
+        stages weights are always whole, and it does nothing.
+
+        Args:
+            params: A parameter or a module, or several of them. By default all are gathered.
+
+        Examples:
+            >>> with opt.gathered(model.bias), torch.no_grad():
+            ...     model.bias.zero_().tolist()
+            [0.0, 0.0]
+        """
         if unsharding := self._runtime.unsharding:
             self._runtime.hooks.notice_edits()
             with unsharding.opened(unsharding.units_of(params)):
@@ -221,18 +440,35 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @property
     def last_step(self) -> StepReport | None:
-        """What the latest step did; None before the first."""
+        """A `StepReport` of the latest step, or `None` before the first.
+
+        Examples:
+            >>> round(opt.last_step.grad_norm, 2)
+            1.58
+        """
         return (
             copy_report(StepReport, self._engine.last_step) if self._runtime.has_stepped else None
         )
 
     @property
     def memory(self) -> MemoryUse:
+        """A `MemoryUse`: this rank's bytes of weights, state, gradients and message buffers.
+
+        Examples:
+            >>> opt.memory.weights  # Ten fp32 numbers.
+            40
+        """
         use = copy_report(MemoryUse, self._engine.memory())
         return replace(use, state=use.state + self._update.frontend_state_bytes())
 
     def describe(self) -> str:
-        """The resolved plan: rule, kernel, stage, dtypes and bytes per rank."""
+        """Returns the plan as text: the rule, kernel, stage, dtypes and bytes per rank.
+
+        Examples:
+            >>> print(opt.describe())
+            shardwise ...
+              rule        Adam...
+        """
         idle = [
             entry.name
             for _, entry in self._runtime.tensors.parameters()
@@ -246,10 +482,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted
     def close(self, *, keep_weights: bool = True) -> None:
-        """Removes the hooks and frees the state. The model keeps its weights.
+        """Removes the hooks from the model and frees the state.
 
-        At stage 3 that gathers them, so every rank must call. For a model that does not fit, or is
-        not needed any more, pass `keep_weights=False`.
+        Call it before sharding the same parameters again. At stage 3 every rank must call it.
+
+        Args:
+            keep_weights: At stage 3, whether to gather the weights back into the model. Pass
+                `False` if the model does not fit on one rank, or is not needed any more.
+
+        Examples:
+            >>> opt.close()
+            >>> opt = sw.shard(model, torch.optim.SGD(model.parameters(), lr=0.1), verbose=False)
         """
         unsharding = self._runtime.unsharding
         try:

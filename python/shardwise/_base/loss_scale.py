@@ -5,7 +5,29 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class DynamicLossScale:
-    """For `shard(loss_scale=...)`. With its defaults it is `"dynamic"`."""
+    """The settings of a loss scale that adapts, for `shard(loss_scale=...)`.
+
+    A step whose gradient overflows is skipped. After `hysteresis` overflows, each one halves the
+    scale. `window` clean steps double it, and restore that allowance. `loss_scale="dynamic"`
+    stands for the defaults.
+
+    Args:
+        initial: The first scale.
+        window: Clean steps between doublings.
+        hysteresis: Overflows that it takes to start halving.
+        minimum: The lowest scale. An overflow there raises `NonFiniteError`.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise as sw
+        >>> model = torch.nn.Linear(4, 2).half()
+        >>> scale = sw.DynamicLossScale(initial=1024, window=200)
+        >>> opt = sw.shard(model, torch.optim.AdamW, loss_scale=scale, verbose=False)
+        >>> opt.scale(model(torch.ones(4).half()).sum()).backward()
+        >>> opt.step()
+        >>> opt.loss_scale
+        1024.0
+    """
 
     __module__ = "shardwise"
 
@@ -13,5 +35,4 @@ class DynamicLossScale:
     window: int = 1000
     """Clean steps between doublings."""
     hysteresis: int = 2
-    """Overflows that it takes to start halving."""
     minimum: float = 1

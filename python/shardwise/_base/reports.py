@@ -6,26 +6,61 @@ from typing import TypeVar
 
 @dataclass(frozen=True)
 class StepReport:
-    """What a step did. Apart from `bytes_sent`, it is the same on every rank; but where a
-    compressed optimizer forms no mean gradient, each shard group has its own norm and factor."""
+    """What a step did, from `ShardedOptimizer.last_step`.
+
+    It is the same on every rank, apart from `bytes_sent`. In a compressed or local step there is
+    no mean gradient, so each shard group also has its own `grad_norm` and `clip_factor`.
+
+    Attributes:
+        grad_norm: The global norm of the unscaled mean gradient, before clipping.
+        clip_factor: What the gradient was multiplied by: `min(1, clip_norm / (grad_norm + 1e-6))`.
+        skipped: Whether the gradient was not finite, so that no weight and no state changed.
+        skipped_in_a_row: How many steps in a row were skipped, up to and including this one.
+        bytes_sent: What this rank sent since the step before, without the transport's framing.
+        phase: `"exact"` for a step on the mean gradient. A compressed optimizer also has
+            `"compressed"` (one bit per element), `"local"` (each shard group stepped alone) and
+            `"frozen"` (it would have compressed, but there is one shard group).
+        trust_ratios: The trust ratios of a built-in layer-wise rule, by parameter name.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise as sw
+        >>> model = torch.nn.Linear(3, 1)
+        >>> opt = sw.shard(model, torch.optim.AdamW, clip_norm=1.0, verbose=False)
+        >>> model(torch.ones(3)).backward()
+        >>> opt.step()
+        >>> opt.last_step.grad_norm, round(opt.last_step.clip_factor, 3)
+        (2.0, 0.5)
+    """
 
     grad_norm: float
-    """Of the unscaled mean gradient, before clipping."""
     clip_factor: float
     skipped: bool
-    """A gradient was not finite, so no weight and no state changed."""
     skipped_in_a_row: int
     bytes_sent: int
     """By this rank, since the step before."""
     phase: str
-    """Either "exact", or under a compressed optimizer also "compressed", "local" or "frozen"."""
     trust_ratios: dict[str, float]
-    """By parameter name, for built-in layer-wise rules."""
 
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Bytes on this rank."""
+    """The bytes that this rank uses, from `ShardedOptimizer.memory`. Activations are not counted.
+
+    Attributes:
+        weights: The model's weights.
+        state: The fp32 master weights and the optimizer's state.
+        gradients: The sums of the gradients.
+        buffers: The buffers for messages between ranks.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise as sw
+        >>> model = torch.nn.Linear(1024, 1024, bias=False)
+        >>> opt = sw.shard(model, torch.optim.AdamW, verbose=False)
+        >>> opt.memory.weights / 2**20, opt.memory.state / 2**20  # On N ranks, the state is 1/N.
+        (4.0, 8.0)
+    """
 
     weights: int
     state: int

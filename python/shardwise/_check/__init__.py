@@ -23,10 +23,29 @@ Factory = Callable[..., torch.optim.Optimizer]
 
 
 def check(optimizer: Factory, /, **kwargs: Any) -> CheckReport:
-    """Trains a small problem with `optimizer(parameters, **kwargs)`, here and on two new CPU ranks.
+    """Finds out what an optimizer needs under sharding, and whether `shard` gives the same result.
 
-    `optimizer` is a class or a function. The ranks import it, so it must be defined in a module
-    other than the running script. Raises InvalidInput if it cannot be sharded.
+    It trains a small problem for 32 steps, in this process and on two new CPU ranks, and compares
+    the weights. Call it from one process; it takes some seconds.
+
+    Args:
+        optimizer: An optimizer's class, or a function from parameters to an optimizer. The ranks
+            import it, so it cannot be a lambda or be defined in the running script.
+        **kwargs: The options to pass to `optimizer`, after the parameters.
+
+    Returns:
+        The findings. Print them for a summary.
+
+    Raises:
+        InvalidInput: The optimizer cannot be imported, cannot be sharded, or fails in a plain
+            training loop.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise as sw
+        >>> report = sw.check(torch.optim.Adafactor, lr=0.01)  # doctest: +SKIP
+        >>> report.needs, report.matches  # doctest: +SKIP
+        ('tensor', True)
     """
     if not callable(optimizer):
         raise InvalidInput(

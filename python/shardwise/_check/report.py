@@ -17,8 +17,37 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class CheckReport:
-    """An optimizer on a small problem. A distance is `|w - w_ref| / |w_ref - w_start|` against one
-    process, for the tensor where it is largest: 0 is the same bits, 1 as much as the training.
+    """What `check` found. Print it for a summary.
+
+    A distance is `|w - w_ref| / |w_ref - w_start|`, where `w_ref` is from one process, for the
+    tensor where that is largest. So 0 means the same bits, and 1 as far off as training moved it.
+
+    Attributes:
+        optimizer: The name of the optimizer's class.
+        needs: What its step must see: each `"element"` alone, each whole `"tensor"`, or `"all"`
+            tensors. A ZeRO that flattens tensors, as DeepSpeed's does, is right only for the first.
+        reason: Why the probe decided so.
+        flat_distance: The distance when it gets a flat slice of each tensor, or `None` if it
+            raises on those.
+        state_bytes_per_parameter: The size of its state on this small problem.
+        state_dict_restores: Whether a new optimizer that loads its `state_dict` goes on in the
+            same way.
+        distance: The distance under `shard`, at stage 2 on two ranks. Expect 0.
+        spread: The distance between two runs in one process, with other seeds and another order
+            of summing. It is measured only if `distance` is above 1e-5.
+        matches: Whether `distance` is at most 1e-5, or at most three times `spread`.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise as sw
+        >>> print(sw.check(torch.optim.Adafactor, lr=0.01))  # doctest: +SKIP
+        Adafactor
+          Needs to see    whole tensors
+          Because         the probe found each tensor's step independent of the others
+          On flat slices  distance 0.46 from one process
+          State           0.1 bytes per parameter
+          Its state_dict  restores it
+          On 2 ranks      matches: distance 0 from one process
     """
 
     optimizer: str
@@ -31,9 +60,7 @@ class CheckReport:
     state_dict_restores: bool
     """Whether a new optimizer, given its `state_dict`, goes on as it would have."""
     distance: float
-    """Under `shard`, on real ranks."""
     spread: float | None
-    """Between two runs in one process. Measured only if `distance` is more than rounding."""
     matches: bool
 
     def __str__(self) -> str:
