@@ -7,9 +7,9 @@ from dataclasses import dataclass
 class DynamicLossScale:
     """The settings of a loss scale that adapts, for `shard(loss_scale=...)`.
 
-    A step whose gradient overflows is skipped. After `hysteresis` overflows, each one halves the
-    scale. `window` clean steps double it, and restore that allowance. `loss_scale="dynamic"`
-    stands for the defaults.
+    A step whose gradient overflows is skipped. From overflow number `hysteresis` on, each one
+    halves the scale. `window` clean steps in a row double it, and restart that count.
+    `loss_scale="dynamic"` stands for the defaults.
 
     Args:
         initial: The first scale.
@@ -33,6 +33,5 @@ class DynamicLossScale:
 
     initial: float = 65536
     window: int = 1000
-    """Clean steps between doublings."""
     hysteresis: int = 2
     minimum: float = 1

@@ -38,7 +38,6 @@ class StepReport:
     skipped: bool
     skipped_in_a_row: int
     bytes_sent: int
-    """By this rank, since the step before."""
     phase: str
     trust_ratios: dict[str, float]
 
@@ -64,10 +63,8 @@ class MemoryUse:
 
     weights: int
     state: int
-    """Master weights and the optimizer's state."""
     gradients: int
     buffers: int
-    """Messages on their way."""
 
 
 Report = TypeVar("Report", StepReport, MemoryUse)

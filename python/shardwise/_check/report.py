@@ -52,13 +52,10 @@ class CheckReport:
 
     optimizer: str
     needs: Literal["element", "tensor", "all"]
-    """What it must see. Only with "element" is it right under a ZeRO that flattens tensors."""
     reason: str
     flat_distance: float | None
-    """On flat slices. None if it raises on them."""
     state_bytes_per_parameter: float
     state_dict_restores: bool
-    """Whether a new optimizer, given its `state_dict`, goes on as it would have."""
     distance: float
     spread: float | None
     matches: bool

@@ -61,15 +61,46 @@ class BuiltIn(torch.optim.Optimizer):
         self._rule.state_in_use(settings_of(self._rule, groups))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a parameter group, as in torch.
+
+        Args:
+            param_group: The parameters under `"params"`, and any options of their own.
+
+        Examples:
+            >>> head = torch.nn.Linear(2, 1)
+            >>> opt.add_param_group({"params": head.parameters(), "lr": 1e-4})
+        """
         if isinstance(param_group, dict):
             self._check([*self.param_groups, self.defaults | param_group])
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the state and the groups' options. Unlike in torch, the state stays fp32.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+
+        Examples:
+            >>> torch.save(opt.state_dict(), "optimizer.pt")
+            >>> opt.load_state_dict(torch.load("optimizer.pt"))
+        """
         with tensor_rates_kept(self):
             load_in_fp32(self, self._rule.state, state_dict)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the weights in this process. After `shard`, step what that returned instead.
+
+        Args:
+            closure: A function that computes the loss, calls `backward()` and returns the loss.
+
+        Returns:
+            The closure's loss, or `None` without a closure.
+
+        Examples:
+            >>> opt.zero_grad()
+            >>> model(torch.ones(4)).sum().backward()
+            >>> opt.step()
+        """
         loss = evaluate(closure)
         step_alone(self._rule, self.param_groups, self.state)
         return loss

@@ -48,17 +48,48 @@ class Compressed(torch.optim.Optimizer):
         return self._rule.check(settings_of(self._rule, groups))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a parameter group, as in torch.
+
+        Args:
+            param_group: The parameters under `"params"`, and any options of their own.
+
+        Examples:
+            >>> head = torch.nn.Linear(2, 1)
+            >>> opt.add_param_group({"params": head.parameters(), "lr": 1e-4})
+        """
         if isinstance(param_group, dict):
             self._check([*self.param_groups, self.defaults | param_group])
         super().add_param_group(param_group)
         self._engine = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the state and the groups' options. Unlike in torch, the state stays fp32.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+
+        Examples:
+            >>> torch.save(opt.state_dict(), "optimizer.pt")
+            >>> opt.load_state_dict(torch.load("optimizer.pt"))
+        """
         with tensor_rates_kept(self):
             load_in_fp32(self, self._rule.state, state_dict)
         self._engine = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the weights in this process. After `shard`, step what that returned instead.
+
+        Args:
+            closure: A function that computes the loss, calls `backward()` and returns the loss.
+
+        Returns:
+            The closure's loss, or `None` without a closure.
+
+        Examples:
+            >>> opt.zero_grad()
+            >>> model(torch.ones(4)).sum().backward()
+            >>> opt.step()
+        """
         loss = evaluate(closure)
         if self._engine is None:
             require_no_loaded_part(self.param_groups)
@@ -68,8 +99,42 @@ class Compressed(torch.optim.Optimizer):
 
 
 class OneBitAdam(Compressed):
-    """Adam, without bias correction and with decoupled decay, for `freeze_step` steps. From then on
-    the variance is frozen, and the workers' momenta are averaged at one bit per element."""
+    """1-bit Adam, which sends one bit per element between nodes once its variance is frozen.
+
+    For `freeze_step` steps it is Adam without bias correction. From then on the variance is frozen,
+    and the workers average their momenta at one bit per element. Freezing after 15 to 25% of the
+    run is usual. It pays only where slow links hold the step up.
+
+    Under `shard`, each shard group is one worker of the algorithm, and by default a shard group is
+    one node's ranks. With one worker, or without `shard`, nothing is compressed. `StepReport.phase`
+    says what a step did.
+
+    A group's `exp_avg_mask`, a tensor of ones and zeros, marks with zeros the elements that
+    compressed steps must leave alone. Elements whose variance is zero are masked without it.
+
+    Args:
+        params: Parameters, named parameters, or groups of them with options of their own.
+        lr: The learning rate.
+        freeze_step: How many exact steps come before the variance is frozen. It must be at least 2,
+            and the same in all groups.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator, to keep it from zero.
+        weight_decay: The factor of decoupled decay, which shrinks the weights directly.
+        amsgrad: Must be false.
+        bias_correction: Must be false. Use a learning-rate warm-up instead.
+        eps_inside_sqrt: Must be false.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise as sw
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = sw.optim.OneBitAdam(model.parameters(), lr=1e-3, freeze_step=2000)
+        >>> opt = sw.shard(model, opt, verbose=False)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+        >>> opt.last_step.phase
+        'exact'
+    """
 
     _rule_name = "onebitadam"
 
@@ -90,9 +155,44 @@ class OneBitAdam(Compressed):
 
 
 class ZeroOneAdam(Compressed):
-    """Updates the variance at an interval that doubles every `var_update_scaler` updates, and
-    compresses the gradients between. After `var_freeze_step`, workers step on their own and average
-    at an interval that doubles every `local_step_scaler` steps, up to `local_step_clipper`."""
+    """0/1 Adam, which compresses from early on, and later also skips communication.
+
+    Until `var_freeze_step` it updates the variance at growing intervals, and compresses the steps
+    between. From then on the workers step alone, and average at growing intervals. To end with one
+    model on all ranks, set `local_step_clipper` to 1 in all groups before the last step.
+
+    Under `shard`, each shard group is one worker of the algorithm, and by default a shard group is
+    one node's ranks. With one worker, or without `shard`, nothing is compressed. `StepReport.phase`
+    says what a step did.
+
+    A group's `exp_avg_mask`, a tensor of ones and zeros, marks with zeros the elements that
+    compressed steps must leave alone. Elements whose variance is zero are masked without it.
+
+    Args:
+        params: Parameters, named parameters, or groups of them with options of their own.
+        lr: The learning rate.
+        var_freeze_step: The step at which the variance is frozen.
+        var_update_scaler: The interval between updates of the variance doubles after this many.
+        local_step_scaler: The interval between averages doubles after this many steps.
+        local_step_clipper: The longest interval between averages.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator, to keep it from zero.
+        weight_decay: The factor of decoupled decay, which shrinks the weights directly.
+        amsgrad: Must be false.
+        bias_correction: Must be false. Use a learning-rate warm-up instead.
+        eps_inside_sqrt: Must be false.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise as sw
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = sw.optim.ZeroOneAdam(model.parameters(), lr=1e-3, var_freeze_step=2000)
+        >>> opt = sw.shard(model, opt, verbose=False)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+        >>> opt.last_step.phase
+        'exact'
+    """
 
     _rule_name = "zerooneadam"
 
@@ -116,8 +216,49 @@ class ZeroOneAdam(Compressed):
 
 
 class OneBitLamb(Compressed):
-    """LAMB, without bias correction, for `freeze_step` steps. From then on as `OneBitAdam`, with
-    each tensor's average trust ratio times a factor that follows the true variance."""
+    """1-bit LAMB, which sends one bit per element between nodes once its variance is frozen.
+
+    For `freeze_step` steps it is LAMB without bias correction. From then on it works as
+    `OneBitAdam` does, and scales each tensor's step by its average trust ratio times a factor that
+    follows the true variance.
+
+    Under `shard`, each shard group is one worker of the algorithm, and by default a shard group is
+    one node's ranks. With one worker, or without `shard`, nothing is compressed. `StepReport.phase`
+    says what a step did.
+
+    A group's `exp_avg_mask`, a tensor of ones and zeros, marks with zeros the elements that
+    compressed steps must leave alone. Elements whose variance is zero are masked without it.
+
+    Args:
+        params: Parameters, named parameters, or groups of them with options of their own.
+        lr: The learning rate.
+        freeze_step: How many exact steps come before the variance is frozen. It must be at least 2,
+            and the same in all groups.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator, to keep it from zero.
+        weight_decay: The factor of weight decay, which is added to the update and not to the
+            gradient.
+        max_coeff: The highest trust ratio.
+        min_coeff: The lowest trust ratio.
+        coeff_beta: The decay rate of the average of the trust ratio.
+        factor_max: The highest factor.
+        factor_min: The lowest factor.
+        factor_threshold: The most that the factor moves in a step, as a share of itself.
+        amsgrad: Must be false.
+        bias_correction: Must be false. Use a learning-rate warm-up instead.
+        eps_inside_sqrt: Must be false.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise as sw
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = sw.optim.OneBitLamb(model.parameters(), lr=1e-3, freeze_step=2000)
+        >>> opt = sw.shard(model, opt, verbose=False)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+        >>> opt.last_step.phase
+        'exact'
+    """
 
     _rule_name = "onebitlamb"
 

@@ -13,11 +13,28 @@ from shardwise.optim._rules import MASTER
 
 
 class Lookahead(torch.optim.Optimizer):
-    """After every `k`-th step of `optimizer`, moves slow weights a share `alpha` of the way to the
-    weights, and starts again from there. The slow weights are the weights of the first such step.
+    """Lookahead around any optimizer. Its slow weights take 4 more bytes per parameter.
+
+    After every `k`-th step it moves the slow weights a share `alpha` of the way to the weights, and
+    sets the weights to them. The slow weights start as the weights of step `k`, so the first pull
+    comes at step `2 * k`.
 
     It shares the groups and the state of `optimizer`, so one `state_dict` restores both. Around a
-    built-in rule it runs in the same pass over memory.
+    built-in rule it runs in the same pass over memory. Wrap first, and then call `shard`.
+
+    Args:
+        optimizer: The optimizer that takes the steps.
+        alpha: The share of the way that the slow weights move, from 0 to 1. In a group it is named
+            `lookahead_alpha`.
+        k: The steps between two such moves. In a group it is named `lookahead_k`.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise as sw
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = sw.optim.Lookahead(torch.optim.AdamW(model.parameters()), alpha=0.5, k=6)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, alpha: float = 0.5, k: int = 6) -> None:
@@ -41,14 +58,31 @@ class Lookahead(torch.optim.Optimizer):
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        """The default options of the inner optimizer, to which Lookahead has added its own.
+
+        Examples:
+            >>> opt.defaults["lookahead_k"]
+            6
+        """
         return self.optimizer.defaults
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        """The groups of the inner optimizer, not copies.
+
+        Examples:
+            >>> opt.param_groups[0]["lookahead_alpha"] = 0.8
+        """
         return self.optimizer.param_groups
 
     @property
     def state(self) -> Any:
+        """The state of the inner optimizer. The slow weights join it as `"lookahead_slow"`.
+
+        Examples:
+            >>> opt.state is opt.optimizer.state
+            True
+        """
         return self.optimizer.state
 
     @state.setter
@@ -59,12 +93,36 @@ class Lookahead(torch.optim.Optimizer):
         return {"optimizer": self.optimizer, "_prefix": self._prefix}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a parameter group, as in torch.
+
+        Args:
+            param_group: The parameters under `"params"`, and any options of their own.
+
+        Examples:
+            >>> head = torch.nn.Linear(2, 1)
+            >>> opt.add_param_group({"params": head.parameters(), "lr": 1e-4})
+        """
         self.optimizer.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the inner optimizer's `state_dict()`, which includes the slow weights.
+
+        Examples:
+            >>> opt.state_dict()["param_groups"][0]["lookahead_step"]
+            1
+        """
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the state and the groups' options. Unlike in torch, slow weights stay fp32.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+
+        Examples:
+            >>> torch.save(opt.state_dict(), "optimizer.pt")
+            >>> opt.load_state_dict(torch.load("optimizer.pt"))
+        """
         self.optimizer.load_state_dict(state_dict)
         # torch has cast the slow weights to each parameter's dtype.
         slow, states = f"{self._prefix}slow", state_dict.get("state", {})
@@ -76,6 +134,19 @@ class Lookahead(torch.optim.Optimizer):
                     self.state[parameter][slow] = _widened(values.to(parameter.device))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the weights in this process. After `shard`, step what that returned instead.
+
+        Args:
+            closure: A function that computes the loss, calls `backward()` and returns the loss.
+
+        Returns:
+            The closure's loss, or `None` without a closure.
+
+        Examples:
+            >>> opt.zero_grad()
+            >>> model(torch.ones(4)).sum().backward()
+            >>> opt.step()
+        """
         if isinstance(self.optimizer, BuiltIn) and (rule := fused_rule(self)):
             loss = evaluate(closure)
             step_alone(rule, self.param_groups, self.state)

@@ -9,7 +9,27 @@ __getattr__ = refuse_others(__name__)
 
 
 class FusedAdam(BuiltIn):
-    """AdamW, or without `adam_w_mode` Adam with L2 decay. There is no decay by default."""
+    """AdamW or Adam with DeepSpeed's arguments, on the built-in kernel for the CPU or the GPU.
+
+    Args:
+        params: Parameters, named parameters, or groups of them with options of their own.
+        lr: The learning rate.
+        bias_correction: Whether to correct the averages for starting at zero.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator, to keep it from zero.
+        adam_w_mode: Whether weight decay is decoupled, as in AdamW, or added to the gradient.
+        weight_decay: The factor of weight decay.
+        amsgrad: Whether to divide by the largest variance so far.
+        set_grad_none: The default of `zero_grad`'s `set_to_none`.
+
+    Examples:
+        >>> import torch
+        >>> from shardwise.deepspeed.ops.adam import FusedAdam
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = FusedAdam(model.parameters(), lr=1e-3, weight_decay=0.01)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+    """
 
     def __init__(
         self,
@@ -47,7 +67,27 @@ class FusedAdam(BuiltIn):
 
 
 class DeepSpeedCPUAdam(FusedAdam):
-    """As `FusedAdam`. Given to `initialize`, it keeps its state in host memory."""
+    """The same rule as `FusedAdam`. Given to `initialize`, it keeps its state in CPU memory.
+
+    Args:
+        model_params: Parameters, named parameters, or groups of them with options of their own.
+        lr: The learning rate.
+        bias_correction: Whether to correct the averages for starting at zero.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator, to keep it from zero.
+        weight_decay: The factor of weight decay.
+        amsgrad: Whether to divide by the largest variance so far.
+        adamw_mode: Whether weight decay is decoupled, as in AdamW, or added to the gradient.
+        fp32_optimizer_states: Has no effect, since the state is always fp32.
+
+    Examples:
+        >>> import torch
+        >>> from shardwise.deepspeed.ops.adam import DeepSpeedCPUAdam
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = DeepSpeedCPUAdam(model.parameters(), lr=1e-3)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+    """
 
     def __init__(
         self,

@@ -9,8 +9,32 @@ __getattr__ = refuse_others(__name__)
 
 
 class FusedLamb(BuiltIn):
-    """LAMB whose trust ratio lies between `min_coeff` and `max_coeff` for every tensor, with the
-    bias correction outside that ratio. Rates tuned for it do not suit `shardwise.optim.Lamb`."""
+    """LAMB in DeepSpeed's form, on the built-in kernel for the CPU or the GPU.
+
+    Every tensor gets a trust ratio between `min_coeff` and `max_coeff`, and the bias correction is
+    outside that ratio. So rates that were tuned for it do not suit `shardwise.optim.Lamb`.
+
+    Args:
+        params: Parameters, named parameters, or groups of them with options of their own.
+        lr: The learning rate.
+        bias_correction: Whether to correct the averages for starting at zero.
+        betas: The decay rates of the averages of the gradient and of its square.
+        eps: Added to the denominator, to keep it from zero.
+        eps_inside_sqrt: Whether `eps` is added to the variance rather than to its root.
+        weight_decay: The factor of weight decay, which is inside the trust ratio.
+        max_grad_norm: Must be 0. Use the config's `gradient_clipping`.
+        max_coeff: The highest trust ratio.
+        min_coeff: The lowest trust ratio.
+        amsgrad: Must be false.
+
+    Examples:
+        >>> import torch
+        >>> from shardwise.deepspeed.ops.lamb import FusedLamb
+        >>> model = torch.nn.Linear(4, 2)
+        >>> opt = FusedLamb(model.parameters(), lr=1e-2)
+        >>> model(torch.ones(4)).sum().backward()
+        >>> opt.step()
+    """
 
     _rule_name = "clampedlamb"
 
