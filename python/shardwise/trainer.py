@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer`, with `shard` in place of DDP."""
+"""The Transformers `Trainer`, with `shard` in place of DDP. It needs `shardwise[trainer]`."""
 
 import os
 import warnings
@@ -31,9 +31,35 @@ _HOOKS = (
 
 
 class Trainer(transformers.Trainer):
-    """Takes all that `transformers.Trainer` does, and `sharding`: keywords of `shardwise.shard`.
+    """A `transformers.Trainer` that shards its optimizer. Launch it with `torchrun`.
 
-    Every rank must call `train`, `evaluate` and `save_model`.
+    The data, optimizer, schedule, callbacks and logs are the stock Trainer's. Every rank must call
+    `train`, `evaluate` and `save_model`. Without GPUs, pass `use_cpu=True` in the arguments.
+
+    A `checkpoint-N` folder has a shardwise checkpoint in place of `optimizer.pt` and
+    `scheduler.pt`, and resumes on any number of ranks and at any stage. The stock Trainer's
+    checkpoints resume too.
+
+    Args:
+        *args: The arguments of `transformers.Trainer`.
+        sharding: Keywords of `shardwise.shard`, such as `{"stage": 3}`. It cannot have `group`,
+            `model_group` or `clip_norm`, which is `max_grad_norm` here.
+        **kwargs: The keywords of `transformers.Trainer`.
+
+    Raises:
+        InvalidInput: DeepSpeed, FSDP, `DataParallel`, model parallelism, `auto_find_batch_size`
+            or `save_on_each_node` is in use.
+
+    Examples:
+        >>> import torch
+        >>> from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
+        >>> from shardwise.trainer import Trainer
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=4, n_layer=1, n_head=1))
+        >>> data = [{"input_ids": text, "labels": text} for text in torch.randint(100, (8, 4))]
+        >>> args = TrainingArguments("out", max_steps=1, use_cpu=True, disable_tqdm=True)
+        >>> trainer = Trainer(model, args, train_dataset=data, sharding={"stage": 3})
+        >>> result = trainer.train()
+        {'train_runtime': ...}
     """
 
     optimizer: Any
@@ -138,6 +164,22 @@ class Trainer(transformers.Trainer):
         return folder if folder.is_dir() else None
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Runs the forward and backward pass of one micro-batch. `train` calls it.
+
+        Args:
+            *args: As for the stock method: the model and its inputs.
+            **kwargs: As for the stock method.
+
+        Returns:
+            The micro-batch's loss.
+
+        Examples:
+            >>> class LoggingTrainer(Trainer):
+            ...     def training_step(self, *args, **kwargs):
+            ...         loss = super().training_step(*args, **kwargs)
+            ...         print(loss.item())
+            ...         return loss
+        """
         assert self._sharded is not None
         with nullcontext() if self.accelerator.sync_gradients else self._sharded.no_sync():
             return super().training_step(*args, **kwargs)
@@ -155,6 +197,15 @@ class Trainer(transformers.Trainer):
         super()._maybe_log_save_evaluate(tr_loss, report and report.grad_norm, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Saves the whole model for `from_pretrained`, even at stage 3. Every rank must call it.
+
+        Args:
+            output_dir: The folder. By default it is the `output_dir` of the arguments.
+            _internal_call: Set by the Trainer itself when it writes a checkpoint.
+
+        Examples:
+            >>> trainer.save_model("tuned")
+        """
         if not any(map(unsharding_of, self.model.parameters())):
             super().save_model(output_dir, _internal_call)
             return

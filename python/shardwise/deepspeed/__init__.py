@@ -1,4 +1,18 @@
-"""DeepSpeed's API and configs, on shardwise: `import shardwise.deepspeed as deepspeed`."""
+"""DeepSpeed's API and JSON configs, on shardwise.
+
+Change a script's `import deepspeed` to `import shardwise.deepspeed as deepspeed`, and launch it
+with `torchrun`. DeepSpeed need not be installed. A name that this package lacks raises an error
+that says what to use, and `shardwise explain ds_config.json` says what each key of a config does.
+
+Examples:
+    >>> import torch
+    >>> import shardwise.deepspeed as deepspeed
+    >>> model = torch.nn.Linear(4, 2)
+    >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
+    >>> engine, *_ = deepspeed.initialize(model=model, config=config)
+    >>> loss = engine.backward(engine(torch.ones(8, 4, device=engine.device)).sum())
+    >>> engine.step()
+"""
 
 from argparse import ArgumentParser
 from importlib import import_module
@@ -28,7 +42,23 @@ _refuse = refuse_others(__name__)
 
 
 def add_config_arguments(parser: ArgumentParser) -> ArgumentParser:
-    """Adds `--deepspeed_config`, which `initialize(args=...)` reads, and `--deepspeed`."""
+    """Adds DeepSpeed's two flags to a script's command line.
+
+    `initialize(args=...)` reads `--deepspeed_config`. `--deepspeed` is for the script's own use.
+
+    Args:
+        parser: The script's parser.
+
+    Returns:
+        The same parser.
+
+    Examples:
+        >>> import argparse
+        >>> import shardwise.deepspeed as deepspeed
+        >>> parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
+        >>> parser.parse_args(["--deepspeed_config", "ds_config.json"]).deepspeed_config
+        'ds_config.json'
+    """
     group = parser.add_argument_group("DeepSpeed")
     group.add_argument("--deepspeed", action="store_true", help="for the script's own use")
     group.add_argument("--deepspeed_config", metavar="FILE", help="the JSON config")

@@ -34,9 +34,46 @@ def autocast_dtype(config: Config) -> torch.dtype | None:
 
 
 class DeepSpeedEngine(nn.Module):
-    """A model, its sharded optimizer and its scheduler. Made by `initialize`.
+    """A model with its sharded optimizer and its scheduler. `initialize` returns one.
 
-    It also has the attributes of the model, which is `module`.
+    It is a `torch.nn.Module`. Calling it runs the model, and it has the model's attributes too.
+    Call `backward` and `step` after every micro-batch; the engine counts them, and updates the
+    weights at each accumulation boundary.
+
+    Attributes:
+        module: The model.
+        optimizer: The `shardwise.ShardedOptimizer`, or `None` if the engine does not train.
+        lr_scheduler: The scheduler, or `None`.
+        training_dataloader: The loader of `training_data`, or `None`.
+        config: The config, as a dict.
+        device: This rank's device.
+        global_rank: This rank's number in the job.
+        local_rank: This rank's number on its node.
+        world_size: The number of ranks.
+        dp_world_size: The same number, since all ranks are data-parallel.
+        global_steps: The updates so far, including skipped ones.
+        global_samples: The samples of those updates, on all ranks.
+        micro_steps: The calls of `step` so far.
+        skipped_steps: The updates that were skipped because a gradient was not finite.
+
+    Examples:
+        The examples of the methods go on from this one.
+
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> config = {
+        ...     "train_micro_batch_size_per_gpu": 4,
+        ...     "gradient_accumulation_steps": 2,
+        ...     "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
+        ...     "zero_optimization": {"stage": 1},
+        ... }
+        >>> engine, *_ = deepspeed.initialize(model=torch.nn.Linear(4, 2), config=config)
+        >>> batch = torch.ones(4, 4, device=engine.device)
+        >>> for _ in range(2):
+        ...     share = engine.backward(engine(batch).mean())
+        ...     engine.step()
+        >>> engine.micro_steps, engine.global_steps
+        (2, 1)
     """
 
     def __init__(
@@ -67,6 +104,16 @@ class DeepSpeedEngine(nn.Module):
         ENGINES.add(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model, under the config's `torch_autocast` or `fp16.auto_cast` if it has one.
+
+        Args:
+            *args: The model's arguments.
+            **kwargs: The model's keywords.
+
+        Examples:
+            >>> engine(batch).shape
+            torch.Size([4, 2])
+        """
         self._full_gradients = None
         if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
             args, kwargs = tree_map_only(torch.Tensor, _halved, (args, kwargs))
@@ -78,7 +125,19 @@ class DeepSpeedEngine(nn.Module):
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
-        """Adds the gradient of one micro-batch. Returns its share of the update's loss."""
+        """Adds the gradient of one micro-batch, in place of `loss.backward()`.
+
+        Args:
+            loss: The micro-batch's loss, neither scaled nor divided.
+            retain_graph: As for `torch.Tensor.backward`.
+            scale_wrt_gas: Whether the gradient is divided by the number of accumulation steps.
+
+        Returns:
+            This micro-batch's share of the update's loss.
+
+        Examples:
+            >>> share = engine.backward(engine(batch).mean())
+        """
         optimizer = self._trained("backward")
         self._require_gradients_kept()
         steps = self._batch.accumulation
@@ -90,12 +149,31 @@ class DeepSpeedEngine(nn.Module):
         return loss / steps if scale_wrt_gas else loss
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        """For a script that calls `backward()` on the loss itself."""
+        """Scales a loss, for a script that calls `backward()` on the loss itself.
+
+        Args:
+            loss: The micro-batch's loss, neither scaled nor divided.
+
+        Examples:
+            >>> engine.scale(engine(batch).mean()).backward()
+            >>> engine.step()
+        """
         scaled = self._trained("scale").scale(loss)
         return scaled / self._batch.accumulation if self._divides_loss else scaled
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
-        """Call after every micro-batch. At a boundary it updates the weights and the rate."""
+        """Ends a micro-batch. Every rank must call it after every `backward`.
+
+        At an accumulation boundary it clips, updates the weights, steps the scheduler and clears
+        the gradients. A skipped update does not step the scheduler.
+
+        Args:
+            lr_kwargs: Keywords for the scheduler's `step`.
+
+        Examples:
+            >>> share = engine.backward(engine(batch).mean())
+            >>> engine.step()
+        """
         optimizer = self._trained("step")
         self._require_gradients_kept()
         self._step_applied = False
@@ -162,19 +240,38 @@ class DeepSpeedEngine(nn.Module):
         self._frozen = [parameter for parameter in self._frozen if not parameter.requires_grad]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discards the gradients so far at stages 0 and 1. As in DeepSpeed, 2 and 3 keep them."""
+        """Discards the gradients at stages 0 and 1. As in DeepSpeed, stages 2 and 3 keep them.
+
+        Args:
+            set_to_none: Has no effect.
+
+        Examples:
+            >>> engine.zero_grad()
+        """
         if self.zero_optimization_stage() < 2:
             self._sharded.zero_grad()
             self._full_gradients = None
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Accepted at every stage. At 0 and 1, `backward` does this itself before a boundary."""
+        """A context in which stages 0 and 1 send no gradients. At 2 and 3 it has no effect.
+
+        `backward` enters it by itself before an accumulation boundary.
+
+        Examples:
+            >>> with engine.no_sync():
+            ...     share = engine.backward(engine(batch).mean())
+        """
         with self._sharded.no_sync():
             yield
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        """Whether the next `step` will update."""
+        """Returns whether the next `step` will update the weights.
+
+        Examples:
+            >>> engine.is_gradient_accumulation_boundary()
+            False
+        """
         if not self._settings["managed_gradient_accumulation"]:
             return True
         if self._forced_boundary is not None:
@@ -182,62 +279,172 @@ class DeepSpeedEngine(nn.Module):
         return self._steps_in_window + 1 >= self._batch.accumulation
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
-        """Holds until it is set again. None goes back to counting."""
+        """Decides whether `step` updates the weights, until it is set again.
+
+        Args:
+            is_boundary: Whether it does. `None` goes back to counting micro-batches.
+
+        Examples:
+            >>> engine.set_gradient_accumulation_boundary(True)
+            >>> engine.is_gradient_accumulation_boundary()
+            True
+        """
         self._forced_boundary = is_boundary
 
     def was_step_applied(self) -> bool:
+        """Returns whether the latest `step` updated the weights.
+
+        Examples:
+            >>> engine.was_step_applied()
+            True
+        """
         return self._step_applied
 
     def get_global_grad_norm(self) -> float | None:
-        """Of the last update's gradient, before clipping."""
+        """Returns the latest update's gradient norm, before clipping, or `None` before the first.
+
+        Examples:
+            >>> round(engine.get_global_grad_norm(), 2)
+            1.58
+        """
         report = self._sharded.last_step
         return report.grad_norm if report else None
 
     def get_lr(self) -> list[float]:
+        """Returns each parameter group's learning rate.
+
+        Examples:
+            >>> engine.get_lr()
+            [0.01]
+        """
         return [group["lr"] for group in self._sharded.param_groups]
 
     def get_mom(self) -> list[Any]:
+        """Returns each parameter group's `betas`, or else its `momentum`.
+
+        Examples:
+            >>> engine.get_mom()
+            [(0.9, 0.999)]
+        """
         return [g.get("betas", g.get("momentum", 0.0)) for g in self._sharded.param_groups]
 
     def train_batch_size(self) -> int:
+        """Returns the samples per update, on all ranks together.
+
+        Examples:
+            >>> engine.train_batch_size()
+            8
+        """
         return self._batch.total
 
     def train_micro_batch_size_per_gpu(self) -> int:
+        """Returns the samples per micro-batch, on one rank.
+
+        Examples:
+            >>> engine.train_micro_batch_size_per_gpu()
+            4
+        """
         return self._batch.micro
 
     def gradient_accumulation_steps(self) -> int:
+        """Returns the micro-batches per update, on one rank.
+
+        Examples:
+            >>> engine.gradient_accumulation_steps()
+            2
+        """
         return self._batch.accumulation
 
     def get_batch_info(self) -> tuple[int, int, int]:
+        """Returns the total batch size, the micro-batch size and the accumulation steps.
+
+        Examples:
+            >>> engine.get_batch_info()
+            (8, 4, 2)
+        """
         return self._batch.total, self._batch.micro, self._batch.accumulation
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Changes the number of micro-batches per update."""
+        """Changes the number of micro-batches per update.
+
+        Args:
+            train_batch_size: Samples per update: a multiple of the micro-batch times the ranks.
+
+        Examples:
+            >>> engine.set_train_batch_size(16)
+            >>> engine.gradient_accumulation_steps()
+            4
+        """
         if train_batch_size < 1:
             raise InvalidInput(f"train_batch_size must be at least 1, but is {train_batch_size}")
         self._batch = Batch.solve(train_batch_size, self._batch.micro, None, self.world_size)
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
-        """Changes what is counted. It does not change `training_dataloader`."""
+        """Changes the micro-batch size that the engine counts with, but not that of its loader.
+
+        Args:
+            micro_batch_size: Samples per micro-batch on each rank.
+
+        Examples:
+            >>> engine.set_train_micro_batch_size(8)
+            >>> engine.train_batch_size()
+            16
+        """
         self._batch = replace(self._batch, micro=micro_batch_size)
 
     def gradient_clipping(self) -> float:
+        """Returns the config's limit on the global gradient norm. It is 0 if there is none.
+
+        Examples:
+            >>> engine.gradient_clipping()
+            1.0
+        """
         return float(self._settings["gradient_clipping"])
 
     def steps_per_print(self) -> int | None:
+        """Returns the updates between two lines of progress, or `None` if none are printed.
+
+        Examples:
+            >>> engine.steps_per_print() is None
+            True
+        """
         interval: int | None = self._settings["steps_per_print"]
         return interval
 
     def zero_optimization_stage(self) -> int:
+        """Returns the config's ZeRO stage, from 0 to 3.
+
+        Examples:
+            >>> engine.zero_optimization_stage()
+            1
+        """
         return int(self._settings[STAGE])
 
     def zero_optimization(self) -> bool:
+        """Returns whether the ZeRO stage is above 0.
+
+        Examples:
+            >>> engine.zero_optimization()
+            True
+        """
         return self.zero_optimization_stage() > 0
 
     def fp16_enabled(self) -> bool:
+        """Returns whether the config casts the model to fp16.
+
+        Examples:
+            >>> engine.fp16_enabled()
+            False
+        """
         return self._settings.precision == "fp16"
 
     def bfloat16_enabled(self) -> bool:
+        """Returns whether the config casts the model to bf16.
+
+        Examples:
+            >>> engine.bfloat16_enabled()
+            False
+        """
         return self._settings.precision == "bf16"
 
     def save_checkpoint(
@@ -248,7 +455,22 @@ class DeepSpeedEngine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Writes a shardwise checkpoint to `save_dir/tag`. Every rank must call."""
+        """Writes a shardwise checkpoint to `save_dir/tag`. Every rank must call it.
+
+        Args:
+            save_dir: A folder that all ranks can see.
+            tag: The checkpoint's name, the same on all ranks. By default it is `global_step<N>`.
+            client_state: Tensors and plain Python data to store too. Rank 0's is stored.
+            save_latest: Whether to write the tag to `save_dir/latest`.
+            exclude_frozen_parameters: Must be false. `save_16bit_model` can leave them out.
+
+        Returns:
+            `True`. A failure raises.
+
+        Examples:
+            >>> engine.save_checkpoint("checkpoints", client_state={"epoch": 3})
+            True
+        """
         if exclude_frozen_parameters:
             raise InvalidInput(
                 "a checkpoint always has the frozen parameters; for a file without them, use "
@@ -273,8 +495,28 @@ class DeepSpeedEngine(nn.Module):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        """Returns the checkpoint's folder and its client state, or None twice if there is no tag
-        and no `latest`. Every rank must call. Any number of ranks and any stage will do."""
+        """Restores a checkpoint, on any number of ranks and at any stage. Every rank must call it.
+
+        Convert one that DeepSpeed wrote first, with `shardwise import`.
+
+        Args:
+            load_dir: The `save_dir` of `save_checkpoint`.
+            tag: The checkpoint's name. By default it is read from `load_dir/latest`.
+            load_module_strict: Whether the names of the weights must all match. A load that
+                includes the optimizer's state is always strict.
+            load_optimizer_states: Whether to restore the optimizer's state.
+            load_lr_scheduler_states: Whether to restore the scheduler.
+            load_module_only: Whether to restore the model and nothing else.
+
+        Returns:
+            The checkpoint's folder and its client state. If there is no tag and no `latest`, it
+            warns and returns `None, None`.
+
+        Examples:
+            >>> _ = engine.save_checkpoint("checkpoints", client_state={"epoch": 3})
+            >>> engine.load_checkpoint("checkpoints")
+            ('checkpoints/global_step1', {'epoch': 3})
+        """
         if (folder := _checkpoints.find(load_dir, tag)) is None:
             return None, None
         if load_optimizer_states and not load_module_only and self.optimizer is not None:
@@ -305,13 +547,31 @@ class DeepSpeedEngine(nn.Module):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Writes the model's `state_dict()`, whole and in its own dtypes. Every rank must call."""
+        """Writes the model's `state_dict()`, whole and in its own dtypes. Every rank must call it.
+
+        Args:
+            save_dir: The folder, which rank 0 writes to.
+            save_filename: The name of the file, which `torch.load` reads.
+            exclude_frozen_parameters: Whether to leave out parameters that are not trained.
+
+        Returns:
+            `True`. A failure raises.
+
+        Examples:
+            >>> _ = engine.save_16bit_model("tuned")
+            >>> list(torch.load("tuned/pytorch_model.bin"))
+            ['weight', 'bias']
+        """
         path = as_folder(save_dir) / save_filename
         _checkpoints.save_model(self.module, path, frozen=not exclude_frozen_parameters)
         return True
 
     def destroy(self) -> None:
-        """Frees the optimizer's state, and at stage 3 the weights, which may fit no rank."""
+        """Frees the optimizer's state, and at stage 3 also the weights, which may fit no rank.
+
+        Examples:
+            >>> engine.destroy()
+        """
         ENGINES.discard(self)
         self._sharded.close(keep_weights=False)
 

@@ -34,17 +34,56 @@ def initialize(
     *,
     sharding: dict[str, Any] | None = None,
 ) -> tuple[DeepSpeedEngine, ShardedOptimizer | None, DataLoader[Any] | None, Any]:
-    """Returns the engine, its optimizer, its loader and its scheduler. Every rank must call.
+    """Makes an engine from a model and a DeepSpeed config. Every rank must call it.
+
+    It casts the model as the config says, moves it to this rank's GPU if there is one, and shards
+    it. `DS_ACCELERATOR=cpu` in the environment keeps it off the GPU.
 
     Args:
-        args: Read only for `deepspeed_config`, the other way to give `config`.
-        optimizer: An optimizer, or a function from `model_parameters` to one, for a config that
-            has none. With neither, the engine can only run forward passes.
-        model_parameters: Parameters or groups. Default: all trainable ones.
-        training_data: A map-style dataset, for a loader that gives each rank its share.
-        lr_scheduler: A scheduler, or a function from the optimizer to one.
-        config: A path or a dict.
-        sharding: Keywords of `shardwise.shard` that no config has, such as `units` or `timeout`.
+        args: Parsed flags, of which only `deepspeed_config` is read.
+        model: The model to train.
+        optimizer: For a config without one: an optimizer, or a function from `model_parameters`
+            to one. With neither, the engine can only run forward passes.
+        model_parameters: Parameters or groups of them. By default all trainable ones are used.
+        training_data: A dataset with a length, for a loader that gives each rank its share. Call
+            `loader.data_sampler.set_epoch` to change its order.
+        lr_scheduler: For a config without one: a scheduler, or a function from the optimizer to
+            one.
+        distributed_port: As for `init_distributed`.
+        mpu: Must be `None`. For a pipeline, use `shardwise.shard`.
+        dist_init_required: As for `init_distributed`.
+        collate_fn: Makes a batch from samples of `training_data`.
+        config: The config, as a path or a dict. Give exactly one of `config`, `config_params` and
+            `args.deepspeed_config`.
+        mesh_param: Must be `None`.
+        config_params: Another name for `config`.
+        sharding: Keywords of `shardwise.shard` that no config has, such as `units` or `timeout`,
+            but not `group` or `model_group`. DeepSpeed has no such argument.
+
+    Returns:
+        The engine, its optimizer, its loader and its scheduler, with `None` for any that is absent.
+
+    Raises:
+        InvalidInput: The config is bad or asks for something that is not supported, or both it
+            and the script give an optimizer or a scheduler.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> config = {
+        ...     "train_batch_size": 8,
+        ...     "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
+        ...     "zero_optimization": {"stage": 2},
+        ... }
+        >>> engine, optimizer, loader, scheduler = deepspeed.initialize(
+        ...     model=torch.nn.Linear(4, 2), config=config, training_data=torch.randn(32, 4)
+        ... )
+        >>> for batch in loader:
+        ...     loss = engine(batch.to(engine.device)).square().mean()
+        ...     _ = engine.backward(loss)
+        ...     engine.step()
+        >>> engine.global_steps
+        4
     """
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -37,7 +37,33 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Starts torch.distributed, unless it runs already. Without a launcher there is one rank."""
+    """Starts torch.distributed unless it runs already, and selects this rank's GPU.
+
+    `initialize` calls this itself. Without a launcher such as `torchrun` there is one rank.
+
+    Args:
+        dist_backend: The backend for `init_process_group`. By default it is Gloo for CPU tensors
+            and, if there is a GPU, NCCL for GPU tensors.
+        auto_mpi_discovery: Has no effect.
+        distributed_port: The port of rank 0, if `MASTER_PORT` is not set.
+        verbose: Has no effect.
+        timeout: How long the process group's collectives wait for other ranks.
+        init_method: As for `init_process_group`. By default the environment is read.
+        dist_init_required: `False` demands that torch.distributed runs already.
+        rank: This rank, as for `init_process_group`. By default it is `RANK`.
+        world_size: The number of ranks. By default it is `WORLD_SIZE`.
+
+    Raises:
+        InvalidInput: MPI or Slurm started several ranks but `WORLD_SIZE` is not set, or
+            `dist_init_required` is `False` and torch.distributed does not run.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> deepspeed.init_distributed()
+        >>> torch.distributed.get_world_size()
+        1
+    """
     on_gpu = device().type == "cuda"
     if on_gpu:
         torch.cuda.set_device(device())

@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer` and `TrainingArguments`, for a DeepSpeed config."""
+"""The Transformers `Trainer` and `TrainingArguments`, for a script with a DeepSpeed config."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,17 @@ __all__ = ["Trainer", "TrainingArguments"]
 
 @dataclass
 class TrainingArguments(transformers.TrainingArguments):
-    """Keeps `deepspeed` for `Trainer`, where the stock class would start DeepSpeed itself."""
+    """`transformers.TrainingArguments` that keep `deepspeed` for this module's `Trainer`.
+
+    The stock class would start DeepSpeed itself. All other fields are the stock ones.
+
+    Args:
+        deepspeed: The DeepSpeed config, as a path or a dict.
+
+    Examples:
+        >>> from shardwise.deepspeed.trainer import TrainingArguments
+        >>> args = TrainingArguments("out", deepspeed="ds_config.json", use_cpu=True)
+    """
 
     def __post_init__(self) -> None:
         config = vars(self)["deepspeed"]
@@ -29,8 +39,36 @@ class TrainingArguments(transformers.TrainingArguments):
 
 
 class Trainer(trainer.Trainer):
-    """Runs `args.deepspeed`, or `config`. Its "auto" values come from `args`, and the others
-    must agree with those."""
+    """A `shardwise.trainer.Trainer` that follows a DeepSpeed config.
+
+    The config's `"auto"` values come from the training arguments, and its other values must agree
+    with them. Without an `optimizer` or a `scheduler` section, the Trainer's own is used. As under
+    DeepSpeed, `bf16` and `fp16` cast the weights.
+
+    Args:
+        *args: The arguments of `transformers.Trainer`.
+        config: The config, as a path or a dict, if the training arguments have no `deepspeed`.
+            Use it with another class of arguments than this module's.
+        **kwargs: The keywords of `shardwise.trainer.Trainer`, including `sharding`.
+
+    Raises:
+        InvalidInput: There is not exactly one config, it disagrees with the arguments, or it has
+            `torch_autocast`.
+
+    Examples:
+        >>> import torch
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> from shardwise.deepspeed.trainer import Trainer, TrainingArguments
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=4, n_layer=1, n_head=1))
+        >>> data = [{"input_ids": text, "labels": text} for text in torch.randint(100, (8, 4))]
+        >>> config = {"train_batch_size": "auto", "zero_optimization": {"stage": 2}}
+        >>> args = TrainingArguments(
+        ...     "out", deepspeed=config, max_steps=1, use_cpu=True, disable_tqdm=True
+        ... )
+        >>> trainer = Trainer(model, args, train_dataset=data)
+        >>> result = trainer.train()
+        {'train_runtime': ...}
+    """
 
     def __init__(self, *args: Any, config: Source | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -108,6 +146,15 @@ class Trainer(trainer.Trainer):
         return {"timeout": self.args.ddp_timeout, **keywords}
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        """Makes the config's optimizer, or else the stock one, unless there is one already.
+
+        Args:
+            model: The model to optimize. By default it is the Trainer's.
+
+        Examples:
+            >>> trainer.create_optimizer() is trainer.optimizer
+            True
+        """
         if self.optimizer is None and self._config.optimizer:
             self.optimizer = _build.make_optimizer(self._config, model or self.model, None)
         return super().create_optimizer(model)
@@ -115,6 +162,16 @@ class Trainer(trainer.Trainer):
     def create_scheduler(
         self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None
     ) -> Any:
+        """Makes the config's scheduler, or else the stock one, unless there is one already.
+
+        Args:
+            num_training_steps: The length of the run, for the stock scheduler.
+            optimizer: The optimizer to schedule. By default it is the Trainer's.
+
+        Examples:
+            >>> trainer.create_scheduler(num_training_steps=100) is trainer.lr_scheduler
+            True
+        """
         if self.lr_scheduler is None and self._config.scheduler:
             self.lr_scheduler = _build.make_scheduler(self._config, optimizer or self.optimizer)
             self._created_lr_scheduler = True

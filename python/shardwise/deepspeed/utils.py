@@ -1,4 +1,4 @@
-"""Whole fp32 copies of what is sharded, for debugging. Every rank must call."""
+"""Whole fp32 copies of what is sharded, for debugging. Every rank must make each call."""
 
 import torch
 
@@ -13,7 +13,23 @@ __getattr__ = refuse_others(__name__)
 
 
 def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
-    """The weight; of a 16-bit one, its master."""
+    """Gathers a weight in fp32. Every rank must call it.
+
+    Args:
+        param: A parameter of a model that was given to `initialize`.
+
+    Returns:
+        A copy of the whole weight. For a 16-bit weight that is its fp32 master.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> model = torch.nn.Linear(4, 2)
+        >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
+        >>> engine, *_ = deepspeed.initialize(model=model, config=config)
+        >>> deepspeed.utils.safe_get_full_fp32_param(model.weight).shape
+        torch.Size([2, 4])
+    """
     engine, name = _locate(param)
     with engine._sharded.gathered([param]):
         weight = param.detach().to(torch.float32, copy=True)
@@ -25,9 +41,25 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
 
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
-    """The gradient so far, unscaled and not yet clipped, between `backward` and `step`.
+    """Gathers a gradient in fp32, between `backward` and `step`. Every rank must call it.
 
-    The first call after a backward pass gathers all gradients, and keeps them until the next.
+    The first call after a backward pass gathers all gradients, and keeps them until the next pass.
+
+    Args:
+        param: A parameter of a model that was given to `initialize`.
+
+    Returns:
+        The whole gradient so far, unscaled and not yet clipped, or `None` if there is none.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> model = torch.nn.Linear(4, 2)
+        >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
+        >>> engine, *_ = deepspeed.initialize(model=model, config=config)
+        >>> loss = engine.backward(engine(torch.ones(8, 4, device=engine.device)).sum())
+        >>> deepspeed.utils.safe_get_full_grad(model.bias).tolist()
+        [8.0, 8.0]
     """
     engine, name = _locate(param)
     if engine._full_gradients is None:
@@ -36,7 +68,29 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor:
-    """Such as "exp_avg". Where each worker of a compressed optimizer has its own, the first's."""
+    """Gathers one of a parameter's state tensors. Every rank must call it.
+
+    Args:
+        param: A parameter of a model that was given to `initialize`.
+        optim_state_key: The tensor's name in the optimizer's state, such as `"exp_avg"`.
+
+    Returns:
+        The whole tensor. If each worker of a compressed optimizer has its own, it is the first's.
+
+    Raises:
+        InvalidInput: The optimizer has no such state for this parameter.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> model = torch.nn.Linear(4, 2)
+        >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
+        >>> engine, *_ = deepspeed.initialize(model=model, config=config)
+        >>> loss = engine.backward(engine(torch.ones(8, 4, device=engine.device)).sum())
+        >>> engine.step()
+        >>> deepspeed.utils.safe_get_full_optimizer_state(model.weight, "exp_avg").shape
+        torch.Size([2, 4])
+    """
     engine, name = _locate(param)
     whole = _whole_array(engine, name, param, optim_state_key)
     if whole is None:  # A user's optimizer has it whole, on the tensor's owner.

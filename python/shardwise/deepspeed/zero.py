@@ -1,4 +1,4 @@
-"""`zero.Init` and `zero.GatheredParameters`."""
+"""DeepSpeed's two contexts for stage 3: `Init` and `GatheredParameters`."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -22,11 +22,31 @@ __getattr__ = refuse_others(__name__)
 
 
 class Init:
-    """Builds a model in `dtype`, or in the config's. **It saves no other memory:** every rank holds
-    the whole model until `initialize` shards it, and a warning says so.
+    """A context that builds a model in a given dtype. Unlike DeepSpeed's, **it does not shard**.
 
-    For a model too large for that, build it under `torch.device("meta")`, and pass
+    Every rank holds the whole model until `initialize` shards it, and a warning says so. If that
+    does not fit, build the model under `torch.device("meta")`, and pass
     `sharding={"init_fn": ...}` to `initialize`.
+
+    Args:
+        module: A model that is already built. It is left as it is.
+        data_parallel_group: Must be `None` or the group of all ranks.
+        mem_efficient_linear: Has no effect.
+        remote_device: Has no effect.
+        pin_memory: Has no effect.
+        config_dict_or_path: A config, whose `fp16` or `bf16` section gives the dtype.
+        config: Another name for `config_dict_or_path`.
+        enabled: If false, the context does nothing.
+        dtype: The default dtype inside the context, in place of the config's.
+        mpu: Must be `None`.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> with deepspeed.zero.Init(dtype=torch.bfloat16):
+        ...     model = torch.nn.Linear(4, 2)
+        >>> model.weight.dtype
+        torch.bfloat16
     """
 
     def __init__(
@@ -74,10 +94,24 @@ def GatheredParameters(
     fwd_module: Any = None,
     enabled: bool = True,
 ) -> Iterator[None]:
-    """A context in which `params` are whole. Every rank must enter.
+    """A context in which parameters are whole, even at stage 3. Every rank must enter it.
 
-    With `modifier_rank`, all ranks get that rank's values at the end. Without it, edits are kept
-    too: at stage 3 rank 0's, and at other stages each rank's own.
+    Args:
+        params: A parameter, or several. With `None` the context does nothing.
+        modifier_rank: The rank whose values all ranks get on leaving. Without it edits are kept
+            too: at stage 3 rank 0's, and at other stages each rank's own.
+        fwd_module: Has no effect.
+        enabled: If false, the context does nothing.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> model = torch.nn.Linear(4, 2)
+        >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
+        >>> engine, *_ = deepspeed.initialize(model=model, config=config)
+        >>> with deepspeed.zero.GatheredParameters(model.bias, modifier_rank=0):
+        ...     torch.nn.init.zeros_(model.bias).tolist()
+        [0.0, 0.0]
     """
     if params is None or not enabled:
         yield

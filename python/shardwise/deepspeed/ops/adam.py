@@ -1,4 +1,4 @@
-"""DeepSpeed's two Adams. They are one rule, whose kernel follows the state."""
+"""DeepSpeed's two Adam classes. They are one rule, which runs wherever its state is."""
 
 from shardwise._base.native import core
 from shardwise.deepspeed._namespace import refuse_others
@@ -59,6 +59,14 @@ class FusedAdam(BuiltIn):
         return core.Rule.named("adamw" if self.adam_w_mode else "adam")
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """Clears the gradients, as in torch.
+
+        Args:
+            set_to_none: Whether they become `None` or zero. By default `set_grad_none` decides.
+
+        Examples:
+            >>> opt.zero_grad()
+        """
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     def __getstate__(self) -> dict[str, object]:
