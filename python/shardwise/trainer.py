@@ -14,7 +14,7 @@ from torch import nn
 from shardwise._api.shard import shard
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core
+from shardwise._base.native import HALF, core
 from shardwise._checkpoint.full_model import full_state_dict
 from shardwise._model.stage3.unsharding import unsharding_of
 
@@ -255,8 +255,7 @@ class Trainer(transformers.Trainer):
 @contextmanager
 def _passing_for_fp32(model: nn.Module) -> Iterator[None]:
     """torch rounds loaded state to its parameter's dtype, and Adam's variance is 0 in fp16."""
-    halves = (torch.float16, torch.bfloat16)
-    weights = {p: p.data for p in model.parameters() if p.dtype in halves and not unsharding_of(p)}
+    weights = {p: p.data for p in model.parameters() if p.dtype in HALF and not unsharding_of(p)}
     try:
         for parameter, weight in weights.items():
             parameter.data = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardwise._base.native import core
-from shardwise._base.optimizer_introspection import parameters_of
+from shardwise._base.optimizer_introspection import optimizers_in, parameters_of
 from shardwise._distributed.transport import describe_error, raise_on_all_ranks
 from shardwise._model import param_registry
 from shardwise._model.meta import MetaTensors
@@ -15,7 +15,7 @@ from shardwise._model.overlap import require_disjoint
 from shardwise._model.pipeline import Pipeline
 from shardwise._model.stage3.units import Units
 from shardwise._model.stage3.unsharding import Unsharding
-from shardwise._model.tensors import ModelTensor, ModelTensors, overwritten
+from shardwise._model.tensors import ModelTensor, ModelTensors, note_overwritten
 from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
 from shardwise.optim import _state_dict
@@ -45,7 +45,7 @@ def attach(
         for entry in sharded:
             if entry.tensor in meta:
                 entry.become_sharded()
-        part = _state_dict.loaded_part(_state_dict.optimizers_in(update.optimizer))
+        part = _state_dict.loaded_part(optimizers_in(update.optimizer))
         loaded = None if part is None else _state_dict.unpack(part)
         state = update.existing_state(trained, part)
         has_state = {name for name, tensor in state.items() if tensor.counts.updates > 0}
@@ -64,10 +64,10 @@ def attach(
         pipeline.pp_size,
         pipeline.tied_weights(tensors),
     )
-    with overwritten(tensors.entries):
-        engine = core.Engine(
-            update.updater(), parameters, settings, options, ranks, partition, signature
-        )
+    engine = core.Engine(
+        update.updater(), parameters, settings, options, ranks, partition, signature
+    )
+    note_overwritten(tensors.entries)
     del parameters  # They hold on to the whole weights.
     if state:
         core.adopt_state(engine, state)
@@ -88,8 +88,8 @@ def attach(
             runtime.close()
             raise
         buffers = [ModelTensor(name, buffer) for name, buffer in model.named_buffers()]
-        with overwritten(buffers):
-            ranks.broadcast([entry.moved_memory() for entry in buffers])
+        ranks.broadcast([entry.moved_memory() for entry in buffers])
+        note_overwritten(buffers)
     return runtime
 
 

@@ -197,7 +197,7 @@ def _connect(
         return connect(group, timeout, model), 1
     pp_stages = members_by_pp_stage(group, model_group, timeout)
     members = [rank for pp_stage in pp_stages for rank in pp_stage]
-    return connect_members(lambda: members, timeout), len(pp_stages)
+    return connect_members(members, timeout), len(pp_stages)
 
 
 def instance_of(optimizer: object, parameters: Iterable[Any]) -> torch.optim.Optimizer:

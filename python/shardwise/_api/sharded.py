@@ -22,7 +22,7 @@ from shardwise._grads import scaled_losses
 from shardwise._model import param_registry
 from shardwise._model.overlap import require_disjoint
 from shardwise._model.stage3.unsharding import Parameters, parameters_in
-from shardwise._model.tensors import ModelTensor, overwritten, plain_name, rebind
+from shardwise._model.tensors import ModelTensor, note_overwritten, plain_name, rebind
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step import count_of
 from shardwise._updates.optimizer_watch import OptimizerWatch
@@ -274,8 +274,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         try:
             engine.set_groups(self._update.settings(self.param_groups[:number]))
             self._runtime.hooks.collect_assigned_grads()
-            with overwritten(members):
-                engine.add_group(settings, parameters)
+            engine.add_group(settings, parameters)
+            note_overwritten(members)
         except InvalidInput:
             del self.param_groups[number:]
             for entry in members:

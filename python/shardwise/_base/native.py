@@ -7,7 +7,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from shardwise import _core as core
 
-__all__ = ["FLOATING", "borrowed", "core", "to_core"]
+__all__ = ["FLOATING", "HALF", "borrowed", "core", "to_core"]
 
 OLDEST_TORCH = (2, 8)
 
@@ -18,7 +18,8 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
         f"{torch.__version__}; upgrade it with `pip install --upgrade torch`"
     )
 
-FLOATING = (torch.float32, torch.bfloat16, torch.float16)
+HALF = (torch.bfloat16, torch.float16)
+FLOATING = (torch.float32, *HALF)
 
 
 def to_core(tensor: torch.Tensor) -> Any:

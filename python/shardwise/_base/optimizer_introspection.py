@@ -40,6 +40,11 @@ def _children(item: object) -> list[Any]:
     return children
 
 
+def optimizers_in(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """Returns the optimizer and those that it wraps."""
+    return [item for item in reachable(optimizer) if isinstance(item, torch.optim.Optimizer)]
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -89,13 +94,8 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
 
 def per_parameter_tables(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
     """The `state` of the optimizer and of those inside it, once each."""
-    tables = {
-        id(state): state
-        for item in reachable(optimizer)
-        if isinstance(item, torch.optim.Optimizer)
-        and isinstance(state := getattr(item, "state", None), dict)
-    }
-    return list(tables.values())
+    states = (getattr(item, "state", None) for item in optimizers_in(optimizer))
+    return list({id(state): state for state in states if isinstance(state, dict)}.values())
 
 
 def drop_state(optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> None:

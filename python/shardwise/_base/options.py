@@ -1,6 +1,7 @@
 """The keywords of `shard`, as the core's Options. The core checks their values."""
 
 import os
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
@@ -15,13 +16,7 @@ def make_options(
 ) -> core.Options:
     options = core.Options()
     for name, value in numbers.items():
-        try:
-            if isinstance(value, bool | str):
-                raise TypeError
-            setattr(options, name, value)
-        except TypeError:
-            kind = "a number" if name == "clip_norm" else "a whole number"
-            raise InvalidInput(f"{name} must be {kind}, but is {value!r}") from None
+        _set_number(options, name, value, name, refused=(bool, str))
     if reduce not in ("auto", "ordered", "native"):
         raise InvalidInput(f"reduce must be 'auto', 'ordered' or 'native', but is {reduce!r}")
     options.reduction = core.Reduction[reduce]
@@ -42,7 +37,10 @@ def _loss_scale(given: Any) -> core.LossScale | None:
     if given == "dynamic":
         return core.LossScale()
     if isinstance(given, DynamicLossScale):
-        return _dynamic_loss_scale(given)
+        scale = core.LossScale()
+        for name, value in asdict(given).items():
+            _set_number(scale, name, value, f"the {name} of loss_scale")
+        return scale
     if not _is_number(given):
         raise InvalidInput(
             f"loss_scale must be 'dynamic', a DynamicLossScale or a number, but is {given!r}"
@@ -50,17 +48,14 @@ def _loss_scale(given: Any) -> core.LossScale | None:
     return fixed_loss_scale(given)
 
 
-def _dynamic_loss_scale(given: DynamicLossScale) -> core.LossScale:
-    scale = core.LossScale()
-    for name, value in asdict(given).items():
-        try:
-            setattr(scale, name, value)
-        except TypeError:
-            kind = "a number" if name in ("initial", "minimum") else "a whole number"
-            raise InvalidInput(
-                f"the {name} of loss_scale must be {kind}, but is {value!r}"
-            ) from None
-    return scale
+def _set_number(
+    target: object, name: str, value: Any, label: str, refused: tuple[type, ...] = ()
+) -> None:
+    with suppress(TypeError):
+        if not isinstance(value, refused):
+            return setattr(target, name, value)
+    kind = "a number" if name in ("clip_norm", "initial", "minimum") else "a whole number"
+    raise InvalidInput(f"{label} must be {kind}, but is {value!r}")
 
 
 def fixed_loss_scale(value: float) -> core.LossScale:

@@ -13,7 +13,7 @@ from shardwise._base.errors import InvalidInput
 from shardwise._check import alone
 from shardwise._check.alone import Baseline
 from shardwise._check.problem import Model, Weights, distance
-from shardwise._check.report import ROUNDING, CheckReport, is_match
+from shardwise._check.report import ROUNDING, SPREADS, CheckReport
 from shardwise._check.sharded import train_sharded
 from shardwise._distributed.launch import run_on_ranks
 from shardwise._probe.isolation import isolated
@@ -85,7 +85,7 @@ def conclude(baseline: Baseline, finding: Finding, ranks: Sequence[Weights]) -> 
         state_dict_restores=resumed is not None and resumed <= ROUNDING,
         distance=farthest,
         spread=spread,
-        matches=is_match(farthest, spread),
+        matches=farthest <= ROUNDING or (spread is not None and farthest <= SPREADS * spread),
     )
 
 

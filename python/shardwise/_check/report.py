@@ -6,7 +6,7 @@ from typing import Literal
 # Of the way travelled. fp32 runs that differ only in rounding land near 1e-6.
 ROUNDING = 1e-5
 # Two runs that differ by chance are seldom this many times further apart than two others.
-_SPREADS = 3
+SPREADS = 3
 
 _NEEDS = {
     "element": "one element at a time",
@@ -78,7 +78,3 @@ class CheckReport:
             "On 2 ranks": f"{verdict}: distance {self.distance:.2g} from one process{spread}",
         }
         return "\n".join([self.optimizer, *(f"  {key:<16}{text}" for key, text in rows.items())])
-
-
-def is_match(distance: float, spread: float | None) -> bool:
-    return distance <= ROUNDING or (spread is not None and distance <= _SPREADS * spread)

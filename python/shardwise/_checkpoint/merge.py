@@ -12,7 +12,7 @@ from typing import Any
 
 from shardwise._base.native import core
 from shardwise._checkpoint.encoding.codec import MAPPINGS, Node
-from shardwise._checkpoint.encoding.graph_codec import KEPT, PARAMETER_KEYS
+from shardwise._checkpoint.encoding.graph_codec import KEPT, is_parameter
 
 ByRank = dict[int, Node]
 
@@ -101,8 +101,7 @@ class Merger:
 
         merged = []
         for text, (key, values) in by_key.items():
-            is_parameter = isinstance(key, dict) and key["type"] in PARAMETER_KEYS
-            if is_parameter and (owner := self._owners.get(key["name"])) is not None:
+            if is_parameter(key) and (owner := self._owners.get(key["name"])) is not None:
                 if key["name"] not in self._mine:
                     merged.append([key, KEPT])
                 elif owner in values:

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardwise._base.errors import InvalidInput
 from shardwise._checkpoint.encoding.codec import Node
-from shardwise._checkpoint.encoding.graph_codec import PARAMETER_KEYS
+from shardwise._checkpoint.encoding.graph_codec import is_parameter
 
 Members = list[list[str | None]]
 
@@ -35,10 +35,6 @@ def recut(documents: list[Any], members: Members) -> list[Any]:
     ]
 
 
-def _is_parameter(node: Node) -> bool:
-    return isinstance(node, dict) and node["type"] in PARAMETER_KEYS
-
-
 def _only(node: Node, names: Collection[str | None]) -> Node:
     """Without what is keyed by other parameters. What is kept by position cannot be told apart."""
     if isinstance(node, list):
@@ -53,9 +49,9 @@ def _only(node: Node, names: Collection[str | None]) -> Node:
     if node["type"] in ("tuple", "deque", "set", "frozenset"):
         return node | {"items": _only(node["items"], names)}
     items = [
-        [key, value if _is_parameter(key) else _only(value, names)]
+        [key, value if is_parameter(key) else _only(value, names)]
         for key, value in node["items"]
-        if not _is_parameter(key) or key["name"] in names
+        if not is_parameter(key) or key["name"] in names
     ]
     return node | {"items": items}
 
@@ -65,5 +61,5 @@ def _holds_tensors(node: Node) -> bool:
         return any(map(_holds_tensors, node))
     if not isinstance(node, dict):
         return False
-    kinds = ("Tensor", "Parameter", "view", *PARAMETER_KEYS)
-    return node["type"] in kinds or _holds_tensors(node.get("items"))
+    is_tensor = node["type"] in ("Tensor", "Parameter", "view") or is_parameter(node)
+    return is_tensor or _holds_tensors(node.get("items"))

@@ -1,44 +1,26 @@
-"""The ways between ranks. For GPU memory a wait holds up the current stream, not the host."""
+"""The communication backends. A wait for GPU memory holds up the current stream, not the CPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
 from shardwise._base.errors import CommunicationError
-from shardwise._base.torch_compat import PrefixStore, Store, all_gather_of, reduce_scatter_of
+from shardwise._base.torch_compat import PrefixStore, all_gather_of, reduce_scatter_of
 from shardwise._distributed import nccl
 from shardwise._distributed.peers import Peers
 
 
-class Work(Protocol):
-    def wait(self) -> object: ...
+class Work(NamedTuple):
+    """A part of a collective that is under way. The core calls `wait` to finish it."""
+
+    wait: Callable[[], object]
 
 
 Works = list[Work]
-
-
-class CommBackend(Protocol):
-    """A way between the ranks, with the calls of the core's Communicator."""
-
-    name: str
-
-    def all_to_all(
-        self,
-        send: torch.Tensor,
-        receive: torch.Tensor,
-        send_counts: list[int],
-        receive_counts: list[int],
-    ) -> Works: ...
-
-    def all_gather(self, data: torch.Tensor) -> Works: ...
-
-    def reduce_scatter(self, send: torch.Tensor, receive: torch.Tensor) -> Works: ...
-
-    def broadcast(self, data: torch.Tensor, root: int) -> Works: ...
 
 
 class TorchBackend:
@@ -93,12 +75,16 @@ class NcclBackend(TorchBackend):
 
     def _start(self, collective: Callable[..., Work], *arguments: Any) -> Works:
         self.require_intact()
-        with self._failing():
+        with self._translating_errors():
             self._closer.last_work = work = collective(*arguments)
-        return [_NcclWork(work, self._failing)]
+        return [Work(partial(self._wait, work))]
+
+    def _wait(self, work: Work) -> None:
+        with self._translating_errors():
+            work.wait()
 
     @contextmanager
-    def _failing(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -106,20 +92,10 @@ class NcclBackend(TorchBackend):
             raise CommunicationError(f"NCCL failed: {error}") from error
 
 
-class _NcclWork:
-    def __init__(self, work: Work, failing: Callable[[], AbstractContextManager[None]]) -> None:
-        self._work = work
-        self._failing = failing
-
-    def wait(self) -> None:
-        with self._failing():
-            self._work.wait()
-
-
 class ThroughHost:
     """Copies to the host, uses a line there, and copies back at the wait."""
 
-    def __init__(self, host: CommBackend, why: str) -> None:
+    def __init__(self, host: TorchBackend, why: str) -> None:
         self.name = f"{host.name}, through host memory because {why}"
         self._host = host
 
@@ -130,48 +106,38 @@ class ThroughHost:
         send_counts: list[int],
         receive_counts: list[int],
     ) -> Works:
-        back = _CopyBack(receive, torch.empty_like(receive, device="cpu"))
-        works = self._host.all_to_all(_on_host(send), back.source, send_counts, receive_counts)
-        return [*works, back]
+        staged = torch.empty_like(receive, device="cpu")
+        works = self._host.all_to_all(_on_host(send), staged, send_counts, receive_counts)
+        return [*works, Work(partial(receive.copy_, staged))]
 
     def all_gather(self, data: torch.Tensor) -> Works:
-        back = _CopyBack(data, _on_host(data))
-        return [*self._host.all_gather(back.source), back]
+        staged = _on_host(data)
+        return [*self._host.all_gather(staged), Work(partial(data.copy_, staged))]
 
     def reduce_scatter(self, send: torch.Tensor, receive: torch.Tensor) -> Works:
-        back = _CopyBack(receive, torch.empty_like(receive, device="cpu"))
-        return [*self._host.reduce_scatter(_on_host(send), back.source), back]
+        staged = torch.empty_like(receive, device="cpu")
+        works = self._host.reduce_scatter(_on_host(send), staged)
+        return [*works, Work(partial(receive.copy_, staged))]
 
     def broadcast(self, data: torch.Tensor, root: int) -> Works:
-        back = _CopyBack(data, _on_host(data))
-        return [*self._host.broadcast(back.source, root), back]
+        staged = _on_host(data)
+        return [*self._host.broadcast(staged, root), Work(partial(data.copy_, staged))]
 
 
-class _CopyBack:
-    def __init__(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        self._target = target
-        self.source = source
-
-    def wait(self) -> None:
-        self._target.copy_(self.source)
+CommBackend = TorchBackend | ThroughHost
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", copy=True)
 
 
-def open_nccl(
-    store: Store, rank: int, size: int, device: torch.device, timeout: timedelta
-) -> NcclBackend:
-    """Collective."""
-    return NcclBackend(
-        nccl.connect(PrefixStore("nccl", store), rank, size, device, timeout), timeout
-    )
-
-
-def open_gpu_backend(host: CommBackend, peers: Peers, device: torch.device) -> CommBackend:
+def open_gpu_backend(host: TorchBackend, peers: Peers, device: torch.device) -> CommBackend:
     """Collective."""
     if why := nccl.obstacle(peers.exchange("gpu", nccl.gpu_identity(device))):
         return ThroughHost(host, why)
-    connect = partial(open_nccl, peers.store, peers.rank, peers.size, device, peers.timeout)
+
+    def connect() -> NcclBackend:
+        store, timeout = PrefixStore("nccl", peers.store), peers.timeout
+        return NcclBackend(nccl.connect(store, peers.rank, peers.size, device, timeout), timeout)
+
     return peers.connect(connect, device)

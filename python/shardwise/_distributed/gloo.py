@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise._base.errors import CommunicationError
-from shardwise._distributed.backends import TorchBackend, Works
+from shardwise._distributed.backends import TorchBackend, Work, Works
 from shardwise._distributed.peers import NAP, Health, Peers
 
 # Up to this many bytes from each rank, a copy costs less than a call for each peer.
@@ -62,11 +62,11 @@ class GlooBackend(TorchBackend):
         except RuntimeError as error:
             raise self._explain(error, self._started) from error
         self._waiter = self._waiter or _Waiter()
-        return [_Work(self, self._started, self._waiter.poll_of(works))]
+        return [Work(partial(self.wait, self._started, self._waiter.poll_of(works)))]
 
     def _start(self, collective: Callable[..., Any], *arguments: Any) -> Works:
         self._started += 1
-        return [_Work(self, self._started, partial(_poll, collective(*arguments)))]
+        return [Work(partial(self.wait, self._started, partial(_poll, collective(*arguments))))]
 
     def wait(self, number: int, poll: Poll) -> None:
         if self._is_done(number, poll):
@@ -131,14 +131,6 @@ class GlooBackend(TorchBackend):
             with suppress(RuntimeError):
                 receive = self.backend.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
                 receive.wait(timedelta(milliseconds=1))
-
-
-class _Work:
-    def __init__(self, backend: GlooBackend, number: int, poll: Poll) -> None:
-        self._backend, self._number, self._poll = backend, number, poll
-
-    def wait(self) -> None:
-        self._backend.wait(self._number, self._poll)
 
 
 def _poll(work: Any) -> bool:

@@ -1,7 +1,7 @@
 """The core's Communicator, on torch.distributed."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from weakref import WeakKeyDictionary
@@ -90,18 +90,15 @@ def connect(
     group: "dist.ProcessGroup | None", timeout: timedelta, model: object = None
 ) -> core.Communicator:
     """The ranks of `group`, of the whole job, or this process alone."""
-    return connect_members(lambda: _members_of(group), timeout, model)
-
-
-def connect_members(
-    find: Callable[[], list[int]], timeout: timedelta, model: object = None
-) -> core.Communicator:
-    """The ranks that `find` lists, in its order, once this process has joined the job."""
     if not is_launched():
         return core.Communicator.single()
     if not dist.is_initialized():
         start_default_group(_device_of(model), timeout)
-    members = find()
+    return connect_members(_members_of(group), timeout)
+
+
+def connect_members(members: list[int], timeout: timedelta) -> core.Communicator:
+    """Connects these ranks of a job that has started, in this order."""
     if len(members) == 1:
         return core.Communicator.single()
     return core.Communicator.over(Transport(members, timeout))

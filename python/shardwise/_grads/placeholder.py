@@ -18,6 +18,11 @@ class Placeholder(torch.Tensor):
 
     __torch_function__ = torch_compat.NO_TORCH_FUNCTION
 
+    def __new__(cls, like: torch.Tensor, *_: Any, **differences: Any) -> Any:
+        """Takes the shape, dtype and device of `like`, except where `differences` has others."""
+        options = {"dtype": like.dtype, "device": like.device} | differences
+        return torch_compat.make_wrapper_subclass(cls, like.shape, **options)
+
     def rescale(self, factor: float) -> None:
         raise NotImplementedError
 
@@ -103,18 +108,10 @@ class GradientOwner(Protocol):
 class GradientPlaceholder(Placeholder):
     """In `p.grad`. With None in its place, `clip_grad_norm_` would report 0 and clip nothing."""
 
-    _owner: GradientOwner
-    position: int
     memory: torch.Tensor | None = None
 
-    def __new__(
-        cls, like: torch.Tensor, owner: GradientOwner, position: int
-    ) -> "GradientPlaceholder":
-        self: GradientPlaceholder = torch_compat.make_wrapper_subclass(
-            cls, like.shape, dtype=like.dtype, device=like.device
-        )
+    def __init__(self, like: torch.Tensor, owner: GradientOwner, position: int) -> None:
         self._owner, self.position = owner, position
-        return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<gradient of shape {list(self.shape)}, held by shardwise>"
@@ -134,7 +131,7 @@ class GradientPlaceholder(Placeholder):
         if self.memory is not None:
             return self.memory.to(like, copy=True)
         is_alike = (like.dtype, like.device) == (self.dtype, self.device)
-        return self if is_alike else _Converted(self, like)
+        return self if is_alike else _Converted(self, dtype=like.dtype, device=like.device)
 
     def assign(self, values: torch.Tensor) -> None:
         if not self._owner.assign(self, values):
@@ -157,14 +154,8 @@ class GradientPlaceholder(Placeholder):
 class _Converted(Placeholder):
     """A gradient's copy in another dtype or on another device. It is either zero or unreadable."""
 
-    source: GradientPlaceholder
-
-    def __new__(cls, source: GradientPlaceholder, like: torch.Tensor) -> "_Converted":
-        self: _Converted = torch_compat.make_wrapper_subclass(
-            cls, source.shape, dtype=like.dtype, device=like.device
-        )
+    def __init__(self, source: GradientPlaceholder, **_: Any) -> None:
         self.source = source
-        return self
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.source)
@@ -179,14 +170,7 @@ class _Converted(Placeholder):
 class StatePlaceholder(Placeholder):
     """In `opt.state[p]` of a built-in rule. The engine applies `factor` at its next call."""
 
-    factor: float
-
-    def __new__(cls, like: torch.Tensor) -> "StatePlaceholder":
-        self: StatePlaceholder = torch_compat.make_wrapper_subclass(
-            cls, like.shape, dtype=torch.float32, device=like.device
-        )
-        self.factor = 1
-        return self
+    factor: float = 1
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<optimizer state of shape {list(self.shape)}, held by shardwise>"

@@ -1,7 +1,6 @@
 """The tensors of a model, as the engine gets to see them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -160,14 +159,8 @@ def rebind(engine: core.Engine, entries: Sequence[tuple[int, ModelTensor]]) -> N
             engine.defer_error(str(error))
 
 
-@contextmanager
-def overwritten(entries: Sequence[ModelTensor]) -> Iterator[None]:
-    """For a block in which the engine writes to `entries`, behind PyTorch's back."""
-    yield
-    note_overwritten(entries)
-
-
 def note_overwritten(entries: Sequence[ModelTensor]) -> None:
+    """Tells PyTorch that the engine has written to `entries`, which it cannot see by itself."""
     for entry in entries:
         entry.write_back()
     torch.autograd.graph.increment_version([entry.tensor for entry in entries])

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from shardwise._base import optimizer_introspection
+from shardwise._base import optimizer_introspection as introspection
 from shardwise._base.errors import Error, InvalidInput
-from shardwise._base.native import core, to_core
+from shardwise._base.native import HALF, core, to_core
 from shardwise._base.signals import uninterrupted
 from shardwise._model.tensors import ModelTensor
 from shardwise._probe.numbers import numbers_of
@@ -27,8 +27,6 @@ from shardwise._updates.custom_options import Options
 from shardwise._updates.update import Closure, Update
 from shardwise.optim._base import evaluate
 from shardwise.optim._state_dict import Part
-
-_HALF = (torch.bfloat16, torch.float16)
 
 
 class CustomUpdate(Update):
@@ -67,8 +65,8 @@ class CustomUpdate(Update):
         self._options.accept()
 
     def exact_state(self) -> dict[str, Any]:
-        parameters = optimizer_introspection.parameters_of(self.optimizer)
-        if not any(parameter.dtype in _HALF for parameter in parameters):
+        parameters = introspection.parameters_of(self.optimizer)
+        if not any(parameter.dtype in HALF for parameter in parameters):
             return {}
         return {
             "fp32": {k: t for k, t in self._state_by_path().items() if t.dtype == torch.float32}
@@ -85,7 +83,7 @@ class CustomUpdate(Update):
         """torch loads state in its parameter's dtype. What is unchanged gets its bits back."""
         for path, tensor in self._state_by_path().items():
             if (
-                tensor.dtype in _HALF
+                tensor.dtype in HALF
                 and path in exact
                 and torch.equal(exact[path].to(tensor), tensor)
             ):
@@ -94,31 +92,23 @@ class CustomUpdate(Update):
     def existing_state(
         self, entries: list[ModelTensor], loaded: Part | None
     ) -> dict[str, core.TensorState]:
-        halves = [entry for entry in entries if entry.tensor.dtype in _HALF]
-        if name := self._viewed(halves):
-            raise InvalidInput(
-                f"{self._name} keeps a view of the 16-bit weight '{name}', so it cannot be "
-                "given an fp32 master; keep the model in float32 and use autocast"
-            )
+        halves = [entry for entry in entries if entry.tensor.dtype in HALF]
+        self._refuse_views(
+            halves,
+            "16-bit weight '{}', so it cannot be given an fp32 master; keep the model in float32 "
+            "and use autocast",
+        )
         return {}
 
     def require_no_views_of(self, entries: list[ModelTensor]) -> None:
-        if name := self._viewed(entries):
-            raise InvalidInput(
-                f"{self._name} keeps a view of the weight '{name}', so that cannot be sharded; "
-                "use stage 2"
-            )
+        self._refuse_views(entries, "weight '{}', so that cannot be sharded; use stage 2")
 
-    def _viewed(self, entries: list[ModelTensor]) -> str | None:
-        names = {optimizer_introspection.storage_of(entry.tensor): entry.name for entry in entries}
-        storages = filter(
-            None,
-            map(
-                optimizer_introspection.storage_of,
-                optimizer_introspection.state_tensors(self.optimizer),
-            ),
-        )
-        return next((names[storage] for storage in storages if storage in names), None)
+    def _refuse_views(self, entries: list[ModelTensor], why: str) -> None:
+        """Raises if the state shares memory with one of `entries`, whose name goes into `why`."""
+        names = {introspection.storage_of(entry.tensor): entry.name for entry in entries}
+        for storage in map(introspection.storage_of, introspection.state_tensors(self.optimizer)):
+            if storage and storage in names:
+                raise InvalidInput(f"{self._name} keeps a view of the {why.format(names[storage])}")
 
     def admit_new_group(self) -> None:
         # Owners cannot be taken back: each has thrown away the others' state.
@@ -137,24 +127,22 @@ class CustomUpdate(Update):
             self._dropped.clear()
         if core.offloads(runtime.engine):
             self._move_state_to_host([e for _, e in runtime.trained if not e.is_sharded])
-        if any(entry.tensor.dtype in _HALF for _, entry in runtime.trained):
+        if any(entry.tensor.dtype in HALF for _, entry in runtime.trained):
             # State that was made in the weights' dtype must now match their masters.
-            for tensor in optimizer_introspection.state_tensors(self.optimizer):
-                if tensor.dtype in _HALF:
+            for tensor in introspection.state_tensors(self.optimizer):
+                if tensor.dtype in HALF:
                     tensor.data = tensor.data.float()
         self._drop_state_of_others(runtime, core.ownership(runtime.engine).elsewhere)
 
     def _move_state_to_host(self, entries: list[ModelTensor]) -> None:
-        if name := self._viewed(entries):
-            raise InvalidInput(
-                f"{self._name} keeps a view of the weight '{name}', so it cannot run on a copy in "
-                "host memory; leave out offload"
-            )
-        for tensor in optimizer_introspection.state_tensors(self.optimizer):
+        self._refuse_views(
+            entries, "weight '{}', so it cannot run on a copy in host memory; leave out offload"
+        )
+        for tensor in introspection.state_tensors(self.optimizer):
             tensor.data = tensor.data.cpu()
 
     def frontend_state_bytes(self) -> int:
-        return optimizer_introspection.state_bytes(self.optimizer)
+        return introspection.state_bytes(self.optimizer)
 
     def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
         if closure is not None and self.finding.reevaluates:
@@ -308,7 +296,7 @@ class CustomUpdate(Update):
     def _drop_state_of_others(self, runtime: Runtime, elsewhere: list[bool]) -> None:
         fresh = [(i, e) for i, e in runtime.trained if elsewhere[i] and i not in self._dropped]
         if fresh:
-            optimizer_introspection.drop_state(self.optimizer, [entry.tensor for _, entry in fresh])
+            introspection.drop_state(self.optimizer, [entry.tensor for _, entry in fresh])
             self._dropped.update(index for index, _ in fresh)
 
 

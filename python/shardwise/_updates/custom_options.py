@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwise.optim._state_dict import optimizers_in
+from shardwise._base.optimizer_introspection import optimizers_in
 
 # These are meant to differ from rank to rank, or are no options.
 _NOT_COMPARED = re.compile("device|rank|seed|verbose|debug|log_|^_|^params$|^param_names$")

@@ -98,7 +98,7 @@ class FusedUpdate(Update):
 
     def close(self) -> None:
         if self._view is not None:
-            self._view.remove()
+            self._view.replace({})
         self._view = None
 
     def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:

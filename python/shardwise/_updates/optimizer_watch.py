@@ -10,6 +10,7 @@ from typing import Any
 from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import core
+from shardwise._base.optimizer_introspection import optimizers_in
 from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
 from shardwise.optim import _state_dict
@@ -21,7 +22,7 @@ class OptimizerWatch:
 
     def __init__(self, update: Update, runtime: Runtime) -> None:
         self._update, self._runtime = update, runtime
-        self._optimizers = _state_dict.optimizers_in(update.optimizer)
+        self._optimizers = optimizers_in(update.optimizer)
         self._members = [list(group["params"]) for group in update.optimizer.param_groups]
         self._part: dict[str, Any] | None = None
         # Functions, since a search of what the optimizer holds would follow a method to the model.
@@ -76,10 +77,7 @@ class OptimizerWatch:
             groups = self._update.optimizer.param_groups
             _state_dict.check_groups(groups, state_dict["param_groups"])
         part, own = _state_dict.split(state_dict)
-        local = _state_dict.unpack(part)
-        self._update.check_loaded(self._runtime, part, own)
-        core.restore_local_state(self._runtime.engine, local)
-        _state_dict.drop_loaded_part(self._optimizers)
+        self._restore(part, own)
         self._update.load_state_dict(self._runtime, own, part)
 
     def follow_load(self) -> None:
@@ -90,12 +88,15 @@ class OptimizerWatch:
     def _send_state(self) -> None:
         if (part := _state_dict.loaded_part(self._optimizers)) is not None:
             # If it does not fit, it stays, and every step is refused until a load that does.
-            local = _state_dict.unpack(part)
-            self._update.check_loaded(self._runtime, part)
-            core.restore_local_state(self._runtime.engine, local)
-            _state_dict.drop_loaded_part(self._optimizers)
+            self._restore(part)
             self._update.take_over(self._runtime, part)
         self._update.send_state_edits()
+
+    def _restore(self, part: _state_dict.Part, state_dict: dict[str, Any] | None = None) -> None:
+        local = _state_dict.unpack(part)
+        self._update.check_loaded(self._runtime, part, state_dict)
+        core.restore_local_state(self._runtime.engine, local)
+        _state_dict.drop_loaded_part(self._optimizers)
 
     def _pack(self) -> dict[str, Any]:
         engine = self._runtime.engine

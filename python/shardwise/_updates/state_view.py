@@ -2,6 +2,7 @@
 
 from collections import UserDict, defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,9 +77,6 @@ class StateView(UserDict[Any, Any]):
         self._entries = None
         self._shown = {}
 
-    def remove(self) -> None:
-        self._optimizer.state = defaultdict(dict)
-
     def refresh(self) -> None:
         """Shows what the engine has now, in the dicts and tensors that the user may still hold."""
         if self._entries is None:
@@ -92,9 +90,8 @@ class StateView(UserDict[Any, Any]):
                 continue
             updates, names = outline[index]
             before = self._shown[index][1] if index in self._shown else {}
-            arrays = {
-                n: before[n] if n in before else StatePlaceholder(entry.tensor) for n in names
-            }
+            make = partial(StatePlaceholder, entry.tensor, dtype=torch.float32)
+            arrays = {n: before[n] if n in before else make() for n in names}
             for placeholder in arrays.values():
                 placeholder.factor = 1
             state = self._entries.setdefault(entry.tensor, {})

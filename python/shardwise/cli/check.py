@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import shardwise as sw
+from shardwise.cli.arguments import checked
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--kwargs",
-        type=_json_object,
+        type=checked(json.loads, lambda v: isinstance(v, dict), "expected a JSON object, got {}"),
         default={},
         metavar="JSON",
         help="""its keyword arguments, such as '{"lr": 0.01}'""",
@@ -44,14 +45,3 @@ def _load(name: str) -> Callable[..., Any]:
     if not callable(found):
         raise sw.InvalidInput(f"{name!r} is not an optimizer; write package.module:Optimizer")
     return found
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    mistake = argparse.ArgumentTypeError(f"expected a JSON object, got {text}")
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError:
-        raise mistake from None
-    if not isinstance(value, dict):
-        raise mistake
-    return value

@@ -1,61 +1,44 @@
 """Train a small byte-level GPT on several ranks, and compare the run with one process."""
 
 import argparse
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from shardwise.cli.arguments import whole_number
 from shardwise.demo.settings import DTYPES, MAX_RANKS, RECIPES, STAGES, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    default = Settings()
+    def add_setting(name: str, meaning: str, **options: Any) -> None:
+        default = getattr(Settings, name)
+        parser.add_argument(
+            f"--{name}", default=default, help=f"{meaning} (default: {default})", **options
+        )
+
     parser.add_argument(
         "--text",
         type=Path,
         metavar="FILE",
         help="text to learn from (default: Python's reference topics)",
     )
-    parser.add_argument(
-        "--ranks",
-        type=whole_number(1, MAX_RANKS),
-        default=default.ranks,
-        metavar="N",
-        help="processes that share the work (default: %(default)s)",
+    add_setting(
+        "ranks", "processes that share the work", type=whole_number(1, MAX_RANKS), metavar="N"
     )
-    parser.add_argument(
-        "--optimizer",
-        type=str.lower,
-        choices=RECIPES,
-        default=default.optimizer,
-        help="the update rule (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--stage",
+    add_setting("optimizer", "the update rule", type=str.lower, choices=RECIPES)
+    add_setting(
+        "stage",
+        "1 shards optimizer state, 2 gradients too, 3 weights too",
         type=int,
         choices=STAGES,
-        default=default.stage,
-        help="1 shards optimizer state, 2 gradients too, 3 weights too (default: %(default)s)",
     )
-    parser.add_argument(
-        "--dtype",
-        type=str.lower,
-        choices=DTYPES,
-        default=default.dtype,
-        help="precision of the model's weights (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--steps",
-        type=whole_number(1),
-        default=default.steps,
-        metavar="N",
-        help="optimizer steps (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--seed",
+    add_setting("dtype", "precision of the model's weights", type=str.lower, choices=DTYPES)
+    add_setting("steps", "optimizer steps", type=whole_number(1), metavar="N")
+    add_setting(
+        "seed",
+        "fixes the first weights, the batches and the sample",
         type=whole_number(0, 2**63 - 1),
-        default=default.seed,
         metavar="N",
-        help="fixes the first weights, the batches and the sample (default: %(default)s)",
     )
     parser.add_argument(
         "--checkpoint",
@@ -73,13 +56,4 @@ def run(args: argparse.Namespace) -> None:
 
     from shardwise.demo.run import run_demo
 
-    settings = Settings(
-        ranks=args.ranks,
-        optimizer=args.optimizer,
-        stage=args.stage,
-        dtype=args.dtype,
-        steps=args.steps,
-        seed=args.seed,
-        checkpoint=args.checkpoint,
-    )
-    run_demo(settings, corpus)
+    run_demo(Settings(**{f.name: getattr(args, f.name) for f in fields(Settings)}), corpus)

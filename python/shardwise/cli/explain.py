@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from shardwise.cli.arguments import whole_number
+from shardwise.cli.arguments import checked, whole_number
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _MOST_PARAMETERS = 1e13
@@ -47,14 +47,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _parameters(text: str) -> int:
-    mistake = argparse.ArgumentTypeError(
-        f"expected a count from 1 to 1e13, such as 7e9, got {text!r}"
-    )
+    mistake = "expected a count from 1 to 1e13, such as 7e9, got {!r}"
+    return round(checked(_with_suffix, lambda n: 1 <= n <= _MOST_PARAMETERS, mistake)(text))
+
+
+def _with_suffix(text: str) -> float:
     factor = _SUFFIXES.get(text[-1:].lower())
-    try:
-        value = float(text[:-1]) * factor if factor else float(text)
-    except ValueError:
-        raise mistake from None
-    if not 1 <= value <= _MOST_PARAMETERS:
-        raise mistake
-    return round(value)
+    return float(text[:-1]) * factor if factor else float(text)

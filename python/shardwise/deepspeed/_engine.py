@@ -4,7 +4,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -117,9 +117,8 @@ class DeepSpeedEngine(nn.Module):
         self._full_gradients = None
         if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
             args, kwargs = tree_map_only(torch.Tensor, _halved, (args, kwargs))
-        with ExitStack() as stack:
-            if dtype := autocast_dtype(self._settings):
-                stack.enter_context(torch.autocast(self.device.type, dtype))
+        dtype = autocast_dtype(self._settings)
+        with torch.autocast(self.device.type, dtype) if dtype else nullcontext():
             return self.module(*args, **kwargs)
 
     def backward(
@@ -141,9 +140,7 @@ class DeepSpeedEngine(nn.Module):
         optimizer = self._trained("backward")
         self._require_gradients_kept()
         steps = self._batch.accumulation
-        with ExitStack() as stack:
-            if self._waits_for_more():
-                stack.enter_context(optimizer.no_sync())
+        with optimizer.no_sync() if self._waits_for_more() else nullcontext():
             self.scale(loss if scale_wrt_gas else loss * steps).backward(retain_graph=retain_graph)
         self._has_gradients, self._full_gradients = True, None
         return loss / steps if scale_wrt_gas else loss

@@ -90,18 +90,18 @@ class Trainer(trainer.Trainer):
         self.accelerator.native_amp = False
         _build.cast(self.model, self._config)
 
+    def _argument(self, name: str) -> tuple[Any, str]:
+        return getattr(self.args, name), name
+
     def _filled_config(self) -> Config:
         config, args = Config(self._source), self.args
         batch = args.per_device_train_batch_size * args.gradient_accumulation_steps
         config.fill(
             {
                 "train_batch_size": (batch * args.world_size, "the Trainer's total batch size"),
-                **_named(
-                    args,
-                    train_micro_batch_size_per_gpu="per_device_train_batch_size",
-                    gradient_accumulation_steps="gradient_accumulation_steps",
-                    gradient_clipping="max_grad_norm",
-                ),
+                "train_micro_batch_size_per_gpu": self._argument("per_device_train_batch_size"),
+                "gradient_accumulation_steps": self._argument("gradient_accumulation_steps"),
+                "gradient_clipping": self._argument("max_grad_norm"),
                 "fp16.enabled": (args.fp16 or args.fp16_full_eval, "fp16"),
                 "bf16.enabled": (args.bf16 or args.bf16_full_eval, "bf16"),
             },
@@ -110,13 +110,12 @@ class Trainer(trainer.Trainer):
         betas = (args.adam_beta1, args.adam_beta2)
         config.fill(
             {
-                "optimizer.params.lr": (args.learning_rate, "learning_rate"),
+                "optimizer.params.lr": self._argument("learning_rate"),
                 "optimizer.params.betas": (betas, "(adam_beta1, adam_beta2)"),
-                "optimizer.params.eps": (args.adam_epsilon, "adam_epsilon"),
-                "optimizer.params.weight_decay": (args.weight_decay, "weight_decay"),
-                "scheduler.params.warmup_max_lr": (args.learning_rate, "learning_rate"),
-            },
-            where_absent=False,
+                "optimizer.params.eps": self._argument("adam_epsilon"),
+                "optimizer.params.weight_decay": self._argument("weight_decay"),
+                "scheduler.params.warmup_max_lr": self._argument("learning_rate"),
+            }
         )
         if "scheduler.params.warmup_min_lr" in config.auto:
             config.given["scheduler.params.warmup_min_lr"] = 0
@@ -131,8 +130,7 @@ class Trainer(trainer.Trainer):
             {
                 "scheduler.params.total_num_steps": (max_steps, "the number of training steps"),
                 "scheduler.params.warmup_num_steps": (warmup, "warmup_steps"),
-            },
-            where_absent=False,
+            }
         )
         self._config.require_filled("since TrainingArguments has no such setting")
         _build.cast(self.model, self._config)  # model_init makes a new one.
@@ -188,7 +186,3 @@ class Trainer(trainer.Trainer):
         tag = _checkpoints.read_latest(Path(checkpoint))
         ours = super()._sharded_folder(checkpoint)
         return ours if ours or tag is None else _checkpoints.require_ours(Path(checkpoint), tag)
-
-
-def _named(args: transformers.TrainingArguments, **names: str) -> dict[str, tuple[Any, str]]:
-    return {path: (getattr(args, name), name) for path, name in names.items()}

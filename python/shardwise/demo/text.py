@@ -1,6 +1,7 @@
 """The text to learn from: reading it, holding some out, and cutting it into sequences."""
 
 import codecs
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,14 +20,8 @@ _HELD_OUT = 10  # one part in this many
 MIN_BYTES = _HELD_OUT * _WINDOW
 MAX_BYTES = 64 * 2**20  # every rank holds a copy, and a run reads far less
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# UTF-32's little-endian mark is covered too, because it begins with UTF-16's.
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF32_BE, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF8)
 
 
 @dataclass(frozen=True)
@@ -91,8 +86,6 @@ class Corpus:
 
 def _normalize(raw: bytes) -> bytes:
     """Give one text the same bytes whichever editor saved it. Unmarked encodings stay as is."""
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if raw.startswith(mark):
-            raw = raw.decode(encoding, errors="replace").encode()
-            break
+    if raw.startswith(_BYTE_ORDER_MARKS):
+        raw = raw.decode(json.detect_encoding(raw), errors="replace").encode()
     return raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")

@@ -12,7 +12,6 @@ import torch
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
-from shardwise._base.optimizer_introspection import reachable
 
 KEY = "shardwise"
 
@@ -72,11 +71,11 @@ def unpack(part: Part) -> core.LocalState:
 
 
 def _tensor_state(clock: Mapping[str, int], arrays: Mapping[str, Any]) -> core.TensorState:
-    lent = {
+    views = {
         array: {begin: to_core(values.contiguous()) for begin, values in runs.items()}
         for array, runs in arrays.items()
     }
-    return core.TensorState(core.StepCounts(**clock), lent)
+    return core.TensorState(core.StepCounts(**clock), views)
 
 
 def split(state_dict: Mapping[str, Any]) -> tuple[Part, dict[str, Any]]:
@@ -93,11 +92,6 @@ def split(state_dict: Mapping[str, Any]) -> tuple[Part, dict[str, Any]]:
             "Load it into that optimizer before shard(), which keeps it"
         )
     return part, own
-
-
-def optimizers_in(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
-    """It, and those that it wraps."""
-    return [item for item in reachable(optimizer) if isinstance(item, torch.optim.Optimizer)]
 
 
 def _first_groups(optimizers: list[torch.optim.Optimizer]) -> list[dict[str, Any]]:

@@ -30,10 +30,14 @@ from shardwise._checkpoint.encoding.codec import (
 )
 
 KEPT = {"type": "kept"}
-PARAMETER_KEYS = ("parameter", "parameter_id")
 
 _PROGRAM = (ModuleType, torch.nn.Module, logging.Logger, RemovableHandle, dist.ProcessGroup)
 _ABSENT: Any = object()
+
+
+def is_parameter(node: Node) -> bool:
+    """Returns whether the node refers to a parameter, directly or by its `id()`."""
+    return isinstance(node, dict) and node["type"] in ("parameter", "parameter_id")
 
 
 class Landmarks:
@@ -42,13 +46,9 @@ class Landmarks:
     def __init__(self, optimizer: torch.optim.Optimizer, parameters: dict[str, torch.Tensor]):
         self.parameters = parameters
         self.names = {id(tensor): name for name, tensor in parameters.items()}
-        self.optimizers = [
-            item
-            for item in optimizer_introspection.reachable(optimizer)
-            if isinstance(item, torch.optim.Optimizer)
-            # The sharded optimizer is within reach of a scheduler that this one holds.
-            and not hasattr(type(item), "full_parameters")
-        ]
+        optimizers = optimizer_introspection.optimizers_in(optimizer)
+        # The sharded optimizer is within reach of a scheduler that this one holds.
+        self.optimizers = [o for o in optimizers if not hasattr(type(o), "full_parameters")]
         groups = (group for item in self.optimizers for group in getattr(item, "param_groups", ()))
         self.groups = list({id(group): group for group in groups}.values())
         self.classes = helpers.HelperClasses(self.optimizers)

@@ -11,7 +11,7 @@ from shardwise._base.text import printable
 from shardwise.deepspeed._config.batch import BATCH_KEYS, Batch
 from shardwise.deepspeed._config.keys import AUTO, REQUIRED, Fate
 from shardwise.deepspeed._config.source import Source, read
-from shardwise.deepspeed._config.walk import walk
+from shardwise.deepspeed._config.walk import Walk
 
 STAGE = "zero_optimization.stage"
 _STATE_DEVICE = "zero_optimization.offload_optimizer.device"
@@ -35,7 +35,7 @@ class Config:
         self.title = f"the config '{printable(source)[:200]}'" if is_file else "the config"
         with self.blamed():
             self.document = read(source)
-            findings = walk(self.document)
+            findings = Walk(self.document)
             self.optimizer, self.scheduler = findings.optimizer, findings.scheduler
             self.given, self.no_effect = findings.given, findings.no_effect
             self._keys = {p: key for p, key in findings.keys.items() if key.fate is Fate.HONOURED}
@@ -75,7 +75,7 @@ class Config:
             if path.endswith(".enabled") or not path.startswith(tuple(idle))
         }
 
-    def fill(self, values: Mapping[str, tuple[Any, str]], *, where_absent: bool) -> None:
+    def fill(self, values: Mapping[str, tuple[Any, str]], *, where_absent: bool = False) -> None:
         """Takes a trainer's values, each with its name there. One that is given must agree."""
         conflicts = []
         for path, (value, origin) in values.items():

@@ -1,8 +1,9 @@
 """From a config file, as people save them, to plain dicts."""
 
+import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ def read(source: Source) -> dict[str, Any]:
         source = _parse(_text_of(Path(source)))
     if not isinstance(source, Mapping):
         raise InvalidInput(f"it must be an object of keys, but is {type(source).__name__}")
-    document: dict[str, Any] = _Copier().copy(source, depth=1)
+    document: dict[str, Any] = _copy(source, depth=1, counter=itertools.count(1))
     return document
 
 
@@ -102,22 +103,16 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return document
 
 
-class _Copier:
+def _copy(value: Any, depth: int, counter: Iterator[int]) -> Any:
     """Counts as it goes, since a dict from a program may hold itself, or one list many times."""
-
-    def __init__(self) -> None:
-        self._values = 0
-
-    def copy(self, value: Any, depth: int) -> Any:
-        self._values += 1
-        if self._values > MAX_VALUES:
-            raise InvalidInput(f"it has more than {MAX_VALUES:,} values")
-        if isinstance(value, Mapping | list | tuple) and depth > MAX_DEPTH:
-            raise InvalidInput(_TOO_DEEP)
-        if isinstance(value, Mapping):
-            return {str(key): self.copy(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.copy(item, depth + 1) for item in value]
-        if isinstance(value, str) and _UNDECODABLE in value:
-            raise InvalidInput(f"{value[:80]!r} is not UTF-8; save the file as that")
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    if next(counter) > MAX_VALUES:
+        raise InvalidInput(f"it has more than {MAX_VALUES:,} values")
+    if isinstance(value, Mapping | list | tuple) and depth > MAX_DEPTH:
+        raise InvalidInput(_TOO_DEEP)
+    if isinstance(value, Mapping):
+        return {str(key): _copy(item, depth + 1, counter) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_copy(item, depth + 1, counter) for item in value]
+    if isinstance(value, str) and _UNDECODABLE in value:
+        raise InvalidInput(f"{value[:80]!r} is not UTF-8; save the file as that")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,41 +1,15 @@
 """Gives every key of a document its fate."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any
 
 from shardwise._base.errors import InvalidInput
-from shardwise.deepspeed._config.keys import AUTO, FLAG, TEXT, Fate, Key, shown, under
+from shardwise.deepspeed._config.keys import AUTO, FLAG, TEXT, Fate, shown, under
 from shardwise.deepspeed._config.schema import KEYS, SPELLINGS, SWITCHES
 from shardwise.deepspeed._config.types import Type, optimizer_type, scheduler_type
 
 _MOST_PROBLEMS = 5
-
-
-@dataclass
-class Findings:
-    keys: dict[str, Key]
-    """All that this document may have, which depends on its types."""
-    optimizer: Type | None
-    scheduler: Type | None
-    given: dict[str, Any] = field(default_factory=dict)
-    """The honoured keys' values, by today's paths."""
-    no_effect: dict[str, str] = field(default_factory=dict)
-    """Why, by path."""
-
-
-def walk(document: dict[str, Any]) -> Findings:
-    optimizer = _type_in(document, "optimizer", optimizer_type)
-    scheduler = _type_in(document, "scheduler", scheduler_type)
-    keys = dict(KEYS)
-    for section, chosen in (("optimizer", optimizer), ("scheduler", scheduler)):
-        keys |= under(f"{section}.params", chosen.keys if chosen else [])
-    walker = _Walker(Findings(keys, optimizer, scheduler))
-    walker.visit_section("", document)
-    if walker.problems:
-        raise InvalidInput(". ".join(walker.problems))
-    return walker.findings
 
 
 def _type_in(document: dict[str, Any], name: str, find: Callable[[str], Type]) -> Type | None:
@@ -47,20 +21,33 @@ def _type_in(document: dict[str, Any], name: str, find: Callable[[str], Type]) -
     return find(TEXT.convert(f"{name}.type", section["type"]))
 
 
-class _Walker:
-    def __init__(self, findings: Findings) -> None:
-        self.findings = findings
-        self.problems: list[str] = []
-        self._sections = {path.rpartition(".")[0] for path in findings.keys} - {""}
+class Walk:
+    """Checks every key of a document. Raises InvalidInput with the first few problems."""
 
-    def visit_section(self, prefix: str, section: dict[str, Any]) -> None:
+    def __init__(self, document: dict[str, Any]) -> None:
+        self.optimizer = _type_in(document, "optimizer", optimizer_type)
+        self.scheduler = _type_in(document, "scheduler", scheduler_type)
+        # The keys that the document may have depend on those two types.
+        self.keys = dict(KEYS)
+        for section, chosen in (("optimizer", self.optimizer), ("scheduler", self.scheduler)):
+            self.keys |= under(f"{section}.params", chosen.keys if chosen else [])
+        # These map today's paths to the honoured keys' values, and to why the others do nothing.
+        self.given: dict[str, Any] = {}
+        self.no_effect: dict[str, str] = {}
+        self._problems: list[str] = []
+        self._sections = {path.rpartition(".")[0] for path in self.keys} - {""}
+        self._visit_section("", document)
+        if self._problems:
+            raise InvalidInput(". ".join(self._problems))
+
+    def _visit_section(self, prefix: str, section: dict[str, Any]) -> None:
         for name, value in section.items():
-            if len(self.problems) == _MOST_PROBLEMS:
+            if len(self._problems) == _MOST_PROBLEMS:
                 return
             try:
                 self._visit(prefix, name, value)
             except InvalidInput as problem:
-                self.problems.append(str(problem))
+                self._problems.append(str(problem))
 
     def _visit(self, prefix: str, name: str, value: Any) -> None:
         written = prefix + name
@@ -70,22 +57,22 @@ class _Walker:
         if "." in name:
             raise InvalidInput(f"the key {shown(name)} has a dot; write one object inside another")
         if path in self._sections and (value is None or isinstance(value, dict)):
-            self.visit_section(f"{path}.", value or {})
+            self._visit_section(f"{path}.", value or {})
         elif path in SWITCHES and (path not in self._sections or isinstance(value, bool)):
             if value is not None and FLAG.convert(written, value):
                 self._take(written, *SWITCHES[path])
         elif path in self._sections:
             raise InvalidInput(f"{written} must be an object of keys, but is {shown(value)}")
-        elif path in self.findings.keys:
+        elif path in self.keys:
             self._take(written, path, value)
         else:
             nearest = self._nearest(prefix, name)
             raise InvalidInput(f"the key {written[:120]!r} is unknown; the nearest is '{nearest}'")
 
     def _take(self, written: str, path: str, value: Any) -> None:
-        key, given = self.findings.keys[path], self.findings.given
+        key = self.keys[path]
         if key.fate is Fate.NO_EFFECT:
-            self.findings.no_effect[path] = key.note
+            self.no_effect[path] = key.note
         elif key.fate is Fate.UNSUPPORTED:
             if value is not None and key.is_on(value):
                 raise InvalidInput(
@@ -94,7 +81,7 @@ class _Walker:
         elif value is not None or key.default is not None:
             is_auto = isinstance(value, str) and value == AUTO
             value = AUTO if is_auto else key.kind.convert(written, value)
-            if given.setdefault(path, value) != value:
+            if self.given.setdefault(path, value) != value:
                 raise InvalidInput(f"{written} is given in two spellings that disagree; remove one")
 
     def _nearest(self, prefix: str, name: str) -> str:
@@ -105,4 +92,4 @@ class _Walker:
             bonus = 0.15 if section + dot == prefix else 0
             return SequenceMatcher(None, name[:80].lower(), leaf).ratio() + bonus
 
-        return max([*self.findings.keys, *sorted(self._sections)], key=likeness)
+        return max([*self.keys, *sorted(self._sections)], key=likeness)

@@ -32,6 +32,7 @@ class Shards:
         self._ranks = [read(path)["optimizer_state_dict"] for path in _by_rank(folder, "optim")]
         self._models = [read(path) for path in _by_rank(folder, "model")]
         self.model, self.first = self._models[0], self._ranks[0]
+        self.ranks = len(self._ranks)
         self.cuts_parameters = "fp32_flat_groups" in self.first
 
         counts = self.first["partition_count"]
@@ -44,10 +45,6 @@ class Shards:
         if not isinstance(self._optimizer(self.first), dict):
             raise InvalidInput("it was saved with elastic_checkpoint, which cannot be imported")
         self.places = self._find_places()
-
-    @property
-    def ranks(self) -> int:
-        return len(self._ranks)
 
     @property
     def groups(self) -> list[dict[str, Any]]:

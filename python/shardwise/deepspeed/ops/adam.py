@@ -2,7 +2,7 @@
 
 from shardwise._base.native import core
 from shardwise.deepspeed._namespace import refuse_others
-from shardwise.optim._base import BuiltIn, Params, Rate
+from shardwise.optim._base import BuiltIn, Params, Rate, arguments
 
 __all__ = ["DeepSpeedCPUAdam", "FusedAdam"]
 __getattr__ = refuse_others(__name__)
@@ -43,16 +43,10 @@ class FusedAdam(BuiltIn):
         amsgrad: bool = False,
         set_grad_none: bool = True,
     ) -> None:
-        self.adam_w_mode, self.set_grad_none = adam_w_mode, set_grad_none
-        super().__init__(
-            params,
-            lr=lr,
-            bias_correction=bias_correction,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-        )
+        options = arguments(locals())
+        self.adam_w_mode = options.pop("adam_w_mode")
+        self.set_grad_none = options.pop("set_grad_none")
+        super().__init__(params, **options)
 
     @property
     def _rule(self) -> core.Rule:
