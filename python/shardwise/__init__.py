@@ -28,12 +28,12 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise._base.errors import CommunicationError, Error, InvalidInput, NonFiniteError
 from shardwise._base.loss_scale import DynamicLossScale
+from shardwise._base.reports import MemoryUse, StepReport
 
 if TYPE_CHECKING:
     from shardwise import optim
     from shardwise._api.shard import shard
     from shardwise._api.sharded import ShardedOptimizer
-    from shardwise._base.reports import MemoryUse, StepReport
     from shardwise._check import check
     from shardwise._check.report import CheckReport
 
@@ -57,9 +57,7 @@ __all__ = [
 # Importing torch takes seconds, which the command line should not pay for nothing.
 _HOMES = {
     "CheckReport": "_check.report",
-    "MemoryUse": "_base.reports",
     "ShardedOptimizer": "_api.sharded",
-    "StepReport": "_base.reports",
     "check": "_check",
     "shard": "_api.shard",
 }

@@ -15,6 +15,7 @@ from shardwise._api.shard import shard
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import HALF, core
+from shardwise._base.torch_compat import SCALER_CLEAN_STEPS
 from shardwise._checkpoint.full_model import full_state_dict
 from shardwise._model.stage3.unsharding import unsharding_of
 
@@ -229,7 +230,7 @@ class Trainer(transformers.Trainer):
         if not path.is_file() or not (saved := torch.load(path, weights_only=True)):
             return
         try:
-            core.resume_loss_scale(self._sharded._engine, saved["scale"], saved["_growth_tracker"])
+            core.resume_loss_scale(self._sharded._engine, saved["scale"], saved[SCALER_CLEAN_STEPS])
         except (InvalidInput, LookupError, TypeError) as error:
             raise InvalidInput(f"'{path}' is not a GradScaler's state: {error}") from error
 

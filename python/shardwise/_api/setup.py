@@ -8,7 +8,7 @@ from torch import nn
 
 from shardwise._base.native import core
 from shardwise._base.optimizer_introspection import optimizers_in, parameters_of
-from shardwise._distributed.transport import describe_error, raise_on_all_ranks
+from shardwise._distributed.transport import deferring_errors, raise_on_all_ranks
 from shardwise._model import param_registry
 from shardwise._model.meta import MetaTensors
 from shardwise._model.overlap import require_disjoint
@@ -103,12 +103,9 @@ def _fill_by_units(
         if module not in numbers:
             yield
             return
-        with unsharding.opened([numbers[module]]):
-            try:
-                yield
-            except Exception as error:
-                # Leaving the context raises it on every rank, and so on outwards.
-                engine.defer_error(describe_error(error))
+        # Leaving the unit raises a pending error on every rank, and so on outwards.
+        with unsharding.opened([numbers[module]]), deferring_errors(engine):
+            yield
 
     meta.fill(opened)
 

@@ -17,7 +17,7 @@ from shardwise._base.reports import MemoryUse, StepReport, copy_report
 from shardwise._base.signals import interruptible, uninterrupted, uninterrupted_context
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.save import save
-from shardwise._distributed.transport import describe_error
+from shardwise._distributed.transport import deferring_errors
 from shardwise._grads import scaled_losses
 from shardwise._model import param_registry
 from shardwise._model.overlap import require_disjoint
@@ -261,7 +261,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         engine, number = self._engine, self._watch.group_count
         members: list[ModelTensor] = []
         settings, parameters = {}, []
-        try:
+        with deferring_errors(engine):
             self.unwrapped.add_param_group(param_group)
             members = self._runtime.tensors.members(self.param_groups[number], number)
             param_registry.require_unregistered(members)
@@ -269,8 +269,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self._update.admit_new_group()
             settings = self._update.settings(self.param_groups[number:])[0]
             parameters = [entry.describe(number) for entry in members]
-        except Exception as error:
-            engine.defer_error(describe_error(error))
         try:
             engine.set_groups(self._update.settings(self.param_groups[:number]))
             self._runtime.hooks.collect_assigned_grads()

@@ -60,16 +60,11 @@ def state_tensors(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return list({id(plain): plain for tensor in own for plain in plain_tensors(tensor)}.values())
 
 
-def is_wrapper(value: object) -> bool:
-    """Whether it is a tensor subclass whose data is in other tensors, as quantized state is."""
-    return isinstance(value, torch.Tensor) and hasattr(type(value), "__tensor_flatten__")
-
-
 def plain_tensors(tensor: Any) -> list[torch.Tensor]:
     """The tensor, or those that a wrapper has its data in."""
-    if not is_wrapper(tensor):
+    if not torch_compat.is_wrapper(tensor):
         return [tensor]
-    names, _ = tensor.__tensor_flatten__()
+    names, _ = torch_compat.flatten_wrapper(tensor)
     inner = (getattr(tensor, name) for name in names)
     return [plain for i in inner if isinstance(i, torch.Tensor) for plain in plain_tensors(i)]
 
@@ -78,7 +73,7 @@ def storage_of(tensor: torch.Tensor) -> int | None:
     """The same for tensors that share memory, even while a sharded weight has none."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
         return None
-    if is_wrapper(tensor):
+    if torch_compat.is_wrapper(tensor):
         return None
     with torch_compat.no_subclass_hooks():
         storage = tensor.untyped_storage()

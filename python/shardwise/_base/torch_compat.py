@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -28,7 +28,14 @@ current_graph_task = torch._C._current_graph_task_id
 current_node = torch._C._current_autograd_node
 will_execute = torch._C._will_engine_execute_node
 next_sequence_number = torch._C._autograd._get_sequence_nr
-sequence_number_of: Callable[[Any], int] = lambda node: node._sequence_nr()  # noqa: E731
+sequence_number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
+TRANSPOSE_NODE = "TBackward0"
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """Returns the tensor whose gradient the node accumulates, if it is such a node."""
+    return getattr(node, "variable", None)
+
 
 # Tensors.
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
@@ -43,17 +50,28 @@ no_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 FOREACH_ZERO, TO_COPY = torch.ops.aten._foreach_zero_, torch.ops.aten._to_copy
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"
+flatten_wrapper: Callable[[Any], tuple[list[str], Any]] = methodcaller("__tensor_flatten__")
+unflatten_of: Callable[[type], Any] = attrgetter("__tensor_unflatten__")
+
+
+def is_wrapper(value: object) -> bool:
+    """Returns whether it is a tensor whose data is in other tensors, as quantized state is."""
+    return isinstance(value, torch.Tensor) and hasattr(type(value), "__tensor_flatten__")
+
 
 # Modules. Their own tables run no property and no parametrization.
 own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")
-own_modules: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
+MODULES_TABLE, EXTRA_STATE_SUFFIX = "_modules", "_extra_state"
+own_modules: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter(MODULES_TABLE)
 non_persistent: Callable[[torch.nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 # Optimizers. A scheduler looks for the first of these to see that a step came before its own.
 OPTIMIZER_NOTES = ("_opt_called", "_zero_grad_profile_name")
+SCALER_CLEAN_STEPS = "_growth_tracker"
 
 
 def note_step_for_schedulers(optimizer: torch.optim.Optimizer) -> None:

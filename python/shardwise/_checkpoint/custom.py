@@ -4,6 +4,7 @@ Its state is taken from its attributes and groups, and from those of the optimiz
 `state_dict()` is no help here: it knows parameters by position, and wrappers often get it wrong.
 """
 
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -12,10 +13,9 @@ import torch
 from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
-from shardwise._checkpoint import pipeline
 from shardwise._checkpoint.encoding.attachments import Attachments, read_document
 from shardwise._checkpoint.encoding.graph_codec import KEPT, GraphDecoder, GraphEncoder, Landmarks
-from shardwise._checkpoint.merge import Merger
+from shardwise._checkpoint.merge import Merger, all_members, recut
 from shardwise._runtime.runtime import Runtime
 
 # A scheduler that was made before the load needs these, whether or not the saved run had one.
@@ -40,9 +40,7 @@ def _names_where(runtime: Runtime, flags: list[bool]) -> list[str]:
 
 
 def _state_device(runtime: Runtime) -> torch.device:
-    entries = runtime.tensors.entries
-    on_host = not entries or core.offloads(runtime.engine)
-    return torch.device("cpu") if on_host else entries[0].tensor.device
+    return torch.device("cpu") if core.offloads(runtime.engine) else runtime.tensors.device
 
 
 def attach(optimizer: torch.optim.Optimizer, runtime: Runtime, into: Attachments) -> None:
@@ -92,31 +90,27 @@ def read_documents(checkpoint: core.Checkpoint) -> list[Any]:
     return documents
 
 
-class CustomLoad:
-    """Making one verifies all that `restore` will read, and changes nothing."""
+def prepare_load(
+    optimizer: torch.optim.Optimizer, runtime: Runtime, checkpoint: core.Checkpoint
+) -> Callable[[], list[str]]:
+    """Verifies all that will be read, changes nothing, and returns the function that restores.
 
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        runtime: Runtime,
-        checkpoint: core.Checkpoint,
-    ) -> None:
-        self._runtime = runtime
-        self._checkpoint = checkpoint
-        self._marks = _landmarks(optimizer, runtime)
-        self._documents = read_documents(checkpoint)
-        self._require_same_optimizer()
-        self._ran_on_cpu = bool(self._documents[0].get("ran_on_cpu", True))
-        self._documents = pipeline.recut(self._documents, self._marks.members())
-        merger = self._merger()
-        self._decoder(rehearsal=True).decode(merger.optimizers() + merger.groups())
+    That function returns the names of the values on which the saving ranks disagreed.
+    """
+    marks, documents = _landmarks(optimizer, runtime), read_documents(checkpoint)
+    _require_same_optimizer(marks, documents, runtime, checkpoint)
+    ran_on_cpu = bool(documents[0].get("ran_on_cpu", True))
+    documents = recut(documents, marks.members())
 
-    def restore(self) -> list[str]:
-        """Returns the values on which the ranks that saved disagreed."""
-        marks = self._marks
-        # Anew, since tensors that the saved run had unfrozen have owners by now.
-        merger = self._merger()
-        decoder = self._decoder(rehearsal=False)
+    def begin(dry_run: bool) -> tuple[Merger, GraphDecoder]:
+        # The restore merges anew, since tensors that the load unfreezes have owners by then.
+        elsewhere = core.ownership(runtime.engine).elsewhere
+        mine = {entry.name for index, entry in runtime.trained if not elsewhere[index]}
+        decoder = GraphDecoder(checkpoint, _state_device(runtime), marks, ran_on_cpu, dry_run)
+        return Merger(checkpoint, documents, mine), decoder
+
+    def restore() -> list[str]:
+        merger, decoder = begin(dry_run=False)
         for item, node in zip(marks.optimizers, merger.optimizers(), strict=True):
             decoder.fill(vars(item), node["items"], spare=lambda _: True)
         options = {key for item in marks.optimizers for key in getattr(item, "defaults", ())}
@@ -125,26 +119,23 @@ class CustomLoad:
             decoder.fill(group, node["items"], spare=options.__contains__)
         return merger.conflicts
 
-    def _decoder(self, rehearsal: bool) -> GraphDecoder:
-        device = _state_device(self._runtime)
-        return GraphDecoder(self._checkpoint, device, self._marks, self._ran_on_cpu, rehearsal)
+    merger, decoder = begin(dry_run=True)
+    decoder.decode(merger.optimizers() + merger.groups())
+    return restore
 
-    def _merger(self) -> Merger:
-        elsewhere = core.ownership(self._runtime.engine).elsewhere
-        mine = {entry.name for index, entry in self._runtime.trained if not elsewhere[index]}
-        return Merger(self._checkpoint, self._documents, mine)
 
-    def _require_same_optimizer(self) -> None:
-        other = f"the checkpoint at '{self._checkpoint.folder}' is of another optimizer"
-        ours = [type(item).__name__ for item in self._marks.optimizers]
-        theirs = self._documents[0]["classes"] if self._documents else ["a built-in rule"]
-        if ours != theirs:
-            saved, running = " around ".join(theirs), " around ".join(ours)
-            raise InvalidInput(f"{other}: it was saved by {saved}, but this is {running}")
-        members, saved_members = self._marks.members(), pipeline.all_members(self._documents)
-        is_one_cut = saved_members == self._documents[0]["members"]
-        if is_one_cut and core.place_of(self._runtime.engine).pp_size == 1:
-            if members != saved_members:
-                raise InvalidInput(f"{other}: its groups list their parameters in another order")
-        elif len(members) != len(saved_members):
-            raise InvalidInput(f"{other}: the optimizers inside it have other groups")
+def _require_same_optimizer(
+    marks: Landmarks, documents: list[Any], runtime: Runtime, checkpoint: core.Checkpoint
+) -> None:
+    other = f"the checkpoint at '{checkpoint.folder}' is of another optimizer"
+    ours = [type(item).__name__ for item in marks.optimizers]
+    theirs = documents[0]["classes"] if documents else ["a built-in rule"]
+    if ours != theirs:
+        saved, running = " around ".join(theirs), " around ".join(ours)
+        raise InvalidInput(f"{other}: it was saved by {saved}, but this is {running}")
+    members, saved_members = marks.members(), all_members(documents)
+    if saved_members == documents[0]["members"] and core.place_of(runtime.engine).pp_size == 1:
+        if members != saved_members:
+            raise InvalidInput(f"{other}: its groups list their parameters in another order")
+    elif len(members) != len(saved_members):
+        raise InvalidInput(f"{other}: the optimizers inside it have other groups")

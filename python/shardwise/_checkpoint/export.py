@@ -13,9 +13,8 @@ from shardwise._checkpoint.encoding.attachments import has_attachment, read_byte
 from shardwise._checkpoint.encoding.codec import Decoder, Node
 from shardwise._checkpoint.encoding.graph_codec import KEPT
 from shardwise._checkpoint.groups import read_groups
-from shardwise._checkpoint.merge import Merger
+from shardwise._checkpoint.merge import Merger, all_members, recut
 from shardwise._checkpoint.model import CONFIG
-from shardwise._checkpoint.pipeline import all_members, recut
 
 _CPU = torch.device("cpu")
 

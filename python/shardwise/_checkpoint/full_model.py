@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
+from shardwise._base.torch_compat import EXTRA_STATE_SUFFIX
 from shardwise._checkpoint.encoding.attachments import read_tensor
 from shardwise._model.stage3.unsharding import Unsharding, unsharding_of
 from shardwise._model.tensors import plain_name
@@ -45,7 +46,7 @@ def read_weights(model: nn.Module, checkpoint: core.Checkpoint, *, strict: bool)
     """Parameters and buffers only. Nothing changes unless all of them fit and are undamaged."""
     first_names: dict[torch.Tensor, str] = {}
     for name, value in model.state_dict(keep_vars=True).items():
-        if isinstance(value, torch.Tensor) and not name.endswith("_extra_state"):
+        if isinstance(value, torch.Tensor) and not name.endswith(EXTRA_STATE_SUFFIX):
             first_names.setdefault(value, plain_name(name))
     tensors = {name: tensor for tensor, name in first_names.items()}
     saved = {tensor.name for tensor in checkpoint.manifest.tensors}

@@ -1,5 +1,6 @@
 """The parameter groups of a built-in rule, whose state the engine saves by itself."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,18 +45,19 @@ def read_groups(checkpoint: core.Checkpoint, device: torch.device) -> list[dict[
     ]
 
 
-class GroupsLoad:
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, checkpoint: core.Checkpoint, device: torch.device
-    ) -> None:
-        self._pairs = list(
-            zip(optimizer.param_groups, read_groups(checkpoint, device), strict=True)
-        )
+def prepare_load(
+    optimizer: torch.optim.Optimizer, runtime: Runtime, checkpoint: core.Checkpoint
+) -> Callable[[], list[str]]:
+    """Reads the groups, changes nothing, and returns the function that restores them."""
+    saved_groups = read_groups(checkpoint, runtime.tensors.device)
+    pairs = list(zip(optimizer.param_groups, saved_groups, strict=True))
 
-    def restore(self) -> list[str]:
-        for group, saved in self._pairs:
+    def restore() -> list[str]:
+        for group, saved in pairs:
             if "betas" in group and "betas" not in saved:
                 first, second = group["betas"]
                 saved["betas"] = saved.pop("beta1", first), saved.pop("beta2", second)
             restore_group(group, saved)
         return []
+
+    return restore

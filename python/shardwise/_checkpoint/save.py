@@ -6,12 +6,11 @@ from typing import Any
 
 from shardwise._base.files import as_folder
 from shardwise._base.native import core
-from shardwise._base.text import printable
 from shardwise._checkpoint import custom, groups
 from shardwise._checkpoint.encoding.attachments import Attachments
 from shardwise._checkpoint.encoding.codec import Encoder
 from shardwise._checkpoint.model import ModelNow
-from shardwise._distributed.transport import describe_error
+from shardwise._distributed.transport import deferring_errors
 from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
 
@@ -21,7 +20,7 @@ EXTRA = "extra"
 def save(update: Update, runtime: Runtime, path: str | os.PathLike[str], extra: Any) -> None:
     engine = runtime.engine
     folder, model, attachments = Path(), core.Model([], {}), Attachments()
-    try:
+    with deferring_errors(engine):
         folder = as_folder(path)
         runtime.follow_weights()
         now = ModelNow(runtime)
@@ -33,6 +32,4 @@ def save(update: Update, runtime: Runtime, path: str | os.PathLike[str], extra: 
             now.attach(attachments, place.pp_stage)
         if place.is_first:
             attachments.add_document(EXTRA, Encoder(attachments, EXTRA).encode(extra, EXTRA))
-    except Exception as error:
-        engine.defer_error(printable(describe_error(error)))
     core.save(engine, folder, model, attachments.arrays)

@@ -99,15 +99,9 @@ class ThroughHost:
         self.name = f"{host.name}, through host memory because {why}"
         self._host = host
 
-    def all_to_all(
-        self,
-        send: torch.Tensor,
-        receive: torch.Tensor,
-        send_counts: list[int],
-        receive_counts: list[int],
-    ) -> Works:
+    def all_to_all(self, send: torch.Tensor, receive: torch.Tensor, *counts: list[int]) -> Works:
         staged = torch.empty_like(receive, device="cpu")
-        works = self._host.all_to_all(_on_host(send), staged, send_counts, receive_counts)
+        works = self._host.all_to_all(_on_host(send), staged, *counts)
         return [*works, Work(partial(receive.copy_, staged))]
 
     def all_gather(self, data: torch.Tensor) -> Works:

@@ -32,6 +32,7 @@ class GlooBackend(TorchBackend):
     def __init__(self, peers: Peers, health: Health) -> None:
         self._peers = peers
         self._health = health
+        self._others = [rank for rank in range(peers.size) if rank != peers.rank]
         self._started = 0
         self._waiter: _Waiter | None = None
         peers.exchange("started", "0")
@@ -105,7 +106,7 @@ class GlooBackend(TorchBackend):
             self._health.require_nobody_gave_up()
             if "imed out" in str(error) or "timeout" in str(error):  # It was started long ago.
                 waiting.check(float("inf"), partial(self._missing, number))
-            if gone := [self._peers.members[rank] for rank in self._others() if self._is_cut(rank)]:
+            if gone := [self._peers.members[rank] for rank in self._others if self._is_cut(rank)]:
                 waiting.fail_for_gone(gone)
             waiting.fail(f"Gloo failed: {error}")
         except CommunicationError as failure:
@@ -113,9 +114,6 @@ class GlooBackend(TorchBackend):
             self._disconnect()
             return failure
         raise AssertionError("fail() always raises")
-
-    def _others(self) -> list[int]:
-        return [rank for rank in range(self._peers.size) if rank != self._peers.rank]
 
     def _is_cut(self, rank: int) -> bool:
         try:
@@ -127,7 +125,7 @@ class GlooBackend(TorchBackend):
     def _disconnect(self) -> None:
         """Ends what is under way, for which the backend's destructor would wait. Gloo has no call
         for that, but closes all its connections when a receive times out."""
-        for rank in self._others():
+        for rank in self._others:
             with suppress(RuntimeError):
                 receive = self.backend.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
                 receive.wait(timedelta(milliseconds=1))

@@ -63,16 +63,14 @@ def connect(store: Store, rank: int, size: int, device: torch.device, timeout: t
 @contextmanager
 def _environment(values: dict[str, str]) -> Iterator[None]:
     """A backend reads its settings when it is made. The user's own groups keep theirs."""
-    before = {name: os.environ.get(name) for name in values}
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        os.environ.update(before)
+        for name in values.keys() - before.keys():
+            del os.environ[name]
 
 
 class Closer:

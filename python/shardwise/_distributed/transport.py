@@ -12,6 +12,7 @@ import torch.distributed as dist
 from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
+from shardwise._base.text import printable
 from shardwise._distributed.backends import CommBackend, NcclBackend, Works, open_gpu_backend
 from shardwise._distributed.default_group import start_default_group
 from shardwise._distributed.gloo import GlooBackend
@@ -48,14 +49,8 @@ class Transport:
             [self.members[rank] for rank in members], self._peers.timeout, self._health
         )
 
-    def all_to_all(
-        self,
-        send: torch.Tensor,
-        receive: torch.Tensor,
-        send_counts: list[int],
-        receive_counts: list[int],
-    ) -> Works:
-        return self._backend_for(send).all_to_all(send, receive, send_counts, receive_counts)
+    def all_to_all(self, send: torch.Tensor, receive: torch.Tensor, *counts: list[int]) -> Works:
+        return self._backend_for(send).all_to_all(send, receive, *counts)
 
     def all_gather(self, data: torch.Tensor) -> Works:
         return self._backend_for(data).all_gather(data)
@@ -135,6 +130,15 @@ def _members_of(group: "dist.ProcessGroup | None") -> list[int]:
 def describe_error(error: Exception) -> str:
     """An error as other ranks are told of it."""
     return str(error) if isinstance(error, InvalidInput) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def deferring_errors(engine: core.Engine, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Makes an error in the block pending, so the next collective call raises it on all ranks."""
+    try:
+        yield
+    except kind as error:
+        engine.defer_error(printable(describe_error(error)))
 
 
 @contextmanager

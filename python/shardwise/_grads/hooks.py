@@ -7,13 +7,7 @@ from functools import partial
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._base.autograd import (
-    after_backward,
-    current_backward,
-    is_queued,
-    is_sole_owner,
-    will_reach,
-)
+from shardwise._base import autograd
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
 from shardwise._base.signals import uninterrupted
@@ -272,14 +266,14 @@ class GradientHooks:
     def _before_accumulation(self, index: int, _gradient: torch.Tensor) -> None:
         if self.suspended:
             raise InvalidInput("an optimizer that runs a backward pass itself cannot be sharded")
-        task = current_backward()
+        task = autograd.current_backward()
         if task != self._graph_task:
             # Each segment of reentrant checkpointing is a task of its own, within the same pass.
-            if not is_queued(self._after_backward):
+            if not autograd.is_queued(self._after_backward):
                 self.notice_edits()
                 self._zeroed.clear()
                 self._mark_unused_tensors()
-                after_backward(self._after_backward)
+                autograd.after_backward(self._after_backward)
             self._graph_task = task
         if index in self._with_placeholder or index in self._consumed:
             self._with_placeholder.discard(index)
@@ -293,8 +287,10 @@ class GradientHooks:
         Reentrant checkpointing hides tensors from the graph, so this asks only of idle ones.
         """
         for index, entry in self._watched.items():
-            parameter = entry.tensor
-            if not parameter.requires_grad or (index in self._idle and not will_reach(parameter)):
+            weight = entry.tensor
+            if not weight.requires_grad or (
+                index in self._idle and not autograd.will_reach(weight)
+            ):
                 self._grads.mark_unused(index)
 
     @uninterrupted
@@ -337,7 +333,7 @@ class GradientHooks:
             )
         else:
             gradient = gradient.contiguous()
-            exclusive = from_autograd and is_sole_owner(gradient)
+            exclusive = from_autograd and autograd.is_sole_owner(gradient)
             if from_autograd and not exclusive and entry.is_sharded:
                 # It may be a view of a weight, whose memory goes when the unit is released.
                 gradient, exclusive = gradient.clone(), True

@@ -27,8 +27,8 @@ class _ScaledPass:
             node = waiting.pop()
             if isinstance(node, BackwardCFunction):
                 self._may_nest = True
-            elif hasattr(node, "variable"):
-                self._leaves.add(id(node.variable))
+            elif (leaf := torch_compat.leaf_of(node)) is not None:
+                self._leaves.add(id(leaf))
             fresh = {child for child, _ in node.next_functions if child is not None} - seen
             seen |= fresh
             waiting += fresh

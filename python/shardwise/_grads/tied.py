@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._base import torch_compat
+from shardwise._base.torch_compat import TRANSPOSE_NODE, has_storage, leaf_of
 from shardwise._model.tensors import own_weight
 
 # glibc maps a tensor of this size afresh, however much free heap it holds.
@@ -53,17 +53,14 @@ def _after_linear(module: nn.Module, _inputs: Any, output: Any) -> None:
     for _ in range(3):
         nodes = [child for node in nodes for child, _ in node.next_functions if child is not None]
         for node in nodes:
-            if node.name() == "TBackward0" and _leaf_of(node) is own_weight(module):
+            is_transpose = node.name() == TRANSPOSE_NODE
+            if is_transpose and leaf_of(node.next_functions[0][0]) is own_weight(module):
                 node.register_hook(_without_base)
                 return
-
-
-def _leaf_of(node: Any) -> torch.Tensor | None:
-    return getattr(node.next_functions[0][0], "variable", None)
 
 
 def _without_base(gradients: tuple[Any, ...], _incoming: Any) -> tuple[torch.Tensor] | None:
     (gradient,) = gradients
     # Batched gradients have no storage, and .data crashes on them.
-    plain = type(gradient) is torch.Tensor and torch_compat.has_storage(gradient)
+    plain = type(gradient) is torch.Tensor and has_storage(gradient)
     return (gradient.data,) if plain and not torch.is_grad_enabled() else None

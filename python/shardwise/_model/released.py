@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
-from shardwise._base.torch_compat import allow_access, forbid_access, no_subclass_hooks, tree_leaves
 
 _REMEDY = (
     "at stage 3 a weight is whole only in the forward and backward of its own unit. "
@@ -31,8 +31,8 @@ keepers: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _HARMLESS = re.compile(
     r"__dir__|__len__|dim|element_size|get_device|ndimension|nelement|numel|size|storage_offset"
     r"|stride|(empty|full|ones|zeros)_like|new_(empty|full|ones|tensor|zeros)|requires_grad_"
-    r"|register_\w*hook|_?is_(?!nonzero|set_to)\w+|_has_compatible_shallow_copy_type"
-    r"|backward|grad"
+    r"|register_\w*hook|_?is_(?!nonzero|set_to)\w+|backward|grad"
+    f"|{torch_compat.SHALLOW_COPY_CHECK}"
 )
 _VIEWS = frozenset(["data", "H", "T", "imag", "mH", "mT", "real", "__cuda_array_interface__"])
 _CONVERSIONS = frozenset(["bfloat16", "cpu", "cuda", "float", "half", "to"])
@@ -49,7 +49,7 @@ class Released:
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        with no_subclass_hooks():
+        with torch_compat.no_subclass_hooks():
             if name in ("__get__", "__set__", "__delete__"):
                 member = getattr(func, "__self__", None)
                 name = getattr(member, "fget", member).__name__  # type: ignore[union-attr]
@@ -62,7 +62,8 @@ class Released:
                 probe = args[0].new_empty(0)
                 if func(probe, *args[1:], **kwargs) is probe:
                     return args[0]
-        weight = next((x for x in tree_leaves((args, kwargs)) if isinstance(x, Released)), None)
+        operands = torch_compat.tree_leaves((args, kwargs))
+        weight = next((operand for operand in operands if isinstance(operand, Released)), None)
         raise InvalidInput(f"a sharded weight was used by {name}, but {why_released(weight)}")
 
     def __repr__(self: Any) -> str:
@@ -91,11 +92,11 @@ def set_readable(parameter: torch.Tensor, readable: bool) -> None:
 def free(storage: torch.UntypedStorage) -> None:
     storage.resize_(0)
     # Views, and what autograd has saved, share the storage but not the class.
-    forbid_access(
+    torch_compat.forbid_access(
         storage, f"a sharded weight was read through a view or by autograd, but {_REMEDY}"
     )
 
 
 def allocate(storage: torch.UntypedStorage, size: int) -> None:
-    allow_access(storage)
+    torch_compat.allow_access(storage)
     storage.resize_(size)

@@ -106,6 +106,10 @@ class ModelTensors:
         self.entries += [ModelTensor(names.of(n), b) for n, b in model.named_buffers()]
         self._known = {id(entry.tensor): index for index, entry in enumerate(self.entries)}
 
+    @property
+    def device(self) -> torch.device:
+        return self.entries[0].tensor.device if self.entries else torch.device("cpu")
+
     def index_of(self, tensor: torch.Tensor) -> int:
         return self._known[id(tensor)]
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from shardwise._base.optimizer_introspection import OPAQUE, is_wrapper, parameters_of, plain_tensors
+from shardwise._base.optimizer_introspection import OPAQUE, parameters_of, plain_tensors
+from shardwise._base.torch_compat import is_wrapper
 
 Path = tuple[Hashable, ...]
 

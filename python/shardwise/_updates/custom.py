@@ -68,9 +68,8 @@ class CustomUpdate(Update):
         parameters = introspection.parameters_of(self.optimizer)
         if not any(parameter.dtype in HALF for parameter in parameters):
             return {}
-        return {
-            "fp32": {k: t for k, t in self._state_by_path().items() if t.dtype == torch.float32}
-        }
+        states = self._state_by_path().items()
+        return {"fp32": {path: state for path, state in states if state.dtype == torch.float32}}
 
     def _state_by_path(self) -> dict[str, torch.Tensor]:
         return {
@@ -82,12 +81,9 @@ class CustomUpdate(Update):
     def _undo_rounding(self, exact: dict[str, torch.Tensor]) -> None:
         """torch loads state in its parameter's dtype. What is unchanged gets its bits back."""
         for path, tensor in self._state_by_path().items():
-            if (
-                tensor.dtype in HALF
-                and path in exact
-                and torch.equal(exact[path].to(tensor), tensor)
-            ):
-                tensor.data = exact[path].to(tensor.device, copy=True)
+            saved = exact.get(path) if tensor.dtype in HALF else None
+            if saved is not None and torch.equal(saved.to(tensor), tensor):
+                tensor.data = saved.to(tensor.device, copy=True)
 
     def existing_state(
         self, entries: list[ModelTensor], loaded: Part | None

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
+from shardwise._distributed.transport import deferring_errors
 from shardwise._model.tensors import ModelTensor
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step import take_step, writing_weights
@@ -55,10 +55,8 @@ class FusedUpdate(Update):
                 self._view.install()
         if loaded is not None:
             self._view.empty()
-            try:
+            with deferring_errors(runtime.engine, InvalidInput):
                 self._view.send_edits(is_loaded=True)  # The user may have edited what was loaded.
-            except InvalidInput as error:
-                runtime.engine.defer_error(str(error))
 
     def check_loaded(
         self, runtime: Runtime, part: Part, state_dict: dict[str, Any] | None = None

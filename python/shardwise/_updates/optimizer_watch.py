@@ -11,6 +11,7 @@ from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import core
 from shardwise._base.optimizer_introspection import optimizers_in
+from shardwise._distributed.transport import deferring_errors
 from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
 from shardwise.optim import _state_dict
@@ -57,13 +58,11 @@ class OptimizerWatch:
     def send_changes(self) -> None:
         """For a collective call, which raises on every rank what cannot be followed."""
         engine, groups = self._runtime.engine, self._update.optimizer.param_groups
-        try:
+        with deferring_errors(engine, InvalidInput):
             signature = self._member_signature(groups)
             self._send_state()
             engine.set_groups(self._update.settings(groups))
             engine.set_frontend_signature(signature + self._update.changed_options())
-        except InvalidInput as error:
-            engine.defer_error(str(error))
 
     def state_dict(self) -> dict[str, Any]:
         self._part = self._pack()

@@ -22,7 +22,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from shardwise.deepspeed._import import import_checkpoint
 
-    imported = import_checkpoint(args.source, args.folder, args.tag, args.rule)
-    print(f"wrote {printable(imported.folder)}: {imported.summary}")
-    for note in imported.notes:
-        print(f"note: {printable(note)}")
+    for line in import_checkpoint(args.source, args.folder, args.tag, args.rule):
+        print(printable(line))

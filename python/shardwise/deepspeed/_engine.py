@@ -3,8 +3,7 @@
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import nn
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.files import as_folder
-from shardwise._base.torch_compat import tree_map_only
+from shardwise._base.torch_compat import MODULES_TABLE, tree_map_only
 from shardwise.deepspeed import _checkpoints, _job
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._checkpoints import Folder, Progress
@@ -249,8 +248,7 @@ class DeepSpeedEngine(nn.Module):
             self._sharded.zero_grad()
             self._full_gradients = None
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         """A context in which stages 0 and 1 send no gradients. At 2 and 3 it has no effect.
 
         `backward` enters it by itself before an accumulation boundary.
@@ -259,8 +257,7 @@ class DeepSpeedEngine(nn.Module):
             >>> with engine.no_sync():
             ...     share = engine.backward(engine(batch).mean())
         """
-        with self._sharded.no_sync():
-            yield
+        return self._sharded.no_sync()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Returns whether the next `step` will update the weights.
@@ -576,7 +573,7 @@ class DeepSpeedEngine(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            module = vars(self).get("_modules", {}).get("module")
+            module = vars(self).get(MODULES_TABLE, {}).get("module")
             if module is not None and hasattr(module, name):
                 return getattr(module, name)
         ours = [key for key in vars(DeepSpeedEngine) if not key.startswith("_")]

@@ -92,7 +92,13 @@ def initialize(
             "initialize() is data-parallel over all ranks, and takes no mpu, mesh_param, group or "
             "model_group; for anything else use shardwise.shard"
         )
-    settings = Config(_the_config(config, config_params, getattr(args, "deepspeed_config", None)))
+    sources = (config, config_params, getattr(args, "deepspeed_config", None))
+    if len(given := [source for source in sources if source is not None]) != 1:
+        raise InvalidInput(
+            "initialize() needs exactly one of config, config_params and args.deepspeed_config, "
+            f"but got {len(given)}"
+        )
+    settings = Config(given[0])
     settings.require_filled("outside shardwise.deepspeed.trainer.Trainer; give the values")
     _build.require_one_source(settings, "optimizer", optimizer)
     _build.require_one_source(settings, "scheduler", lr_scheduler)
@@ -120,16 +126,6 @@ def initialize(
     engine = DeepSpeedEngine(model, sharded, settings, trains=plain is not None)
     engine.lr_scheduler, engine.training_dataloader = scheduler, loader
     return engine, engine.optimizer, loader, scheduler
-
-
-def _the_config(*sources: Source | None) -> Source:
-    given = [source for source in sources if source is not None]
-    if len(given) != 1:
-        raise InvalidInput(
-            "initialize() needs exactly one of config, config_params and args.deepspeed_config, "
-            f"but got {len(given)}"
-        )
-    return given[0]
 
 
 def _optimizer(

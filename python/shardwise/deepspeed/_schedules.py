@@ -40,8 +40,7 @@ class Schedule(ABC):
             for group, first_rate in enumerate(self._first_rates)
         ]
 
-    def get_last_lr(self) -> list[float]:
-        return self.get_lr()
+    get_last_lr = get_lr
 
     def step(self, last_batch_iteration: int | None = None) -> None:
         if last_batch_iteration is None:

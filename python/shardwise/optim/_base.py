@@ -8,15 +8,8 @@ import torch
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import borrowed, core
+from shardwise.optim import _rules
 from shardwise.optim._rates import tensor_rates_kept
-from shardwise.optim._rules import (
-    MASTER,
-    check_steppable,
-    restore_group,
-    settings_of,
-    syncs_of,
-    updates_of,
-)
 from shardwise.optim._state_dict import KEY, require_no_loaded_part
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
@@ -58,7 +51,7 @@ class BuiltIn(torch.optim.Optimizer):
         for option, remedy in _REFUSED.items():
             if any(group.get(option) for group in groups):
                 raise InvalidInput(f"{type(self).__name__} does not support {option}; {remedy}")
-        self._rule.state_in_use(settings_of(self._rule, groups))
+        self._rule.state_in_use(_rules.settings_of(self._rule, groups))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a parameter group, as in torch.
@@ -112,7 +105,7 @@ def load_in_fp32(
     if KEY in state_dict and KEY not in state_dict["param_groups"][0]:
         raise InvalidInput("this state is one rank's part; load it into what shard() returns")
     # torch would cast the arrays to each parameter's dtype, and so round them to 16 bits.
-    arrays = (MASTER, *names)
+    arrays = (_rules.MASTER, *names)
     states = state_dict["state"]
     counts = {n: {k: v for k, v in s.items() if k not in arrays} for n, s in states.items()}
     # torch would replace the groups by the saved ones, which lack options if they are timm's.
@@ -120,7 +113,7 @@ def load_in_fp32(
     torch.optim.Optimizer.load_state_dict(optimizer, {**state_dict, "state": counts})
     optimizer.param_groups[:] = groups
     for group, saved in zip(groups, state_dict["param_groups"], strict=True):
-        restore_group(group, copy.deepcopy(saved))
+        _rules.restore_group(group, copy.deepcopy(saved))
         for parameter, number in zip(group["params"], saved["params"], strict=True):
             for key, value in states.get(number, {}).items():
                 if key in arrays and isinstance(value, torch.Tensor):
@@ -140,7 +133,7 @@ def step_alone(
     rule: core.Rule, groups: list[dict[str, Any]], states: dict[torch.Tensor, Any]
 ) -> None:
     require_no_loaded_part(groups)
-    settings = settings_of(rule, groups)
+    settings = _rules.settings_of(rule, groups)
     looks_ahead = "lookahead_k" in rule.settings
 
     arrays: list[torch.Tensor | None] = []
@@ -148,17 +141,17 @@ def step_alone(
     stepped, stepped_states, stand_ins = [], [], []
     for number, in_use in enumerate(rule.state_in_use(settings)):
         names = [name if used else None for name, used in zip(rule.state, in_use, strict=True)]
-        with_master, without_master = (MASTER, *names), (None, *names)
+        with_master, without_master = (_rules.MASTER, *names), (None, *names)
         steps = int(groups[number].get("lookahead_step", 0))
         for parameter in groups[number]["params"]:
             if (gradient := parameter.grad) is None:
                 continue
-            check_steppable(parameter, gradient)
+            _rules.check_steppable(parameter, gradient)
             state = states[parameter]
             # Written now, or new arrays would pass for ones that have seen a step.
-            state["step"], syncs = updates_of(state), 0
+            state["step"], syncs = _rules.updates_of(state), 0
             if looks_ahead:
-                state["lookahead_syncs"] = syncs = syncs_of(state)
+                state["lookahead_syncs"] = syncs = _rules.syncs_of(state)
             counts += (number, state["step"], steps, syncs)
             weight = parameter
             if not parameter.is_contiguous():
@@ -173,8 +166,8 @@ def step_alone(
             stepped.append(parameter)
             stepped_states.append(state)
 
-    clocks = rule.step(settings, borrowed(arrays), counts, torch.get_num_threads())
-    for state, updates, syncs in zip(stepped_states, *clocks, strict=True):
+    new_counts = rule.step(settings, borrowed(arrays), counts, torch.get_num_threads())
+    for state, updates, syncs in zip(stepped_states, *new_counts, strict=True):
         state["step"] = updates
         if looks_ahead:
             state["lookahead_syncs"] = syncs

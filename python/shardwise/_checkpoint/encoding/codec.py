@@ -25,7 +25,7 @@ _NUMPY_KINDS = "biufc"
 _MAX_DEPTH = 64
 
 
-def refusal(where: str, why: str) -> InvalidInput:
+def cannot_save(where: str, why: str) -> InvalidInput:
     return InvalidInput(f"{where} cannot be saved: {why}")
 
 
@@ -41,7 +41,9 @@ class Encoder:
     def encode(self, value: Any, where: str) -> Node:
         """`where` is the expression for `value`, by which an error names it."""
         if self._depth == _MAX_DEPTH:
-            raise refusal(where[:100], f"it contains itself, or is nested over {_MAX_DEPTH} deep")
+            raise cannot_save(
+                where[:100], f"it contains itself, or is nested over {_MAX_DEPTH} deep"
+            )
         self._depth += 1
         try:
             return self._encode(value, where)
@@ -85,7 +87,7 @@ class Encoder:
 
     def _tensor(self, tensor: torch.Tensor, where: str) -> Node:
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
-            raise refusal(where, "only dense tensors that have data can be")
+            raise cannot_save(where, "only dense tensors that have data can be")
         # Stored in the order of its memory, on which the rounding of a product can depend.
         order = list(range(tensor.dim()))
         if not tensor.is_contiguous():
@@ -93,7 +95,7 @@ class Encoder:
         try:
             name = self._attachments.add_tensor(self._document, tensor.permute(order))
         except InvalidInput as error:
-            raise refusal(where, str(error)) from error
+            raise cannot_save(where, str(error)) from error
         return {
             "type": type(tensor).__name__,
             "name": name,
@@ -103,7 +105,7 @@ class Encoder:
         }
 
     def _other(self, value: Any, where: str) -> Node:
-        raise refusal(
+        raise cannot_save(
             where,
             f"it is a {type(value).__module__}.{type(value).__qualname__}, and checkpoints use no "
             "pickle. Convert it to tensors, numbers, strings, lists and dicts",
@@ -161,7 +163,7 @@ class Decoder:
             return node
         kind = node["type"]
         if kind in SEQUENCES:
-            return make_sequence(node, self.decode(node["items"]))
+            return self._sequence(node, self.decode(node["items"]))
         if kind in MAPPINGS:
             mapping = self._empty_mapping(node)
             for key, value in self.decode(node["items"]):
@@ -172,13 +174,16 @@ class Decoder:
                 self._tensors[node["name"]] = self._tensor(node)
             return self._tensors[node["name"]]
         if kind in ("ndarray", "numpy"):
-            array = read_tensor(
-                self._checkpoint, core.attachment_key(node["value"]["name"])
-            ).numpy()
+            key = core.attachment_key(node["value"]["name"])
+            array = read_tensor(self._checkpoint, key).numpy()
             return array if kind == "ndarray" else array[()]
         if kind in _LEAVES:
             return _LEAVES[kind](node["value"])
         raise InvalidInput(f"it holds a value of the type {kind!r}, which cannot be restored here")
+
+    def _sequence(self, node: Node, items: list[Any]) -> Any:
+        kind = SEQUENCES[node["type"]]
+        return deque(items, node["maxlen"]) if kind is deque else kind(items)
 
     def _empty_mapping(self, node: Node) -> Any:
         mapping: dict[Any, Any] = MAPPINGS[node["type"]]()
@@ -201,9 +206,3 @@ class Decoder:
         if node["type"] == "Parameter":
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
         return tensor.requires_grad_(node["requires_grad"])
-
-
-def make_sequence(node: Node, items: list[Any]) -> Any:
-    if node["type"] == "deque":
-        return deque(items, node["maxlen"])
-    return SEQUENCES[node["type"]](items)

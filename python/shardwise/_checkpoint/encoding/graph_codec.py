@@ -16,18 +16,11 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._base import optimizer_introspection
+from shardwise._base import optimizer_introspection, torch_compat
 from shardwise._base.native import core
 from shardwise._checkpoint.encoding import helpers
 from shardwise._checkpoint.encoding.attachments import Attachments, empty_tensor
-from shardwise._checkpoint.encoding.codec import (
-    MAPPINGS,
-    Decoder,
-    Encoder,
-    Node,
-    make_sequence,
-    refusal,
-)
+from shardwise._checkpoint.encoding.codec import MAPPINGS, Decoder, Encoder, Node, cannot_save
 
 KEPT = {"type": "kept"}
 
@@ -125,7 +118,7 @@ class GraphEncoder(Encoder):
         return {"type": "view", "of": base, **place}
 
     def _wrapped(self, tensor: Any, where: str) -> dict[str, Node]:
-        names, context = tensor.__tensor_flatten__()
+        names, context = torch_compat.flatten_wrapper(tensor)
         return {
             "items": self.fields({name: getattr(tensor, name) for name in names}, where),
             "context": self.encode(context, f"{where}.__tensor_flatten__()[1]"),
@@ -142,7 +135,7 @@ class GraphEncoder(Encoder):
             return {"type": "Random", "value": self.encode(value.getstate(), where)}
         is_program = isinstance(value, (*_PROGRAM, torch.optim.Optimizer))
         if not is_program and (name := self._marks.classes.name_of(kind)):
-            if optimizer_introspection.is_wrapper(value):
+            if torch_compat.is_wrapper(value):
                 return {"type": "wrapper", "class": name, **self._wrapped(value, where)}
             if isinstance(value, Enum):
                 return {"type": "enum", "class": name, "value": self.encode(value.value, where)}
@@ -153,7 +146,7 @@ class GraphEncoder(Encoder):
                 return {"type": "object", "class": name, "items": fields}
         if (is_program or callable(value)) and not self._in_state:
             return KEPT
-        raise refusal(
+        raise cannot_save(
             where,
             f"it is a {kind.__module__}.{kind.__qualname__}, and checkpoints use no pickle. An "
             "optimizer may hold tensors, plain data, and objects of its own package's top-level "
@@ -164,7 +157,7 @@ class GraphEncoder(Encoder):
 class GraphDecoder(Decoder):
     """Updates containers and helpers in place, since wrappers share them with what they wrap.
 
-    A `rehearsal` verifies tensors instead of reading them. Give it nothing live to update.
+    A `dry_run` verifies tensors instead of reading them. Give it nothing live to update.
     """
 
     def __init__(
@@ -173,12 +166,12 @@ class GraphDecoder(Decoder):
         device: torch.device,
         marks: Landmarks,
         ran_on_cpu: bool,
-        rehearsal: bool,
+        dry_run: bool,
     ) -> None:
         super().__init__(checkpoint, device)
         self._ran_on_cpu = ran_on_cpu
         self._marks = marks
-        self._rehearsal = rehearsal
+        self._dry_run = dry_run
         self._updated: dict[int, tuple[Any, Node]] = {}
 
     def decode(self, node: Node) -> Any:
@@ -213,7 +206,7 @@ class GraphDecoder(Decoder):
             return self._mark_updated(live, node)
         kind = node["type"] if isinstance(node, dict) else None
         if kind in ("tuple", "deque"):
-            return make_sequence(node, self._restore_items(node["items"], live))
+            return self._sequence(node, self._restore_items(node["items"], live))
         if kind in MAPPINGS:
             mapping = live if type(live) is MAPPINGS[kind] else self._empty_mapping(node)
             self.fill(mapping, node["items"], spare=lambda _: False)
@@ -257,7 +250,7 @@ class GraphDecoder(Decoder):
                 offset = base.storage_offset() + node["offset"]
                 return base.as_strided(node["shape"], node["stride"], offset)
             case "wrapper":
-                return marks.classes.named(node["class"]).__tensor_unflatten__(
+                return torch_compat.unflatten_of(marks.classes.named(node["class"]))(
                     dict(self.decode(node["items"])),
                     self.decode(node["context"]),
                     torch.Size(node["shape"]),
@@ -283,7 +276,7 @@ class GraphDecoder(Decoder):
         return super()._leaves_cpu(node) or (self._ran_on_cpu and len(node["order"]) > 0)
 
     def _read(self, key: str) -> torch.Tensor:
-        if not self._rehearsal:
+        if not self._dry_run:
             return super()._read(key)
         self._checkpoint.verify(key)
         return empty_tensor(self._checkpoint, key, "meta")

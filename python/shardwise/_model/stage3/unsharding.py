@@ -18,7 +18,7 @@ from shardwise._base.autograd import after_backward, current_backward
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._base.signals import uninterrupted, uninterrupted_context
-from shardwise._distributed.transport import describe_error
+from shardwise._distributed.transport import deferring_errors
 from shardwise._model.released import Released, keepers, set_readable, why_released
 from shardwise._model.stage3.memory import UnitMemory
 from shardwise._model.stage3.units import Units
@@ -146,10 +146,8 @@ class Unsharding:
 
     def _keep(self, units: list[int]) -> None:
         for unit in units:
-            try:
+            with deferring_errors(self._engine, InvalidInput):
                 self._memory.accept_edits(unit)
-            except InvalidInput as error:
-                self._engine.defer_error(describe_error(error))
         self._unsharder.keep(units, self._memory)
 
     def _leave_interrupted(self) -> None:

@@ -41,6 +41,14 @@ class Type:
         return resolve_name(self.home)
 
 
+def _built_in(name: str, keys: list[Key], note: str = "") -> Type:
+    return Type(name, f"shardwise.optim:{name}", keys, note, rule=name.lower())
+
+
+def _schedule(name: str, keys: list[Key], note: str) -> Type:
+    return Type(name, f"shardwise.deepspeed._schedules:{name}", keys, note)
+
+
 def _amounts(**defaults: Any) -> list[Key]:
     return [honoured(name, AMOUNT, default) for name, default in defaults.items()]
 
@@ -98,22 +106,18 @@ OPTIMIZERS = [
         "Adam with decoupled decay.",
         "adamw",
     ),
-    Type(
+    _built_in(
         "Adagrad",
-        "shardwise.optim:Adagrad",
         [
             *_amounts(lr=1e-2, eps=1e-10, weight_decay=0, lr_decay=0, initial_accumulator_value=0),
             *_NO_AMSGRAD,
         ],
         "torch's formula.",
-        "adagrad",
     ),
-    Type(
+    _built_in(
         "Lion",
-        "shardwise.optim:Lion",
         [*_amounts(lr=1e-3), _BETAS, *_amounts(weight_decay=0)],
         "With DeepSpeed's defaults, which are not the paper's.",
-        "lion",
     ),
     Type(
         "Lamb",
@@ -143,57 +147,36 @@ OPTIMIZERS = [
         ],
         "Muon for matrices, unless their name has `embed` or `lm_head`, and AdamW for the rest.",
     ),
-    Type(
-        "OneBitAdam",
-        "shardwise.optim:OneBitAdam",
-        [*_COMPRESSED, *_counts(freeze_step=100_000)],
-        rule="onebitadam",
-    ),
-    Type(
+    _built_in("OneBitAdam", [*_COMPRESSED, *_counts(freeze_step=100_000)]),
+    _built_in(
         "ZeroOneAdam",
-        "shardwise.optim:ZeroOneAdam",
         [
             *_COMPRESSED,
             *_counts(var_freeze_step=100_000, var_update_scaler=16),
             *_counts(local_step_scaler=32_678, local_step_clipper=16),
         ],
-        rule="zerooneadam",
     ),
-    Type(
+    _built_in(
         "OneBitLamb",
-        "shardwise.optim:OneBitLamb",
         [
             *_COMPRESSED,
             *_counts(freeze_step=100_000),
             *_RATIO_BOUNDS,
             *_amounts(coeff_beta=0.9, factor_max=4, factor_min=0.5, factor_threshold=0.1),
         ],
-        rule="onebitlamb",
     ),
-    Type(
-        "SGD",
-        "shardwise.optim:SGD",
-        [*_amounts(lr=1e-3), *_MOMENTUM, *_flags(maximize=False)],
-        rule="sgd",
-    ),
-    Type(
+    _built_in("SGD", [*_amounts(lr=1e-3), *_MOMENTUM, *_flags(maximize=False)]),
+    _built_in(
         "Lars",
-        "shardwise.optim:Lars",
         [
             *_amounts(lr=1),
             *_MOMENTUM,
             *_amounts(trust_coeff=1e-3, eps=1e-8),
             *_flags(trust_clip=False, always_adapt=False),
         ],
-        rule="lars",
     ),
-    Type(
-        "RAdam",
-        "shardwise.optim:RAdam",
-        [*_MOMENTS, *_flags(decoupled_weight_decay=False, maximize=False)],
-        rule="radam",
-    ),
-    Type("Ralamb", "shardwise.optim:Ralamb", _MOMENTS, rule="ralamb"),
+    _built_in("RAdam", [*_MOMENTS, *_flags(decoupled_weight_decay=False, maximize=False)]),
+    _built_in("Ralamb", _MOMENTS),
     Type(
         "RangerLars",
         "shardwise.optim:RangerLars",
@@ -210,12 +193,10 @@ _WARMUP = [
 ]
 _LOW_RATE = honoured("warmup_min_lr", AMOUNTS, 0)
 _TOTAL = honoured("total_num_steps", COUNT, REQUIRED)
-_SCHEDULES = "shardwise.deepspeed._schedules"
 
 SCHEDULERS = [
-    Type(
+    _schedule(
         "WarmupLR",
-        f"{_SCHEDULES}:WarmupLR",
         [
             _LOW_RATE,
             honoured("warmup_max_lr", AMOUNTS, note="By default the optimizer's rate"),
@@ -223,9 +204,8 @@ SCHEDULERS = [
         ],
         "Rises, then stays.",
     ),
-    Type(
+    _schedule(
         "WarmupDecayLR",
-        f"{_SCHEDULES}:WarmupDecayLR",
         [
             _TOTAL,
             _LOW_RATE,
@@ -234,15 +214,13 @@ SCHEDULERS = [
         ],
         "Rises, then falls in a straight line.",
     ),
-    Type(
+    _schedule(
         "WarmupCosineLR",
-        f"{_SCHEDULES}:WarmupCosineLR",
         [_TOTAL, *_amounts(warmup_min_ratio=0, cos_min_ratio=1e-4), *_WARMUP],
         "Rises to the optimizer's rate, then falls along a cosine.",
     ),
-    Type(
+    _schedule(
         "LRRangeTest",
-        f"{_SCHEDULES}:LRRangeTest",
         [
             honoured("lr_range_test_min_lr", AMOUNTS, 1e-3),
             *_counts(lr_range_test_step_size=2000),
@@ -252,9 +230,8 @@ SCHEDULERS = [
         ],
         "Rises without end.",
     ),
-    Type(
+    _schedule(
         "OneCycle",
-        f"{_SCHEDULES}:OneCycle",
         [
             honoured("cycle_min_lr", AMOUNTS, REQUIRED),
             honoured("cycle_max_lr", AMOUNTS, REQUIRED),

@@ -1,7 +1,6 @@
 """From a DeepSpeed checkpoint to one of ours, through the writer behind `save`."""
 
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +24,11 @@ _DEEPSPEEDS_OWN = """
     lr_scheduler module mp_world_size optimizer param_shapes random_ltd shared_params skipped_steps
     sparse_tensor_module_names universal_checkpoint_info
 """.split()  # noqa: SIM905
+_SIGNS_OF_DAMAGE = ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
 
 
-@dataclass(frozen=True)
-class Imported:
-    folder: Path
-    summary: str
-    notes: list[str]
-
-
-def import_checkpoint(source: Path, root: Path, tag: str | None, rule: str | None) -> Imported:
-    """Writes `root/tag`. `source` holds the tags, or is one tag's folder."""
+def import_checkpoint(source: Path, root: Path, tag: str | None, rule: str | None) -> list[str]:
+    """Writes `root/tag`, and returns lines to print. `source` holds the tags, or is one of them."""
     if is_launched():
         raise InvalidInput("this is one process's work; run it without a launcher or WORLD_SIZE")
     folder = _tag_folder(source, tag)
@@ -54,19 +47,12 @@ def import_checkpoint(source: Path, root: Path, tag: str | None, rule: str | Non
             write_latest(root, folder.name)
     except (InvalidInput, OSError) as error:
         raise InvalidInput(f"cannot import '{folder}': {error}") from error
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise InvalidInput(
             f"cannot import '{folder}': it is damaged, or not laid out as DeepSpeed 0.19 does it "
             f"({type(error).__name__}: {str(error)[:200]})"
         ) from error
-    return Imported(target, summary, notes)
+    return [f"wrote {target}: {summary}", *(f"note: {note}" for note in notes)]
 
 
 def _tag_folder(source: Path, tag: str | None) -> Path:

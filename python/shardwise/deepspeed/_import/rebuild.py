@@ -57,7 +57,7 @@ def rebuild_model(shards: Shards, scratch: Scratch, notes: list[str]) -> nn.Modu
     model = nn.Module()
     made: dict[Any, torch.Tensor] = {}
     for name, saved in shards.model["module"].items():
-        if not isinstance(saved, torch.Tensor) or name.endswith("_extra_state"):
+        if not isinstance(saved, torch.Tensor) or name.endswith(torch_compat.EXTRA_STATE_SUFFIX):
             notes.append(f"'{name}' is no parameter or buffer, and was left out")
             continue
         first = aliases.get(name, name) if name not in shards.places else name

@@ -79,9 +79,8 @@ class Shards:
     def _share(self, rank: dict[str, Any], flat: int, array: str) -> Any:
         if array != MASTER:
             return self._optimizer(rank)["state"][flat][array]
-        return rank[
-            "fp32_flat_groups" if self.cuts_parameters else "single_partition_of_fp32_groups"
-        ][flat]
+        key = "fp32_flat_groups" if self.cuts_parameters else "single_partition_of_fp32_groups"
+        return rank[key][flat]
 
     def _find_places(self) -> dict[str, Place]:
         places = {}
