@@ -39,7 +39,7 @@ def attach(
         trained = [entry for _, entry in tensors.trained()]
         sharded = [tensors.entry_of(parameter) for parameter in units.of] if units else []
         param_registry.require_unregistered([*trained, *sharded])
-        param_registry.require_not_retired(update.optimizer)
+        param_registry.require_not_dropped(update.optimizer)
         require_disjoint(trained, tensors.entries if units else trained)
         update.require_no_views_of([entry for entry in sharded if entry.tensor not in meta])
         for entry in sharded:

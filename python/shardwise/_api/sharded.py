@@ -258,7 +258,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             >>> list(opt.full_parameters())
             ['weight', 'bias', 'group1.0']
         """
-        engine, number = self._engine, self._watch.group_count
+        engine, number = self._engine, len(self._watch.members)
         members: list[ModelTensor] = []
         settings, parameters = {}, []
         with deferring_errors(engine):
@@ -555,11 +555,11 @@ def _abandon(runtime: Runtime, watch: OptimizerWatch, optimizer: torch.optim.Opt
     its weights: ranks do not collect garbage together, so only the next `shard` can take them."""
     if unsharding := runtime.unsharding:
         unsharding.is_abandoned = True
-        if runtime.load_guard.is_up():
+        if runtime.load_guard.is_active():
             unsharding.remove()  # There are no weights to gather.
     watch.close()
     runtime.close()
-    param_registry.retire(optimizer)
+    param_registry.mark_dropped(optimizer)
 
 
 def _take_step_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

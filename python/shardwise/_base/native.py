@@ -7,7 +7,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from shardwise import _core as core
 
-__all__ = ["FLOATING", "HALF", "borrowed", "core", "to_core"]
+__all__ = ["FLOATING", "HALF", "to_core_for_call", "core", "to_core"]
 
 OLDEST_TORCH = (2, 8)
 
@@ -42,7 +42,7 @@ def _allocate(device: int, size: int) -> Any:
 core.set_cuda_frontend(stream=_current_stream, allocate=_allocate)
 
 
-def borrowed(tensors: list[torch.Tensor | None]) -> list[Any]:
+def to_core_for_call(tensors: list[torch.Tensor | None]) -> list[Any]:
     """For a call that is done with them when it returns. A recent PyTorch needs no `to_core`."""
     if type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule":
         return tensors

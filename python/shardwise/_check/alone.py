@@ -98,16 +98,16 @@ def flat_distance(baseline: Baseline) -> float | None:
     setup = baseline.setup
     losses = _losses(setup) if setup.needs_closure else {}
     model, optimizer = setup.build()
-    wholes = model.weights()
-    shapes = {whole.shape for whole in wholes.values()}
+    full_weights = model.weights()
+    shapes = {full.shape for full in full_weights.values()}
     for tensor in (*model.parameters(), *optimizer_introspection.state_tensors(optimizer)):
         if tensor.shape in shapes:
             tensor.data = _slice(tensor.data).clone()
 
     def backward(step: int) -> None:
         for name, parameter in model.named_parameters():
-            _slice(wholes[name]).copy_(parameter.data)
-            parameter.grad = _slice(model.mean_gradient(name, wholes[name], step, _IN_ORDER))
+            _slice(full_weights[name]).copy_(parameter.data)
+            parameter.grad = _slice(model.mean_gradient(name, full_weights[name], step, _IN_ORDER))
 
     try:
         setup.train(model, optimizer, backward, loss=losses.__getitem__)
@@ -116,12 +116,12 @@ def flat_distance(baseline: Baseline) -> float | None:
     return distance(model.weights(), {name: _slice(w) for name, w in baseline.weights.items()})
 
 
-def _slice(whole: Tensor) -> Tensor:
-    return whole.flatten()[: min(whole.numel() // 2, _LONGEST_SLICE)]
+def _slice(full: Tensor) -> Tensor:
+    return full.flatten()[: min(full.numel() // 2, _LONGEST_SLICE)]
 
 
 def _losses(setup: Setup) -> dict[int, Tensor]:
-    """Of the whole model by step, which a slice of it cannot compute."""
+    """Of the full model by step, which a slice of it cannot compute."""
     model, optimizer = setup.build()
     losses: dict[int, Tensor] = {}
 

@@ -68,13 +68,13 @@ class CheckReport:
         else:
             flat = f"distance {self.flat_distance:.2g} from one process"
         spread = "" if self.spread is None else f"; its own runs differ by {self.spread:.2g}"
-        verdict = "matches" if self.matches else "DIFFERS"
+        result = "matches" if self.matches else "DIFFERS"
         rows = {
             "Needs to see": _NEEDS[self.needs],
             "Because": self.reason,
             "On flat slices": flat,
             "State": f"{self.state_bytes_per_parameter:.1f} bytes per parameter",
             "Its state_dict": "restores it" if self.state_dict_restores else "does NOT restore it",
-            "On 2 ranks": f"{verdict}: distance {self.distance:.2g} from one process{spread}",
+            "On 2 ranks": f"{result}: distance {self.distance:.2g} from one process{spread}",
         }
         return "\n".join([self.optimizer, *(f"  {key:<16}{text}" for key, text in rows.items())])

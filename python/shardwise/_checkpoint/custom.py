@@ -14,7 +14,7 @@ from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._checkpoint.encoding.attachments import Attachments, read_document
-from shardwise._checkpoint.encoding.graph_codec import KEPT, GraphDecoder, GraphEncoder, Landmarks
+from shardwise._checkpoint.encoding.graph_codec import KEPT, GraphDecoder, GraphEncoder, LiveObjects
 from shardwise._checkpoint.merge import Merger, all_members, recut
 from shardwise._runtime.runtime import Runtime
 
@@ -31,8 +31,8 @@ def _is_state(attribute: str) -> bool:
     return not is_torchs and attribute != "defaults"
 
 
-def _landmarks(optimizer: torch.optim.Optimizer, runtime: Runtime) -> Landmarks:
-    return Landmarks(optimizer, {e.name: e.tensor for _, e in runtime.tensors.parameters()})
+def _live_objects(optimizer: torch.optim.Optimizer, runtime: Runtime) -> LiveObjects:
+    return LiveObjects(optimizer, {e.name: e.tensor for _, e in runtime.tensors.parameters()})
 
 
 def _names_where(runtime: Runtime, flags: list[bool]) -> list[str]:
@@ -48,10 +48,10 @@ def attach(optimizer: torch.optim.Optimizer, runtime: Runtime, into: Attachments
     if not ownership.is_first_copy:
         return
     document = _document_of(ownership.number)
-    marks = _landmarks(optimizer, runtime)
+    objects = _live_objects(optimizer, runtime)
     elsewhere = set(_names_where(runtime, ownership.elsewhere))
-    encoder = GraphEncoder(into, document, marks, elsewhere)
-    members = marks.members()
+    encoder = GraphEncoder(into, document, objects, elsewhere)
+    members = objects.members()
 
     def attributes(item: torch.optim.Optimizer) -> Any:
         fields = {name: value for name, value in vars(item).items() if _is_state(name)}
@@ -66,13 +66,13 @@ def attach(optimizer: torch.optim.Optimizer, runtime: Runtime, into: Attachments
         return node
 
     content = {
-        "classes": [type(item).__name__ for item in marks.optimizers],
+        "classes": [type(item).__name__ for item in objects.optimizers],
         "members": members,
         "outer_groups": len(optimizer.param_groups),
         "ran_on_cpu": _state_device(runtime).type == "cpu",
         "owns": _names_where(runtime, ownership.owned),
-        "optimizers": [attributes(item) for item in marks.optimizers],
-        "groups": [settings(number, group) for number, group in enumerate(marks.groups)],
+        "optimizers": [attributes(item) for item in objects.optimizers],
+        "groups": [settings(number, group) for number, group in enumerate(objects.groups)],
     }
     into.add_document(document, content)
 
@@ -97,25 +97,25 @@ def prepare_load(
 
     That function returns the names of the values on which the saving ranks disagreed.
     """
-    marks, documents = _landmarks(optimizer, runtime), read_documents(checkpoint)
-    _require_same_optimizer(marks, documents, runtime, checkpoint)
+    objects, documents = _live_objects(optimizer, runtime), read_documents(checkpoint)
+    _require_same_optimizer(objects, documents, runtime, checkpoint)
     ran_on_cpu = bool(documents[0].get("ran_on_cpu", True))
-    documents = recut(documents, marks.members())
+    documents = recut(documents, objects.members())
 
     def begin(dry_run: bool) -> tuple[Merger, GraphDecoder]:
         # The restore merges anew, since tensors that the load unfreezes have owners by then.
         elsewhere = core.ownership(runtime.engine).elsewhere
         mine = {entry.name for index, entry in runtime.trained if not elsewhere[index]}
-        decoder = GraphDecoder(checkpoint, _state_device(runtime), marks, ran_on_cpu, dry_run)
+        decoder = GraphDecoder(checkpoint, _state_device(runtime), objects, ran_on_cpu, dry_run)
         return Merger(checkpoint, documents, mine), decoder
 
     def restore() -> list[str]:
         merger, decoder = begin(dry_run=False)
-        for item, node in zip(marks.optimizers, merger.optimizers(), strict=True):
+        for item, node in zip(objects.optimizers, merger.optimizers(), strict=True):
             decoder.fill(vars(item), node["items"], spare=lambda _: True)
-        options = {key for item in marks.optimizers for key in getattr(item, "defaults", ())}
+        options = {key for item in objects.optimizers for key in getattr(item, "defaults", ())}
         options.update(_SCHEDULER_KEYS)
-        for group, node in zip(marks.groups, merger.groups(), strict=True):
+        for group, node in zip(objects.groups, merger.groups(), strict=True):
             decoder.fill(group, node["items"], spare=options.__contains__)
         return merger.conflicts
 
@@ -125,15 +125,15 @@ def prepare_load(
 
 
 def _require_same_optimizer(
-    marks: Landmarks, documents: list[Any], runtime: Runtime, checkpoint: core.Checkpoint
+    objects: LiveObjects, documents: list[Any], runtime: Runtime, checkpoint: core.Checkpoint
 ) -> None:
     other = f"the checkpoint at '{checkpoint.folder}' is of another optimizer"
-    ours = [type(item).__name__ for item in marks.optimizers]
+    ours = [type(item).__name__ for item in objects.optimizers]
     theirs = documents[0]["classes"] if documents else ["a built-in rule"]
     if ours != theirs:
         saved, running = " around ".join(theirs), " around ".join(ours)
         raise InvalidInput(f"{other}: it was saved by {saved}, but this is {running}")
-    members, saved_members = marks.members(), all_members(documents)
+    members, saved_members = objects.members(), all_members(documents)
     if saved_members == documents[0]["members"] and core.place_of(runtime.engine).pp_size == 1:
         if members != saved_members:
             raise InvalidInput(f"{other}: its groups list their parameters in another order")

@@ -39,7 +39,7 @@ def export(source: Path, folder: Path, *, widen: bool, optimizer: bool) -> list[
 def _optimizer_state_dict(checkpoint: core.Checkpoint) -> dict[str, Any]:
     """As the optimizer's own `state_dict()` would be in one process."""
     if documents := read_documents(checkpoint):
-        groups, states = _of_users_optimizer(checkpoint, documents)
+        groups, states = _of_custom_optimizer(checkpoint, documents)
     else:
         groups, states = _of_built_in_rule(checkpoint)
     numbers = {name: n for n, name in enumerate(p for group in groups for p in group["params"])}
@@ -57,14 +57,14 @@ def _of_built_in_rule(checkpoint: core.Checkpoint) -> _GroupsAndStates:
     for tensor in checkpoint.manifest.tensors:
         if tensor.group == core.NO_GROUP:
             continue
-        group, clock = groups[tensor.group], tensor.counts
+        group, counts = groups[tensor.group], tensor.counts
         if "lookahead_k" in group:
-            group["lookahead_step"] = clock.steps
-        if clock.updates == 0:
+            group["lookahead_step"] = counts.steps
+        if counts.updates == 0:
             continue
-        state: dict[str, Any] = {"step": torch.tensor(float(clock.updates))}
+        state: dict[str, Any] = {"step": torch.tensor(float(counts.updates))}
         if "lookahead_k" in group:
-            state["lookahead_syncs"] = clock.syncs
+            state["lookahead_syncs"] = counts.syncs
         for array, copies in tensor.state.items():
             keys = [core.state_key(tensor.name, array, copy) for copy in range(copies)]
             values = [read_tensor(checkpoint, key) for key in keys]
@@ -73,7 +73,7 @@ def _of_built_in_rule(checkpoint: core.Checkpoint) -> _GroupsAndStates:
     return groups, states
 
 
-def _of_users_optimizer(checkpoint: core.Checkpoint, documents: list[Any]) -> _GroupsAndStates:
+def _of_custom_optimizer(checkpoint: core.Checkpoint, documents: list[Any]) -> _GroupsAndStates:
     documents = recut(documents, all_members(documents))
     first = documents[0]
     merger = Merger(checkpoint, documents, {name for d in documents for name in d["owns"]})

@@ -50,16 +50,16 @@ def read_weights(model: nn.Module, checkpoint: core.Checkpoint, *, strict: bool)
             first_names.setdefault(value, plain_name(name))
     tensors = {name: tensor for tensor, name in first_names.items()}
     saved = {tensor.name for tensor in checkpoint.manifest.tensors}
-    refusal = f"the checkpoint at '{checkpoint.folder}' is of another model"
+    mismatch = f"the checkpoint at '{checkpoint.folder}' is of another model"
     if strict and (differing := sorted(saved ^ tensors.keys())):
-        raise InvalidInput(f"{refusal}: only one of them has '{differing[0]}'")
+        raise InvalidInput(f"{mismatch}: only one of them has '{differing[0]}'")
 
     keys = {tensor: f"weight/{name}" for name, tensor in tensors.items() if name in saved}
     if not keys:
-        raise InvalidInput(f"{refusal}: they have no tensor in common")
+        raise InvalidInput(f"{mismatch}: they have no tensor in common")
     for tensor, key in keys.items():
         if (shape := list(checkpoint.array(key).shape)) != list(tensor.shape):
-            raise InvalidInput(f"{refusal}: its '{key}' is {shape}, not {list(tensor.shape)}")
+            raise InvalidInput(f"{mismatch}: its '{key}' is {shape}, not {list(tensor.shape)}")
         checkpoint.verify(key)
     for tensor in _each_unsharded(keys):
         tensor.detach().copy_(read_tensor(checkpoint, keys[tensor]))

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from shardwise._base.errors import InvalidInput
 from shardwise._base.files import as_folder
 from shardwise._base.native import core
@@ -14,7 +16,7 @@ from shardwise._base.text import printable
 from shardwise._checkpoint import custom, groups
 from shardwise._checkpoint.encoding.attachments import has_attachment, read_bytes, read_document
 from shardwise._checkpoint.encoding.codec import Decoder
-from shardwise._checkpoint.model import CONFIG, ModelNow
+from shardwise._checkpoint.model import CONFIG, CurrentModel
 from shardwise._checkpoint.save import EXTRA
 from shardwise._distributed.transport import deferring_errors, describe_error
 from shardwise._model.tensors import note_overwritten
@@ -29,12 +31,12 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
     with deferring_errors(engine):
         folder = as_folder(path)
         runtime.before_writing()
-        now = ModelNow(runtime)
+        now = CurrentModel(runtime)
         model = now.describe()
     extra: Any = None
     conflicts: list[str] = []
     restore_optimizer: Callable[[], list[str]] = list
-    module_states: list[tuple[torch.nn.Module, Any]] = []
+    module_states: list[tuple[nn.Module, Any]] = []
 
     # The core calls these two in this order, and runs its own steps between them.
     def check(checkpoint: core.Checkpoint) -> None:
@@ -52,7 +54,7 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
 
     def restore(_checkpoint: core.Checkpoint) -> None:
         runtime.hooks.clear()
-        runtime.load_guard.lift()
+        runtime.load_guard.disable()
         note_overwritten([entry for _, entry in runtime.trained] + now.untrained)
         for module, state in module_states:
             module.set_extra_state(state)

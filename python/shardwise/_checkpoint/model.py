@@ -30,14 +30,14 @@ def _persistent_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
                 yield f"{prefix}.{name}" if prefix else name, buffer
 
 
-class ModelNow:
+class CurrentModel:
     """The model as it is now: it may have replaced, added or dropped buffers since `shard`."""
 
     def __init__(self, runtime: Runtime) -> None:
         tensors = runtime.tensors
         self._model, self._naming = tensors.model, tensors.names
-        held = [e for _, e in runtime.trained] + [e for e in tensors.entries if e.is_sharded]
-        entries = {id(entry.tensor): entry for entry in held}
+        in_engine = [e for _, e in runtime.trained] + [e for e in tensors.entries if e.is_sharded]
+        entries = {id(entry.tensor): entry for entry in in_engine}
         self._names: dict[str, list[str]] = {entry.name: [] for entry in entries.values()}
         self.untrained: list[ModelTensor] = []
         for name, tensor in _persistent_tensors(self._model):

@@ -9,7 +9,7 @@ from shardwise._base.native import core
 from shardwise._checkpoint import custom, groups
 from shardwise._checkpoint.encoding.attachments import Attachments
 from shardwise._checkpoint.encoding.codec import Encoder
-from shardwise._checkpoint.model import ModelNow
+from shardwise._checkpoint.model import CurrentModel
 from shardwise._distributed.transport import deferring_errors
 from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
@@ -23,7 +23,7 @@ def save(update: Update, runtime: Runtime, path: str | os.PathLike[str], extra: 
     with deferring_errors(engine):
         folder = as_folder(path)
         runtime.follow_weights()
-        now = ModelNow(runtime)
+        now = CurrentModel(runtime)
         model = now.describe()
         attach = custom.attach if update.is_custom else groups.attach
         attach(update.optimizer, runtime, attachments)

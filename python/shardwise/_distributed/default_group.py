@@ -27,10 +27,10 @@ def start_default_group(
     """Collective. The user's own collectives get Gloo for host memory, and NCCL on `device` if
     every rank has a GPU to itself."""
     if store is None:
-        meetings = rendezvous(init_method or "env://", rank, world_size, timeout=timeout)
+        attempts = rendezvous(init_method or "env://", rank, world_size, timeout=timeout)
         me = rank if rank >= 0 else int(os.environ.get("RANK", "0"))
         waiting = core.Wait(me, timeout.total_seconds(), core.run_signal_handlers)
-        store, rank, world_size = connecting(partial(next, meetings), waiting)
+        store, rank, world_size = connecting(partial(next, attempts), waiting)
         store.set_timeout(timeout)
         store = fresh_part_of(store)
     peers = Peers(PrefixStore("shardwise", store), range(world_size), rank, timeout)

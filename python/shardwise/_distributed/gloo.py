@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from shardwise._base.errors import CommunicationError
 from shardwise._distributed.backends import TorchBackend, Work, Works
-from shardwise._distributed.peers import NAP, Health, Peers
+from shardwise._distributed.peers import POLL_INTERVAL, Health, Peers
 
 # Up to this many bytes from each rank, a copy costs less than a call for each peer.
 _SMALL_SHARE = 4096
@@ -24,7 +24,7 @@ _UNUSED_TAG = 2**31 - 1
 # Gloo's own time-out names nobody, so ours comes first.
 _SLACK = timedelta(minutes=1)
 
-# Blocks for at most a NAP, and says whether the work is done. Raises if it has failed.
+# Blocks for at most a POLL_INTERVAL, and says whether the work is done. Raises if it has failed.
 Poll = Callable[[], bool]
 
 
@@ -73,7 +73,10 @@ class GlooBackend(TorchBackend):
         if self._is_done(number, poll):
             return
         peers, health = self._peers, self._health
-        waiting, start = peers.new_wait(health.on_idle), time.monotonic() - NAP.total_seconds()
+        waiting, start = (
+            peers.new_wait(health.on_idle),
+            time.monotonic() - POLL_INTERVAL.total_seconds(),
+        )
         key = f"started/{peers.rank}"
         health.ask_store(lambda: peers.store.set(key, str(self._started)))
         try:
@@ -133,7 +136,7 @@ class GlooBackend(TorchBackend):
 
 def _poll(work: Any) -> bool:
     try:
-        work.wait(NAP)
+        work.wait(POLL_INTERVAL)
     except RuntimeError:
         if not work.is_completed():
             return False
@@ -162,7 +165,7 @@ class _Waiter:
                 is_queued = True
                 jobs.put((works, answers))
             with suppress(Empty):
-                if not is_done and (error := answers.get(timeout=NAP.total_seconds())):
+                if not is_done and (error := answers.get(timeout=POLL_INTERVAL.total_seconds())):
                     raise error
                 is_done = True
             return is_done

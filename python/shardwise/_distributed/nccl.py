@@ -83,16 +83,16 @@ class Closer:
     def __init__(self, owner: object, backend: Any, timeout: timedelta) -> None:
         # A backend runs its collectives in order, so the last one stands for all.
         self.last_work: Any = None
-        self._orders: SimpleQueue[None] = SimpleQueue()
+        self._close_requests: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(
             target=self._close, args=(backend, timeout), name="shardwise-nccl", daemon=True
         )
         self._thread.start()
         _closers.add(self)
-        weakref.finalize(owner, self._orders.put, None)
+        weakref.finalize(owner, self._close_requests.put, None)
 
     def _close(self, backend: Any, timeout: timedelta) -> None:
-        self._orders.get()
+        self._close_requests.get()
         if self.last_work is not None:
             _let_finish(self.last_work.is_completed, timeout.total_seconds())
         backend.abort()
@@ -121,7 +121,7 @@ def abort_all() -> None:
     _exit_began = _exit_began or time.monotonic()
     closers = list(_closers)
     for closer in closers:
-        closer._orders.put(None)
+        closer._close_requests.put(None)
     for closer in closers:
         closer._thread.join(2 * _SECONDS_AT_EXIT)
 

@@ -19,7 +19,7 @@ from shardwise._base.torch_compat import PrefixStore, Store, default_store
 Result = TypeVar("Result")
 
 # No call blocks for longer, so that a wait can report, time out and be interrupted.
-NAP = timedelta(milliseconds=100)
+POLL_INTERVAL = timedelta(milliseconds=100)
 
 # The members of a group meet in one order, so a count names each meeting for all of them.
 _made: Counter[tuple[int, ...]] = Counter()
@@ -71,7 +71,7 @@ class Peers:
             while arrived < self.size:
                 waited = time.monotonic() - start
                 waiting.check(waited, missing)
-                time.sleep(min(waited / 8, NAP.total_seconds()))
+                time.sleep(min(waited / 8, POLL_INTERVAL.total_seconds()))
                 arrived = self.store.add(topic, 0)
             return [value.decode() for value in self.store.multi_get(keys)]
         except dist.DistError as error:
@@ -106,7 +106,7 @@ def connecting(
     """`call()`, which blocks inside PyTorch until other ranks answer. So it gets a thread."""
     start, outcome = time.monotonic(), _in_thread(call, device)
     try:
-        while not wait([outcome], NAP.total_seconds()).done:
+        while not wait([outcome], POLL_INTERVAL.total_seconds()).done:
             waiting.check(time.monotonic() - start, list)
     except CommunicationError as timeout:
         # PyTorch's own time-out is about to pass too, and may know more.

@@ -18,7 +18,7 @@ from shardwise._distributed.default_group import start_default_group
 from shardwise._distributed.gloo import GlooBackend
 from shardwise._distributed.peers import Health, Peers
 
-_whole_jobs: WeakKeyDictionary[object, core.Communicator] = WeakKeyDictionary()
+_world_communicators: WeakKeyDictionary[object, core.Communicator] = WeakKeyDictionary()
 
 
 class Transport:
@@ -102,9 +102,9 @@ def connect_members(members: list[int], timeout: timedelta) -> core.Communicator
 def wait_for_job() -> None:
     """Collective. Before a call of torch.distributed's own, whose wait would say nothing."""
     job = dist.group.WORLD
-    if job not in _whole_jobs:
-        _whole_jobs[job] = connect(None, torch_compat.timeout_of(job))
-    _whole_jobs[job].gather_texts("")
+    if job not in _world_communicators:
+        _world_communicators[job] = connect(None, torch_compat.timeout_of(job))
+    _world_communicators[job].gather_texts("")
 
 
 def _device_of(model: object) -> torch.device:

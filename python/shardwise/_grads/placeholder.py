@@ -20,7 +20,7 @@ class Placeholder(torch.Tensor):
 
     def __new__(cls, like: torch.Tensor, *_: Any, **differences: Any) -> Any:
         """Takes the shape, dtype and device of `like`, except where `differences` has others."""
-        options = {"dtype": like.dtype, "device": like.device} | differences
+        options: dict[str, Any] = {"dtype": like.dtype, "device": like.device} | differences
         return torch_compat.make_wrapper_subclass(cls, like.shape, **options)
 
     def rescale(self, factor: float) -> None:

@@ -23,7 +23,7 @@ class MetaTensors:
 
     def __init__(self, model: nn.Module, init_fn: InitFn | None) -> None:
         self._model = model
-        self._init_fn = init_fn
+        self._init_fn, self.awaits_fill = init_fn, init_fn is not None
         named = (*model.named_parameters(), *model.named_buffers())
         self._names = {tensor: plain_name(name) for name, tensor in named if tensor.is_meta}
         self._device = next((t.device for _, t in named if not t.is_meta), None)
@@ -39,10 +39,6 @@ class MetaTensors:
 
     def awaiting_load(self) -> list[torch.Tensor]:
         return [] if self.awaits_fill else list(self._names)
-
-    @property
-    def awaits_fill(self) -> bool:
-        return self._init_fn is not None
 
     def require_no_state(self, optimizer: torch.optim.Optimizer) -> None:
         if any(tensor.is_meta for tensor in state_tensors(optimizer)):
@@ -134,12 +130,12 @@ class LoadGuard:
         modules = model.modules() if self._versions else ()
         self._handles = [m.register_forward_pre_hook(self._check, prepend=True) for m in modules]
 
-    def is_up(self) -> bool:
+    def is_active(self) -> bool:
         if all(torch_compat.version_of(tensor) != version for tensor, version in self._versions):
-            self.lift()
+            self.disable()
         return bool(self._handles)
 
-    def lift(self) -> None:
+    def disable(self) -> None:
         self._versions.clear()
         while self._handles:
             self._handles.pop().remove()
@@ -149,10 +145,10 @@ class LoadGuard:
         for tensor, version in self._versions:
             if torch_compat.version_of(tensor) == version:
                 _return_to_meta(tensor)
-        self.lift()
+        self.disable()
 
     def _check(self, *_: Any) -> None:
-        if self.is_up():
+        if self.is_active():
             raise InvalidInput(self.MESSAGE)
 
 

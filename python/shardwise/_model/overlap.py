@@ -17,7 +17,7 @@ def require_disjoint(trained: Sequence[ModelTensor], others: Sequence[ModelTenso
     for span, entry in spans:
         open_spans = [pair for pair in open_spans if pair[0].stop > span.start]
         for _, other in open_spans:
-            if is_trained & {entry, other} and _meet(other.tensor, entry.tensor):
+            if is_trained & {entry, other} and _overlap(other.tensor, entry.tensor):
                 raise InvalidInput(
                     f"'{other.name}' and '{entry.name}' share memory; to tie weights, "
                     "use one parameter in both places, and transpose or slice it in forward"
@@ -37,7 +37,7 @@ def _span(tensor: torch.Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.element_size())
 
 
-def _meet(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Spans may overlap while elements do not, as with two blocks of columns of one matrix."""
     start = first.data_ptr()
     length = max(_span(first).stop, _span(second).stop) - start

@@ -87,12 +87,12 @@ def unregister(entry: ModelTensor) -> None:
     _registered.pop(id(entry.tensor), None)
 
 
-def retire(optimizer: torch.optim.Optimizer) -> None:
+def mark_dropped(optimizer: torch.optim.Optimizer) -> None:
     """For one whose sharded form was dropped, along with the state."""
     optimizer.register_step_pre_hook(_refuse_step)
 
 
-def require_not_retired(optimizer: torch.optim.Optimizer) -> None:
+def require_not_dropped(optimizer: torch.optim.Optimizer) -> None:
     if _refuse_step in torch_compat.hooks_of(optimizer, "step_pre").values():
         raise InvalidInput(
             "this optimizer was sharded before, and what shard() returned was dropped with its "

@@ -32,11 +32,11 @@ def members_by_pp_stage(group: Any, model_group: Any, timeout: timedelta) -> lis
         return [[rank] for rank in pipeline]
 
     pipelines = [
-        list(line) for line in dict.fromkeys(map(tuple, _gathered(pipeline, group, timeout)))
+        list(chain) for chain in dict.fromkeys(map(tuple, _gathered(pipeline, group, timeout)))
     ]
     # Every stage learns what the others found, so that all refuse or none does.
     found = _gathered(pipelines, model_group, timeout)
-    ranks = [rank for line in pipelines for rank in line]
+    ranks = [rank for chain in pipelines for rank in chain]
     fits = len(ranks) == len(set(ranks)) == len(pipelines) * len(pipeline)
     crosses = group is None or len(pipelines) == group.size()
     if not (fits and crosses and all(other == pipelines for other in found)):
@@ -74,8 +74,8 @@ class Pipeline:
 
     def tied_weights(self, tensors: ModelTensors) -> list[core.TiedWeight]:
         return [
-            core.TiedWeight(holders, None if tensor is None else tensors.index_of(tensor))
-            for holders, tensor in self._ties
+            core.TiedWeight(pp_stages, None if tensor is None else tensors.index_of(tensor))
+            for pp_stages, tensor in self._ties
         ]
 
     def _agree_on_names(
@@ -102,17 +102,17 @@ class Pipeline:
         self.names.prefix, self.names.outside = prefixes[self.pp_stage], f"stage{self.pp_stage}."
 
         for key in keys:
-            holders = [
+            pp_stages = [
                 pp_stage for pp_stage, (_, theirs) in enumerate(by_pp_stage) if key in theirs
             ]
-            if len(holders) < 2:
+            if len(pp_stages) < 2:
                 raise InvalidInput(
-                    f"only stage {holders[0]} has the tied weight {key}; every stage with a copy "
+                    f"only stage {pp_stages[0]} has the tied weight {key}; every stage with a copy "
                     "must pass it, under the same key or at the same position"
                 )
-            self._ties.append((holders, mine.get(key)))
+            self._ties.append((pp_stages, mine.get(key)))
             if key in mine:
-                names = (prefixes[s] + name for s in holders for name in by_pp_stage[s][1][key])
+                names = (prefixes[s] + name for s in pp_stages for name in by_pp_stage[s][1][key])
                 self.names.of_tied[mine[key]] = list(dict.fromkeys(names))
 
 

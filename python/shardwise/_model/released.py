@@ -25,7 +25,7 @@ _DISCARDED = (
 )
 
 # What has each sharded parameter's values, by its id. It keeps the parameter alive.
-keepers: WeakValueDictionary[int, Any] = WeakValueDictionary()
+unshardings: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 # Questions and bookkeeping that need no element.
 _HARMLESS = re.compile(
@@ -72,9 +72,9 @@ class Released:
 
 def why_released(parameter: object) -> str:
     """The cause and the remedy."""
-    if (keeper := keepers.get(id(parameter))) is None:
+    if (unsharding := unshardings.get(id(parameter))) is None:
         return _DISCARDED
-    return _ABANDONED if keeper.is_abandoned else _REMEDY
+    return _ABANDONED if unsharding.is_abandoned else _REMEDY
 
 
 @cache

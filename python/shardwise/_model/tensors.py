@@ -183,10 +183,8 @@ def as_one_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
                 f"{where} is wrapped in {wrapper}; shard() takes the place of DDP and FSDP, "
                 "so pass it the plain model"
             )
-        is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and vars(module).get(
-            "sparse"
-        )
-        if is_sparse and (weight := own_weight(module)) is not None and weight.requires_grad:
+        weight = own_weight(module) if isinstance(module, nn.Embedding | nn.EmbeddingBag) else None
+        if weight is not None and weight.requires_grad and vars(module).get("sparse"):
             raise InvalidInput(
                 f"{where} makes sparse gradients, which cannot be sharded; use sparse=False"
             )

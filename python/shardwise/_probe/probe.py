@@ -173,7 +173,7 @@ def _sample(optimizer: torch.optim.Optimizer) -> list[int]:
     positions = itertools.count()
     groups = [(g, [(next(positions), p) for p in g["params"]]) for g in optimizer.param_groups]
     sample: dict[int, None] = {}
-    covered: set[Any] = set()
+    seen: set[Any] = set()
     # Large groups first, and never one tensor of a group alone: some look across their group only.
     for group, members in sorted(groups, key=lambda pair: -len(pair[1])):
         by_size = [(i, p) for i, p in members if p.is_floating_point() and p.numel() > 0]
@@ -182,11 +182,11 @@ def _sample(optimizer: torch.optim.Optimizer) -> list[int]:
         kinds: dict[Any, list[int]] = {}
         for position, p in by_size:
             kinds.setdefault((switches, p.ndim, p.requires_grad, *vars(p)), []).append(position)
-        chosen = {i: None for k, of in kinds.items() if k not in covered for i in (of[-1], of[0])}
+        chosen = {i: None for k, of in kinds.items() if k not in seen for i in (of[-1], of[0])}
         if len(chosen) == 1:
             chosen |= {by_size[0][0]: None, by_size[-1][0]: None}
         sample |= chosen
-        covered.update(kinds)
+        seen.update(kinds)
     return list(sample)
 
 

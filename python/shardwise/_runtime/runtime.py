@@ -72,7 +72,7 @@ class Runtime:
             self.unsharding.release_idle()
 
     def require_values(self) -> None:
-        if self.load_guard.is_up():
+        if self.load_guard.is_active():
             self.engine.defer_error(LoadGuard.MESSAGE)
 
     def close(self) -> None:

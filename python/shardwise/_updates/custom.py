@@ -8,6 +8,7 @@ With a GPU model and offload, every parameter has host memory as `.data` for tha
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -300,14 +301,12 @@ class _Skipped(BaseException):
     """Leaves the optimizer's step before it has used its first gradient."""
 
 
+@dataclass(eq=False)
 class _ContextOnOwners(AbstractContextManager[Any]):
     """A context that a method returned: entering and leaving it may rewrite the weights too."""
 
-    def __init__(
-        self, inner: AbstractContextManager[Any], call: Callable[[Callable[[], Any]], Any]
-    ) -> None:
-        self._inner = inner
-        self._call = call
+    _inner: AbstractContextManager[Any]
+    _call: Callable[[Callable[[], Any]], Any]
 
     @uninterrupted
     def __enter__(self) -> Any:

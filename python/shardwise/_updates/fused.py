@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._distributed.transport import deferring_errors
 from shardwise._model.tensors import ModelTensor

@@ -24,7 +24,7 @@ class OptimizerWatch:
     def __init__(self, update: Update, runtime: Runtime) -> None:
         self._update, self._runtime = update, runtime
         self._optimizers = optimizers_in(update.optimizer)
-        self._members = [list(group["params"]) for group in update.optimizer.param_groups]
+        self.members = [list(group["params"]) for group in update.optimizer.param_groups]
         self._part: dict[str, Any] | None = None
         # Functions, since a search of what the optimizer holds would follow a method to the model.
         self._handles = [
@@ -42,12 +42,8 @@ class OptimizerWatch:
         _state_dict.drop_loaded_part(self._optimizers)
         update.take_over(runtime, part)
 
-    @property
-    def group_count(self) -> int:
-        return len(self._members)
-
     def add_group(self, group: dict[str, Any]) -> None:
-        self._members.append(list(group["params"]))
+        self.members.append(list(group["params"]))
         self._update.take_over(self._runtime)
 
     def close(self) -> None:
@@ -117,18 +113,18 @@ class OptimizerWatch:
             state_dict["param_groups"][0][_state_dict.KEY] = self._part or self._pack()
 
     def _member_signature(self, groups: list[dict[str, Any]]) -> list[str]:
-        if len(groups) != len(self._members):
+        if len(groups) != len(self.members):
             raise InvalidInput(
                 "parameter groups were added or removed behind the sharded optimizer's back; "
                 "call add_param_group() on what shard() returned"
             )
         signature = []
-        for number, (group, before) in enumerate(zip(groups, self._members, strict=True)):
+        for number, (group, before) in enumerate(zip(groups, self.members, strict=True)):
             now = group["params"]
             if len(now) == len(before) and all(map(operator.is_, now, before)):
                 continue
             names = {id(entry.tensor): entry.name for _, entry in self._runtime.trained}
-            names |= {id(p): "" for members in self._members for p in members if id(p) not in names}
+            names |= {id(p): "" for listed in self.members for p in listed if id(p) not in names}
             is_reordered = sorted(map(id, now)) == sorted(map(id, before))
             is_known = all(id(parameter) in names for parameter in now)
             if not is_reordered and not (is_known and self._update.is_custom):
@@ -137,9 +133,9 @@ class OptimizerWatch:
                     "call add_param_group() on what shard() returned; to stop training one, call "
                     "requires_grad_(False) on it"
                 )
-            listed = zlib.crc32("\n".join(names[id(parameter)] for parameter in now).encode())
+            checksum = zlib.crc32("\n".join(names[id(parameter)] for parameter in now).encode())
             signature.append(
-                f"a changed list of {len(now)} parameters in group {number} ({listed:x})"
+                f"a changed list of {len(now)} parameters in group {number} ({checksum:x})"
             )
         return signature
 

@@ -129,18 +129,18 @@ class StateView(UserDict[Any, Any]):
             self.refresh()
 
     def _edit_of(self, index: int, entry: ModelTensor, state: Any) -> core.StateEdit | None:
-        def refusal(why: str) -> InvalidInput:
+        def bad_edit(why: str) -> InvalidInput:
             return InvalidInput(f"the optimizer state of '{entry.name}' cannot be changed: {why}")
 
         state = {} if state is None else state
         if not isinstance(state, Mapping):
-            raise refusal(f"it must be a dict, not {type(state).__name__}")
+            raise bad_edit(f"it must be a dict, not {type(state).__name__}")
         updates, shown = self._shown.get(index, (0, {}))
         given = {n: state[n] for n in self._arrays if state.get(n) is not None}
         if not given:
             return core.StateEdit(index, True, None, {}, {}) if shown else None
         if missing := shown.keys() - given.keys():
-            raise refusal(f"'{min(missing)}' is gone; zero it, or remove the whole entry")
+            raise bad_edit(f"'{min(missing)}' is gone; zero it, or remove the whole entry")
 
         values: dict[str, Any] = {}
         factors: dict[str, float] = {}
@@ -150,17 +150,17 @@ class StateView(UserDict[Any, Any]):
             elif _is_stub(array):
                 continue
             elif name == "lookahead_slow":
-                raise refusal("its slow weights can only be removed, with the whole entry")
+                raise bad_edit("its slow weights can only be removed, with the whole entry")
             elif not isinstance(array, torch.Tensor) or array.shape != entry.tensor.shape:
-                raise refusal(f"'{name}' must be a tensor of shape {list(entry.tensor.shape)}")
+                raise bad_edit(f"'{name}' must be a tensor of shape {list(entry.tensor.shape)}")
             elif isinstance(array, StatePlaceholder):
-                raise refusal(f"'{name}' was set to a placeholder from another place or time")
+                raise bad_edit(f"'{name}' was set to a placeholder from another place or time")
             else:
                 values[name] = to_core(array.detach().to(entry.tensor.device).float().contiguous())
         try:
             step = int(state.get("step", max(updates, 1)))
         except (TypeError, ValueError, RuntimeError):
-            raise refusal(f"'step' must be a number, but is {state['step']!r}") from None
+            raise bad_edit(f"'step' must be a number, but is {state['step']!r}") from None
         if not values and not factors and step == updates:
             return None
         return core.StateEdit(index, False, step, values, factors)

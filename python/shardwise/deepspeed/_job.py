@@ -101,11 +101,11 @@ def from_all_ranks(value: Any) -> list[Any]:
 
 def on_first_rank(work: Callable[[], object]) -> None:
     """Collective. When this returns the work is done; if it failed, every rank raises."""
-    fault = None
+    failure = None
     try:
         if dist.get_rank() == 0:
             work()
     except (OSError, RuntimeError) as error:  # torch.save raises the second for a full disk.
-        fault = str(error)
-    if fault := from_all_ranks(fault)[0]:
-        raise InvalidInput(f"rank 0 could not write: {fault}")
+        failure = str(error)
+    if failure := from_all_ranks(failure)[0]:
+        raise InvalidInput(f"rank 0 could not write: {failure}")

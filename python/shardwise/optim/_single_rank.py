@@ -107,10 +107,10 @@ class SingleRankEngine:
         self._states[_SCALARS] = scalars.get("", {})
         tensors = local.tensors
         for _, entry in self._entries:
-            if (held := tensors.get(entry.name)) is None or held.counts.updates == 0:
+            if (state := tensors.get(entry.name)) is None or state.counts.updates == 0:
                 continue
             self._states[entry.tensor] = {
-                "step": held.counts.updates,
+                "step": state.counts.updates,
                 _SCALARS: scalars.get(entry.name, {}),
-                **{k: runs[0].view(entry.tensor.shape) for k, runs in held.arrays.items() if runs},
+                **{k: runs[0].view(entry.tensor.shape) for k, runs in state.arrays.items() if runs},
             }

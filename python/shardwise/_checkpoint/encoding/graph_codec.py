@@ -33,7 +33,7 @@ def is_parameter(node: Node) -> bool:
     return isinstance(node, dict) and node["type"] in ("parameter", "parameter_id")
 
 
-class Landmarks:
+class LiveObjects:
     """What exists in both the saving and the loading process, and is therefore never replaced."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, parameters: dict[str, torch.Tensor]):
@@ -60,19 +60,26 @@ class GraphEncoder(Encoder):
     """What is keyed by a parameter that another rank owns is for that rank to save."""
 
     def __init__(
-        self, attachments: Attachments, document: str, marks: Landmarks, elsewhere: Container[str]
+        self,
+        attachments: Attachments,
+        document: str,
+        objects: LiveObjects,
+        elsewhere: Container[str],
     ) -> None:
         super().__init__(attachments, document)
-        self._marks = marks
+        self._objects = objects
         self._elsewhere = elsewhere
         self._references = {
-            **{id(item): {"type": "optimizer", "at": i} for i, item in enumerate(marks.optimizers)},
-            **{id(group): {"type": "group", "at": i} for i, group in enumerate(marks.groups)},
-            **{key: {"type": "parameter", "name": name} for key, name in marks.names.items()},
+            **{
+                id(item): {"type": "optimizer", "at": i}
+                for i, item in enumerate(objects.optimizers)
+            },
+            **{id(group): {"type": "group", "at": i} for i, group in enumerate(objects.groups)},
+            **{key: {"type": "parameter", "name": name} for key, name in objects.names.items()},
         }
-        self._weights = {_storage_of(p): p for p in marks.parameters.values()}
+        self._weights = {_storage_of(p): p for p in objects.parameters.values()}
         self._uses = Counter(
-            map(_storage_of, optimizer_introspection.state_tensors(marks.optimizers[0]))
+            map(_storage_of, optimizer_introspection.state_tensors(objects.optimizers[0]))
         )
         self._flats: dict[object, Node] = {}
         # State is made on demand, so a new process has nothing there to keep.
@@ -82,14 +89,14 @@ class GraphEncoder(Encoder):
         return [[name, self.encode(value, f"{where}.{name}")] for name, value in fields.items()]
 
     def _encode(self, value: Any, where: str) -> Node:
-        if type(value) is int and value in self._marks.names:
-            return {"type": "parameter_id", "name": self._marks.names[value]}
+        if type(value) is int and value in self._objects.names:
+            return {"type": "parameter_id", "name": self._objects.names[value]}
         return self._references.get(id(value)) or super()._encode(value, where)
 
     def _pairs(self, mapping: Any, where: str) -> list[list[Node]]:
         pairs = []
         for key, value in mapping.items():
-            name = self._marks.names.get(key if type(key) is int else id(key))
+            name = self._objects.names.get(key if type(key) is int else id(key))
             if name is None:
                 pairs.append(self._pair(key, value, where))
             elif name in self._elsewhere:
@@ -134,7 +141,7 @@ class GraphEncoder(Encoder):
         if kind is random.Random:
             return {"type": "Random", "value": self.encode(value.getstate(), where)}
         is_program = isinstance(value, (*_PROGRAM, torch.optim.Optimizer))
-        if not is_program and (name := self._marks.classes.name_of(kind)):
+        if not is_program and (name := self._objects.classes.name_of(kind)):
             if torch_compat.is_wrapper(value):
                 return {"type": "wrapper", "class": name, **self._wrapped(value, where)}
             if isinstance(value, Enum):
@@ -164,13 +171,13 @@ class GraphDecoder(Decoder):
         self,
         checkpoint: core.Checkpoint,
         device: torch.device,
-        marks: Landmarks,
+        objects: LiveObjects,
         ran_on_cpu: bool,
         dry_run: bool,
     ) -> None:
         super().__init__(checkpoint, device)
         self._ran_on_cpu = ran_on_cpu
-        self._marks = marks
+        self._objects = objects
         self._dry_run = dry_run
         self._updated: dict[int, tuple[Any, Node]] = {}
 
@@ -226,7 +233,7 @@ class GraphDecoder(Decoder):
         return [None if item is _ABSENT else item for item in items]
 
     def _restore_object(self, node: Node, live: Any) -> Any:
-        kind = self._marks.classes.named(node["class"])
+        kind = self._objects.classes.named(node["class"])
         item = live if type(live) is kind else object.__new__(kind)
         fields = helpers.fields_of(item)
         self.fill(fields, node["items"], spare=lambda _: False)
@@ -235,32 +242,34 @@ class GraphDecoder(Decoder):
         return item
 
     def _restore_leaf(self, kind: str | None, node: Node) -> Any:
-        marks = self._marks
+        objects = self._objects
         match kind:
             case "optimizer":
-                return marks.optimizers[node["at"]]
+                return objects.optimizers[node["at"]]
             case "group":
-                return marks.groups[node["at"]]
+                return objects.groups[node["at"]]
             case "parameter":
-                return marks.parameters[node["name"]]
+                return objects.parameters[node["name"]]
             case "parameter_id":
-                return id(marks.parameters[node["name"]])
+                return id(objects.parameters[node["name"]])
             case "view":
                 base = self.decode(node["of"]).data
                 offset = base.storage_offset() + node["offset"]
                 return base.as_strided(node["shape"], node["stride"], offset)
             case "wrapper":
-                return torch_compat.unflatten_of(marks.classes.named(node["class"]))(
+                return torch_compat.unflatten_of(objects.classes.named(node["class"]))(
                     dict(self.decode(node["items"])),
                     self.decode(node["context"]),
                     torch.Size(node["shape"]),
                     tuple(node["stride"]),
                 )
             case "enum":
-                members = marks.classes.named(node["class"])
+                members = objects.classes.named(node["class"])
                 return Enum.__new__(members, self.decode(node["value"]))
             case "namedtuple":
-                return tuple.__new__(marks.classes.named(node["class"]), self.decode(node["value"]))
+                return tuple.__new__(
+                    objects.classes.named(node["class"]), self.decode(node["value"])
+                )
             case "Generator":
                 device, state = self.decode(node["value"])
                 generator = torch.Generator(device if device.type == "cpu" else self._device)

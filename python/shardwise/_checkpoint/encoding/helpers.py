@@ -18,10 +18,8 @@ from shardwise._base.errors import InvalidInput
 class HelperClasses:
     def __init__(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
         modules = {base.__module__ for item in optimizers for base in type(item).__mro__}
-        packages = {module.partition(".")[0] for module in modules} - {
-            "torch",
-            *sys.stdlib_module_names,
-        }
+        packages = {module.partition(".")[0] for module in modules}
+        packages -= {"torch", *sys.stdlib_module_names}
         self._prefixes = tuple(f"{package}." for package in (*packages, "torch.optim"))
 
     def name_of(self, kind: type) -> str | None:

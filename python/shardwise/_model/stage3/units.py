@@ -40,7 +40,7 @@ class Units:
         for parameter, unit in self.of.items():
             self.all[unit].parameters.append(parameter)
 
-    def entrances(self) -> dict[nn.Module, list[int]]:
+    def units_by_module(self) -> dict[nn.Module, list[int]]:
         """The units that each module's forward needs, outermost first.
 
         The root's parts are entrances too, since methods such as `generate` call them directly.

@@ -19,7 +19,7 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._base.signals import uninterrupted, uninterrupted_context
 from shardwise._distributed.transport import deferring_errors
-from shardwise._model.released import Released, keepers, set_readable, why_released
+from shardwise._model.released import Released, set_readable, unshardings, why_released
 from shardwise._model.stage3.memory import UnitMemory
 from shardwise._model.stage3.units import Units
 from shardwise._model.tensors import ModelTensor, ModelTensors
@@ -79,9 +79,9 @@ class Unsharding:
         self._open: list[int] = []
         self._backward: int | None = None
         self.is_abandoned = False
-        keepers.update({id(parameter): self for parameter in units.of})
+        unshardings.update({id(parameter): self for parameter in units.of})
         self._handles = []
-        for module, needed in units.entrances().items():
+        for module, needed in units.units_by_module().items():
             self._handles += [
                 module.register_forward_pre_hook(_Hook(partial(self._enter, needed)), prepend=True),
                 module.register_forward_hook(_Hook(self._leave), always_call=True),
@@ -142,7 +142,7 @@ class Unsharding:
         while self._handles:
             self._handles.pop().remove()
         for parameter in self._units.of:
-            del keepers[id(parameter)]
+            del unshardings[id(parameter)]
 
     def _keep(self, units: list[int]) -> None:
         for unit in units:
@@ -205,7 +205,7 @@ class Unsharding:
 
 def unsharding_of(parameter: torch.Tensor) -> Unsharding | None:
     """None unless it is sharded at stage 3."""
-    unsharding: Unsharding | None = keepers.get(id(parameter))
+    unsharding: Unsharding | None = unshardings.get(id(parameter))
     return unsharding
 
 

@@ -33,7 +33,7 @@ class Config:
     def __init__(self, source: Source) -> None:
         is_file = isinstance(source, str | os.PathLike)
         self.title = f"the config '{printable(source)[:200]}'" if is_file else "the config"
-        with self.blamed():
+        with self.naming_errors():
             self.document = read(source)
             findings = Walk(self.document)
             self.optimizer, self.scheduler = findings.optimizer, findings.scheduler
@@ -42,7 +42,7 @@ class Config:
             self._check()
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def naming_errors(self) -> Iterator[None]:
         """For work whose errors are this config's."""
         try:
             yield
@@ -85,7 +85,7 @@ class Config:
                 self.given[path] = value
             elif self.given[path] != value:
                 conflicts.append(f"{path} is {self.given[path]}, but {origin} is {value}")
-        with self.blamed():
+        with self.naming_errors():
             if conflicts:
                 raise InvalidInput("; ".join(conflicts) + '. Make them agree, or write "auto"')
             self._check()
@@ -104,7 +104,7 @@ class Config:
 
     def batch(self, ranks: int) -> Batch:
         total, micro, accumulation = (self[path] for path in BATCH_KEYS)
-        with self.blamed():
+        with self.naming_errors():
             return Batch.solve(total, micro, accumulation, ranks)
 
     @property

@@ -143,7 +143,7 @@ def _estimate(
 
     options = core.Options()
     options.stage = config[STAGE]
-    with config.blamed():
+    with config.naming_errors():
         if (group_size := config.sharding().get("shard_group_size")) is not None:
             options.shard_group_size = min(group_size, 2**30)
         if ranks > 2**20:

@@ -94,10 +94,10 @@ class Shards:
                 at += paddings[flat][position] if paddings else 0
             # Before anything of that size is allocated.
             sizes = [self._share(rank, flat, MASTER).numel() for rank in self._ranks]
-            held = min(sizes) if self.cuts_parameters else sum(sizes)
-            if abs(held - at) > (0 if self.cuts_parameters else 2 * self.ranks):
+            present = min(sizes) if self.cuts_parameters else sum(sizes)
+            if abs(present - at) > (0 if self.cuts_parameters else 2 * self.ranks):
                 raise InvalidInput(
-                    f"its shapes need {at} elements in flat {flat}, but it has {held}"
+                    f"its shapes need {at} elements in flat {flat}, but it has {present}"
                 )
         return places
 
