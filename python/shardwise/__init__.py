@@ -1,16 +1,39 @@
-"""Sharded optimizers for PyTorch, with the maths of one process."""
+"""Sharded optimizers for PyTorch, with the maths of one process.
+
+`shard` takes a model and an optimizer, and replaces `DistributedDataParallel`: it averages the
+gradients over the ranks, and divides the optimizer's state, the gradients and optionally the
+weights among them. The same script runs under `python` as one rank and under `torchrun` as many.
+
+| Name | Use |
+|---|---|
+| `shard`, `ShardedOptimizer` | Shard an optimizer, and train, save and load with the result |
+| `optim` | Built-in optimizers on fused kernels |
+| `check` | Find out how an optimizer of your own behaves under sharding |
+| `shardwise.trainer` | Train with the Transformers `Trainer` |
+| `shardwise.deepspeed` | Run a script that was written for DeepSpeed |
+
+Examples:
+    >>> import torch
+    >>> import shardwise as sw
+    >>> model = torch.nn.Linear(4, 2)
+    >>> opt = sw.shard(model, torch.optim.AdamW(model.parameters()), verbose=False)
+    >>> for batch in torch.randn(3, 8, 4):
+    ...     model(batch).square().mean().backward()
+    ...     opt.step()
+    ...     opt.zero_grad()
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from shardwise._base.errors import CommunicationError, Error, InvalidInput, NonFiniteError
 from shardwise._base.loss_scale import DynamicLossScale
+from shardwise._base.reports import MemoryUse, StepReport
 
 if TYPE_CHECKING:
     from shardwise import optim
     from shardwise._api.shard import shard
     from shardwise._api.sharded import ShardedOptimizer
-    from shardwise._base.reports import MemoryUse, StepReport
     from shardwise._check import check
     from shardwise._check.report import CheckReport
 
@@ -34,9 +57,7 @@ __all__ = [
 # Importing torch takes seconds, which the command line should not pay for nothing.
 _HOMES = {
     "CheckReport": "_check.report",
-    "MemoryUse": "_base.reports",
     "ShardedOptimizer": "_api.sharded",
-    "StepReport": "_base.reports",
     "check": "_check",
     "shard": "_api.shard",
 }

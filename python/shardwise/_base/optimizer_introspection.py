@@ -40,6 +40,11 @@ def _children(item: object) -> list[Any]:
     return children
 
 
+def optimizers_in(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
+    """Returns the optimizer and those that it wraps."""
+    return [item for item in reachable(optimizer) if isinstance(item, torch.optim.Optimizer)]
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -55,16 +60,11 @@ def state_tensors(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return list({id(plain): plain for tensor in own for plain in plain_tensors(tensor)}.values())
 
 
-def is_wrapper(value: object) -> bool:
-    """Whether it is a tensor subclass whose data is in other tensors, as quantized state is."""
-    return isinstance(value, torch.Tensor) and hasattr(type(value), "__tensor_flatten__")
-
-
 def plain_tensors(tensor: Any) -> list[torch.Tensor]:
     """The tensor, or those that a wrapper has its data in."""
-    if not is_wrapper(tensor):
+    if not torch_compat.is_wrapper(tensor):
         return [tensor]
-    names, _ = tensor.__tensor_flatten__()
+    names, _ = torch_compat.flatten_wrapper(tensor)
     inner = (getattr(tensor, name) for name in names)
     return [plain for i in inner if isinstance(i, torch.Tensor) for plain in plain_tensors(i)]
 
@@ -73,7 +73,7 @@ def storage_of(tensor: torch.Tensor) -> int | None:
     """The same for tensors that share memory, even while a sharded weight has none."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
         return None
-    if is_wrapper(tensor):
+    if torch_compat.is_wrapper(tensor):
         return None
     with torch_compat.no_subclass_hooks():
         storage = tensor.untyped_storage()
@@ -89,13 +89,8 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
 
 def per_parameter_tables(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
     """The `state` of the optimizer and of those inside it, once each."""
-    tables = {
-        id(state): state
-        for item in reachable(optimizer)
-        if isinstance(item, torch.optim.Optimizer)
-        and isinstance(state := getattr(item, "state", None), dict)
-    }
-    return list(tables.values())
+    states = (getattr(item, "state", None) for item in optimizers_in(optimizer))
+    return list({id(state): state for state in states if isinstance(state, dict)}.values())
 
 
 def drop_state(optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor]) -> None:

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from shardwise._base.errors import CommunicationError
-from shardwise._distributed.backends import TorchBackend, Works
-from shardwise._distributed.peers import NAP, Health, Peers
+from shardwise._distributed.backends import TorchBackend, Work, Works
+from shardwise._distributed.peers import POLL_INTERVAL, Health, Peers
 
 # Up to this many bytes from each rank, a copy costs less than a call for each peer.
 _SMALL_SHARE = 4096
@@ -24,7 +24,7 @@ _UNUSED_TAG = 2**31 - 1
 # Gloo's own time-out names nobody, so ours comes first.
 _SLACK = timedelta(minutes=1)
 
-# Blocks for at most a NAP, and says whether the work is done. Raises if it has failed.
+# Blocks for at most a POLL_INTERVAL, and says whether the work is done. Raises if it has failed.
 Poll = Callable[[], bool]
 
 
@@ -32,6 +32,7 @@ class GlooBackend(TorchBackend):
     def __init__(self, peers: Peers, health: Health) -> None:
         self._peers = peers
         self._health = health
+        self._others = [rank for rank in range(peers.size) if rank != peers.rank]
         self._started = 0
         self._waiter: _Waiter | None = None
         peers.exchange("started", "0")
@@ -62,17 +63,20 @@ class GlooBackend(TorchBackend):
         except RuntimeError as error:
             raise self._explain(error, self._started) from error
         self._waiter = self._waiter or _Waiter()
-        return [_Work(self, self._started, self._waiter.poll_of(works))]
+        return [Work(partial(self.wait, self._started, self._waiter.poll_of(works)))]
 
     def _start(self, collective: Callable[..., Any], *arguments: Any) -> Works:
         self._started += 1
-        return [_Work(self, self._started, partial(_poll, collective(*arguments)))]
+        return [Work(partial(self.wait, self._started, partial(_poll, collective(*arguments))))]
 
     def wait(self, number: int, poll: Poll) -> None:
         if self._is_done(number, poll):
             return
         peers, health = self._peers, self._health
-        waiting, start = peers.new_wait(health.on_idle), time.monotonic() - NAP.total_seconds()
+        waiting, start = (
+            peers.new_wait(health.on_idle),
+            time.monotonic() - POLL_INTERVAL.total_seconds(),
+        )
         key = f"started/{peers.rank}"
         health.ask_store(lambda: peers.store.set(key, str(self._started)))
         try:
@@ -105,7 +109,7 @@ class GlooBackend(TorchBackend):
             self._health.require_nobody_gave_up()
             if "imed out" in str(error) or "timeout" in str(error):  # It was started long ago.
                 waiting.check(float("inf"), partial(self._missing, number))
-            if gone := [self._peers.members[rank] for rank in self._others() if self._is_cut(rank)]:
+            if gone := [self._peers.members[rank] for rank in self._others if self._is_cut(rank)]:
                 waiting.fail_for_gone(gone)
             waiting.fail(f"Gloo failed: {error}")
         except CommunicationError as failure:
@@ -113,9 +117,6 @@ class GlooBackend(TorchBackend):
             self._disconnect()
             return failure
         raise AssertionError("fail() always raises")
-
-    def _others(self) -> list[int]:
-        return [rank for rank in range(self._peers.size) if rank != self._peers.rank]
 
     def _is_cut(self, rank: int) -> bool:
         try:
@@ -127,23 +128,15 @@ class GlooBackend(TorchBackend):
     def _disconnect(self) -> None:
         """Ends what is under way, for which the backend's destructor would wait. Gloo has no call
         for that, but closes all its connections when a receive times out."""
-        for rank in self._others():
+        for rank in self._others:
             with suppress(RuntimeError):
                 receive = self.backend.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
                 receive.wait(timedelta(milliseconds=1))
 
 
-class _Work:
-    def __init__(self, backend: GlooBackend, number: int, poll: Poll) -> None:
-        self._backend, self._number, self._poll = backend, number, poll
-
-    def wait(self) -> None:
-        self._backend.wait(self._number, self._poll)
-
-
 def _poll(work: Any) -> bool:
     try:
-        work.wait(NAP)
+        work.wait(POLL_INTERVAL)
     except RuntimeError:
         if not work.is_completed():
             return False
@@ -172,7 +165,7 @@ class _Waiter:
                 is_queued = True
                 jobs.put((works, answers))
             with suppress(Empty):
-                if not is_done and (error := answers.get(timeout=NAP.total_seconds())):
+                if not is_done and (error := answers.get(timeout=POLL_INTERVAL.total_seconds())):
                     raise error
                 is_done = True
             return is_done

@@ -63,16 +63,14 @@ def connect(store: Store, rank: int, size: int, device: torch.device, timeout: t
 @contextmanager
 def _environment(values: dict[str, str]) -> Iterator[None]:
     """A backend reads its settings when it is made. The user's own groups keep theirs."""
-    before = {name: os.environ.get(name) for name in values}
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        os.environ.update(before)
+        for name in values.keys() - before.keys():
+            del os.environ[name]
 
 
 class Closer:
@@ -85,16 +83,16 @@ class Closer:
     def __init__(self, owner: object, backend: Any, timeout: timedelta) -> None:
         # A backend runs its collectives in order, so the last one stands for all.
         self.last_work: Any = None
-        self._orders: SimpleQueue[None] = SimpleQueue()
+        self._close_requests: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(
             target=self._close, args=(backend, timeout), name="shardwise-nccl", daemon=True
         )
         self._thread.start()
         _closers.add(self)
-        weakref.finalize(owner, self._orders.put, None)
+        weakref.finalize(owner, self._close_requests.put, None)
 
     def _close(self, backend: Any, timeout: timedelta) -> None:
-        self._orders.get()
+        self._close_requests.get()
         if self.last_work is not None:
             _let_finish(self.last_work.is_completed, timeout.total_seconds())
         backend.abort()
@@ -123,7 +121,7 @@ def abort_all() -> None:
     _exit_began = _exit_began or time.monotonic()
     closers = list(_closers)
     for closer in closers:
-        closer._orders.put(None)
+        closer._close_requests.put(None)
     for closer in closers:
         closer._thread.join(2 * _SECONDS_AT_EXIT)
 

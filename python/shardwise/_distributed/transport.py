@@ -1,7 +1,7 @@
 """The core's Communicator, on torch.distributed."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from weakref import WeakKeyDictionary
@@ -12,12 +12,13 @@ import torch.distributed as dist
 from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
+from shardwise._base.text import printable
 from shardwise._distributed.backends import CommBackend, NcclBackend, Works, open_gpu_backend
 from shardwise._distributed.default_group import start_default_group
 from shardwise._distributed.gloo import GlooBackend
 from shardwise._distributed.peers import Health, Peers
 
-_whole_jobs: WeakKeyDictionary[object, core.Communicator] = WeakKeyDictionary()
+_world_communicators: WeakKeyDictionary[object, core.Communicator] = WeakKeyDictionary()
 
 
 class Transport:
@@ -48,14 +49,8 @@ class Transport:
             [self.members[rank] for rank in members], self._peers.timeout, self._health
         )
 
-    def all_to_all(
-        self,
-        send: torch.Tensor,
-        receive: torch.Tensor,
-        send_counts: list[int],
-        receive_counts: list[int],
-    ) -> Works:
-        return self._backend_for(send).all_to_all(send, receive, send_counts, receive_counts)
+    def all_to_all(self, send: torch.Tensor, receive: torch.Tensor, *counts: list[int]) -> Works:
+        return self._backend_for(send).all_to_all(send, receive, *counts)
 
     def all_gather(self, data: torch.Tensor) -> Works:
         return self._backend_for(data).all_gather(data)
@@ -90,18 +85,15 @@ def connect(
     group: "dist.ProcessGroup | None", timeout: timedelta, model: object = None
 ) -> core.Communicator:
     """The ranks of `group`, of the whole job, or this process alone."""
-    return connect_members(lambda: _members_of(group), timeout, model)
-
-
-def connect_members(
-    find: Callable[[], list[int]], timeout: timedelta, model: object = None
-) -> core.Communicator:
-    """The ranks that `find` lists, in its order, once this process has joined the job."""
     if not is_launched():
         return core.Communicator.single()
     if not dist.is_initialized():
         start_default_group(_device_of(model), timeout)
-    members = find()
+    return connect_members(_members_of(group), timeout)
+
+
+def connect_members(members: list[int], timeout: timedelta) -> core.Communicator:
+    """Connects these ranks of a job that has started, in this order."""
     if len(members) == 1:
         return core.Communicator.single()
     return core.Communicator.over(Transport(members, timeout))
@@ -110,9 +102,9 @@ def connect_members(
 def wait_for_job() -> None:
     """Collective. Before a call of torch.distributed's own, whose wait would say nothing."""
     job = dist.group.WORLD
-    if job not in _whole_jobs:
-        _whole_jobs[job] = connect(None, torch_compat.timeout_of(job))
-    _whole_jobs[job].gather_texts("")
+    if job not in _world_communicators:
+        _world_communicators[job] = connect(None, torch_compat.timeout_of(job))
+    _world_communicators[job].gather_texts("")
 
 
 def _device_of(model: object) -> torch.device:
@@ -138,6 +130,15 @@ def _members_of(group: "dist.ProcessGroup | None") -> list[int]:
 def describe_error(error: Exception) -> str:
     """An error as other ranks are told of it."""
     return str(error) if isinstance(error, InvalidInput) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def deferring_errors(engine: core.Engine, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Makes an error in the block pending, so the next collective call raises it on all ranks."""
+    try:
+        yield
+    except kind as error:
+        engine.defer_error(printable(describe_error(error)))
 
 
 @contextmanager

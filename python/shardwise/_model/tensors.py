@@ -1,7 +1,6 @@
 """The tensors of a model, as the engine gets to see them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -107,6 +106,10 @@ class ModelTensors:
         self.entries += [ModelTensor(names.of(n), b) for n, b in model.named_buffers()]
         self._known = {id(entry.tensor): index for index, entry in enumerate(self.entries)}
 
+    @property
+    def device(self) -> torch.device:
+        return self.entries[0].tensor.device if self.entries else torch.device("cpu")
+
     def index_of(self, tensor: torch.Tensor) -> int:
         return self._known[id(tensor)]
 
@@ -160,14 +163,8 @@ def rebind(engine: core.Engine, entries: Sequence[tuple[int, ModelTensor]]) -> N
             engine.defer_error(str(error))
 
 
-@contextmanager
-def overwritten(entries: Sequence[ModelTensor]) -> Iterator[None]:
-    """For a block in which the engine writes to `entries`, behind PyTorch's back."""
-    yield
-    note_overwritten(entries)
-
-
 def note_overwritten(entries: Sequence[ModelTensor]) -> None:
+    """Tells PyTorch that the engine has written to `entries`, which it cannot see by itself."""
     for entry in entries:
         entry.write_back()
     torch.autograd.graph.increment_version([entry.tensor for entry in entries])
@@ -186,10 +183,8 @@ def as_one_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
                 f"{where} is wrapped in {wrapper}; shard() takes the place of DDP and FSDP, "
                 "so pass it the plain model"
             )
-        is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and vars(module).get(
-            "sparse"
-        )
-        if is_sparse and (weight := own_weight(module)) is not None and weight.requires_grad:
+        weight = own_weight(module) if isinstance(module, nn.Embedding | nn.EmbeddingBag) else None
+        if weight is not None and weight.requires_grad and vars(module).get("sparse"):
             raise InvalidInput(
                 f"{where} makes sparse gradients, which cannot be sharded; use sparse=False"
             )

@@ -10,6 +10,8 @@ from typing import Any
 from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import core
+from shardwise._base.optimizer_introspection import optimizers_in
+from shardwise._distributed.transport import deferring_errors
 from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
 from shardwise.optim import _state_dict
@@ -21,8 +23,8 @@ class OptimizerWatch:
 
     def __init__(self, update: Update, runtime: Runtime) -> None:
         self._update, self._runtime = update, runtime
-        self._optimizers = _state_dict.optimizers_in(update.optimizer)
-        self._members = [list(group["params"]) for group in update.optimizer.param_groups]
+        self._optimizers = optimizers_in(update.optimizer)
+        self.members = [list(group["params"]) for group in update.optimizer.param_groups]
         self._part: dict[str, Any] | None = None
         # Functions, since a search of what the optimizer holds would follow a method to the model.
         self._handles = [
@@ -40,12 +42,8 @@ class OptimizerWatch:
         _state_dict.drop_loaded_part(self._optimizers)
         update.take_over(runtime, part)
 
-    @property
-    def group_count(self) -> int:
-        return len(self._members)
-
     def add_group(self, group: dict[str, Any]) -> None:
-        self._members.append(list(group["params"]))
+        self.members.append(list(group["params"]))
         self._update.take_over(self._runtime)
 
     def close(self) -> None:
@@ -56,13 +54,11 @@ class OptimizerWatch:
     def send_changes(self) -> None:
         """For a collective call, which raises on every rank what cannot be followed."""
         engine, groups = self._runtime.engine, self._update.optimizer.param_groups
-        try:
+        with deferring_errors(engine, InvalidInput):
             signature = self._member_signature(groups)
             self._send_state()
             engine.set_groups(self._update.settings(groups))
             engine.set_frontend_signature(signature + self._update.changed_options())
-        except InvalidInput as error:
-            engine.defer_error(str(error))
 
     def state_dict(self) -> dict[str, Any]:
         self._part = self._pack()
@@ -76,10 +72,7 @@ class OptimizerWatch:
             groups = self._update.optimizer.param_groups
             _state_dict.check_groups(groups, state_dict["param_groups"])
         part, own = _state_dict.split(state_dict)
-        local = _state_dict.unpack(part)
-        self._update.check_loaded(self._runtime, part, own)
-        core.restore_local_state(self._runtime.engine, local)
-        _state_dict.drop_loaded_part(self._optimizers)
+        self._restore(part, own)
         self._update.load_state_dict(self._runtime, own, part)
 
     def follow_load(self) -> None:
@@ -90,12 +83,15 @@ class OptimizerWatch:
     def _send_state(self) -> None:
         if (part := _state_dict.loaded_part(self._optimizers)) is not None:
             # If it does not fit, it stays, and every step is refused until a load that does.
-            local = _state_dict.unpack(part)
-            self._update.check_loaded(self._runtime, part)
-            core.restore_local_state(self._runtime.engine, local)
-            _state_dict.drop_loaded_part(self._optimizers)
+            self._restore(part)
             self._update.take_over(self._runtime, part)
         self._update.send_state_edits()
+
+    def _restore(self, part: _state_dict.Part, state_dict: dict[str, Any] | None = None) -> None:
+        local = _state_dict.unpack(part)
+        self._update.check_loaded(self._runtime, part, state_dict)
+        core.restore_local_state(self._runtime.engine, local)
+        _state_dict.drop_loaded_part(self._optimizers)
 
     def _pack(self) -> dict[str, Any]:
         engine = self._runtime.engine
@@ -117,18 +113,18 @@ class OptimizerWatch:
             state_dict["param_groups"][0][_state_dict.KEY] = self._part or self._pack()
 
     def _member_signature(self, groups: list[dict[str, Any]]) -> list[str]:
-        if len(groups) != len(self._members):
+        if len(groups) != len(self.members):
             raise InvalidInput(
                 "parameter groups were added or removed behind the sharded optimizer's back; "
                 "call add_param_group() on what shard() returned"
             )
         signature = []
-        for number, (group, before) in enumerate(zip(groups, self._members, strict=True)):
+        for number, (group, before) in enumerate(zip(groups, self.members, strict=True)):
             now = group["params"]
             if len(now) == len(before) and all(map(operator.is_, now, before)):
                 continue
             names = {id(entry.tensor): entry.name for _, entry in self._runtime.trained}
-            names |= {id(p): "" for members in self._members for p in members if id(p) not in names}
+            names |= {id(p): "" for listed in self.members for p in listed if id(p) not in names}
             is_reordered = sorted(map(id, now)) == sorted(map(id, before))
             is_known = all(id(parameter) in names for parameter in now)
             if not is_reordered and not (is_known and self._update.is_custom):
@@ -137,9 +133,9 @@ class OptimizerWatch:
                     "call add_param_group() on what shard() returned; to stop training one, call "
                     "requires_grad_(False) on it"
                 )
-            listed = zlib.crc32("\n".join(names[id(parameter)] for parameter in now).encode())
+            checksum = zlib.crc32("\n".join(names[id(parameter)] for parameter in now).encode())
             signature.append(
-                f"a changed list of {len(now)} parameters in group {number} ({listed:x})"
+                f"a changed list of {len(now)} parameters in group {number} ({checksum:x})"
             )
         return signature
 

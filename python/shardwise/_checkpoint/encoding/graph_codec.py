@@ -16,39 +16,32 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._base import optimizer_introspection
+from shardwise._base import optimizer_introspection, torch_compat
 from shardwise._base.native import core
 from shardwise._checkpoint.encoding import helpers
 from shardwise._checkpoint.encoding.attachments import Attachments, empty_tensor
-from shardwise._checkpoint.encoding.codec import (
-    MAPPINGS,
-    Decoder,
-    Encoder,
-    Node,
-    make_sequence,
-    refusal,
-)
+from shardwise._checkpoint.encoding.codec import MAPPINGS, Decoder, Encoder, Node, cannot_save
 
 KEPT = {"type": "kept"}
-PARAMETER_KEYS = ("parameter", "parameter_id")
 
 _PROGRAM = (ModuleType, torch.nn.Module, logging.Logger, RemovableHandle, dist.ProcessGroup)
 _ABSENT: Any = object()
 
 
-class Landmarks:
+def is_parameter(node: Node) -> bool:
+    """Returns whether the node refers to a parameter, directly or by its `id()`."""
+    return isinstance(node, dict) and node["type"] in ("parameter", "parameter_id")
+
+
+class LiveObjects:
     """What exists in both the saving and the loading process, and is therefore never replaced."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, parameters: dict[str, torch.Tensor]):
         self.parameters = parameters
         self.names = {id(tensor): name for name, tensor in parameters.items()}
-        self.optimizers = [
-            item
-            for item in optimizer_introspection.reachable(optimizer)
-            if isinstance(item, torch.optim.Optimizer)
-            # The sharded optimizer is within reach of a scheduler that this one holds.
-            and not hasattr(type(item), "full_parameters")
-        ]
+        optimizers = optimizer_introspection.optimizers_in(optimizer)
+        # The sharded optimizer is within reach of a scheduler that this one holds.
+        self.optimizers = [o for o in optimizers if not hasattr(type(o), "full_parameters")]
         groups = (group for item in self.optimizers for group in getattr(item, "param_groups", ()))
         self.groups = list({id(group): group for group in groups}.values())
         self.classes = helpers.HelperClasses(self.optimizers)
@@ -67,19 +60,26 @@ class GraphEncoder(Encoder):
     """What is keyed by a parameter that another rank owns is for that rank to save."""
 
     def __init__(
-        self, attachments: Attachments, document: str, marks: Landmarks, elsewhere: Container[str]
+        self,
+        attachments: Attachments,
+        document: str,
+        objects: LiveObjects,
+        elsewhere: Container[str],
     ) -> None:
         super().__init__(attachments, document)
-        self._marks = marks
+        self._objects = objects
         self._elsewhere = elsewhere
         self._references = {
-            **{id(item): {"type": "optimizer", "at": i} for i, item in enumerate(marks.optimizers)},
-            **{id(group): {"type": "group", "at": i} for i, group in enumerate(marks.groups)},
-            **{key: {"type": "parameter", "name": name} for key, name in marks.names.items()},
+            **{
+                id(item): {"type": "optimizer", "at": i}
+                for i, item in enumerate(objects.optimizers)
+            },
+            **{id(group): {"type": "group", "at": i} for i, group in enumerate(objects.groups)},
+            **{key: {"type": "parameter", "name": name} for key, name in objects.names.items()},
         }
-        self._weights = {_storage_of(p): p for p in marks.parameters.values()}
+        self._weights = {_storage_of(p): p for p in objects.parameters.values()}
         self._uses = Counter(
-            map(_storage_of, optimizer_introspection.state_tensors(marks.optimizers[0]))
+            map(_storage_of, optimizer_introspection.state_tensors(objects.optimizers[0]))
         )
         self._flats: dict[object, Node] = {}
         # State is made on demand, so a new process has nothing there to keep.
@@ -89,14 +89,14 @@ class GraphEncoder(Encoder):
         return [[name, self.encode(value, f"{where}.{name}")] for name, value in fields.items()]
 
     def _encode(self, value: Any, where: str) -> Node:
-        if type(value) is int and value in self._marks.names:
-            return {"type": "parameter_id", "name": self._marks.names[value]}
+        if type(value) is int and value in self._objects.names:
+            return {"type": "parameter_id", "name": self._objects.names[value]}
         return self._references.get(id(value)) or super()._encode(value, where)
 
     def _pairs(self, mapping: Any, where: str) -> list[list[Node]]:
         pairs = []
         for key, value in mapping.items():
-            name = self._marks.names.get(key if type(key) is int else id(key))
+            name = self._objects.names.get(key if type(key) is int else id(key))
             if name is None:
                 pairs.append(self._pair(key, value, where))
             elif name in self._elsewhere:
@@ -125,7 +125,7 @@ class GraphEncoder(Encoder):
         return {"type": "view", "of": base, **place}
 
     def _wrapped(self, tensor: Any, where: str) -> dict[str, Node]:
-        names, context = tensor.__tensor_flatten__()
+        names, context = torch_compat.flatten_wrapper(tensor)
         return {
             "items": self.fields({name: getattr(tensor, name) for name in names}, where),
             "context": self.encode(context, f"{where}.__tensor_flatten__()[1]"),
@@ -141,8 +141,8 @@ class GraphEncoder(Encoder):
         if kind is random.Random:
             return {"type": "Random", "value": self.encode(value.getstate(), where)}
         is_program = isinstance(value, (*_PROGRAM, torch.optim.Optimizer))
-        if not is_program and (name := self._marks.classes.name_of(kind)):
-            if optimizer_introspection.is_wrapper(value):
+        if not is_program and (name := self._objects.classes.name_of(kind)):
+            if torch_compat.is_wrapper(value):
                 return {"type": "wrapper", "class": name, **self._wrapped(value, where)}
             if isinstance(value, Enum):
                 return {"type": "enum", "class": name, "value": self.encode(value.value, where)}
@@ -153,7 +153,7 @@ class GraphEncoder(Encoder):
                 return {"type": "object", "class": name, "items": fields}
         if (is_program or callable(value)) and not self._in_state:
             return KEPT
-        raise refusal(
+        raise cannot_save(
             where,
             f"it is a {kind.__module__}.{kind.__qualname__}, and checkpoints use no pickle. An "
             "optimizer may hold tensors, plain data, and objects of its own package's top-level "
@@ -164,21 +164,21 @@ class GraphEncoder(Encoder):
 class GraphDecoder(Decoder):
     """Updates containers and helpers in place, since wrappers share them with what they wrap.
 
-    A `rehearsal` verifies tensors instead of reading them. Give it nothing live to update.
+    A `dry_run` verifies tensors instead of reading them. Give it nothing live to update.
     """
 
     def __init__(
         self,
         checkpoint: core.Checkpoint,
         device: torch.device,
-        marks: Landmarks,
+        objects: LiveObjects,
         ran_on_cpu: bool,
-        rehearsal: bool,
+        dry_run: bool,
     ) -> None:
         super().__init__(checkpoint, device)
         self._ran_on_cpu = ran_on_cpu
-        self._marks = marks
-        self._rehearsal = rehearsal
+        self._objects = objects
+        self._dry_run = dry_run
         self._updated: dict[int, tuple[Any, Node]] = {}
 
     def decode(self, node: Node) -> Any:
@@ -213,7 +213,7 @@ class GraphDecoder(Decoder):
             return self._mark_updated(live, node)
         kind = node["type"] if isinstance(node, dict) else None
         if kind in ("tuple", "deque"):
-            return make_sequence(node, self._restore_items(node["items"], live))
+            return self._sequence(node, self._restore_items(node["items"], live))
         if kind in MAPPINGS:
             mapping = live if type(live) is MAPPINGS[kind] else self._empty_mapping(node)
             self.fill(mapping, node["items"], spare=lambda _: False)
@@ -233,7 +233,7 @@ class GraphDecoder(Decoder):
         return [None if item is _ABSENT else item for item in items]
 
     def _restore_object(self, node: Node, live: Any) -> Any:
-        kind = self._marks.classes.named(node["class"])
+        kind = self._objects.classes.named(node["class"])
         item = live if type(live) is kind else object.__new__(kind)
         fields = helpers.fields_of(item)
         self.fill(fields, node["items"], spare=lambda _: False)
@@ -242,32 +242,34 @@ class GraphDecoder(Decoder):
         return item
 
     def _restore_leaf(self, kind: str | None, node: Node) -> Any:
-        marks = self._marks
+        objects = self._objects
         match kind:
             case "optimizer":
-                return marks.optimizers[node["at"]]
+                return objects.optimizers[node["at"]]
             case "group":
-                return marks.groups[node["at"]]
+                return objects.groups[node["at"]]
             case "parameter":
-                return marks.parameters[node["name"]]
+                return objects.parameters[node["name"]]
             case "parameter_id":
-                return id(marks.parameters[node["name"]])
+                return id(objects.parameters[node["name"]])
             case "view":
                 base = self.decode(node["of"]).data
                 offset = base.storage_offset() + node["offset"]
                 return base.as_strided(node["shape"], node["stride"], offset)
             case "wrapper":
-                return marks.classes.named(node["class"]).__tensor_unflatten__(
+                return torch_compat.unflatten_of(objects.classes.named(node["class"]))(
                     dict(self.decode(node["items"])),
                     self.decode(node["context"]),
                     torch.Size(node["shape"]),
                     tuple(node["stride"]),
                 )
             case "enum":
-                members = marks.classes.named(node["class"])
+                members = objects.classes.named(node["class"])
                 return Enum.__new__(members, self.decode(node["value"]))
             case "namedtuple":
-                return tuple.__new__(marks.classes.named(node["class"]), self.decode(node["value"]))
+                return tuple.__new__(
+                    objects.classes.named(node["class"]), self.decode(node["value"])
+                )
             case "Generator":
                 device, state = self.decode(node["value"])
                 generator = torch.Generator(device if device.type == "cpu" else self._device)
@@ -283,7 +285,7 @@ class GraphDecoder(Decoder):
         return super()._leaves_cpu(node) or (self._ran_on_cpu and len(node["order"]) > 0)
 
     def _read(self, key: str) -> torch.Tensor:
-        if not self._rehearsal:
+        if not self._dry_run:
             return super()._read(key)
         self._checkpoint.verify(key)
         return empty_tensor(self._checkpoint, key, "meta")

@@ -32,6 +32,7 @@ class Shards:
         self._ranks = [read(path)["optimizer_state_dict"] for path in _by_rank(folder, "optim")]
         self._models = [read(path) for path in _by_rank(folder, "model")]
         self.model, self.first = self._models[0], self._ranks[0]
+        self.ranks = len(self._ranks)
         self.cuts_parameters = "fp32_flat_groups" in self.first
 
         counts = self.first["partition_count"]
@@ -44,10 +45,6 @@ class Shards:
         if not isinstance(self._optimizer(self.first), dict):
             raise InvalidInput("it was saved with elastic_checkpoint, which cannot be imported")
         self.places = self._find_places()
-
-    @property
-    def ranks(self) -> int:
-        return len(self._ranks)
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -82,9 +79,8 @@ class Shards:
     def _share(self, rank: dict[str, Any], flat: int, array: str) -> Any:
         if array != MASTER:
             return self._optimizer(rank)["state"][flat][array]
-        return rank[
-            "fp32_flat_groups" if self.cuts_parameters else "single_partition_of_fp32_groups"
-        ][flat]
+        key = "fp32_flat_groups" if self.cuts_parameters else "single_partition_of_fp32_groups"
+        return rank[key][flat]
 
     def _find_places(self) -> dict[str, Place]:
         places = {}
@@ -98,10 +94,10 @@ class Shards:
                 at += paddings[flat][position] if paddings else 0
             # Before anything of that size is allocated.
             sizes = [self._share(rank, flat, MASTER).numel() for rank in self._ranks]
-            held = min(sizes) if self.cuts_parameters else sum(sizes)
-            if abs(held - at) > (0 if self.cuts_parameters else 2 * self.ranks):
+            present = min(sizes) if self.cuts_parameters else sum(sizes)
+            if abs(present - at) > (0 if self.cuts_parameters else 2 * self.ranks):
                 raise InvalidInput(
-                    f"its shapes need {at} elements in flat {flat}, but it has {held}"
+                    f"its shapes need {at} elements in flat {flat}, but it has {present}"
                 )
         return places
 
