@@ -22,7 +22,7 @@ CHARTED = ("optimizer_step", "mixed_step", "training_step")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
-    parser.add_argument("--draw", action="store_true", help="redraw the charts in docs/")
+    parser.add_argument("--draw", action="store_true", help="redraw the charts in docs/results")
     for name, benchmark in BENCHMARKS.items():
         group = parser.add_argument_group(name, benchmark.__doc__)
         if hasattr(benchmark, "add_arguments"):

@@ -11,7 +11,7 @@ from benchmarks.report import Comparison
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DOCS = Path(__file__).parents[1] / "docs"
+_DOCS = Path(__file__).parents[1] / "docs" / "results"
 
 
 def new_figure(width: float, height: float) -> "Figure":

@@ -1,7 +1,7 @@
 """The demo's model at 1, 8 and 32 times the batch, for the same amount of text.
 
 Sharded LAMB, AdamW, and LAMB as an optimizer that is handed flat slices computes it. Each gets the
-best of a few rates at each batch. Draws docs/large-batch.svg.
+best of a few rates at each batch. Draws docs/results/large-batch.svg.
 """
 
 import math

@@ -1,6 +1,6 @@
 """One loss curve at every stage, with and without a pipeline, and memory by rank count.
 
-Draws docs/stages.svg.
+Draws docs/results/stages.svg.
 """
 
 from collections.abc import Callable

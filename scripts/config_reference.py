@@ -1,4 +1,4 @@
-"""Writes docs/deepspeed-config.md from the schema. A test fails while that page is out of date."""
+"""Writes docs/reference/deepspeed-config.md. A test fails while that page is out of date."""
 
 import json
 from collections import defaultdict
@@ -7,13 +7,13 @@ from pathlib import Path
 from shardwise.deepspeed._config import schema, source, types
 from shardwise.deepspeed._config.keys import REQUIRED, Fate, Key, under
 
-PAGE = Path(__file__).parents[1] / "docs" / "deepspeed-config.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "deepspeed-config.md"
 
 INTRODUCTION = f"""\
 # DeepSpeed config reference
 
 `python scripts/config_reference.py` writes this page from the schema.
-[Moving from DeepSpeed](deepspeed.md) tells how to use a config.
+[Moving from DeepSpeed](../migrate/deepspeed.md) tells how to use a config.
 
 A key is honoured, has no effect, or is refused when it is switched on. Any other is an error that
 names the nearest one, unless it starts with `_comment`, `#` or `//`.
@@ -22,7 +22,7 @@ A file may have comments, trailing commas, a byte-order mark, UTF-16, any line e
 a whole number. A key that is given twice is an error, and so is a config with more than
 {source.MAX_BYTES // 1024} KiB, {source.MAX_VALUES:,} values or {source.MAX_DEPTH} levels,
 or with an unquoted value of over {source.MAX_UNQUOTED} characters.
-Only [the Trainer](trainer.md) fills in `"auto"`, but a key without effect may always have it."""
+Only [the Trainer](../migrate/trainer.md) fills in `"auto"`, but a key without effect may always have it."""
 
 
 def table(*rows: tuple[str, ...]) -> str:

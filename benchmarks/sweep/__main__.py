@@ -9,7 +9,7 @@ from benchmarks.sweep.catalogue import catalogue
 from benchmarks.sweep.page import page, summary
 from benchmarks.sweep.run import sweep
 
-PAGE = Path(__file__).parents[2] / "docs" / "optimizer-sweep.md"
+PAGE = Path(__file__).parents[2] / "docs" / "results" / "optimizer-sweep.md"
 
 
 def main() -> int:

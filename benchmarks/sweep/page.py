@@ -16,7 +16,7 @@ _INTRODUCTION = """\
 
 `make sweep` writes this page. It trains every optimizer of {libraries} for {steps} steps: in one
 process, and under `shard` at stage 2 on 2 and on 3 CPU ranks. The problem and the measures are
-those of [`shardwise check`](your-own-optimizer.md#checking-an-optimizer). timm's optimizers get a
+those of [`shardwise check`](../guides/custom-optimizers.md#checking-an-optimizer). timm's optimizers get a
 rate and a weight decay of 0.01; the others keep their defaults, and wrappers go around AdamW.
 
 {summary}

@@ -33,7 +33,7 @@ def test_an_older_torch_is_refused_by_name(monkeypatch, version):
 def test_the_package_and_the_manual_declare_the_version_that_is_checked(monkeypatch):
     [oldest] = re.findall(r'"torch>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())
     assert tuple(map(int, oldest.split("."))) == native.OLDEST_TORCH
-    assert f"PyTorch {oldest} or later" in (ROOT / "docs/install.md").read_text()
+    assert f"PyTorch {oldest} or later" in (ROOT / "docs/start/install.md").read_text()
     for version in (f"{oldest}.0a0+5228986c39.nv25.06", "2.11.0+cu130", "3.0.0"):
         import_under(monkeypatch, version)
 
