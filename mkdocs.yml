@@ -1,0 +1,76 @@
+site_name: shardwise
+site_description: Sharded optimizers for PyTorch, with the maths of one process
+site_dir: build/site
+use_directory_urls: false  # So that the site also opens from the disk.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [python]
+          options:
+            docstring_style: google
+            filters: public
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - index.md
+  - Start:
+      - start/install.md
+      - start/tutorial.md
+      - start/choosing-a-stage.md
+      - start/demo.md
+  - Migrate:
+      - migrate/ddp.md
+      - migrate/fsdp2.md
+      - migrate/deepspeed.md
+      - migrate/trainer.md
+  - Guides:
+      - guides/training.md
+      - guides/mixed-precision.md
+      - guides/checkpoints.md
+      - guides/stage-3.md
+      - guides/offload.md
+      - guides/gpu-check.md
+      - guides/multi-node.md
+      - guides/pipelines.md
+      - guides/optimizers.md
+      - guides/custom-optimizers.md
+      - guides/compression.md
+      - guides/troubleshooting.md
+  - Reference:
+      - reference/python.md
+      - reference/api.md
+      - reference/cpp.md
+      - reference/cli.md
+      - reference/deepspeed-api.md
+      - reference/deepspeed-config.md
+      - reference/checkpoint-format.md
+      - reference/glossary.md
+  - Results:
+      - results/benchmarks.md
+      - results/optimizer-sweep.md
+  - Develop:
+      - develop/architecture.md
+      - develop/design-notes.md
+      - develop/adding-a-rule.md
