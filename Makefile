@@ -33,10 +33,10 @@ install = $(USE_CCACHE) scripts/install-editable.sh $(PYTHON) $(1)
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test test-cpp test-sanitized test-python test-sequences test-deepspeed \
+.PHONY: help demo test test-quick test-cpp test-sanitized test-python test-sequences test-deepspeed \
 	test-threads test-cross test-oldest test-gpu gpu-bundle lint lint-python lint-cpp \
-	format bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu soak sweep \
-	fuzz clean gpu build-tools test-tools environment
+	format hooks docs bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu \
+	soak sweep fuzz clean gpu build-tools test-tools environment
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
@@ -126,6 +126,15 @@ format: environment ## Format all code, and apply ruff's fixes
 	@clang-format -i $(CPP_FILES)
 	$(PYTHON) -m ruff check --fix-only .
 	$(PYTHON) -m ruff format .
+
+hooks: environment ## Have git run ruff and clang-format on each commit
+	@scripts/require-packages.sh git clang-format
+	@$(PYTHON) -m pip install --quiet --disable-pip-version-check pre-commit ruff
+	$(PYTHON) -m pre_commit install
+
+docs: build-tools environment ## Build the manual into build/site; any warning is an error
+	@$(call install,docs)
+	$(PYTHON) -m mkdocs build --strict
 
 bench: build-tools environment ## Measure speed and memory next to torch, timm and DeepSpeed
 	@$(call install,bench)

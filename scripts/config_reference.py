@@ -22,7 +22,8 @@ A file may have comments, trailing commas, a byte-order mark, UTF-16, any line e
 a whole number. A key that is given twice is an error, and so is a config with more than
 {source.MAX_BYTES // 1024} KiB, {source.MAX_VALUES:,} values or {source.MAX_DEPTH} levels,
 or with an unquoted value of over {source.MAX_UNQUOTED} characters.
-Only [the Trainer](../migrate/trainer.md) fills in `"auto"`, but a key without effect may always have it."""
+Only [the Trainer](../migrate/trainer.md) fills in `"auto"`,
+but a key without effect may always have it."""
 
 
 def table(*rows: tuple[str, ...]) -> str:

@@ -1,4 +1,7 @@
-"""Validation loss of the demo's model on 2 workers, over 3 seeds. Draws docs/results/compression.svg."""
+"""Validation loss of the demo's model on 2 workers, over 3 seeds.
+
+Draws docs/results/compression.svg.
+"""
 
 from statistics import mean
 

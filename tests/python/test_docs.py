@@ -2,7 +2,11 @@
 
 import argparse
 import inspect
+import os
 import re
+import shlex
+import subprocess
+import sys
 from dataclasses import fields
 from datetime import timedelta
 from pathlib import Path
@@ -18,6 +22,7 @@ from shardwise._base.native import core
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
+MARKDOWN = [*ROOT.glob("*.md"), *DOCS.rglob("*.md"), *ROOT.glob("examples/*/*.md")]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -25,8 +30,17 @@ def read(path):
     return path.read_text(encoding="utf-8")
 
 
+def path_of(name):
+    [path] = DOCS.rglob(f"{name}.md")
+    return path
+
+
 def page(*names):
-    return "\n".join(read(DOCS / f"{name}.md") for name in names)
+    return "\n".join(read(path_of(name)) for name in names)
+
+
+def links(path):
+    return re.findall(r"\]\((?!https?:)([^)]+)\)", FENCE.sub("", read(path)))
 
 
 def code_spans(text):
@@ -53,8 +67,8 @@ def anchors(path):
 
 def test_links_and_anchors_resolve():
     broken = []
-    for path in [ROOT / "README.md", *DOCS.glob("*.md"), *ROOT.glob("examples/*/*.md")]:
-        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", FENCE.sub("", read(path))):
+    for path in MARKDOWN:
+        for link in links(path):
             file, _, anchor = link.partition("#")
             target = path.parent / file if file else path
             if not target.exists() or (anchor and anchor not in anchors(target)):
@@ -62,9 +76,44 @@ def test_links_and_anchors_resolve():
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    readme = read(ROOT / "README.md")
-    assert [path.name for path in DOCS.glob("*.md") if f"(docs/{path.name})" not in readme] == []
+def test_the_index_lists_every_page():
+    pages = {str(path.relative_to(DOCS)) for path in DOCS.rglob("*.md")}
+    assert pages - set(links(DOCS / "index.md")) == {"index.md"}
+
+
+def test_cited_source_paths_exist():
+    folders = "benchmarks|bindings|docs|examples|include|python|scripts|src|tests"
+    cited = {
+        span
+        for path in MARKDOWN
+        for span in code_spans(read(path))
+        if re.fullmatch(rf"({folders})/[\w./-]+", span)
+    }
+    assert "src/engine/step.cpp" in cited
+    assert sorted(span for span in cited if not (ROOT / span).exists()) == []
+
+
+def sources():
+    for folder in ("benchmarks", "bindings", "include", "python", "scripts", "src"):
+        yield from (p for p in (ROOT / folder).rglob("*") if p.suffix in (".py", ".h", ".cpp"))
+
+
+def test_pages_that_the_source_cites_exist():
+    cited = {name for path in sources() for name in re.findall(r"docs/[\w/-]+\.\w+", read(path))}
+    assert sorted(name for name in cited if not (ROOT / name).exists()) == []
+
+
+def test_quoted_errors_are_in_the_source():
+    # Joins the string literals of a message that is written over several lines.
+    texts = [re.sub(r'",?\s+f?"', "", read(path)) for path in sources()]
+
+    def is_in_one_file(quote):
+        fragments = [fragment.strip() for fragment in quote.split("…")]
+        return any(all(fragment in text for fragment in fragments) for text in texts)
+
+    quotes = re.findall(r"^> (.*)", page("troubleshooting"), re.MULTILINE)
+    assert quotes
+    assert [quote for quote in quotes if not is_in_one_file(quote)] == []
 
 
 def test_public_python_names_are_documented():
@@ -73,7 +122,7 @@ def test_public_python_names_are_documented():
 
     names = [*sw.__all__, *public(sw.ShardedOptimizer), *field_names(sw.StepReport, sw.MemoryUse)]
     assert left_out(names, page("python")) == []
-    assert left_out(field_names(sw.CheckReport), page("your-own-optimizer")) == []
+    assert left_out(field_names(sw.CheckReport), page("custom-optimizers")) == []
     names = {*deepspeed.__all__, *public(deepspeed.DeepSpeedEngine)} - {"forward"}
     assert left_out(names, page("deepspeed-api")) == []
 
@@ -86,7 +135,7 @@ def test_the_keywords_of_shard_stand_with_their_defaults():
 
 SIGNATURES = {
     "python": public(sw.ShardedOptimizer) | {"DynamicLossScale": sw.DynamicLossScale},
-    "your-own-optimizer": {"sw.check": sw.check},
+    "custom-optimizers": {"sw.check": sw.check},
     "optimizers compression": exported(sw.optim),
     "deepspeed-api": exported(deepspeed, deepspeed.zero, deepspeed.utils)
     | exported(deepspeed.ops.adam, deepspeed.ops.lamb)
@@ -118,12 +167,12 @@ def test_a_command_has_its_flags_in_the_synopsis_and_on_its_page(name):
     row = re.search(rf"^\| `{name} (.*)` \| .*?\]\(([^#)]*)", page("cli"), re.MULTILINE)
     assert row, f"cli.md has no row for {name}"
     assert set(re.findall(r"--[\w-]+", row[1])) == flags
-    assert flags <= set(re.findall(r"--[\w-]+", read(DOCS / (row[2] or "cli.md"))))
+    assert flags <= set(re.findall(r"--[\w-]+", read(path_of("cli").parent / (row[2] or "cli.md"))))
 
 
 def test_public_cpp_names_and_cmake_options_are_documented():
     headers = "".join(map(read, ROOT.glob("include/shardwise/*.h")))
-    code = re.sub(r"//.*|#.*|private:[^}]*|class EngineCore;|return .*", "", headers)
+    code = re.sub(r"//.*|#.*|(?:private|protected):[^}]*|class EngineCore;|return .*", "", headers)
     types = re.findall(r"(?:class|struct|using) (\w+)", code)
     members = re.findall(r"[\w>&*] (\w+)(?:\(| =|;)", code)
     enumerators = re.findall(r"\bk[A-Z]\w+", code)
@@ -152,18 +201,70 @@ class Model(nn.Module):
 
 
 # The snippets of the other pages need a GPU, a pipeline, a process group or a download.
-RUNNABLE = ["training", "checkpoints", "optimizers", "your-own-optimizer", "compression"]
+RUNNABLE = [
+    ROOT / "README.md",
+    *map(path_of, ["choosing-a-stage", "training", "mixed-precision", "checkpoints"]),
+    *map(path_of, ["optimizers", "custom-optimizers", "compression"]),
+]
 
 
-@pytest.mark.parametrize(
-    "path", [ROOT / "README.md", *(DOCS / f"{name}.md" for name in RUNNABLE)], ids=lambda p: p.stem
-)
+@pytest.mark.parametrize("path", RUNNABLE, ids=lambda path: path.stem)
 def test_snippets_run(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = torch.ones(3, 2, 4)
-    scope = {"torch": torch, "sw": sw, "model": Model(), "dataset": data, "windows": [data]}
+    scope = {"torch": torch, "sw": sw, "dataset": data, "loader": data, "windows": [data]}
     scope |= {"step": 1, "steps": 2, "rank": 0}
     for language, snippet in FENCE.findall(read(path)):
         if language == "python":
+            # A snippet that calls shard starts afresh, unless it goes on from the last optimizer.
+            if "sw.shard(" in snippet and "opt.close()" not in snippet:
+                scope["model"] = Model()
             exec(snippet, scope)
     scope["opt"].close()
+
+
+PROGRAMS = {
+    "python": [sys.executable],
+    "shardwise": [sys.executable, "-m", "shardwise"],
+    "torchrun": [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"],
+}
+
+
+def follow(name, folder):
+    """Saves each script under the name on its first line, and returns each command's output."""
+    outputs = []
+    for language, block in FENCE.findall(page(name)):
+        if language == "python":
+            (folder / block.partition("\n")[0].removeprefix("# ")).write_text(block)
+        elif language == "sh":
+            for program, *arguments in map(shlex.split, block.splitlines()):
+                done = subprocess.run(
+                    [*PROGRAMS[program], *arguments],
+                    cwd=folder,
+                    env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+                    capture_output=True,
+                    text=True,
+                    timeout=300,
+                )
+                assert done.returncode == 0, done.stderr
+                outputs.append(done.stdout)
+    return outputs
+
+
+def numbers(text):
+    return [float(number) for number in re.findall(r"\d+\.\d+", text)]
+
+
+def test_the_tutorial_ends_with_one_loss_on_any_number_of_ranks(tmp_path):
+    alone, on_two, halfway, _, resumed, _ = follow("tutorial", tmp_path)
+    assert alone == on_two == resumed != halfway
+    [shown] = re.findall(r"^step 200: .*", page("tutorial"), re.MULTILINE)
+    assert numbers(alone) == pytest.approx(numbers(shown), rel=0.05)
+    assert (tmp_path / "weights/model.safetensors").exists()
+
+
+def test_the_ported_ddp_script_prints_what_the_original_does(tmp_path):
+    before, after, _ = follow("ddp", tmp_path)
+    assert len(numbers(before)) == 2
+    assert numbers(after) == pytest.approx(numbers(before), abs=1e-5)
+    assert (tmp_path / "converted/manifest.json").exists()
