@@ -30,6 +30,8 @@ CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
 # $(call install,EXTRA): an editable install, with that extra's dependencies.
 install = $(USE_CCACHE) scripts/install-editable.sh $(PYTHON) $(1)
+# $(call quick_tests,FOLDER): a command that prints the quick tests of all that is in FOLDER.
+quick_tests = awk '/^$(1)/ { print $$2 }' tests/quick.txt
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
@@ -49,6 +51,13 @@ demo: build-tools environment ## Train a small GPT on 2 ranks with sharded LAMB
 	$(PYTHON) -m shardwise demo $(ARGS)
 
 test: test-cpp test-sanitized test-python ## Run all three test suites
+
+test-quick: test-tools environment ## Run a few tests of every source folder: those in tests/quick.txt
+	$(CONFIGURE) -B build/release -DCMAKE_BUILD_TYPE=Release
+	cmake --build build/release
+	$(CTEST) --test-dir build/release --tests-regex "$$($(call quick_tests,src) | paste -sd '|')"
+	@$(call install,test)
+	$(PYTHON) -m pytest $$($(call quick_tests,python)) $(ARGS)
 
 test-cpp: test-tools ## Run the C++ tests
 	$(CONFIGURE) -B build/release -DCMAKE_BUILD_TYPE=Release

@@ -93,6 +93,13 @@ def test_cited_source_paths_exist():
     assert sorted(span for span in cited if not (ROOT / span).exists()) == []
 
 
+def test_the_quick_tests_cover_every_source_folder():
+    listed = re.findall(r"^\w\S*", read(ROOT / "tests/quick.txt"), re.MULTILINE)
+    files = [*ROOT.glob("src/*/*.h"), *ROOT.glob("src/engine/*/*.h"), *ROOT.glob("python/*/*/*.py")]
+    folders = {f"{path.parent.relative_to(ROOT)}/" for path in files}
+    assert [f for f in folders if not any(f"{name}/".startswith(f) for name in listed)] == []
+
+
 def sources():
     for folder in ("benchmarks", "bindings", "include", "python", "scripts", "src"):
         yield from (p for p in (ROOT / folder).rglob("*") if p.suffix in (".py", ".h", ".cpp"))
