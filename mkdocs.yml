@@ -27,6 +27,9 @@ plugins:
           paths: [python]
           options:
             docstring_style: google
+            docstring_options:  # TrainingArguments documents a field that it inherits from transformers.
+              warn_missing_types: false
+              warn_unknown_params: false
             filters: public
             merge_init_into_class: true
             separate_signature: true
