@@ -30,13 +30,15 @@ CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
 # $(call install,EXTRA): an editable install, with that extra's dependencies.
 install = $(USE_CCACHE) scripts/install-editable.sh $(PYTHON) $(1)
+# $(call quick_tests,FOLDER): a command that prints the quick tests of all that is in FOLDER.
+quick_tests = awk '/^$(1)/ { print $$2 }' tests/quick.txt
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test test-cpp test-sanitized test-python test-sequences test-deepspeed \
+.PHONY: help demo test test-quick test-cpp test-sanitized test-python test-sequences test-deepspeed \
 	test-threads test-cross test-oldest test-gpu gpu-bundle lint lint-python lint-cpp \
-	format bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu soak sweep \
-	fuzz clean gpu build-tools test-tools environment
+	format hooks docs bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu \
+	soak sweep fuzz clean gpu build-tools test-tools environment
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
@@ -49,6 +51,13 @@ demo: build-tools environment ## Train a small GPT on 2 ranks with sharded LAMB
 	$(PYTHON) -m shardwise demo $(ARGS)
 
 test: test-cpp test-sanitized test-python ## Run all three test suites
+
+test-quick: test-tools environment ## Run a few tests of every source folder: those in tests/quick.txt
+	$(CONFIGURE) -B build/release -DCMAKE_BUILD_TYPE=Release
+	cmake --build build/release
+	$(CTEST) --test-dir build/release --tests-regex "$$($(call quick_tests,src) | paste -sd '|')"
+	@$(call install,test)
+	$(PYTHON) -m pytest $$($(call quick_tests,python)) $(ARGS)
 
 test-cpp: test-tools ## Run the C++ tests
 	$(CONFIGURE) -B build/release -DCMAKE_BUILD_TYPE=Release
@@ -126,6 +135,15 @@ format: environment ## Format all code, and apply ruff's fixes
 	@clang-format -i $(CPP_FILES)
 	$(PYTHON) -m ruff check --fix-only .
 	$(PYTHON) -m ruff format .
+
+hooks: environment ## Have git run ruff and clang-format on each commit
+	@scripts/require-packages.sh git clang-format
+	@$(PYTHON) -m pip install --quiet --disable-pip-version-check pre-commit ruff
+	$(PYTHON) -m pre_commit install
+
+docs: build-tools environment ## Build the manual into build/site; any warning is an error
+	@$(call install,docs)
+	$(PYTHON) -m mkdocs build --strict
 
 bench: build-tools environment ## Measure speed and memory next to torch, timm and DeepSpeed
 	@$(call install,bench)
