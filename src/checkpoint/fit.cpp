@@ -88,9 +88,6 @@ std::vector<const SavedTensor*> require_fit(const Reader& reader, Checkpointable
       !error.empty()) {
     refuse(reader, "optimizer", error);
   }
-  catch (const InvalidInput& error) {
-    refuse(reader, "optimizer", error.what());
-  }
   return by_tensor;
 }
 
