@@ -1,4 +1,4 @@
-// A reader rejects files beyond these limits. docs/checkpoint-format.md lists the same numbers.
+// A reader rejects files beyond these limits. docs/reference/checkpoint-format.md lists them too.
 #pragma once
 
 #include <cstddef>

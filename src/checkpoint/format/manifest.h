@@ -1,4 +1,4 @@
-// A manifest says what a checkpoint holds, and where. docs/checkpoint-format.md describes it.
+// A manifest says what a checkpoint holds, and where. See docs/reference/checkpoint-format.md.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// This file defines what a rule is. docs/adding-a-rule.md walks through one.
+// This file defines what a rule is. docs/develop/adding-a-rule.md walks through one.
 //
 // A rule object holds the coefficients of one update of one tensor. Its maths is generic over an
 // element `e`, which a back end supplies for a SIMD vector or a GPU thread:
