@@ -19,7 +19,7 @@ bool have_same_values(Reader& a, Reader& b, std::string_view key) {
 
 void append(Contents& all, Contents share) {
   all.arrays.merge(share.arrays);
-  all.files.insert(whole.files.end(), share.files.begin(), share.files.end());
+  all.files.insert(all.files.end(), share.files.begin(), share.files.end());
 }
 
 Manifest join_pp_stages(const Path& folder, const std::vector<std::string>& texts) {

@@ -52,7 +52,7 @@ std::string_view dtype_name(DType dtype);
 std::string path_text(const std::filesystem::path& path);
 
 inline std::string in_quotes(const std::filesystem::path& path) {
-  return "'" + path_text(path) + "'";
+  return concat("'", path_text(path), "'");
 }
 
 }  // namespace shardwise
