@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sequences import calls
 from sequences.jobs import OPTIMIZERS, Setup
-from sequences.model import BLOCKS, Batch
+from sequences.model import BLOCKS, LATE, Batch
 
 BUILT_IN = ("AdamW", "SGD", "Lars", "Adagrad")
 METHODS = (
@@ -74,6 +74,7 @@ class Script:
         self.setup, self.options = setup, setup.options
         self.has_late_group = self.can_load = False
         self.was_frozen = bool(setup.frozen)
+        self.frozen = {name for name in NAMES for i in setup.frozen if f".{i}." in name}
         self.seed = 0
 
     def add(self, call):
@@ -93,6 +94,12 @@ class Script:
         factor = torch.inf if self.draw(rarely(40)) else 1
         return replace(like, seed=self.seed, biases=self.draw(every | some), factor=factor)
 
+    def reaches_optimizer(self, batch):
+        """A pass that reaches none of the optimizer's parameters is none, as far as it can tell."""
+        used = [i for i in batch.blocks if i != LATE or self.has_late_group]
+        biases = [f"blocks.{i}.bias" for i in used if i in batch.biases]
+        return not self.frozen.issuperset(["gain", *biases, *(f"blocks.{i}.weight" for i in used)])
+
     def draw_backward(self):
         ranks = range(self.setup.ranks)
         # Stage 3 refuses ranks that run different blocks, which would end most of its sequences.
@@ -105,6 +112,8 @@ class Script:
         if self.options["stage"] == 3 and (differ or len(set(counts)) > 1):
             self.excuse(DIFFERENT_UNITS)
         batches = tuple(tuple(self.batch(first) for _ in range(count)) for count in counts)
+        if len({sum(map(self.reaches_optimizer, own)) for own in batches}) > 1:
+            self.excuse(UNEQUAL_DISCARDS)
         self.add(calls.Backward(batches, no_sync=self.draw(rarely(3))))
 
     def draw_step(self):
@@ -137,7 +146,9 @@ class Script:
 
     def draw_freeze(self):
         self.was_frozen = True
-        self.add(calls.Freeze(self.draw(choice(NAMES)), frozen=self.draw(st.booleans())))
+        name, frozen = self.draw(choice(NAMES)), self.draw(st.booleans())
+        (self.frozen.add if frozen else self.frozen.discard)(name)
+        self.add(calls.Freeze(name, frozen))
 
     def draw_group(self):
         if not self.has_late_group:
