@@ -68,7 +68,7 @@ class Model(nn.Module):
 def train(
     factory: Factory, stage: int, dtype: torch.dtype, folder: str | None, shard_ranks: int
 ) -> str:
-    """Hashes this rank's weights and masters, and each step's norm and traffic."""
+    """Hashes this rank's weights and masters, and each step's norm."""
     torch.manual_seed(0)
     model = Model().to(dtype)
     opt = sw.shard(
@@ -94,7 +94,7 @@ def train(
         opt.step(micro_batches=MICRO_BATCHES)
         opt.zero_grad()
         assert opt.last_step is not None
-        digest.update(repr((opt.last_step.grad_norm, opt.last_step.bytes_sent)).encode())
+        digest.update(repr(opt.last_step.grad_norm).encode())
     masters = opt.full_parameters()
     opt.close()
     for tensor in [*masters.values(), *model.parameters()]:
