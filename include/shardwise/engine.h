@@ -80,12 +80,11 @@ class Engine {
   /// Returns the resolved plan as a readable table.
   [[nodiscard]] std::string describe() const;
 
- protected:
-  /// The library uses this itself, as for stage 3, which has no C++ interface.
-  explicit Engine(std::unique_ptr<EngineCore> core);
-  EngineCore& core() { return *core_; }
-
  private:
+  /// The tests reach stage 3 through this, since it has no C++ interface.
+  friend class EngineInternals;
+  explicit Engine(std::unique_ptr<EngineCore> core);
+
   std::unique_ptr<EngineCore> core_;
 };
 

@@ -60,7 +60,8 @@ struct LossScale {
 };
 
 struct Options {
-  /// Stage 0 shards nothing, 1 the optimizer's state, and 2 the gradients too.
+  /// Stage 0 shards nothing. Stages 1 and 2 shard the optimizer's state and the gradients' sums,
+  /// but only stage 1 can hold gradients back with Engine::set_sync().
   int stage = 2;
   /// The global gradient norm is clipped to this.
   std::optional<double> clip_norm = {};

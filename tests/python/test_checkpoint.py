@@ -146,7 +146,7 @@ def thawing(ctx, rule, path=None, save=False):
     return run.train(2).outcome()
 
 
-@pytest.mark.parametrize("rule", [ADAMW, adafactor], ids=["built-in", "hosted"])
+@pytest.mark.parametrize("rule", [ADAMW, adafactor], ids=["built-in", "custom"])
 def test_a_tensor_that_was_unfrozen_gets_its_state_back(ranks, tmp_path, rule):
     [unbroken] = ranks.run(1, thawing, rule)
     ranks.run(2, thawing, rule, tmp_path, save=True)
@@ -353,7 +353,7 @@ def adamax(_optim, model):
     ("rule", "mebibytes"),
     # Of 96 MiB of state. A user's optimizer gets one new tensor before it loses the old one.
     [(ADAMW, 4), (adamax, 4 + 8)],
-    ids=["built-in", "hosted"],
+    ids=["built-in", "custom"],
 )
 def test_saving_and_loading_take_a_bounded_buffer(ranks, tmp_path, rule, mebibytes):
     [peaks] = ranks.run(1, measure_peaks, tmp_path, rule)

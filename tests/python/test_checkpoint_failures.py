@@ -60,7 +60,7 @@ def flip_an_attached_byte(path):
         (ADAMW, "save1-rank1.safetensors", os.remove),
         (rmsprop, "save1-rank1.safetensors", flip_an_attached_byte),
     ],
-    ids=["altered", "truncated", "missing", "hosted"],
+    ids=["altered", "truncated", "missing", "custom"],
 )
 def test_a_damaged_file_is_named_on_all_ranks(ranks, tmp_path, rule, name, damage):
     ranks.run(2, save_step, tmp_path, rule)

@@ -179,7 +179,7 @@ def test_a_command_has_its_flags_in_the_synopsis_and_on_its_page(name):
 
 def test_public_cpp_names_and_cmake_options_are_documented():
     headers = "".join(map(read, ROOT.glob("include/shardwise/*.h")))
-    code = re.sub(r"//.*|#.*|(?:private|protected):[^}]*|class EngineCore;|return .*", "", headers)
+    code = re.sub(r"//.*|#.*|private:[^}]*|class EngineCore;|return .*", "", headers)
     types = re.findall(r"(?:class|struct|using) (\w+)", code)
     members = re.findall(r"[\w>&*] (\w+)(?:\(| =|;)", code)
     enumerators = re.findall(r"\bk[A-Z]\w+", code)

@@ -119,7 +119,7 @@ def shard_midway_and_save(ctx, path, rule):
     ctx.shard(model, optimizer).save(path)
 
 
-@pytest.mark.parametrize("rule", [ADAMW, adafactor], ids=["built-in", "hosted"])
+@pytest.mark.parametrize("rule", [ADAMW, adafactor], ids=["built-in", "custom"])
 def test_state_that_went_in_through_shard_comes_out_unchanged(ranks, tmp_path, rule):
     model = Bag()
     plain = rule(torch.optim, model)

@@ -9,12 +9,12 @@ from shardwise._distributed import backends, transport
 
 
 def passed_checks(ctx, kind):
-    def line_for(transport, _buffer):
+    def backend_for(transport, _buffer):
         if kind == "through the host":
             return backends.ThroughHost(transport._host, "this is a test")
         return backends.TorchBackend("NCCL's calls", transport._host.backend)
 
-    with mock.patch.object(transport.Transport, "_backend_for", line_for):
+    with mock.patch.object(transport.Transport, "_backend_for", backend_for):
         return transport.connect(ctx.group, timedelta(seconds=30)).check_conformance()
 
 

@@ -49,13 +49,13 @@ FUSED = {
     "around-ours": around(sw.optim.Adam, torch.optim.Adam, {"lr": 0.02}, alpha=0.8, k=3),
     "around-torch": around(torch.optim.SGD, torch.optim.SGD, {"lr": 1, "momentum": 0.9}, k=2),
 }
-HOSTED = {
+CUSTOM = {
     "around-own": around(Layerwise, Layerwise, {}, k=3),
     "around-rangerlars": around(
         Around(sw.optim.Lookahead, sw.optim.Ralamb, DECAYED), PLAIN_RANGER, {}, k=4
     ),
 }
-EVERY = pytest.mark.parametrize(("ours", "plain"), (FUSED | HOSTED).values(), ids=FUSED | HOSTED)
+EVERY = pytest.mark.parametrize(("ours", "plain"), (FUSED | CUSTOM).values(), ids=FUSED | CUSTOM)
 
 
 def bag(dtype=torch.float32):
@@ -106,7 +106,7 @@ def test_existing_state_survives_shard(ranks, ours, plain):
 
 @pytest.mark.parametrize("name", ["around-ours", "around-own"])
 def test_a_tensor_without_a_gradient_misses_the_synchronisation(ranks, name):
-    ours, plain = (FUSED | HOSTED)[name]
+    ours, plain = (FUSED | CUSTOM)[name]
     model = Branching(used_in=[0, 3, 6, 11, 16])  # In steps 1, 2, 4, 6 and 9; not in 3.
     expected = reference(train, model, plain, 9, window=2)
     assert_close(ranks.run(2, train, model, ours, 9, window=2), expected)
@@ -121,11 +121,11 @@ def test_same_bits_on_any_ranks_and_stage(ranks, name):
         assert_same_bits(outcomes[-1].masters, expected.masters)
 
 
-@pytest.mark.parametrize("name", FUSED | HOSTED)
+@pytest.mark.parametrize("name", FUSED | CUSTOM)
 def test_built_in_rules_are_fused(name):
     with Rank() as ctx:
-        plan = Run(ctx, bag(), (FUSED | HOSTED)[name][0]).opt.describe()
-    assert ("run by its own code" in plan) == (name in HOSTED)
+        plan = Run(ctx, bag(), (FUSED | CUSTOM)[name][0]).opt.describe()
+    assert ("run by its own code" in plan) == (name in CUSTOM)
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,8 @@ def shard(
         model: A module, or a list of them.
         optimizer: Any `torch.optim.Optimizer`, or a function that makes one from a list of
             parameters. State that it already has is kept, and must be the same on every rank.
-        stage: The ZeRO stage. 0 shards nothing, 1 the optimizer's state, 2 the gradients too, and
-            3 the weights too. Stages 1 and 2 differ only under `ShardedOptimizer.no_sync`.
+        stage: The ZeRO stage. 0 shards nothing, 1 and 2 the optimizer's state and the gradients,
+            and 3 the weights too. Only under `ShardedOptimizer.no_sync` does 1 differ from 2.
         clip_norm: The limit on the global norm of the mean gradient. It replaces
             `clip_grad_norm_`.
         loss_scale: `"dynamic"`, a `DynamicLossScale` or a fixed number. It replaces `GradScaler`,

@@ -7,7 +7,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from shardwise import _core as core
 
-__all__ = ["FLOATING", "HALF", "to_core_for_call", "core", "to_core"]
+__all__ = ["FLOATING", "HALF", "core", "to_core", "to_core_for_call"]
 
 OLDEST_TORCH = (2, 8)
 

@@ -1,4 +1,4 @@
-"""A user's optimizer in a checkpoint.
+"""A custom optimizer in a checkpoint.
 
 Its state is taken from its attributes and groups, and from those of the optimizers inside it.
 `state_dict()` is no help here: it knows parameters by position, and wrappers often get it wrong.

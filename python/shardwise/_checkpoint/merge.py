@@ -1,4 +1,4 @@
-"""From the documents of the ranks that saved a user's optimizer, to one for a rank that loads it.
+"""From the documents of the ranks that saved a custom optimizer, to one for a rank that loads it.
 
 What is keyed by a parameter, or lies in a list with one item per parameter, comes from that
 parameter's owner. The rest, such as a group's step count, comes from the owners of the parameters

@@ -93,7 +93,7 @@ class NcclBackend(TorchBackend):
 
 
 class ThroughHost:
-    """Copies to the host, uses a line there, and copies back at the wait."""
+    """Copies to the host, uses a backend there, and copies back at the wait."""
 
     def __init__(self, host: TorchBackend, why: str) -> None:
         self.name = f"{host.name}, through host memory because {why}"

@@ -1,4 +1,4 @@
-"""The line for host memory. Its waits can report, time out and be interrupted; Gloo's cannot."""
+"""Collectives on host memory, whose waits can report, time out and be interrupted."""
 
 import threading
 import time

@@ -46,7 +46,7 @@ class GradientHooks:
         self._has_gradients = False
         self._graph_task: int | None = None
         self.saw_backward = False
-        # While a user's optimizer runs, p.grad is its input and the weights may be its masters.
+        # While a custom optimizer runs, p.grad is its input and the weights may be its masters.
         self.suspended = False
 
     def watch(self, index: int, entry: ModelTensor) -> None:
@@ -119,7 +119,7 @@ class GradientHooks:
         self.saw_backward = False
 
     def follow_engine(self) -> None:
-        """After a step has begun, and whatever a user's optimizer then did to the gradients."""
+        """After a step has begun, and whatever a custom optimizer then did to the gradients."""
         self._show_only(self._grads.consumed())
         if any(self._engine.present()):
             self.set_placeholders()

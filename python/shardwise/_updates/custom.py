@@ -1,4 +1,4 @@
-"""Runs a user's optimizer on the tensors that this rank owns.
+"""Runs a custom optimizer on the tensors that this rank owns.
 
 The optimizer keeps its own parameter objects. For the time of a step, each that this rank owns has
 its gradient and, if it is 16-bit, has its fp32 master as `.data`. All others have no gradient.

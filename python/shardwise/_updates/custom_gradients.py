@@ -1,4 +1,4 @@
-"""`p.grad` while a user's optimizer runs, and what the optimizer does to it."""
+"""`p.grad` while a custom optimizer runs, and what the optimizer does to it."""
 
 import warnings
 from typing import Any

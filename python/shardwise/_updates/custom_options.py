@@ -1,4 +1,4 @@
-"""The options of a user's optimizer, as text that ranks can compare."""
+"""The options of a custom optimizer, as text that ranks can compare."""
 
 import inspect
 import re

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting("optimizer", "the update rule", type=str.lower, choices=RECIPES)
     add_setting(
         "stage",
-        "1 shards optimizer state, 2 gradients too, 3 weights too",
+        "1 and 2 shard optimizer state and gradients, 3 weights too",
         type=int,
         choices=STAGES,
     )

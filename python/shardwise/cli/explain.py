@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ranks", type=count, metavar="N", help="default: what fits the batch sizes"
     )
-    parser.add_argument("--hosts", type=count, default=1, metavar="N", help="default: 1")
+    parser.add_argument(
+        "--hosts", type=count, default=1, metavar="N", help="the number of nodes (default: 1)"
+    )
     parser.add_argument(
         "--params", type=_parameters, metavar="N", help="the model's, as 7e9 or 7B (default: 1e9)"
     )

@@ -40,7 +40,8 @@ class Schedule(ABC):
             for group, first_rate in enumerate(self._first_rates)
         ]
 
-    get_last_lr = get_lr
+    def get_last_lr(self) -> list[float]:
+        return self.get_lr()
 
     def step(self, last_batch_iteration: int | None = None) -> None:
         if last_batch_iteration is None:

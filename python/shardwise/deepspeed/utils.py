@@ -93,7 +93,7 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     """
     engine, name = _locate(param)
     whole = _whole_array(engine, name, param, optim_state_key)
-    if whole is None:  # A user's optimizer has it whole, on the tensor's owner.
+    if whole is None:  # A custom optimizer has it whole, on the tensor's owner.
         owned = engine._sharded.state.get(param, {}).get(optim_state_key)
         copies = from_all_ranks(owned.cpu() if isinstance(owned, torch.Tensor) else None)
         whole = next((copy.to(engine.device) for copy in copies if copy is not None), None)

@@ -3,11 +3,21 @@
 #include "engine/unsharder.h"
 #include "support/toy_model.h"
 
+namespace shardwise {
+
+class EngineInternals : public Engine {
+ protected:
+  explicit EngineInternals(std::unique_ptr<EngineCore> core) : Engine(std::move(core)) {}
+  EngineCore& core() { return *core_; }
+};
+
+}  // namespace shardwise
+
 namespace shardwise::test {
 
 /// An Engine for a toy model that also takes stage 3, where it plays PyTorch's module hooks.
 /// After a step or a load, the model shows the full weights at every stage.
-class AnyStageEngine : public Engine, private UnitMemory {
+class AnyStageEngine : public EngineInternals, private UnitMemory {
  public:
   AnyStageEngine(std::string_view rule, const ToyModel& model, std::vector<Hyperparameters> groups,
                  const Options& options, const std::shared_ptr<Communicator>& ranks);

@@ -1,4 +1,4 @@
-"""The codec, extended to all that a user's optimizer holds.
+"""The codec, extended to all that a custom optimizer holds.
 
 Parameters, groups and inner optimizers become references. Functions and modules are the running
 program's, and are "kept" as the loading optimizer has them.

@@ -34,7 +34,7 @@ class Type:
     keys: list[Key]
     note: str = ""
     rule: str = ""
-    """The core's name for it, unless it runs as a user's optimizer."""
+    """The core's name for it, unless it runs as a custom optimizer."""
     wants_cpu: bool = False
 
     def load(self) -> Any:
