@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/unsharder.h"
+#include "engine/core.h"
 #include "support/toy_model.h"
 
 namespace shardwise {
