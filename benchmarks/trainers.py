@@ -31,15 +31,19 @@ class Trainer(Protocol):
 @dataclass(frozen=True)
 class Shardwise:
     stage: int
+    clips_in_loop: bool = False
 
     def load(self) -> None:
         _ = sw.optim, sw.shard  # imported on first use
 
     def wrap(self, model: nn.Module) -> Step:
         adamw = sw.optim.AdamW(model.parameters(), **ADAMW)
+        clip_norm = None if self.clips_in_loop else CLIP_NORM
         optimizer = sw.shard(
-            model, adamw, stage=self.stage, clip_norm=CLIP_NORM, threads=1, verbose=False
+            model, adamw, stage=self.stage, clip_norm=clip_norm, threads=1, verbose=False
         )
+        if self.clips_in_loop:
+            return _plain_step(model, optimizer)
 
         def step(tokens: Tensor) -> Tensor:
             loss = _loss(model, tokens)
@@ -143,6 +147,7 @@ def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
 
 TRAINERS: dict[str, Trainer] = {
     "shardwise": Shardwise(stage=2),
+    "shardwise-clip_grad_norm_": Shardwise(stage=2, clips_in_loop=True),
     "ddp": Ddp(),
     "shardwise-3": Shardwise(stage=3),
     "fsdp2": Fsdp2(),

@@ -24,8 +24,10 @@ TOKENS = 64  # per rank
 WARM_UP_STEPS = 2  # DDP rebuilds its buckets in the second
 OURS = "shardwise"
 OURS_AT_3 = "shardwise-3"
+OURS_CLIPPING = "shardwise-clip_grad_norm_"
 DEFAULT_CONTENDERS = (
     OURS,
+    OURS_CLIPPING,
     "ddp",
     "shardwise-3",
     "fsdp2",
@@ -107,6 +109,9 @@ def _deepspeeds(names: Iterable[str], stages: Container[int]) -> list[str]:
 def _speed_targets(times: Samples) -> Iterator[Target]:
     if OURS in times and "ddp" in times:
         yield share(times, OURS, "ddp", at_most=0.9)
+    if OURS in times and OURS_CLIPPING in times:
+        target = share(times, OURS_CLIPPING, OURS, at_most=1.03)
+        yield replace(target, label=f"With clip_grad_norm_: {target.label}")
     if OURS in times and (rivals := _deepspeeds(times, (1, 2, 3))):
         yield speedup(times, OURS, rivals, at_least=1.8)
     for rivals, bound in ((times.keys() & {"fsdp2"}, 1.4), (_deepspeeds(times, (3,)), 1.8)):

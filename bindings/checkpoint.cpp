@@ -7,7 +7,6 @@
 #include "bindings.h"
 #include "checkpoint/export.h"
 #include "checkpoint/inspect.h"
-#include "custom/owned_state.h"
 #include "store/scratch_file.h"
 
 namespace shardwise::bindings {
@@ -16,29 +15,6 @@ namespace {
 using namespace checkpoint;  // NOLINT: all of this file is about it.
 
 using Callback = std::function<std::string(Reader*)>;
-
-/// This says which tensors a custom optimizer has here. Unlike hand_over, it changes no master.
-struct Ownership {
-  /// Ranks for which this is true own every tensor between them.
-  bool is_first_copy = false;
-  /// This is this rank's number among those, over all pipeline stages.
-  int number = 0;
-  std::vector<bool> owned;
-  std::vector<bool> elsewhere;
-};
-
-Ownership ownership_of(Checkpointable& engine) {
-  const auto& state = dynamic_cast<const OwnedState&>(engine.state());
-  Ownership ownership;
-  ownership.is_first_copy = state.is_first_copy(kMasterName);
-  const DeviceMesh& mesh = engine.context().plan.mesh;
-  ownership.number = mesh.pp_rank() * mesh.shard_size + mesh.dp_rank();
-  for (std::size_t tensor = 0; tensor < state.has_owner().size(); ++tensor) {
-    ownership.owned.push_back(state.owns(tensor));
-    ownership.elsewhere.push_back(state.is_elsewhere(tensor));
-  }
-  return ownership;
-}
 
 /// Takes over the state of another library's gradient scaler.
 void resume_loss_scale(Checkpointable& engine, double scale, std::int64_t clean_steps) {
@@ -103,15 +79,9 @@ void bind_checkpoint(nb::module_& module) {
       .def(nb::init<std::vector<FrontendArray>, decltype(Model::exported_as)>());
   module.def("check_dtype", [](std::string_view name) { ElementType::named(name); });
 
-  nb::class_<Ownership>(module, "Ownership")
-      .def_ro("is_first_copy", &Ownership::is_first_copy)
-      .def_ro("number", &Ownership::number)
-      .def_ro("owned", &Ownership::owned)
-      .def_ro("elsewhere", &Ownership::elsewhere);
-  module.def("ownership", &ownership_of);
-
   nb::class_<DeviceMesh>(module, "Place")
       .def_prop_ro("pp_stage", &DeviceMesh::pp_rank)
+      .def_prop_ro("dp_size", &DeviceMesh::dp_size)
       .def_ro("pp_size", &DeviceMesh::pp_size)
       .def_prop_ro("rank", &DeviceMesh::dp_rank)
       .def_prop_ro("is_first", [](const DeviceMesh& mesh) { return mesh.world_rank == 0; });

@@ -1,6 +1,9 @@
+#include <nanobind/stl/function.h>
+
 #include "api/built_in.h"
 #include "bindings.h"
 #include "engine/core.h"
+#include "engine/update/list_updater.h"
 
 namespace shardwise::bindings {
 
@@ -18,13 +21,43 @@ void bind_engine(nb::module_& module) {
       .def("finish_backward", &GradBucketer::finish_backward, WithoutGil())
       .def("set_sync", &GradBucketer::set_sync)
       .def("rescale", &GradBucketer::rescale, WithoutGil())
+      .def("zero", &GradBucketer::zero, WithoutGil())
       .def("discard", &GradBucketer::discard, WithoutGil())
       .def("discard_all", &GradBucketer::discard_all, nb::arg("keep_zeros"), WithoutGil())
       .def("forget_consumed", &GradBucketer::forget_consumed)
-      .def("consumed", &GradBucketer::consumed);
+      .def("consumed", &GradBucketer::consumed)
+      .def("maybe_present", &GradBucketer::maybe_present)
+      .def("has_gradients", &GradBucketer::has_gradients)
+      .def("has_last_step",
+           [](GradBucketer& grads) { return grads.last_step_scale().has_value(); });
+
+  nb::class_<GradReader>(module, "GradReader")
+      .def("norms", &GradReader::norms, WithoutGil())
+      .def("gather", &GradReader::gather, WithoutGil())
+      .def("clamp", &GradReader::clamp, WithoutGil())
+      .def("overwrite", &GradReader::overwrite, WithoutGil());
 
   const nb::class_<UpdaterFactory> updater(module, "Updater");
   module.def("built_in_updater", &built_in_updater);
+  module.def("list_updater", &list_updater);
+
+  nb::class_<StateReader>(module, "StateReader")
+      .def("gather", &StateReader::gather, WithoutGil())
+      .def("set_custom_state",
+           [](StateReader& reader, const std::function<nb::bytes(std::size_t)>& source) {
+             reader.set_custom_state([source](std::size_t optimizer) {
+               const nb::gil_scoped_acquire gil;
+               const nb::bytes bytes = source(optimizer);
+               return std::string(bytes.c_str(), bytes.size());
+             });
+           })
+      .def("custom_state", [](StateReader& reader, std::size_t optimizer, int owner) {
+        const std::string bytes = [&] {
+          const nb::gil_scoped_release others_run;
+          return reader.custom_state(optimizer, owner);
+        }();
+        return nb::bytes(bytes.data(), bytes.size());
+      });
 
   nb::enum_<Call>(module, "Call").value("step", Call::kStep).value("method", Call::kMethod);
 
@@ -58,15 +91,27 @@ void bind_engine(nb::module_& module) {
       .def("report_state_dict", &EngineCore::report_state_dict)
       .def("report_scaling", &EngineCore::report_scaling)
       .def_prop_ro("grads", &EngineCore::grads)
+      .def_prop_ro("grad_reader", &EngineCore::grad_reader)
+      .def_prop_ro("state_reader", &EngineCore::state_reader)
       .def_prop_ro("unsharder", &EngineCore::unsharder)
       .def("step", &EngineCore::step, nb::rv_policy::reference_internal, WithoutGil())
       .def("begin_step", &EngineCore::begin_step, WithoutGil())
       .def("present", [](EngineCore& engine) { return engine.current_step().present(); })
-      .def("apply_step", &EngineCore::apply_step, WithoutGil())
+      .def("apply_step", &EngineCore::apply_step, nb::arg("optimizer") = nb::none(), WithoutGil())
       .def("finish_step", &EngineCore::finish_step)
       .def_prop_ro("last_step", &EngineCore::last_step, nb::rv_policy::reference_internal)
       .def("full_parameters", &EngineCore::full_parameters, WithoutGil())
       .def("full_gradients", &EngineCore::full_gradients, WithoutGil())
+      .def(
+          "broadcast",
+          [](EngineCore& e, const std::vector<TensorView>& tensors, int root) {
+            e.errors().guarded([&] { e.context().broadcast_coalesced(tensors, root); });
+          },
+          nb::arg("tensors"), nb::arg("root"), WithoutGil())
+      .def(
+          "broadcast_as_weights",
+          [](EngineCore& e, const FullTensors& full) { e.context().broadcast_as_weights(full); },
+          WithoutGil())
       .def_prop_ro("loss_scale", &EngineCore::loss_scale)
       .def("memory", &EngineCore::memory)
       .def("describe", &EngineCore::describe);

@@ -37,11 +37,18 @@ void bind_state(nb::module_& module) {
            nb::arg("tensor"), nb::arg("reset"), nb::arg("updates").none(), nb::arg("values"),
            nb::arg("factors"));
 
+  nb::class_<TensorOutline>(module, "TensorOutline")
+      .def_ro("counts", &TensorOutline::counts)
+      .def_ro("arrays", &TensorOutline::arrays)
+      .def_ro("is_placed", &TensorOutline::is_placed);
+
   module.def("local_state", &local_state);
   module.def("restore_local_state", &restore_local_state, WithoutGil());
   module.def("state_outline", &state_outline);
   module.def("edit_state", &edit_state, WithoutGil());
-  module.def("adopt_state", &adopt_state, WithoutGil());
+  module.def("adopt_state", &adopt_state, nb::arg("engine"), nb::arg("states"),
+             nb::arg("keep_masters"), WithoutGil());
+  module.def("adopt_masters", &adopt_masters, WithoutGil());
 }
 
 }  // namespace shardwise::bindings

@@ -41,7 +41,7 @@ void bind_units(nb::module_& module) {
   nb::class_<TiedWeight>(module, "TiedWeight")
       .def(nb::init<std::vector<int>, Index>(), nb::arg("pp_stages"), nb::arg("tensor").none());
   nb::class_<Partition>(module, "Partition")
-      .def(nb::init<std::vector<Unit>, int, std::vector<TiedWeight>>());
+      .def(nb::init<std::vector<Unit>, int, std::vector<TiedWeight>, std::vector<int>>());
 
   module.def("count_buckets", &count_buckets, nb::arg("sizes"), nb::arg("ranks"));
   nb::class_<UnitMemory, PythonUnitMemory>(module, "UnitMemory").def(nb::init<>());

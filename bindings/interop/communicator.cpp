@@ -56,8 +56,15 @@ WaitPolicy wait_policy(double timeout_seconds) {
       return nb::cast<std::string>(callers.attr("where")(CurrentCall::name()));
     });
   };
+  const auto where_others_are = [] {
+    return in_transport([] {
+      const nb::module_ stalls = nb::module_::import_("shardwise._distributed.stalls");
+      return nb::cast<std::string>(stalls.attr("where_others_are")());
+    });
+  };
   return {.timeout = std::chrono::milliseconds(std::llround(timeout_seconds * 1000)),
-          .where = where};
+          .where = where,
+          .where_others_are = where_others_are};
 }
 
 /// Python uses this for the waits that it does itself.

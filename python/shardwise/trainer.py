@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import nn
 from shardwise._api.shard import shard
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import HALF, core
+from shardwise._base.native import core
 from shardwise._base.torch_compat import SCALER_CLEAN_STEPS
 from shardwise._checkpoint.full_model import full_state_dict
 from shardwise._model.stage3.unsharding import unsharding_of
@@ -108,6 +107,7 @@ class Trainer(transformers.Trainer):
         return {
             "loss_scale": "dynamic" if self.accelerator.mixed_precision == "fp16" else None,
             "timeout": self.args.ddp_timeout,
+            "broadcast_buffers": self.args.ddp_broadcast_buffers is not False,
             "clip_norm": self.args.max_grad_norm if self.args.max_grad_norm > 0 else None,
             **self._sharding,
         }
@@ -132,8 +132,6 @@ class Trainer(transformers.Trainer):
 
     def _shard_and_resume(self, checkpoint: str | None) -> None:
         folder = self._sharded_folder(checkpoint) if checkpoint else None
-        if checkpoint and folder is None:
-            self._load_stock_state(checkpoint)
         if self.optimizer is not self._sharded:
             if self._sharded is not None:
                 self._sharded.close()
@@ -147,18 +145,15 @@ class Trainer(transformers.Trainer):
                 scheduler = torch.load(stock, weights_only=True)
             self.lr_scheduler.load_state_dict(scheduler)
         elif checkpoint:
-            self._load_scaler(checkpoint)
+            self._load_stock_state(checkpoint)
 
     def _load_stock_state(self, checkpoint: str) -> None:
-        """Before `shard`, which keeps it."""
         if not Path(checkpoint, transformers.trainer.OPTIMIZER_NAME).is_file():
             warnings.warn(
                 f"'{checkpoint}' has no optimizer state, so that starts anew", stacklevel=2
             )
-        elif self.optimizer is self._sharded:
-            raise InvalidInput("only a new Trainer can resume from the stock Trainer's checkpoint")
-        with _passing_for_fp32(self.model):
-            self._load_optimizer_and_scheduler(checkpoint)
+        self._load_optimizer_and_scheduler(checkpoint)
+        self._load_scaler(checkpoint)
 
     def _sharded_folder(self, checkpoint: str) -> Path | None:
         folder = Path(checkpoint, _FOLDER)
@@ -251,19 +246,6 @@ class Trainer(transformers.Trainer):
                 super()._load_best_model()
         # Rank 0 may go on to delete checkpoints.
         self.accelerator.wait_for_everyone()
-
-
-@contextmanager
-def _passing_for_fp32(model: nn.Module) -> Iterator[None]:
-    """torch rounds loaded state to its parameter's dtype, and Adam's variance is 0 in fp16."""
-    weights = {p: p.data for p in model.parameters() if p.dtype in HALF and not unsharding_of(p)}
-    try:
-        for parameter, weight in weights.items():
-            parameter.data = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
-        yield
-    finally:
-        for parameter, weight in weights.items():
-            parameter.data = weight
 
 
 class _ForAccelerate:

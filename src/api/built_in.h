@@ -11,8 +11,9 @@ namespace shardwise {
 inline UpdaterFactory built_in_updater(std::string_view rule) {
   const CompressedKind* kind = CompressedKind::find(rule);
   if (kind == nullptr) return fused_updater(rule);
-  return {.make = [kind](EngineContext& context) { return kind->make(context, *kind); },
-          .compresses = true};
+  return {
+      .make = [kind](EngineContext& context, std::size_t) { return kind->make(context, *kind); },
+      .compresses = true};
 }
 
 }  // namespace shardwise

@@ -9,8 +9,10 @@
 #include <vector>
 
 #include "backend/exact_sum.h"
+#include "backend/norm_term.h"
 #include "rules/state_use.h"
 #include "shardwise/tensor.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
@@ -54,6 +56,18 @@ struct Sum {
   bool restart = false;
 };
 
+/// Clamps fp32 `values` in place.
+struct Clamp {
+  TensorView values;
+  Bounds bounds;
+};
+
+/// These are some of a tensor's elements, and what each adds to its norm.
+struct NormPart {
+  TensorView values;
+  NormTerm term;
+};
+
 /// Each bit of a byte view, from bit `first` on, stands for `scale` or `-scale`.
 struct Signs {
   TensorView bits;
@@ -94,6 +108,8 @@ struct UpdateSpan {
 inline std::int64_t size_of(const TensorView& view) { return view.size; }
 inline std::int64_t size_of(const Copy& copy) { return copy.to.size; }
 inline std::int64_t size_of(const Sum& sum) { return sum.total.size; }
+inline std::int64_t size_of(const Clamp& job) { return job.values.size; }
+inline std::int64_t size_of(const NormPart& part) { return part.values.size; }
 inline std::int64_t size_of(const Quantize& job) { return job.values.size; }
 inline std::int64_t size_of(const SignSum& sum) { return sum.total.size; }
 inline std::int64_t size_of(const UpdateSpan& span) { return span.weight.size; }
@@ -104,6 +120,7 @@ using NormSums = std::array<ExactSum, 2>;
 // These merge the results of two pieces of a job: sums add up, and a maximum stays the largest.
 inline void combine(ExactSum& total, const ExactSum& more) { total += more; }
 inline void combine(float& largest, float other) { largest = std::max(largest, other); }
+inline void combine(std::uint32_t& key, std::uint32_t other) { key = std::max(key, other); }
 inline void combine(NormSums& total, const NormSums& more) {
   total[0] += more[0];
   total[1] += more[1];
@@ -149,9 +166,17 @@ class Backend {
 
   /// The views must be fp32.
   virtual void scale(std::span<const TensorView> views, float factor) = 0;
+  virtual void clamp(std::span<const Clamp> jobs) = 0;
 
-  /// The views must be fp32, except that on the host any floating dtype works.
-  virtual ExactSum sum_squares(std::span<const TensorView> views) = 0;
+  /// These return one result per job: the sum of the squares, the sum of the terms, and the largest
+  /// key. The views must be fp32, except that on the host any floating dtype works.
+  virtual std::vector<ExactSum> squares(std::span<const TensorView> views) = 0;
+  virtual std::vector<ExactSum> sum_terms(std::span<const NormPart> parts) = 0;
+  virtual std::vector<std::uint32_t> largest_keys(std::span<const NormPart> parts) = 0;
+
+  ExactSum sum_squares(std::span<const TensorView> views) {
+    return sum_over(squares(views), std::identity());
+  }
 
   /// Makes fp32 masters (`to`) follow their 16-bit weights (`from`), as in UpdateSpan.
   virtual void refresh_masters(std::span<const Copy> masters) = 0;

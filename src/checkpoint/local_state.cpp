@@ -194,19 +194,20 @@ LocalState local_state(Checkpointable& engine) {
 
 void restore_local_state(Checkpointable& engine, const LocalState& saved) {
   check_fits(engine, saved);
-  adopt_state(engine, saved.tensors);
+  adopt_state(engine, saved.tensors, /*keep_masters=*/false);
   engine.state().scalars() = saved.scalars;
   engine.guard().restore(saved.guard);
 }
 
-StateOutline state_outline(Checkpointable& engine) {
+std::vector<TensorOutline> state_outline(Checkpointable& engine) {
   OptimizerState& state = engine.state();
-  StateOutline outline;
-  for (std::size_t tensor = 0; tensor < engine.context().table.size(); ++tensor) {
-    std::vector<std::string_view> arrays = state.arrays_of(tensor);
-    std::erase(arrays, kMasterName);
-    const std::int64_t updates = state.counts(tensor).updates;
-    if (updates > 0 && !arrays.empty()) outline[tensor] = {updates, {arrays.begin(), arrays.end()}};
+  const TensorTable& table = engine.context().table;
+  state.grow();
+  std::vector<TensorOutline> outline;
+  for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
+    const std::vector<std::string_view> arrays = state.arrays_of(tensor);
+    outline.push_back(
+        {state.counts(tensor), {arrays.begin(), arrays.end()}, table.is_placed(tensor)});
   }
   return outline;
 }
@@ -228,10 +229,11 @@ void edit_state(Checkpointable& engine, const std::vector<StateEdit>& edits) {
   });
 }
 
-void adopt_state(Checkpointable& engine, const TensorStates& states) {
+void adopt_state(Checkpointable& engine, const TensorStates& states, bool keep_masters) {
   engine.errors().require_intact();
   EngineContext& context = engine.context();
   OptimizerState& state = engine.state();
+  state.grow();
   check_covers(context.table, state, states);
 
   state.forget_edits();
@@ -245,13 +247,14 @@ void adopt_state(Checkpointable& engine, const TensorStates& states) {
     if (!context.table.is_placed(tensor)) continue;
     for (const auto& [array, runs] : source->arrays) state.require(tensor, array);
   }
-  state.visit(Access::kOverwrite, [&](std::span<const StatePiece> pieces) {
+  const Access access = keep_masters ? Access::kUpdate : Access::kOverwrite;
+  state.visit(access, [&](std::span<const StatePiece> pieces) {
     std::vector<Copy> copies;
     for (const StatePiece& piece : pieces) {
       const auto& arrays = sources[piece.tensor]->arrays;
       const auto runs = arrays.find(piece.array);
       if (runs == arrays.end()) {
-        copies.push_back({piece.values, {}});
+        if (!keep_masters || piece.array != kMasterName) copies.push_back({piece.values, {}});
         continue;
       }
       const auto stretches = find_elements(runs->second, piece.begin, piece.values.size).value();
@@ -263,6 +266,33 @@ void adopt_state(Checkpointable& engine, const TensorStates& states) {
     }
     context.backend->copy(copies);
   });
+}
+
+std::vector<std::size_t> adopt_masters(Checkpointable& engine,
+                                       const std::map<std::size_t, TensorView>& masters) {
+  EngineContext& context = engine.context();
+  OptimizerState& state = engine.state();
+  state.grow();
+  std::vector<std::size_t> left;
+  for (const auto& [tensor, master] : masters) {
+    const Parameter& p = context.table.at(tensor);
+    if (master.dtype != DType::kFloat32 || master.size != p.weight.size) {
+      throw InvalidInput(concat("the master of '", p.name, "' must be fp32, and of its size"));
+    }
+    context.table.is_placed(tensor) ? state.require(tensor, kMasterName) : left.push_back(tensor);
+  }
+  engine.errors().guarded([&] {
+    state.visit(Access::kUpdate, [&](std::span<const StatePiece> pieces) {
+      std::vector<Copy> copies;
+      for (const StatePiece& piece : pieces) {
+        const auto master = masters.find(piece.tensor);
+        if (piece.array != kMasterName || master == masters.end()) continue;
+        copies.push_back({piece.values, master->second.slice(piece.begin, piece.values.size)});
+      }
+      context.backend->copy(copies);
+    });
+  });
+  return left;
 }
 
 }  // namespace shardwise

@@ -54,16 +54,28 @@ LocalState local_state(Checkpointable& engine);
 /// Throws InvalidInput, before it changes anything, unless `saved` fits this rank.
 void restore_local_state(Checkpointable& engine, const LocalState& saved);
 
-/// This has each tensor's number of updates, and the names of the rule's arrays for it.
-using StateOutline = std::map<std::size_t, std::pair<std::int64_t, std::vector<std::string>>>;
-StateOutline state_outline(Checkpointable& engine);
+/// This is what all ranks know of a tensor's state.
+struct TensorOutline {
+  StepCounts counts;
+  std::vector<std::string> arrays;
+  /// Only a tensor that has been trainable can have arrays.
+  bool is_placed = false;
+};
+
+std::vector<TensorOutline> state_outline(Checkpointable& engine);
 
 /// Every rank must make the same edits before its next step, which checks that they did.
 /// Throws InvalidInput, before it changes anything, for one that cannot be made.
 void edit_state(Checkpointable& engine, const std::vector<StateEdit>& edits);
 
 /// Replaces the rule's state by this rank's shard of `states`, whose runs may cover more than that.
-/// Throws InvalidInput, before it changes anything, if they cover less.
-void adopt_state(Checkpointable& engine, const TensorStates& states);
+/// Throws InvalidInput, before it changes anything, if they cover less. With `keep_masters`, a
+/// master that `states` lack stays as it is.
+void adopt_state(Checkpointable& engine, const TensorStates& states, bool keep_masters);
+
+/// Takes this rank's part of these full fp32 masters, by tensor. Returns the tensors that have no
+/// master to take one, since they have not been trainable yet.
+std::vector<std::size_t> adopt_masters(Checkpointable& engine,
+                                       const std::map<std::size_t, TensorView>& masters);
 
 }  // namespace shardwise

@@ -45,8 +45,8 @@ class MeshRanks {
 /// Writes the optimizer state that this rank is responsible for.
 class StateShare {
  public:
-  explicit StateShare(Checkpointable& engine)
-      : engine_(engine), context_(engine.context()), state_(engine.state()) {}
+  StateShare(Checkpointable& engine, OptimizerState& state)
+      : engine_(engine), context_(engine.context()), state_(state) {}
 
   void announce(PartWriter& writer, const MeshRanks& ranks) const {
     for (const std::string_view array : state_.array_names()) {
@@ -111,15 +111,16 @@ class StateShare {
 
 Contents write_part(Checkpointable& engine, const Path& path, const MeshRanks& ranks,
                     const Weights& weights, const std::vector<FrontendArray>& attachments) {
-  const StateShare state(engine);
+  const auto shares = mapped(engine.state().members(),
+                             [&](OptimizerState* state) { return StateShare(engine, *state); });
   PartWriter writer(*engine.context().backend, ranks.mine());
   for (const FrontendArray& array : attachments) {
     writer.add_full(attachment_key(array.name), checked_type(array), array.shape, array.memory);
   }
   weights.add_to(writer, ranks.by_shard(1));
-  state.announce(writer, ranks);
+  for (const StateShare& share : shares) share.announce(writer, ranks);
   writer.open(path);
-  state.write(writer);
+  for (const StateShare& share : shares) share.write(writer);
   return writer.finish();
 }
 

@@ -46,14 +46,14 @@ void Wait::check(Duration waited, const Missing& missing) {
   if (const Duration quiet = std::min(kWarnAfter, timeout / 2); !has_warned_ && waited >= quiet) {
     has_warned_ = true;
     // The notice is written in one piece, since ranks share a terminal.
-    const std::string notice =
-        concat("shardwise: rank ", rank_, " has waited ", quiet.count(), " s", in_where(), " for ",
-               ranks_text(missing()), ", and gives up after ", timeout.count(), " s\n");
+    const std::string notice = concat(
+        "shardwise: rank ", rank_, " has waited ", quiet.count(), " s", in_where(), " for ",
+        ranks_text(missing()), ", and gives up after ", timeout.count(), " s", and_others(), "\n");
     std::fputs(notice.c_str(), stderr);
   }
   if (waited > timeout) {
-    fail(
-        concat("the wait for ", ranks_text(missing()), " timed out after ", timeout.count(), " s"));
+    fail(concat("the wait for ", ranks_text(missing()), " timed out after ", timeout.count(), " s",
+                and_others()));
   }
   if (waited < last_idle_) last_idle_ = {};  // Something has moved since.
   if (policy_.on_idle && waited >= last_idle_ + kIdle) {
@@ -71,6 +71,11 @@ void Wait::fail(std::string_view cause) const {
 void Wait::fail_for_gone(const std::vector<int>& ranks) const {
   fail(concat(ranks_text(ranks), ranks.size() == 1 ? " is gone; it" : " are gone; they",
               " died, or closed the optimizer"));
+}
+
+std::string Wait::and_others() const {
+  const std::string others = policy_.where_others_are ? policy_.where_others_are() : "";
+  return others.empty() ? "" : ". " + others;
 }
 
 std::string Wait::in_where() const {

@@ -40,6 +40,8 @@ struct WaitPolicy {
   std::function<void()> on_idle = {};
   /// Returns the call that this rank is in. A frontend may know more than CurrentCall does.
   std::function<std::string()> where = &CurrentCall::name;
+  /// Returns what is known of where other ranks are stuck, as sentences, or an empty text.
+  std::function<std::string()> where_others_are = {};
 };
 
 /// This watches one wait. Ranks have their numbers in the world.
@@ -61,6 +63,7 @@ class Wait {
 
  private:
   [[nodiscard]] std::string in_where() const;
+  [[nodiscard]] std::string and_others() const;
 
   const WaitPolicy& policy_;
   int rank_;

@@ -44,20 +44,21 @@ void follow_weights(Backend& backend, std::span<const Copy> masters) {
 }  // namespace
 
 UpdaterFactory CustomUpdater::factory(const Optimizer& optimizer) {
-  return {
-      [=](EngineContext& context) { return std::make_unique<CustomUpdater>(context, optimizer); }};
+  return {[=](EngineContext& context, std::size_t number) {
+    return std::make_unique<CustomUpdater>(context, optimizer, number);
+  }};
 }
 
-CustomUpdater& CustomUpdater::of(EngineCore& engine) {
-  auto* custom = dynamic_cast<CustomUpdater*>(&engine.updater());
-  if (custom == nullptr) throw Error("this engine runs a built-in rule");
+CustomUpdater& CustomUpdater::of(EngineCore& engine, std::size_t number) {
+  auto* custom = dynamic_cast<CustomUpdater*>(&engine.updater().member(number));
+  if (custom == nullptr) throw Error("this optimizer is a built-in rule");
   return *custom;
 }
 
-CustomUpdater::CustomUpdater(EngineContext& context, Optimizer optimizer)
+CustomUpdater::CustomUpdater(EngineContext& context, Optimizer optimizer, std::size_t number)
     : context_(context),
       optimizer_(std::move(optimizer)),
-      state_(context.plan, context.table, *context.backend, optimizer_.replicated) {
+      state_(context, number, optimizer_.replicated) {
   if (optimizer_.replicated && context.is_pipelined()) {
     throw InvalidInput(concat(optimizer_.name,
                               " needs to see all tensors, but with model_group no ",
@@ -104,6 +105,7 @@ void CustomUpdater::exchange(std::size_t bucket, const TensorView& shard,
                              Towards direction, TransferWindow& window) {
   Communicator& ranks = *context_.shard_group;
   const Bucket& layout = context_.table.buckets()[bucket];
+  if (!state_.has_owner()[layout.segments.front().tensor]) return;  // It is another optimizer's.
   std::vector<std::vector<TensorView>> by_owner(ranks.size());
   std::vector<std::vector<TensorView>> by_holder(ranks.size());
   for (int holder = 0; holder < ranks.size(); ++holder) {
@@ -143,7 +145,10 @@ std::vector<Copy> CustomUpdater::masters_from_weights() {
 
 void CustomUpdater::follow_shards() {
   state_.grow();
-  if (std::exchange(followed_, context_.shards.version()) == context_.shards.version()) return;
+  if (context_.partition.units.empty()) return;
+  const bool was_edited = followed_ != context_.shards.version();
+  followed_ = context_.shards.version();
+  if (!any_of_ranks(*context_.dp_group, {state_.take_was_written() || was_edited})[0]) return;
   for (std::size_t unit = 0; unit < context_.partition.units.size(); ++unit) {
     std::vector<Copy> pairs;
     for (const auto& [tensor, weight] : context_.shards.copy_of(unit)) {
@@ -243,20 +248,18 @@ void CustomUpdater::finish_update(EngineCore& engine, const std::string& failure
                                   const GradientChanges& changes) {
   engine.errors().guarded([&] {
     const ControlExchange exchange =
-        engine.context().coordinator.rendezvous({.call = Call::kEndOfCustomStep,
-                                                 .fatal = !failure.empty(),
-                                                 .changed_gradients = !changes.empty()},
-                                                failure);
-    CustomUpdater& self = of(engine);
-    EngineContext& context = self.context_;
-    context.backend->copy(reversed(self.masters_from_weights()));
+        context_.coordinator.rendezvous({.call = Call::kEndOfCustomStep,
+                                         .fatal = !failure.empty(),
+                                         .changed_gradients = !changes.empty()},
+                                        failure);
+    context_.backend->copy(reversed(masters_from_weights()));
     // Replicas get the first shard group's result too. They would drift apart if the optimizer drew
     // random numbers, or rounded differently on another node.
-    broadcast_tensors(*context.dp_group, context.table.weights(self.state_.has_owner()),
-                      self.state_.owners());
-    self.scatter_to_shards();
-    context.broadcast_tied_weights();
-    if (exchange.any(&ControlMessage::changed_gradients)) self.follow_gradients(engine, changes);
+    broadcast_tensors(*context_.dp_group, context_.table.weights(state_.has_owner()),
+                      state_.owners());
+    scatter_to_shards();
+    context_.broadcast_tied_weights();
+    if (exchange.any(&ControlMessage::changed_gradients)) follow_gradients(engine, changes);
   });
 }
 

@@ -36,10 +36,10 @@ class CustomUpdater final : public Updater {
 
   static UpdaterFactory factory(const Optimizer& optimizer);
 
-  /// Throws Error if the engine runs a built-in rule.
-  static CustomUpdater& of(EngineCore& engine);
+  /// Throws Error if the optimizer of this number is a built-in rule.
+  static CustomUpdater& of(EngineCore& engine, std::size_t number);
 
-  CustomUpdater(EngineContext& context, Optimizer optimizer);
+  CustomUpdater(EngineContext& context, Optimizer optimizer, std::size_t number);
 
   /// Returns the refreshed masters, and the last update()'s gradients, which it gives only once.
   Handover hand_over();
@@ -55,15 +55,15 @@ class CustomUpdater final : public Updater {
 
   /// Collective. Gives all ranks the owners' weights, and makes the engine's gradient follow the
   /// owners' `changes`. A `failure` on any rank is thrown on all.
-  static void finish_update(EngineCore& engine, const std::string& failure,
-                            const GradientChanges& changes);
+  void finish_update(EngineCore& engine, const std::string& failure,
+                     const GradientChanges& changes);
 
   [[nodiscard]] std::vector<std::string> check(
       std::span<const Hyperparameters> groups) const override;
   void prepare(std::span<const Hyperparameters> /*groups*/) override { state_.grow(); }
   void update(const ReducedGradient& gradient, StepReport& report) override;
   void gather_masters(const std::vector<TensorView>& full) override;
-  OptimizerState& state() override { return state_; }
+  OwnedState& state() override { return state_; }
   [[nodiscard]] std::string name() const override { return optimizer_.name; }
   [[nodiscard]] std::string describe() const override { return optimizer_.description; }
 

@@ -5,14 +5,15 @@
 
 namespace shardwise {
 
-OwnedState::OwnedState(const Plan& plan, const TensorTable& table, Backend& backend,
-                       bool replicated)
-    : mesh_(plan.mesh),
-      table_(table),
-      backend_(backend),
+OwnedState::OwnedState(EngineContext& context, std::size_t optimizer, bool replicated)
+    : mesh_(context.plan.mesh),
+      table_(context.table),
+      backend_(*context.backend),
+      shard_group_(*context.shard_group),
+      optimizer_(optimizer),
       replicated_(replicated),
-      loads_(replicated ? 1 : plan.mesh.shard_size) {
-  if (plan.placement.offload == Offload::kDisk) {
+      loads_(replicated ? 1 : mesh_.shard_size) {
+  if (context.plan.placement.offload == Offload::kDisk) {
     throw InvalidInput(
         "offload='disk' needs a built-in rule: any other optimizer keeps its state in tensors of "
         "its own, which cannot be streamed. Use offload='cpu', or a class from shardwise.optim");
@@ -25,7 +26,7 @@ void OwnedState::grow() {
   masters_.resize(table_.size());
 
   std::vector<std::size_t> fresh;
-  for (const std::size_t tensor : where(table_.placed())) {
+  for (const std::size_t tensor : where(table_.of_optimizer(optimizer_, table_.placed()))) {
     if (!has_owner_[tensor]) fresh.push_back(tensor);
   }
   const auto shapes = mapped(fresh, [&](std::size_t tensor) { return table_[tensor].shape; });
@@ -46,7 +47,8 @@ bool OwnedState::owns(std::size_t tensor) const {
 }
 
 std::vector<std::string_view> OwnedState::arrays_of(std::size_t tensor) const {
-  if (!has_owner_[tensor] || !table_.dtypes(tensor).has_master()) return {};
+  if (tensor >= has_owner_.size() || !has_owner_[tensor] || !table_.dtypes(tensor).has_master())
+    return {};
   return {kMasterName};
 }
 
@@ -67,8 +69,14 @@ bool OwnedState::is_elsewhere(std::size_t tensor) const {
   return tensor < has_owner_.size() && has_owner_[tensor] && !owns(tensor);
 }
 
-void OwnedState::visit(Access /*access*/, const StateVisitor& visitor) {
+void OwnedState::visit(Access access, const StateVisitor& visitor) {
+  was_written_ = was_written_ || access != Access::kRead;
   for (const StatePiece& piece : pieces()) visitor({&piece, 1});
+}
+
+void OwnedState::gather(std::size_t tensor, std::string_view /*array*/, const TensorView& full) {
+  if (owns(tensor)) backend_.copy_one(full, masters_[tensor]);
+  if (!replicated_) broadcast_tensors(shard_group_, {&full, 1}, {&owners_[tensor], 1});
 }
 
 std::vector<StatePiece> OwnedState::pieces() const {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "engine/state/optimizer_state.h"
@@ -15,7 +16,7 @@ namespace shardwise {
 class OwnedState final : public OptimizerState {
  public:
   /// If `replicated`, every rank owns everything.
-  OwnedState(const Plan& plan, const TensorTable& table, Backend& backend, bool replicated);
+  OwnedState(EngineContext& context, std::size_t optimizer, bool replicated);
 
   /// Finds owners for the tensors that were placed since the last call.
   void grow() override;
@@ -25,6 +26,9 @@ class OwnedState final : public OptimizerState {
   /// Returns each owner's rank in its shard group. The first shard group's copy is the one used.
   [[nodiscard]] std::span<const int> owners() const { return owners_; }
   [[nodiscard]] const std::vector<bool>& has_owner() const { return has_owner_; }
+
+  /// Returns whether the masters were written from outside since the last call.
+  bool take_was_written() { return std::exchange(was_written_, false); }
 
   /// Returns the masters by tensor, with an empty view where this rank has none.
   std::vector<TensorView>& masters() { return masters_; }
@@ -38,6 +42,7 @@ class OwnedState final : public OptimizerState {
   [[nodiscard]] bool is_elsewhere(std::size_t tensor) const override;
   [[nodiscard]] Cut cut_of(std::string_view /*array*/) const override { return Cut::kFullTensors; }
   void visit(Access access, const StateVisitor& visitor) override;
+  void gather(std::size_t tensor, std::string_view array, const TensorView& full) override;
   [[nodiscard]] std::vector<StatePiece> pieces() const override;
   [[nodiscard]] std::int64_t bytes() const override {
     return sum_over(masters_, &TensorView::bytes);
@@ -47,7 +52,10 @@ class OwnedState final : public OptimizerState {
   const DeviceMesh& mesh_;
   const TensorTable& table_;
   Backend& backend_;
+  Communicator& shard_group_;
+  std::size_t optimizer_;
   bool replicated_;
+  bool was_written_ = false;
   std::vector<std::int64_t> loads_;
   std::vector<bool> has_owner_;
   std::vector<int> owners_;

@@ -18,7 +18,7 @@ EngineCore::EngineCore(const UpdaterFactory& make_updater, std::span<const Param
                        const std::shared_ptr<Communicator>& ranks, Partition partition,
                        std::span<const std::string> frontend_signature)
     : context_(options, make_updater.compresses, parameters, std::move(partition), ranks) {
-  try_on_all_ranks(*context_.world, [&] { updater_ = make_updater.make(context_); });
+  try_on_all_ranks(*context_.world, [&] { updater_ = make_updater.make(context_, 0); });
   register_parameters(std::move(groups), parameters, frontend_signature);
   reserve_on_all_ranks(context_, updater_->state());
   context_.broadcast_tied_weights();
@@ -66,6 +66,7 @@ void EngineCore::add_group(Hyperparameters group, const std::vector<Parameter>& 
 
 void EngineCore::restart(const std::vector<bool>& placed) {
   grads_.reset({});
+  grads_.commit();
   updater_->state().forget_edits();
   context_.place(placed);
   grads_.grow();
@@ -162,8 +163,8 @@ GradStatus EngineCore::begin_step(Call call, std::int64_t micro_batches, double 
   });
 }
 
-void EngineCore::apply_step() {
-  errors().guarded([&] { current_step().apply(groups_); });
+void EngineCore::apply_step(std::optional<std::size_t> optimizer) {
+  errors().guarded([&] { current_step().apply(groups_, optimizer); });
 }
 
 void EngineCore::finish_step() {
@@ -196,6 +197,7 @@ std::vector<TensorView> EngineCore::full_parameters() {
 std::vector<TensorView> EngineCore::full_gradients(std::int64_t micro_batches) {
   return errors().guarded([&] {
     const ControlExchange all = agree_on_gradient(Call::kFullGradients, micro_batches);
+    grads_.commit();
     auto full = context_.allocate_full(any_of_ranks(*context_.dp_group, grads_.present()));
     grads_.sums().gather_mean(full, static_cast<float>(1 / divisor(all)));
     return full;

@@ -8,7 +8,9 @@
 #include <tuple>
 #include <vector>
 
+#include "engine/grads/grad_reader.h"
 #include "engine/state/checkpointable.h"
+#include "engine/state/state_reader.h"
 #include "engine/step.h"
 #include "engine/unsharder.h"
 
@@ -45,6 +47,8 @@ class EngineCore final : public Checkpointable {
   void report_scaling(bool saw_backward, bool scaled);
 
   GradBucketer& grads() { return grads_; }
+  GradReader& grad_reader() { return grad_reader_; }
+  StateReader& state_reader() { return state_reader_; }
   Unsharder& unsharder() { return unsharder_; }
   Updater& updater() { return *updater_; }
 
@@ -56,7 +60,7 @@ class EngineCore final : public Checkpointable {
   /// finish_step(), and after more backward passes the step may begin anew.
   GradStatus begin_step(Call call, std::int64_t micro_batches, double loss = 0);
   Step& current_step() { return step_.value(); }
-  void apply_step();
+  void apply_step(std::optional<std::size_t> optimizer = std::nullopt);
   void finish_step();
 
   /// These return full fp32 tensors, by index. A tensor that is left out has no owner.
@@ -91,6 +95,8 @@ class EngineCore final : public Checkpointable {
   GradBucketer grads_{context_};
   Unsharder unsharder_{context_};
   OverflowGuard guard_{context_.plan};
+  GradReader grad_reader_{context_, grads_, guard_};
+  StateReader state_reader_{*this, context_.coordinator};
   std::unique_ptr<Updater> updater_;
   std::vector<Hyperparameters> groups_;
   std::vector<std::string> signature_;

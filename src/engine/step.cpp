@@ -1,7 +1,7 @@
 #include "engine/step.h"
 
+#include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <stdexcept>
 #include <utility>
 
@@ -11,43 +11,71 @@
 namespace shardwise {
 
 void Step::reduce(std::span<const Hyperparameters> groups) {
-  is_mean_ = updater_.wants_mean(groups);
-  grads_.sums().complete(is_mean_);
-  const DeviceMesh& mesh = context_.plan.mesh;
-  std::vector<ExactSum> squares(is_mean_ ? 1 : mesh.replicate_size);
-  const int mine = is_mean_ ? 0 : mesh.replicate_rank();
-  squares[mine] = grads_.sums().sum_squares(is_mean_);
+  is_mean_ = updater_.wants_mean(groups) || context_.plan.mesh.replicate_size == 1;
+  const GradEdits& edits = grads_.edits();
+  const bool may_fold = is_mean_ && !context_.is_pipelined() && edits.only_scale();
+  if (!may_fold || !grads_.has_sums()) grads_.commit();
+  measure();
+  if (!edits.empty()) {
+    common_factor_ = edits.common_factor(present_).value_or(0);
+    if (!std::isnormal(common_factor_) || !std::isfinite(squares_.value())) {
+      common_factor_ = 1;
+      grads_.commit();
+      measure();
+    }
+  }
+  if (!is_mean_) measure_each_replica();
+  report_.grad_norm = std::sqrt(squares_.value()) * std::abs(common_factor_) / divisor_;
+}
+
+void Step::measure() {
+  Reducer& sums = grads_.sums();
+  sums.complete(is_mean_);
+  std::optional<std::vector<ExactSum>>& known = sums.known().squares;
+  std::vector<ExactSum> squares;
+  if (is_mean_ && !known) squares = sums.own_squares(/*across_replicas=*/true);
 
   // One all-reduce carries the squares and the flags of this pipeline stage's tensors.
-  const std::size_t bytes = squares.size() * sizeof(ExactSum);
-  std::vector<std::int64_t> words(bytes / sizeof(std::int64_t));
-  std::memcpy(words.data(), squares.data(), bytes);
+  const std::span bytes = std::as_writable_bytes(std::span(squares));
+  std::vector<std::int64_t> words(bytes.size() / sizeof(std::int64_t));
+  std::ranges::copy(bytes, reinterpret_cast<std::byte*>(words.data()));
   words.insert(words.end(), grads_.present().begin(), grads_.present().end());
   words = sum_values(context_.group(kDp), std::move(words));
   present_.assign(words.end() - std::ssize(grads_.present()), words.end());
-  std::memcpy(static_cast<void*>(squares.data()), words.data(), bytes);
-  squares = sum_values(context_.group(kPp), std::move(squares));
+  std::copy_n(reinterpret_cast<const std::byte*>(words.data()), bytes.size(), bytes.data());
+  if (!is_mean_) return;
+
+  if (!known) known = std::move(squares);
+  squares_ = sum_values(context_.group(kPp), std::vector{sum_over(*known, std::identity())})[0];
+}
+
+void Step::measure_each_replica() {
+  const DeviceMesh& mesh = context_.plan.mesh;
+  std::vector<ExactSum> squares(mesh.replicate_size);
+  squares[mesh.replicate_rank()] =
+      sum_over(grads_.sums().own_squares(/*across_replicas=*/false), std::identity());
+  squares = sum_values(context_.group(kWorld), std::move(squares));
 
   // If one replica's gradient is not finite, all must skip the step.
-  for (const ExactSum& replica : squares) squares_ += replica;
-  if (std::isfinite(squares_.value())) squares_ = squares[mine];
+  squares_ = sum_over(squares, std::identity());
+  if (std::isfinite(squares_.value())) squares_ = squares[mesh.replicate_rank()];
   // Replicas share the divisor equally, so that the mean of their gradients is the mean gradient
   // even if they ran different numbers of micro-batches.
-  divisor_ /= static_cast<double>(squares.size());
-  report_.grad_norm = std::sqrt(squared_norm().value()) / divisor_;
+  divisor_ /= mesh.replicate_size;
 }
 
 ReducedGradient Step::gradient() const {
   if (version_ != grads_.version()) throw std::logic_error("a gradient came during the step");
-  return {grads_.sums(), static_cast<float>(report_.clip_factor / divisor_), present_};
+  const double scale = report_.clip_factor * common_factor_ / divisor_;
+  return {grads_.sums(), static_cast<float>(scale), present_};
 }
 
-void Step::apply(std::span<const Hyperparameters> groups) {
+void Step::apply(std::span<const Hyperparameters> groups, std::optional<std::size_t> optimizer) {
   if (is_mean_) grads_.sums().all_gather_replicas();
   updater_.prepare(groups);
   reserve_on_all_ranks(context_, updater_.state());
   try {
-    updater_.update(gradient(), report_);
+    (optimizer ? updater_.member(*optimizer) : updater_).update(gradient(), report_);
   } catch (...) {
     if (context_.world->size() == 1) grads_.errors().expect_failure_on_all_ranks();
     throw;
@@ -57,6 +85,9 @@ void Step::apply(std::span<const Hyperparameters> groups) {
 
 void Step::edit(const std::vector<bool>& tensors,
                 const std::function<void(const ReducedGradient&)>& write) {
+  if (grads_.has_sums()) grads_.commit();
+  grads_.edits().clear();
+  common_factor_ = 1;
   for (const std::size_t tensor : where(tensors)) {
     grads_.add_zero(tensor);
     present_[tensor] = true;
@@ -73,7 +104,7 @@ void Step::discard(std::size_t tensor) {
 }
 
 StepReport Step::finish() {
-  grads_.reset(present_);
+  grads_.reset(present_, report_.clip_factor / divisor_);
   updater_.state().forget_edits();
   report_.bytes_sent = std::exchange(*context_.bytes_sent, 0);
   return std::move(report_);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "engine/grads/grad_bucketer.h"
@@ -20,7 +21,7 @@ class Step {
   /// Collective. Completes the sums, and finds their norm and which tensors have a gradient.
   void reduce(std::span<const Hyperparameters> groups);
 
-  /// This is the square of the sum's norm, not the mean's. Several of them add up exactly.
+  /// This is the square of the sums' norm, not the gradient's. Several of them add up exactly.
   [[nodiscard]] const ExactSum& squared_norm() const { return squares_; }
   [[nodiscard]] double grad_norm() const { return report_.grad_norm; }
 
@@ -29,8 +30,8 @@ class Step {
 
   void set_clip(double factor) { report_.clip_factor = factor; }
 
-  /// Collective. Runs the updater on the clipped mean gradient.
-  void apply(std::span<const Hyperparameters> groups);
+  /// Collective. Runs the updater, or that one of a list, on the clipped mean gradient.
+  void apply(std::span<const Hyperparameters> groups, std::optional<std::size_t> optimizer);
 
   /// Collective. Lets `write` change the sums of `tensors`, alike on all replicas.
   void edit(const std::vector<bool>& tensors,
@@ -41,12 +42,16 @@ class Step {
   StepReport finish();
 
  private:
+  void measure();
+  void measure_each_replica();
   [[nodiscard]] ReducedGradient gradient() const;
 
   EngineContext& context_;
   GradBucketer& grads_;
   Updater& updater_;
   double divisor_;
+  /// The user has multiplied every gradient by this, which the kernels do for free.
+  double common_factor_ = 1;
   std::int64_t version_ = grads_.version();
   /// Under a compressed rule, each replica may keep a gradient of its own instead.
   bool is_mean_ = true;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "util/lists.h"
 
@@ -39,15 +40,16 @@ std::vector<Bucket> plan_buckets(std::span<const TensorExtent> tensors, int rank
     std::size_t last_arrival = 0;
   };
   std::vector<Filling> all;
-  std::map<DTypes, std::size_t> newest;
+  std::map<std::pair<DTypes, std::size_t>, std::size_t> newest;
   for (std::size_t arrival = 0; arrival < tensors.size(); ++arrival) {
-    const auto [tensor, size, dtypes] = tensors[arrival];
+    const auto [tensor, size, dtypes, optimizer] = tensors[arrival];
+    const std::pair kind(dtypes, optimizer);
     for (std::int64_t begin = 0; begin < size;) {
-      if (!newest.contains(dtypes) || all[newest[dtypes]].bucket.size == capacity) {
-        newest[dtypes] = all.size();
+      if (!newest.contains(kind) || all[newest[kind]].bucket.size == capacity) {
+        newest[kind] = all.size();
         all.emplace_back().bucket.dtypes = dtypes;
       }
-      auto& [bucket, last_arrival] = all[newest[dtypes]];
+      auto& [bucket, last_arrival] = all[newest[kind]];
       const std::int64_t count = std::min(size - begin, capacity - bucket.size);
       bucket.segments.push_back({tensor, begin, begin + count, bucket.size});
       bucket.size += round_up(count, kBlock);

@@ -62,6 +62,8 @@ struct TensorExtent {
   std::size_t tensor = 0;
   std::int64_t size = 0;
   DTypes dtypes = {};
+  /// Tensors of two optimizers share no bucket, since state is allocated by the bucket.
+  std::size_t optimizer = 0;
 };
 
 std::int64_t default_bucket_size(int ranks);

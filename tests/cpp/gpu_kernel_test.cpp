@@ -139,6 +139,28 @@ TEST_P(GpuKernels, ScaleAndSumSquares) {
   });
 }
 
+TEST_P(GpuKernels, ClampAndTakeNormsOfAnyOrder) {
+  expect_cpus_bits([](Bench& b) {
+    auto views = jobs_of([&](auto size, DType dtype, int misalignment) {
+      return dtype == DType::kFloat32 ? b.tensor(size, dtype, misalignment) : b.state(size);
+    });
+    const auto parts = [&](float order) {
+      return mapped(views, [&](const TensorView& v) {
+        return NormPart{v, {{-0.5, 0.7}, 3, order}};
+      });
+    };
+    b->clamp(mapped(views, [](const TensorView& view) { return Clamp{view, {-0.8, 0.9}}; }));
+    views.push_back(make_tensor({1, std::nan(""), -HUGE_VAL}, DType::kFloat32));
+    for (const ExactSum& sum : b->squares(views)) b.record(sum.value());
+    for (const float order : {0.0F, -2.7F}) {
+      for (const ExactSum& sum : b->sum_terms(parts(order))) b.record(sum.value());
+    }
+    for (const float order : {HUGE_VALF, -HUGE_VALF}) {
+      for (const std::uint32_t key : b->largest_keys(parts(order))) b.record(key);
+    }
+  });
+}
+
 TEST_P(GpuKernels, SumSquaresOfAnySizeAndKeepWhatIsNotFinite) {
   expect_cpus_bits([](Bench& b) {
     for (const double odd : {1e-22, 1e18, 1e30, HUGE_VAL, std::nan("")}) {

@@ -161,6 +161,51 @@ TEST(Kernels, SumSquaresDependsOnNeitherCutsNorThreads) {
   }
 }
 
+TEST(Kernels, ClampAndKeepNan) {
+  everywhere([](Backend& backend, Bench& bench) {
+    const TensorView view = bench.tensor(DType::kFloat32);
+    if (view.size == 0) return;
+    Values expected = values_of(view);
+    for (double& value : expected) value = std::clamp(value, -0.25, 0.5);
+    backend.clamp(std::array{Clamp{view, {-0.25, 0.5}}});
+    EXPECT_EQ(values_of(view), expected);
+
+    set_element(view, view.size - 1, std::nan(""));
+    backend.clamp(std::array{Clamp{view, {-0.25, 0.5}}});
+    EXPECT_TRUE(std::isnan(values_of(view).back()));
+  });
+}
+
+TEST(Kernels, SumTheTermsOfAnyOrder) {
+  everywhere([](Backend& backend, Bench& bench) {
+    const TensorView view = bench.tensor(DType::kBFloat16);
+    for (const float order : {-1.0F, 0.0F, 0.3F, 1.0F, 2.0F, 5.5F}) {
+      const double expected = sum_over(values_of(view), [&](double value) {
+        const double magnitude = std::abs(3 * std::clamp(value, -0.25, 0.5));
+        return order == 0 ? std::min(std::ceil(magnitude), 1.0) : std::pow(magnitude, order);
+      });
+      const std::array parts = {NormPart{view, {{-0.25, 0.5}, 3, order}}};
+      EXPECT_NEAR(backend.sum_terms(parts)[0].value(), expected, 3e-6 * expected) << order;
+    }
+  });
+}
+
+TEST(Kernels, FindTheLargestAndSmallestMagnitudeOrNan) {
+  everywhere([](Backend& backend, Bench& bench) {
+    const TensorView view = bench.tensor(DType::kFloat32);
+    if (view.size == 0) return;
+    const auto extreme = [&](float order) {
+      const NormTerm term{.bounds = {}, .factor = -2, .order = order};
+      return term.magnitude_of(backend.largest_keys(std::array{NormPart{view, term}})[0]);
+    };
+    const Values magnitudes = mapped(values_of(view), [](double x) { return 2 * std::abs(x); });
+    EXPECT_EQ(extreme(HUGE_VALF), std::ranges::max(magnitudes));
+    EXPECT_EQ(extreme(-HUGE_VALF), std::ranges::min(magnitudes));
+    set_element(view, view.size / 2, -std::nan(""));
+    EXPECT_TRUE(std::isnan(extreme(HUGE_VALF)) && std::isnan(extreme(-HUGE_VALF)));
+  });
+}
+
 TEST(Kernels, RefreshOnlyTheMastersWhoseWeightChanged) {
   everywhere([](Backend& backend, Bench& bench) {
     for (const DType dtype : kHalfTypes) {

@@ -268,10 +268,3 @@ def test_the_tutorial_ends_with_one_loss_on_any_number_of_ranks(tmp_path):
     [shown] = re.findall(r"^step 200: .*", page("tutorial"), re.MULTILINE)
     assert numbers(alone) == pytest.approx(numbers(shown), rel=0.05)
     assert (tmp_path / "weights/model.safetensors").exists()
-
-
-def test_the_ported_ddp_script_prints_what_the_original_does(tmp_path):
-    before, after, _ = follow("ddp", tmp_path)
-    assert len(numbers(before)) == 2
-    assert numbers(after) == pytest.approx(numbers(before), abs=1e-5)
-    assert (tmp_path / "converted/manifest.json").exists()

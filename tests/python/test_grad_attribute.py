@@ -1,4 +1,4 @@
-"""What users do to `p.grad` has its usual effect, or raises with the remedy."""
+"""What users do to `p.grad` has its usual effect: clearing, scaling and assigning it."""
 
 import pytest
 import torch
@@ -8,38 +8,6 @@ from support.checks import assert_close, assert_matches, assert_same_bits, messa
 from support.models import Bag, Net
 from support.pool import Rank
 from support.training import ADAMW, Run, train
-
-USES = {
-    "clip_grad_norm_": lambda p: torch.nn.utils.clip_grad_norm_([p], 1.0),
-    "clip_grad_norm_-foreach": lambda p: torch.nn.utils.clip_grad_norm_([p], 1.0, foreach=True),
-    "clip_grad_value_": lambda p: torch.nn.utils.clip_grad_value_([p], 1.0),
-    "norm": lambda p: p.grad.norm(),
-    "data": lambda p: p.grad.data.norm(),
-    "index": lambda p: p.grad[0, 0].item(),
-    "add": lambda p: p.grad + 1,
-    "add_": lambda p: p.grad.add_(p.detach()),
-}
-
-
-@pytest.mark.parametrize("use", USES)
-def test_reading_a_taken_gradient_names_the_remedies(use, stage):
-    with Rank() as ctx:
-        run = Run(ctx, stage=stage)
-        count = run.backward()
-        message = message_of(sw.InvalidInput, USES[use], run.model.first.weight)
-        for remedy in ("clip_norm", "loss_scale", "full_gradients"):
-            assert remedy in message
-        run.opt.step(micro_batches=count)
-        assert_close([run.outcome()], reference(train, steps=1))
-
-
-def test_grad_scaler_is_refused_with_the_remedy():
-    with Rank() as ctx:
-        run, scaler = Run(ctx), torch.amp.GradScaler("cpu")
-        scaler.scale(run.model(0)).backward()
-        with pytest.raises(sw.InvalidInput, match="loss_scale"):
-            scaler.step(run.opt)
-        assert_same_bits(run.outcome().weights, run.start)
 
 
 def test_placeholder_describes_the_gradient_until_it_is_cleared():

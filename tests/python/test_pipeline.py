@@ -356,3 +356,28 @@ def test_tied_needs_a_model_group():
     model = Part()
     with pytest.raises(sw.InvalidInput, match="model_group"):
         sw.shard(model, sw.optim.AdamW, tied=[model.embed.weight])
+
+
+def use_gradients(ctx):
+    run = Piped(ctx)
+    run.backward()
+    own = next(run.model.blocks.parameters())
+    with pytest.warns(RuntimeWarning, match="this pipeline stage only"):
+        norm = own.grad.norm()
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    return (
+        norm,
+        message_of(sw.InvalidInput, run.model.tied[0].grad.norm),
+        message_of(sw.InvalidInput, scaler.step, run.opt),
+    )
+
+
+def test_p_grad_is_of_its_own_stage_and_what_needs_the_others_is_refused(four_ranks):
+    whole = Piped(PLAIN, stages=1)
+    whole.backward()
+    for rank, (norm, of_tied, of_scaler) in enumerate(four_ranks.run(4, use_gradients)):
+        expected = whole.model.blocks[str(rank // 2 * 2)].norm.weight.grad.norm() / 2
+        torch.testing.assert_close(norm, expected)
+        assert "other pipeline stages" in of_tied
+        assert "loss_scale='dynamic'" in of_scaler

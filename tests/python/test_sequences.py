@@ -68,7 +68,8 @@ def test_a_sequence_of_calls_matches_torch_or_is_refused(ranks):
             assert refusal is None or any(part in refusal for part in sequence.excuses), refusal
             assert refusal or len(seen) == len(expected)
             for actual, plain in zip(seen, expected, strict=False):
-                assert_same_reading(actual, plain, sequence.setup)
+                if actual is not None:  # Another rank read this alone.
+                    assert_same_reading(actual, plain, sequence.setup)
         outcomes.append(any(refusals))
 
     check()

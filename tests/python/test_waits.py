@@ -19,7 +19,7 @@ from shardwise.deepspeed._job import from_all_ranks
 from support.checks import assert_matches, message_of
 from support.models import Net, Tower
 from support.pool import Failure
-from support.training import Run
+from support.training import ADAMW, Run
 
 TIMEOUT = 2
 
@@ -255,3 +255,19 @@ def test_a_handler_that_returns_lets_the_wait_go_on_but_cannot_use_the_optimizer
 ):
     [refusal] = assert_matches(ranks, 2, handled_in_a_long_wait, shared_memory)[0].notes
     assert "set a flag" in refusal
+
+
+def read_alone(ctx, read, shared_memory):
+    run = Run(ctx, rule=ADAMW, timeout=TIMEOUT, shared_memory=shared_memory).train()
+    run.backward()
+    calls = {"a read of p.grad": run.model.head.bias.grad.norm, "full": run.opt.full_state_dict}
+    return waiting_in(calls[read], ctx, absent=1)
+
+
+@each_transport
+@pytest.mark.parametrize("read", ["a read of p.grad", "full"])
+def test_a_read_that_cannot_be_served_names_both_places(ranks, read, shared_memory):
+    ([notice], error), _ = ranks.wreck(2, read_alone, read, shared_memory)
+    for text in (notice, error):
+        assert re.search(rf"in {read}.* \(test_waits.py:\d+\)", text)
+        assert re.search(r"Rank 1 is in barrier \(test_waits.py:\d+\)", text)

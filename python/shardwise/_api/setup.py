@@ -12,10 +12,13 @@ from shardwise._distributed.transport import deferring_errors, raise_on_all_rank
 from shardwise._model import param_registry
 from shardwise._model.meta import MetaTensors
 from shardwise._model.overlap import require_disjoint
+from shardwise._model.param_dtype import Cast
 from shardwise._model.pipeline import Pipeline
 from shardwise._model.stage3.units import Units
 from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.tensors import ModelTensor, ModelTensors, note_overwritten
+from shardwise._runtime.buffers import Buffers
+from shardwise._runtime.masters import Masters
 from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
 from shardwise.optim import _state_dict
@@ -29,6 +32,8 @@ def attach(
     pipeline: Pipeline,
     units: Units | None,
     meta: MetaTensors,
+    cast: Cast,
+    broadcast_buffers: bool,
 ) -> Runtime:
     """Collective."""
     groups = update.optimizer.param_groups
@@ -39,9 +44,14 @@ def attach(
         trained = [entry for _, entry in tensors.trained()]
         sharded = [tensors.entry_of(parameter) for parameter in units.of] if units else []
         param_registry.require_unregistered([*trained, *sharded])
-        param_registry.require_not_dropped(update.optimizer)
+        for member in update.members:
+            param_registry.require_not_dropped(member.optimizer)
         require_disjoint(trained, tensors.entries if units else trained)
         update.require_no_views_of([entry for entry in sharded if entry.tensor not in meta])
+        converted = [p for p in cast.dtypes_before if p not in meta]
+        param_registry.require_unregistered(map(tensors.entry_of, converted))
+        update.require_no_views_of([tensors.entry_of(parameter) for parameter in converted])
+        cast.apply(converted)
         for entry in sharded:
             if entry.tensor in meta:
                 entry.become_sharded()
@@ -55,6 +65,7 @@ def attach(
         signature = ["the state_dict of a sharded optimizer"]
         if loaded is None:
             signature = _state_signature(update.optimizer) + update.changed_options()
+        signature.append(f"param_dtype={cast.dtype} for {len(converted)} weights")
 
     partition = core.Partition(
         [
@@ -63,6 +74,7 @@ def attach(
         ],
         pipeline.pp_size,
         pipeline.tied_weights(tensors),
+        [member.first_group for member in update.members],
     )
     engine = core.Engine(
         update.updater(), parameters, settings, options, ranks, partition, signature
@@ -70,7 +82,7 @@ def attach(
     note_overwritten(tensors.entries)
     del parameters  # They hold on to the whole weights.
     if state:
-        core.adopt_state(engine, state)
+        core.adopt_state(engine, state, keep_masters=False)
     if loaded is not None:
         with raise_on_all_ranks(ranks):
             core.restore_local_state(engine, loaded)
@@ -79,7 +91,17 @@ def attach(
         tensors.entries, scaled=engine.loss_scale != 1, communicates=communicates
     )
 
-    runtime = Runtime(engine, tensors, units, meta.awaiting_load(), communicates)
+    masters = Masters(engine, tensors, cast)
+    masters.start()
+    runtime = Runtime(
+        engine,
+        tensors,
+        units,
+        meta.awaiting_load(),
+        communicates,
+        masters=masters,
+        buffers=Buffers(model, broadcast_buffers and communicates),
+    )
     if meta.awaits_fill and units and runtime.unsharding:
         try:
             _fill_by_units(meta, units, runtime.unsharding, engine)

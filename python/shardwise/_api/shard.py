@@ -24,6 +24,7 @@ from shardwise._distributed.transport import (
     raise_on_all_ranks,
 )
 from shardwise._model.meta import InitFn, MetaTensors
+from shardwise._model.param_dtype import Cast
 from shardwise._model.pipeline import Pipeline, Tied, members_by_pp_stage
 from shardwise._model.stage3.units import BlockClasses, Units
 from shardwise._model.stage3.unsharding import abandoned_in
@@ -31,20 +32,24 @@ from shardwise._model.tensors import as_one_module
 from shardwise._probe.probe import NEEDS, Needs, probe
 from shardwise._updates.custom import CustomUpdate
 from shardwise._updates.fused import CompressedUpdate, FusedUpdate
+from shardwise._updates.list_update import ListUpdate
+from shardwise._updates.optimizer_list import OptimizerList
 from shardwise._updates.update import Update
 from shardwise.optim._compressed import Compressed, OneBitAdam, OneBitLamb, ZeroOneAdam
 from shardwise.optim._lookahead import fused_rule
 
-OptimizerFactory = Callable[[Any], torch.optim.Optimizer]
+OptimizerFactory = Callable[[Any], torch.optim.Optimizer | Sequence[torch.optim.Optimizer]]
 
 
 def shard(
     model: nn.Module | Sequence[nn.Module],
-    optimizer: torch.optim.Optimizer | OptimizerFactory,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | OptimizerFactory,
     *,
     stage: int = 2,
     clip_norm: float | None = None,
     loss_scale: Literal["dynamic"] | DynamicLossScale | float | None = None,
+    param_dtype: torch.dtype | None = None,
+    broadcast_buffers: bool = False,
     offload: Literal["cpu", "disk"] | None = None,
     offload_dir: str | os.PathLike[str] | None = None,
     reduce: Literal["auto", "ordered", "native"] = "auto",
@@ -70,21 +75,25 @@ def shard(
 
     Parameters are known by their names in `model.named_parameters()`, with `0.`, `1.` and so on in
     front for a list of modules. One that is in the optimizer but not in the model is named
-    `group<g>.<position>`. One that is in the model but not in the optimizer is left alone, so two
-    sharded optimizers can divide a model between them. All ranks must then run equally many
-    backward passes through the same parameters.
+    `group<g>.<position>`. One that is in the model but not in the optimizer is left alone.
 
     Args:
         model: A module, or a list of them.
         optimizer: Any `torch.optim.Optimizer`, or a function that makes one from a list of
             parameters. State that it already has is kept, and must be the same on every rank.
+            A list of optimizers over disjoint parameters acts as one, with their groups in order.
         stage: The ZeRO stage. 0 shards nothing, 1 and 2 the optimizer's state and the gradients,
             and 3 the weights too. Only under `ShardedOptimizer.no_sync` does 1 differ from 2.
-        clip_norm: The limit on the global norm of the mean gradient. It replaces
-            `clip_grad_norm_`.
+        clip_norm: The limit on the global norm of the mean gradient. It does what
+            `clip_grad_norm_` does, inside the step, and across the stages of a pipeline too.
         loss_scale: `"dynamic"`, a `DynamicLossScale` or a fixed number. It replaces `GradScaler`,
             and is applied by `opt.scale(loss).backward()`. By default it is dynamic if one of the
             optimizer's weights is fp16, and off otherwise.
+        param_dtype: The dtype to compute in. The model's parameters are converted in place, and
+            so are the floating-point tensors that it is called with. The weights that it came with
+            become the fp32 masters. Buffers and batch-norm layers stay as they are.
+        broadcast_buffers: Whether every step ends by copying rank 0's buffers, such as batch-norm
+            statistics, to all ranks.
         offload: `"cpu"` keeps the fp32 master weights and the optimizer's state in CPU memory, and
             `"disk"` keeps them in scratch files.
         offload_dir: The folder for the files of `offload="disk"`.
@@ -143,7 +152,9 @@ def shard(
     """
     patience = make_timeout(timeout)
     ranks, pp_size = _connect(model, group, model_group, patience)
-    ranks.require_agreement([f"shared_memory={bool(shared_memory)}"])
+    ranks.require_agreement(
+        [f"shared_memory={bool(shared_memory)}", f"broadcast_buffers={bool(broadcast_buffers)}"]
+    )
     if shared_memory:
         ranks = ranks.with_shared_memory(patience.total_seconds())
     with raise_on_all_ranks(ranks):
@@ -166,13 +177,18 @@ def shard(
             raise InvalidInput(f"units are for stage 3, but stage is {stage}")
         blocks = Units(module, units) if stage == 3 else None
         meta = MetaTensors(module, init_fn)
+        parts = [module] if module is model else list(module.children())
+        converter = Cast(module, parts, param_dtype)
         abandoned = abandoned_in(module)
     for unsharding in abandoned:
         unsharding.restore_weights()
         unsharding.remove()
 
-    with meta.undone_on_error():
+    with converter.undone_on_error(), meta.undone_on_error():
         with raise_on_all_ranks(ranks):
+            converter.apply(
+                [parameter for parameter in converter.dtypes_before if parameter in meta]
+            )
             if blocks is None:
                 meta.allocate(is_sharded=lambda _: False)
                 meta.fill()
@@ -182,7 +198,18 @@ def shard(
             if blocks is not None:
                 meta.allocate(is_sharded=blocks.of.__contains__)
         pipeline = Pipeline(ranks, pp_size, module, tied)
-        runtime = attach(module, update, options, ranks, pipeline, blocks, meta)
+        runtime = attach(
+            module,
+            update,
+            options,
+            ranks,
+            pipeline,
+            blocks,
+            meta,
+            converter,
+            bool(broadcast_buffers),
+        )
+    converter.originals.clear()
     sharded = ShardedOptimizer(update, runtime)
     if verbose and ranks.rank == 0:
         print(sharded.describe(), file=sys.stderr, flush=True)
@@ -203,12 +230,18 @@ def _connect(
 def instance_of(optimizer: object, parameters: Iterable[Any]) -> torch.optim.Optimizer:
     if not isinstance(optimizer, torch.optim.Optimizer) and callable(optimizer):
         optimizer = optimizer(list(parameters))
+    if isinstance(optimizer, list | tuple) and optimizer:
+        for item in optimizer:
+            if not isinstance(item, torch.optim.Optimizer):
+                raise InvalidInput(f"a list of optimizers cannot hold a {type(item).__name__}")
+        members = [instance_of(item, ()) for item in optimizer]
+        return OptimizerList(members) if len(members) > 1 else members[0]
     if isinstance(optimizer, ShardedOptimizer):
         raise InvalidInput("this optimizer is already sharded")
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InvalidInput(
-            "optimizer must be a torch.optim.Optimizer or a function that makes one from "
-            f"parameters, not {type(optimizer).__name__}"
+            "optimizer must be a torch.optim.Optimizer, a list of them, or a function that makes "
+            f"one from parameters, not {type(optimizer).__name__}"
         )
     return optimizer
 
@@ -216,6 +249,8 @@ def instance_of(optimizer: object, parameters: Iterable[Any]) -> torch.optim.Opt
 def _choose_update(optimizer: torch.optim.Optimizer, needs: Needs | None) -> Update:
     if needs is not None and needs not in NEEDS:
         raise InvalidInput(f"needs must be 'element', 'tensor' or 'all', but is {needs!r}")
+    if isinstance(optimizer, OptimizerList):
+        return ListUpdate(optimizer, [_choose_update(item, needs) for item in optimizer.optimizers])
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise InvalidInput("a differentiable optimizer cannot be sharded: its step is in the graph")
     for parameter in parameters_of(optimizer):

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, NoReturn
@@ -22,9 +22,10 @@ from shardwise._grads import scaled_losses
 from shardwise._model import param_registry
 from shardwise._model.overlap import require_disjoint
 from shardwise._model.stage3.unsharding import Parameters, parameters_in
-from shardwise._model.tensors import ModelTensor, note_overwritten, plain_name, rebind
+from shardwise._model.tensors import ModelTensor, note_overwritten, plain_name
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step import count_of
+from shardwise._updates.optimizer_list import join
 from shardwise._updates.optimizer_watch import OptimizerWatch
 from shardwise._updates.update import Closure, Update
 from shardwise.optim._rates import tensor_rates_kept
@@ -40,8 +41,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
     It also has that optimizer's own public attributes and methods, such as the `eval()` of a
     schedule-free optimizer. Such a method may rewrite the weights, so every rank must call it.
 
-    Gradients leave for their owners during `backward()`, and `p.grad` then holds a placeholder.
-    You can clear it, zero it, or scale it in place. To read gradients, use `full_gradients`.
+    Gradients leave for their owners during `backward()`, and `p.grad` then stands for their mean
+    over the ranks, as under DDP. Norms, scaling and clamping work on the shards. Any other use
+    gathers that tensor. One rank may read alone, but all must make the same edits.
 
     **Changing the optimizer.** Make these changes on every rank, on this object or on the
     optimizer that it was made from. If the ranks differ, the next step raises and says how.
@@ -50,8 +52,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     |---|---|---|
     | A group's options | Takes effect | Takes effect |
     | `opt.state.clear()`, or removing a parameter's entry | That state starts anew | The same |
-    | Zeroing, scaling or replacing a state tensor, or setting `step` | Takes effect | The same |
-    | Any other use of a state tensor | Raises | Works, on the tensor's owner |
+    | Editing or replacing a state tensor, or setting `step` | Takes effect | On its owner |
     | Removing from `group["params"]` | Refused: use `requires_grad_(False)` | Takes effect |
     | Appending to `group["params"]` | Refused: use `add_param_group` | The same |
 
@@ -76,14 +77,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._update = update
         self._runtime = runtime
         self._syncing = True
+        optimizers = [member.optimizer for member in update.members]
+        step_hooks = _take_step_hooks(optimizers)
         self._watch = OptimizerWatch(update, runtime)
-        self._abandon = weakref.finalize(self, _abandon, runtime, self._watch, update.optimizer)
+        self._abandon = weakref.finalize(self, _abandon, runtime, self._watch, optimizers)
         # This is how torch sets an optimizer up without making new groups.
-        self.__setstate__(_take_step_hooks(update.optimizer))
+        self.__setstate__(step_hooks)
 
     @property
     def unwrapped(self) -> torch.optim.Optimizer:
-        """The optimizer that was sharded. It has this rank's state, and reading it sends nothing.
+        """The optimizer that was sharded. For a list, this has them as its `optimizers`.
 
         Examples:
             >>> type(opt.unwrapped).__name__
@@ -116,8 +119,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """The optimizer's state, by parameter.
 
         A custom optimizer has its real state here, for the tensors that this rank owns. A built-in
-        rule has step counts and placeholders for its tensors. A placeholder cannot be read, but it
-        can be zeroed, multiplied by a number, replaced or removed, if every rank does so.
+        rule shows every parameter's, in fp32. Reading one of its tensors gathers that, and one rank
+        may do so alone. Zeroing and scaling gather nothing. Every rank must make the same edits.
 
         Examples:
             >>> for state in opt.state.values():  # As after a restart of ReLoRA.
@@ -166,7 +169,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._watch.send_changes()
         closure = closure and partial(watched, interruptible(closure))
         loss = self._update.step(self._runtime, closure, micro_batches)
-        torch_compat.note_step_for_schedulers(self.unwrapped)
+        for member in self._update.members:
+            torch_compat.note_step_for_schedulers(member.optimizer)
         return loss
 
     @uninterrupted
@@ -244,7 +248,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a parameter group, as in torch. Every rank must call it.
 
-        Parameters from outside the model take rank 0's values.
+        Parameters from outside the model take rank 0's values. In a list of optimizers, the group
+        goes to the last.
 
         Args:
             param_group: The parameters under `"params"`, and any options of their own.
@@ -275,7 +280,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             engine.add_group(settings, parameters)
             note_overwritten(members)
         except InvalidInput:
-            del self.param_groups[number:]
+            last = self._update.members[-1]
+            del last.optimizer.param_groups[number - last.first_group :]
             for entry in members:
                 entry.forget_memory()
             raise
@@ -288,7 +294,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Returns this rank's part of the state, without communication.
 
         If the state is sharded, each rank must keep its own dict, and resume under the same
-        options and rank count. For a checkpoint that loads anywhere, use `save`.
+        options and rank count. For state that loads anywhere, use `save` or `full_state_dict`.
 
         Returns:
             A dict for `torch.save`. As in torch, its tensors are not copies.
@@ -296,30 +302,52 @@ class ShardedOptimizer(torch.optim.Optimizer):
         Examples:
             >>> torch.save(opt.state_dict(), "optimizer-rank0.pt")
         """
+        return self._with_hooks(self._watch.state_dict)
+
+    @uninterrupted
+    def full_state_dict(self) -> dict[str, Any]:
+        """Gathers the whole state on the CPU, as the plain optimizer's `state_dict()` would be.
+
+        One rank may call it alone, and that saves the others the memory. They serve it from their
+        next backward pass or step, so they must not wait in a collective of your own before that.
+
+        Returns:
+            A dict for the plain optimizer, or for `load_state_dict` on any number of ranks. With
+            16-bit weights it also has their fp32 `"masters"`, which torch passes over.
+
+        Raises:
+            InvalidInput: The optimizer is a compressed one.
+
+        Examples:
+            >>> plain = torch.optim.AdamW(torch.nn.Linear(4, 2).parameters())
+            >>> plain.load_state_dict(opt.full_state_dict())
+        """
+        return self._with_hooks(self._watch.full_state_dict)
+
+    def _with_hooks(self, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         for before in torch_compat.hooks_of(self, "state_dict_pre").values():
             before(self)
-        state = self._watch.state_dict()
+        state = state_dict()
         for after in torch_compat.hooks_of(self, "state_dict_post").values():
             state = after(self, state) or state
         return state
 
     @uninterrupted
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores this rank's part of the state, without communication.
+    def load_state_dict(self, state_dict: dict[str, Any] | list[dict[str, Any]]) -> None:
+        """Restores this rank's part of the state, without communication. Every rank must call it.
 
         Args:
-            state_dict: What `state_dict` returned on this rank. A dict from a run on one rank or
-                at stage 0 has the whole state, and serves every rank, unless it is compressed.
+            state_dict: What `state_dict` returned on this rank, what `full_state_dict` returned,
+                or the plain optimizer's own. For a list of optimizers it may be a list of theirs.
 
         Raises:
-            InvalidInput: The dict lacks something that this rank needs, or is from an optimizer
-                that was not sharded. Load such a dict into that optimizer before `shard`.
+            InvalidInput: The dict is of another optimizer, or lacks something that this rank needs.
 
         Examples:
             >>> torch.save(opt.state_dict(), "optimizer-rank0.pt")
             >>> opt.load_state_dict(torch.load("optimizer-rank0.pt"))
         """
-        state_dict = dict(state_dict)
+        state_dict = join(state_dict) if isinstance(state_dict, list) else dict(state_dict)
         for before in torch_compat.hooks_of(self, "load_state_dict_pre").values():
             state_dict = before(self, state_dict) or state_dict
         with tensor_rates_kept(self.unwrapped):
@@ -389,13 +417,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
             >>> opt.full_parameters()["weight"].shape
             torch.Size([2, 4])
         """
-        self._runtime.before_reading()
-        rebind(self._engine, self._runtime.tensors.parameters())
-        return self._by_name(self._engine.full_parameters())
+        return self._by_name(self._runtime.full_weights())
 
     @uninterrupted
     def full_gradients(self, *, micro_batches: int = 1) -> dict[str, torch.Tensor]:
-        """Gathers the gradients in fp32, in place of reading `p.grad`. Every rank must call it.
+        """Gathers copies of all gradients in fp32. Every rank must call it.
 
         Args:
             micro_batches: What this rank will pass to `step`.
@@ -476,24 +502,31 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if idle:
             more = f" and {len(idle) - 1} more are" if len(idle) > 1 else " is"
             notes.append(f"'{idle[0]}'{more} trainable but in no group, so not kept in step here")
+        if self._runtime.buffers.broadcasts:
+            notes.append("rank 0's buffers go to all ranks after each step")
         return self._engine.describe(notes)
 
     @uninterrupted
     def close(self, *, keep_weights: bool = True) -> None:
         """Removes the hooks from the model and frees the state.
 
-        Call it before sharding the same parameters again. At stage 3 every rank must call it.
+        Call it before sharding the same parameters again. At stage 3, or with `param_dtype`, every
+        rank must call it.
 
         Args:
-            keep_weights: At stage 3, whether to gather the weights back into the model. Pass
-                `False` if the model does not fit on one rank, or is not needed any more.
+            keep_weights: Whether to gather the weights back into the model: at stage 3, and with
+                `param_dtype` in the dtype that they came in. Pass `False` if the model does not
+                fit on one rank, or is not needed any more.
 
         Examples:
             >>> opt.close()
             >>> opt = sw.shard(model, torch.optim.SGD(model.parameters(), lr=0.1), verbose=False)
         """
-        unsharding = self._runtime.unsharding
+        runtime, unsharding, full = self._runtime, self._runtime.unsharding, None
+        has_values = self._abandon.alive and not runtime.load_guard.is_active()
         try:
+            if keep_weights and has_values and runtime.masters.has_cast_weights:
+                full = runtime.full_weights()
             if unsharding and keep_weights:
                 unsharding.restore_weights()
         except InvalidInput:
@@ -505,29 +538,38 @@ class ShardedOptimizer(torch.optim.Optimizer):
             unsharding.remove()
         self._abandon.detach()
         self._watch.close()
-        self._runtime.close()
+        runtime.close()
+        if full is not None:
+            runtime.masters.restore_model(full)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"'ShardedOptimizer' object has no attribute {name!r}")
-        found = getattr(self.unwrapped, name)
+        holders = self._holders_of(name)
+        found = getattr(holders[0].optimizer if holders else self.unwrapped, name)
         is_method = callable(found) and not isinstance(found, torch.optim.Optimizer | type)
-        if not is_method or not self._update.is_custom:
+        if not is_method or not any(holder.is_custom for holder in holders):
             return found
 
         @wraps(found)
         def on_owners(*args: Any, **kwargs: Any) -> Any:
             self._watch.send_changes()
-            return self._update.call(self._runtime, lambda: found(*args, **kwargs))
+            methods = [partial(getattr(h.optimizer, name), *args, **kwargs) for h in holders]
+            results = [h.call(self._runtime, m) for h, m in zip(holders, methods, strict=True)]
+            return results[0] if len(results) == 1 else results
 
         return on_owners
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_ours = name.startswith("_") or hasattr(type(self), name)
-        if is_ours or not hasattr(self.unwrapped, name):
+        if is_ours or not (holders := self._holders_of(name)):
             super().__setattr__(name, value)
-        else:
-            setattr(self.unwrapped, name, value)
+            return
+        for holder in holders:
+            setattr(holder.optimizer, name, value)
+
+    def _holders_of(self, attribute: str) -> list[Update]:
+        return [member for member in self._update.members if hasattr(member.optimizer, attribute)]
 
     def __getstate__(self) -> NoReturn:
         raise InvalidInput("a sharded optimizer cannot be copied or pickled; use its state_dict()")
@@ -549,7 +591,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         }
 
 
-def _abandon(runtime: Runtime, watch: OptimizerWatch, optimizer: torch.optim.Optimizer) -> None:
+def _abandon(
+    runtime: Runtime, watch: OptimizerWatch, optimizers: list[torch.optim.Optimizer]
+) -> None:
     """Without `close`, the result of `shard` was probably just not assigned. Each rank would then
     train on its own, and nothing would show it. At stage 3 the model keeps the hooks that gather
     its weights: ranks do not collect garbage together, so only the next `shard` can take them."""
@@ -559,13 +603,19 @@ def _abandon(runtime: Runtime, watch: OptimizerWatch, optimizer: torch.optim.Opt
             unsharding.remove()  # There are no weights to gather.
     watch.close()
     runtime.close()
-    param_registry.mark_dropped(optimizer)
+    for optimizer in optimizers:
+        param_registry.mark_dropped(optimizer)
 
 
-def _take_step_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def _take_step_hooks(optimizers: list[torch.optim.Optimizer]) -> dict[str, Any]:
     """They move to the wrapper, where they see whole weights, and fire once on every rank."""
     hooks = {}
     for event in ("step_pre", "step_post"):
-        hooks[torch_compat.hook_table(event)] = torch_compat.hooks_of(optimizer, event)
-        setattr(optimizer, torch_compat.hook_table(event), OrderedDict())
+        # The first table stays the same object, so that its handles can still remove their hooks.
+        first, *others = (torch_compat.hooks_of(optimizer, event) for optimizer in optimizers)
+        for table in others:
+            first.update(table)
+        hooks[torch_compat.hook_table(event)] = first
+        for optimizer in optimizers:
+            setattr(optimizer, torch_compat.hook_table(event), OrderedDict())
     return hooks

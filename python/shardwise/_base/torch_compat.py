@@ -4,6 +4,8 @@ All of it is known to work on PyTorch 2.8 to 2.16, unless its comment gives othe
 """
 
 import ctypes
+import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils._foreach_utils
 from torch._C._distributed_c10d import HashStore as HashStore
 from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import Store as Store
@@ -48,11 +51,36 @@ make_subclass = torch.Tensor._make_subclass
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 no_subclass_hooks = torch._C.DisableTorchFunctionSubclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-FOREACH_ZERO, TO_COPY = torch.ops.aten._foreach_zero_, torch.ops.aten._to_copy
+TO_COPY, FOREACH_NORM = torch.ops.aten._to_copy, torch.ops.aten._foreach_norm
+AMP_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"
 flatten_wrapper: Callable[[Any], tuple[list[str], Any]] = methodcaller("__tensor_flatten__")
 unflatten_of: Callable[[type], Any] = attrgetter("__tensor_unflatten__")
+
+
+def foreach_form_of(name: str) -> Any:
+    """Returns the operator that does the one of this name to a list of tensors, if there is one."""
+    return getattr(torch.ops.aten, f"_foreach_{name}", None)
+
+
+def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Returns the tensors that the operator's schema says that it writes to."""
+    declared = operator._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    written = (a.name for a in declared if a.alias_info is not None and a.alias_info.is_write)
+    return tree_leaves([given.get(name) for name in written])
+
+
+def allow_foreach(kind: type[torch.Tensor]) -> None:
+    """Has `clip_grad_norm_` and its kin pass such tensors in one call."""
+    torch.utils._foreach_utils._foreach_supported_types.append(kind)
+
+
+def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """Autograd calls them in the order in which they were put into this dict."""
+    hooks: dict[int, Any] = getattr(tensor, TENSOR_HOOKS[1])
+    return hooks
 
 
 def is_wrapper(value: object) -> bool:
@@ -68,6 +96,18 @@ own_modules: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter(MODULES_TA
 non_persistent: Callable[[torch.nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+_MODULE_APPLY = torch.nn.Module._apply.__code__
+
+
+def is_moving_module() -> bool:
+    """Returns whether this runs inside a call such as `module.to()` or `module.half()`."""
+    return any(frame.f_code is _MODULE_APPLY for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    """Instance norm counts too."""
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
+
 
 # Optimizers. A scheduler looks for the first of these to see that a step came before its own.
 OPTIMIZER_NOTES = ("_opt_called", "_zero_grad_profile_name")

@@ -17,13 +17,14 @@ from shardwise._checkpoint.encoding.attachments import Attachments, read_documen
 from shardwise._checkpoint.encoding.graph_codec import KEPT, GraphDecoder, GraphEncoder, LiveObjects
 from shardwise._checkpoint.merge import Merger, all_members, recut
 from shardwise._runtime.runtime import Runtime
+from shardwise._updates.update import Update
 
 # A scheduler that was made before the load needs these, whether or not the saved run had one.
 _SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
 
 
-def _document_of(rank: int) -> str:
-    return f"optimizer/{rank}"
+def _document_of(number: int, rank: int) -> str:
+    return f"optimizer{number or ''}/{rank}"
 
 
 def _is_state(attribute: str) -> bool:
@@ -43,11 +44,11 @@ def _state_device(runtime: Runtime) -> torch.device:
     return torch.device("cpu") if core.offloads(runtime.engine) else runtime.tensors.device
 
 
-def attach(optimizer: torch.optim.Optimizer, runtime: Runtime, into: Attachments) -> None:
-    ownership = core.ownership(runtime.engine)
+def attach(update: Update, runtime: Runtime, into: Attachments) -> None:
+    optimizer, ownership = update.optimizer, core.ownership(runtime.engine, update.number)
     if not ownership.is_first_copy:
         return
-    document = _document_of(ownership.number)
+    document = _document_of(update.number, ownership.number)
     objects = _live_objects(optimizer, runtime)
     elsewhere = set(_names_where(runtime, ownership.elsewhere))
     encoder = GraphEncoder(into, document, objects, elsewhere)
@@ -77,11 +78,11 @@ def attach(optimizer: torch.optim.Optimizer, runtime: Runtime, into: Attachments
     into.add_document(document, content)
 
 
-def read_documents(checkpoint: core.Checkpoint) -> list[Any]:
+def read_documents(checkpoint: core.Checkpoint, number: int = 0) -> list[Any]:
     """One for each rank that saved. None for a built-in rule."""
     documents: list[Any] = []
     for rank in count():
-        if (document := read_document(checkpoint, _document_of(rank))) is None:
+        if (document := read_document(checkpoint, _document_of(number, rank))) is None:
             break
         # Every rank lists every parameter, which is too much to keep once for each of them.
         if documents and document["members"] == documents[-1]["members"]:
@@ -91,21 +92,22 @@ def read_documents(checkpoint: core.Checkpoint) -> list[Any]:
 
 
 def prepare_load(
-    optimizer: torch.optim.Optimizer, runtime: Runtime, checkpoint: core.Checkpoint
+    update: Update, runtime: Runtime, checkpoint: core.Checkpoint
 ) -> Callable[[], list[str]]:
     """Verifies all that will be read, changes nothing, and returns the function that restores.
 
     That function returns the names of the values on which the saving ranks disagreed.
     """
-    objects, documents = _live_objects(optimizer, runtime), read_documents(checkpoint)
+    objects = _live_objects(update.optimizer, runtime)
+    documents = read_documents(checkpoint, update.number)
     _require_same_optimizer(objects, documents, runtime, checkpoint)
     ran_on_cpu = bool(documents[0].get("ran_on_cpu", True))
     documents = recut(documents, objects.members())
 
     def begin(dry_run: bool) -> tuple[Merger, GraphDecoder]:
         # The restore merges anew, since tensors that the load unfreezes have owners by then.
-        elsewhere = core.ownership(runtime.engine).elsewhere
-        mine = {entry.name for index, entry in runtime.trained if not elsewhere[index]}
+        elsewhere = core.ownership(runtime.engine, update.number).elsewhere
+        mine = {entry.name for index, entry in update.trained(runtime) if not elsewhere[index]}
         decoder = GraphDecoder(checkpoint, _state_device(runtime), objects, ran_on_cpu, dry_run)
         return Merger(checkpoint, documents, mine), decoder
 

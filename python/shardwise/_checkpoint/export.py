@@ -38,6 +38,11 @@ def export(source: Path, folder: Path, *, widen: bool, optimizer: bool) -> list[
 
 def _optimizer_state_dict(checkpoint: core.Checkpoint) -> dict[str, Any]:
     """As the optimizer's own `state_dict()` would be in one process."""
+    if " + " in checkpoint.manifest.optimizer:
+        raise InvalidInput(
+            f"the state of a list of optimizers ({checkpoint.manifest.optimizer}) cannot be "
+            "exported; load the checkpoint, and call full_state_dict()"
+        )
     if documents := read_documents(checkpoint):
         groups, states = _of_custom_optimizer(checkpoint, documents)
     else:

@@ -9,21 +9,27 @@ from shardwise._base.native import core
 from shardwise._checkpoint.encoding.attachments import Attachments, read_document
 from shardwise._checkpoint.encoding.codec import Decoder, Encoder
 from shardwise._runtime.runtime import Runtime
+from shardwise._updates.update import Update
 from shardwise.optim._rules import restore_group
 
 _DOCUMENT = "groups"
 
 
-def attach(optimizer: torch.optim.Optimizer, runtime: Runtime, into: Attachments) -> None:
+def _document_of(update: Update) -> str:
+    return f"{_DOCUMENT}{update.number or ''}"
+
+
+def attach(update: Update, runtime: Runtime, into: Attachments) -> None:
     if not core.place_of(runtime.engine).is_first:
         return
     names = {id(entry.tensor): entry.name for entry in runtime.tensors.entries}
     groups = [
         {key: value for key, value in group.items() if not callable(value)}
         | {"params": [names[id(parameter)] for parameter in group["params"]]}
-        for group in optimizer.param_groups
+        for group in update.optimizer.param_groups
     ]
-    into.add_document(_DOCUMENT, Encoder(into, _DOCUMENT).encode(groups, "param_groups"))
+    document = _document_of(update)
+    into.add_document(document, Encoder(into, document).encode(groups, "param_groups"))
 
 
 def read_groups(checkpoint: core.Checkpoint, device: torch.device) -> list[dict[str, Any]]:
@@ -46,11 +52,16 @@ def read_groups(checkpoint: core.Checkpoint, device: torch.device) -> list[dict[
 
 
 def prepare_load(
-    optimizer: torch.optim.Optimizer, runtime: Runtime, checkpoint: core.Checkpoint
+    update: Update, runtime: Runtime, checkpoint: core.Checkpoint
 ) -> Callable[[], list[str]]:
     """Reads the groups, changes nothing, and returns the function that restores them."""
-    saved_groups = read_groups(checkpoint, runtime.tensors.device)
-    pairs = list(zip(optimizer.param_groups, saved_groups, strict=True))
+    device, node = runtime.tensors.device, read_document(checkpoint, _document_of(update))
+    saved_groups = (
+        read_groups(checkpoint, device)
+        if node is None
+        else Decoder(checkpoint, device).decode(node)
+    )
+    pairs = list(zip(update.optimizer.param_groups, saved_groups, strict=True))
 
     def restore() -> list[str]:
         for group, saved in pairs:

@@ -35,14 +35,15 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
         model = now.describe()
     extra: Any = None
     conflicts: list[str] = []
-    restore_optimizer: Callable[[], list[str]] = list
+    restorers: list[Callable[[], list[str]]] = []
     module_states: list[tuple[nn.Module, Any]] = []
 
     # The core calls these two in this order, and runs its own steps between them.
     def check(checkpoint: core.Checkpoint) -> None:
-        nonlocal extra, restore_optimizer, module_states
-        prepare = custom.prepare_load if update.is_custom else groups.prepare_load
-        restore_optimizer = prepare(update.optimizer, runtime, checkpoint)
+        nonlocal extra, module_states
+        for member in update.members:
+            prepare = custom.prepare_load if member.is_custom else groups.prepare_load
+            restorers.append(prepare(member, runtime, checkpoint))
         device, is_whole = runtime.tensors.device, core.place_of(engine).pp_size == 1
         module_states = now.read_extra_states(checkpoint, device, is_whole)
         if has_attachment(checkpoint, CONFIG):
@@ -59,7 +60,8 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
         for module, state in module_states:
             module.set_extra_state(state)
         with tensor_rates_kept(update.optimizer):
-            conflicts.extend(restore_optimizer())
+            for restore_optimizer in restorers:
+                conflicts.extend(restore_optimizer())
 
     core.load(engine, folder, model, partial(_error_text, check), partial(_error_text, restore))
     if conflicts:

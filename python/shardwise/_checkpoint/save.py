@@ -25,8 +25,8 @@ def save(update: Update, runtime: Runtime, path: str | os.PathLike[str], extra: 
         runtime.follow_weights()
         now = CurrentModel(runtime)
         model = now.describe()
-        attach = custom.attach if update.is_custom else groups.attach
-        attach(update.optimizer, runtime, attachments)
+        for member in update.members:
+            (custom if member.is_custom else groups).attach(member, runtime, attachments)
         place = core.place_of(engine)
         if place.rank == 0:
             now.attach(attachments, place.pp_stage)

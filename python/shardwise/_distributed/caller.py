@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from types import FrameType
 
 from shardwise._base.autograd import current_backward
 
@@ -22,6 +23,23 @@ def where(call_of_core: str) -> str:
             break
         if package == "shardwise" and code.co_name.isidentifier() and code.co_name[0] != "_":
             call = "a method of the optimizer" if code.co_name == "on_owners" else code.co_name
+    if call_of_core.startswith("a read of") and call != "full_state_dict":
+        return call_of_core + line
     if call_of_core.startswith(("the forward of", "the backward of")):
         return call_of_core + line
     return ("backward" if current_backward() is not None else call or call_of_core) + line
+
+
+def where_outside(innermost: FrameType) -> str | None:
+    """Such as "barrier (train.py:40)", or None for a thread that is inside shardwise."""
+    call = ""
+    for frame, number in traceback.walk_stack(innermost):
+        module, code = frame.f_globals.get("__name__", ""), frame.f_code
+        package = module.partition(".")[0]
+        if package not in _LIBRARIES or f"{module}.".startswith(_PROGRAMS):
+            return f"{call or code.co_name} ({os.path.basename(code.co_filename)}:{number})"
+        if package == "shardwise":
+            return None
+        # The outermost are decorators.
+        call = call if code.co_name in ("wrapper", "decorate_context") else code.co_name
+    return None

@@ -84,7 +84,7 @@ class Peers:
         return connecting(call, self.new_wait(), device)
 
 
-def _in_thread(call: Callable[[], Result], device: torch.device | None = None) -> Future[Result]:
+def in_thread(call: Callable[[], Result], device: torch.device | None = None) -> Future[Result]:
     """An executor's thread would keep the process from ending while it is stuck."""
     outcome: Future[Result] = Future()
 
@@ -104,7 +104,7 @@ def connecting(
     call: Callable[[], Result], waiting: core.Wait, device: torch.device | None = None
 ) -> Result:
     """`call()`, which blocks inside PyTorch until other ranks answer. So it gets a thread."""
-    start, outcome = time.monotonic(), _in_thread(call, device)
+    start, outcome = time.monotonic(), in_thread(call, device)
     try:
         while not wait([outcome], POLL_INTERVAL.total_seconds()).done:
             waiting.check(time.monotonic() - start, list)
@@ -171,7 +171,7 @@ class Health:
         does not need it, and a call of it knows no time-out."""
         if self._asked is not None and (not self._asked.done() or self._asked.exception()):
             return None
-        self._asked = answer = _in_thread(question)
+        self._asked = answer = in_thread(question)
         if not wait([answer], 1).done or isinstance(answer.exception(), dist.DistError):
             return None
         return answer.result()

@@ -17,6 +17,7 @@ from shardwise._distributed.backends import CommBackend, NcclBackend, Works, ope
 from shardwise._distributed.default_group import start_default_group
 from shardwise._distributed.gloo import GlooBackend
 from shardwise._distributed.peers import Health, Peers
+from shardwise._distributed.stalls import StallWatch
 
 _world_communicators: WeakKeyDictionary[object, core.Communicator] = WeakKeyDictionary()
 
@@ -34,6 +35,7 @@ class Transport:
         self._peers = peers = Peers.in_job(members, timeout)
         self.members, self.rank, self.size = peers.members, peers.rank, peers.size
         self._health = health or Health(peers)
+        self._stall_watch = None if health else StallWatch(timeout)
         self._host = GlooBackend(peers, self._health)
         self._gpu: CommBackend | None = None
         # Shared memory uses these, so that its waits end as Gloo's do.

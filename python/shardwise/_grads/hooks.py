@@ -7,25 +7,28 @@ from functools import partial
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._base import autograd
+from shardwise._base import autograd, torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
 from shardwise._base.signals import uninterrupted
 from shardwise._grads import scaled_losses
-from shardwise._grads.placeholder import GradientPlaceholder, Placeholder
+from shardwise._grads.gradient import GradientPlaceholder
+from shardwise._grads.placeholder import Placeholder
+from shardwise._grads.values import GradientValues, Status
 from shardwise._model.tensors import ModelTensor
 
 
 class GradientHooks:
     """Moves gradients from `p.grad` to the engine, and notices what the user does to `p.grad`.
 
-    From the first gradient to the step, every trainable parameter has a placeholder, even one that
-    this rank did not use: the rank holds part of its sum, and must see it being discarded. After
-    the step, those that had a gradient keep one, because in torch it is still there to be zeroed.
+    From the first gradient to the step, every parameter that any rank may have used has a
+    placeholder: this rank holds part of its sum, and must see it being discarded. After the step,
+    those that had a gradient keep one, because in torch it is still there to be read or zeroed.
     """
 
     def __init__(self, engine: core.Engine) -> None:
         self._engine, self._grads = engine, engine.grads
+        self._values = GradientValues(engine, self)
         self._watched: dict[int, ModelTensor] = {}
         self._frozen: set[int] = set()
         self._forms: dict[int, tuple[torch.Size, torch.dtype]] = {}
@@ -42,8 +45,8 @@ class GradientHooks:
         # The tensors whose gradient is known to be zero, and those that carry another's loss scale.
         self._zeroed: set[int] = set()
         self._foreign_scales: dict[int, float] = {}
-        self._handles: list[RemovableHandle] = []
-        self._has_gradients = False
+        self._handles: dict[int, tuple[RemovableHandle, RemovableHandle]] = {}
+        self._has_gradients = self._is_accumulating = False
         self._graph_task: int | None = None
         self.saw_backward = False
         # While a custom optimizer runs, p.grad is its input and the weights may be its masters.
@@ -58,10 +61,10 @@ class GradientHooks:
             self._frozen.add(index)
         # Hooks can be put on trainable tensors only, but outlast a freeze.
         parameter.requires_grad_(True)
-        self._handles += [
+        self._handles[index] = (
             parameter.register_hook(partial(self._before_accumulation, index)),
             parameter.register_post_accumulate_grad_hook(partial(self._after_accumulation, index)),
-        ]
+        )
         parameter.requires_grad_(trainable)
 
     def collect_assigned_grads(self) -> None:
@@ -73,7 +76,7 @@ class GradientHooks:
     @contextmanager
     def collecting_assigned_grads(self) -> Iterator[None]:
         """For a step, which would only clear new placeholders, and so gets none unless it fails."""
-        self.notice_edits()
+        self._before_new_values()
         for index, gradient in self._assigned():
             self._take(index, gradient)
             self._watched[index].tensor.grad = None
@@ -83,14 +86,17 @@ class GradientHooks:
         except BaseException:
             self._set_placeholders_if_any()
             raise
+        # As in torch, a p.grad that was taken before the step can be read after it.
+        self._after_step |= {i: self._placeholders[i] for i in self._with_placeholder}
 
     def set_placeholders(self) -> None:
         """Marks that there are gradients, if perhaps only from other ranks."""
         self._has_gradients = True
+        maybe_present = self._grads.maybe_present()
         for index, entry in self._watched.items():
             if index in self._frozen or index in self._with_placeholder:
                 continue
-            if index in self._consumed or entry.tensor.grad is None:
+            if index in self._consumed or (maybe_present[index] and entry.tensor.grad is None):
                 self._set_placeholder(index)
 
     def zero_grad(self, set_to_none: bool) -> None:
@@ -133,43 +139,44 @@ class GradientHooks:
                 entry.tensor.grad = None
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        for before, after in self._handles.values():
+            before.remove()
+            after.remove()
         for entry in self._watched.values():
             if isinstance(entry.tensor.grad, GradientPlaceholder):
                 entry.tensor.grad = None
         self._forget()
         self._after_step.clear()
+        self._values.close()
+        del self._engine, self._grads
 
-    @uninterrupted
-    def rescale(self, placeholder: GradientPlaceholder, factor: float) -> None:
+    def status_of(self, placeholder: GradientPlaceholder) -> Status:
         index = placeholder.position
-        # As in torch, a gradient that was since replaced or cleared is of no account.
-        is_gone = self._watched[index].tensor.grad is not placeholder
-        if is_gone or (index in self._consumed and factor != 0):
-            return
-        self._grads.rescale(index, factor)
-        if factor == 0:
-            self._foreign_scales.pop(index, None)
-            self._zeroed.add(index)
-            self._set_placeholder(index)
+        if _source_of(self._watched[index].tensor.grad) is not placeholder:
+            return Status.GONE
+        if index in self._consumed and placeholder is self._after_step[index]:
+            return Status.CONSUMED
+        if index in self._with_placeholder and placeholder is self._placeholders[index]:
+            return Status.ZERO if index in self._zeroed else Status.SUM
+        return Status.GONE
 
-    @uninterrupted
-    def give_values(self, placeholder: GradientPlaceholder) -> None:
-        """A gradient that is known to be zero gets real memory, and then counts as assigned."""
+    def name_of(self, placeholder: GradientPlaceholder) -> str:
+        return self._watched[placeholder.position].name
+
+    def is_in_backward(self) -> bool:
+        return autograd.current_backward() is not None and autograd.is_queued(self._after_backward)
+
+    def set_to_zero(self, placeholder: GradientPlaceholder) -> None:
         index = placeholder.position
-        if index in self._zeroed and placeholder is self._placeholders[index]:
-            placeholder.memory = torch.zeros_like(self._watched[index].tensor)
+        self._grads.zero(index)
+        self._foreign_scales.pop(index, None)
+        self._zeroed.add(index)
+        self._placeholders[index] = placeholder
+        self._set_placeholder(index)
 
-    @uninterrupted
-    def assign(self, placeholder: GradientPlaceholder, values: torch.Tensor) -> bool:
-        """Returns whether it could: a gradient that no step has consumed yet would be lost."""
-        index = placeholder.position
-        if is_consumed := self._after_step.get(index) is placeholder and index in self._consumed:
-            self._watched[index].tensor.grad = values
-        return is_consumed
+    def assign(self, placeholder: GradientPlaceholder, values: torch.Tensor) -> None:
+        self._watched[placeholder.position].tensor.grad = values
 
-    @uninterrupted
     def follow_parameter(self, placeholder: GradientPlaceholder) -> None:
         index = placeholder.position
         parameter = self._watched[index].tensor
@@ -201,7 +208,7 @@ class GradientHooks:
             self._engine.defer_error(
                 f"the gradient of '{self._watched[index].name}' comes from a loss that another "
                 f"sharded optimizer multiplied by its loss scale of {scale:g}, and two cannot "
-                "share a scale; use bfloat16, or one optimizer with several groups"
+                "share a scale; use bfloat16, or pass both optimizers to one shard(), in a list"
             )
 
     def _set_placeholders_if_any(self) -> None:
@@ -214,6 +221,7 @@ class GradientHooks:
         self._consumed.clear()
         self._zeroed.clear()
         self._foreign_scales.clear()
+        self._values.gathered.clear()
         if self._was_converted:  # The model may be converted back while it has no gradients.
             self._after_step.clear()
             self._was_converted = False
@@ -223,31 +231,30 @@ class GradientHooks:
     def _set_placeholder(self, index: int) -> None:
         parameter = self._watched[index].tensor
         if index not in self._placeholders:
-            self._placeholders[index] = GradientPlaceholder(parameter, self, index)
+            self._placeholders[index] = GradientPlaceholder(parameter, self._values, index)
         parameter.grad = self._placeholders[index]
         self._with_placeholder.add(index)
         self._consumed.discard(index)
 
     def _show_consumed(self, index: int) -> None:
         parameter = self._watched[index].tensor
-        if index not in self._after_step:
-            self._after_step[index] = GradientPlaceholder(parameter, self, index)
+        if index not in self._after_step or self._after_step[index].memory is not None:
+            self._after_step[index] = GradientPlaceholder(parameter, self._values, index)
         parameter.grad = self._after_step[index]
         self._consumed.add(index)
 
     def notice_edits(self) -> None:
-        """Tells the engine of gradients that were cleared, and of weights that were unfrozen."""
+        """Tells the engine of gradients that were edited or cleared, and of unfrozen weights."""
+        self._values.send_edits()
         watched = self._watched
-        if gone := [i for i in self._consumed if watched[i].tensor.grad is not self._after_step[i]]:
+        if gone := self._without(self._consumed, self._after_step):
             self._grads.forget_consumed(gone)
             self._consumed.difference_update(gone)
-        for index in self._zeroed:
+        for index in self._with_placeholder:
             placeholder = self._placeholders[index]
-            if placeholder.memory is not None and watched[index].tensor.grad is placeholder:
+            if placeholder.memory is not None and self.status_of(placeholder) is not Status.GONE:
                 watched[index].tensor.grad = placeholder.memory
-        cleared = [
-            i for i in self._with_placeholder if watched[i].tensor.grad is not self._placeholders[i]
-        ]
+        cleared = self._without(self._with_placeholder, self._placeholders)
         if cleared and len(cleared) == len(self._with_placeholder) and not self._consumed:
             self._grads.discard_all(keep_zeros=False)
             self._forget()
@@ -262,6 +269,26 @@ class GradientHooks:
             self._grads.unfreeze(index)
             self._frozen.remove(index)
 
+    def _without(self, indices: set[int], expected: dict[int, GradientPlaceholder]) -> list[int]:
+        """Returns those whose `p.grad` is not the placeholder that it was."""
+        return [
+            index
+            for index in indices
+            if (found := self._watched[index].tensor.grad) is not expected[index]
+            and _source_of(found) is not expected[index]
+        ]
+
+    def _before_new_values(self) -> None:
+        self.notice_edits()
+        self._values.gathered.clear()
+        was_gathered, self._values.was_gathered = self._values.was_gathered, False
+        if was_gathered and self._engine.loss_scale != 1 and (assigned := self._assigned()):
+            self._engine.report_gradient_error(
+                f"the gradient of '{self._watched[assigned[0][0]].name}' was assigned after a "
+                "p.grad was read. What is assigned must carry the loss scale, and what is read "
+                "does not; edit p.grad in place instead"
+            )
+
     @uninterrupted
     def _before_accumulation(self, index: int, _gradient: torch.Tensor) -> None:
         if self.suspended:
@@ -270,16 +297,31 @@ class GradientHooks:
         if task != self._graph_task:
             # Each segment of reentrant checkpointing is a task of its own, within the same pass.
             if not autograd.is_queued(self._after_backward):
-                self.notice_edits()
+                self._before_new_values()
+                self._is_accumulating = self._grads.has_gradients()
                 self._zeroed.clear()
                 self._mark_unused_tensors()
                 autograd.after_backward(self._after_backward)
             self._graph_task = task
+        self._let_other_hooks_go_first(index)
         if index in self._with_placeholder or index in self._consumed:
             self._with_placeholder.discard(index)
             self._consumed.discard(index)
             self._watched[index].tensor.grad = None
             self._has_gradients = True
+
+    def _let_other_hooks_go_first(self, index: int) -> None:
+        """A post-accumulate hook of the user's must find this rank's gradient, as under DDP."""
+        hooks = torch_compat.post_accumulate_hooks(self._watched[index].tensor)
+        if len(hooks) == 1:
+            return
+        ours = self._handles[index][1].id
+        hooks[ours] = hooks.pop(ours)
+        if self._is_accumulating:
+            self._values.warn_once(
+                "a post-accumulate hook finds in p.grad the gradient of this backward pass alone, "
+                "without those of earlier passes. To work on their sum, use p.grad after backward()"
+            )
 
     def _mark_unused_tensors(self) -> None:
         """Waiting for one would keep all later gradients here until the backward pass ends.
@@ -310,8 +352,17 @@ class GradientHooks:
         self._graph_task = None
         if self._reached:
             self._idle, self._reached = self._watched.keys() - self._reached, set()
+            self._take_assigned_zeros()
         self._grads.finish_backward()
         self._set_placeholders_if_any()
+
+    def _take_assigned_zeros(self) -> None:
+        """A tensor that `zero_grad` left in `p.grad` would hide what other ranks have added."""
+        for index in self._idle - self._frozen:
+            gradient = self._watched[index].tensor.grad
+            if type(gradient) is torch.Tensor and not gradient.is_sparse and not gradient.any():
+                self._grads.add_zero(index)
+                self._set_placeholder(index)
 
     def _take(self, index: int, gradient: torch.Tensor, from_autograd: bool = False) -> None:
         entry = self._watched[index]
@@ -320,7 +371,7 @@ class GradientHooks:
         if isinstance(gradient, Placeholder):
             self._engine.report_gradient_error(
                 f"the gradient of '{entry.name}' was set to an earlier p.grad, which is only a "
-                "placeholder; to keep gradients for later, use full_gradients()"
+                "placeholder; to keep a gradient for later, clone() it or use full_gradients()"
             )
         elif gradient.layout != torch.strided:
             self._engine.report_gradient_error(
@@ -339,3 +390,7 @@ class GradientHooks:
                 gradient, exclusive = gradient.clone(), True
             self._grads.add(index, to_core(gradient), exclusive)
         self._has_gradients = True
+
+
+def _source_of(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return gradient.source if isinstance(gradient, Placeholder) else gradient

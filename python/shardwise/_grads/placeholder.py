@@ -1,11 +1,13 @@
 """Tensors without storage, which stand where PyTorch keeps what the engine has taken."""
 
-from typing import Any, NoReturn, Protocol
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
 
 import torch
 
 from shardwise._base import torch_compat
-from shardwise._base.errors import InvalidInput
 
 aten = torch.ops.aten
 
@@ -13,31 +15,56 @@ _NEEDS_NO_VALUES = (aten.empty_like, aten.zeros_like, aten.ones_like, aten.new_z
 
 
 class Placeholder(torch.Tensor):
-    """Scaling in place by a number needs no elements, and is passed on to the engine. Any use of
-    the values raises, with the remedy."""
+    """Turns PyTorch's operators into the few methods below, which can do without the elements.
+    Every other operator runs on `whole()`."""
 
     __torch_function__ = torch_compat.NO_TORCH_FUNCTION
+
+    owner: Any = None
+    """One call of `norms` gets placeholders of one owner."""
 
     def __new__(cls, like: torch.Tensor, *_: Any, **differences: Any) -> Any:
         """Takes the shape, dtype and device of `like`, except where `differences` has others."""
         options: dict[str, Any] = {"dtype": like.dtype, "device": like.device} | differences
         return torch_compat.make_wrapper_subclass(cls, like.shape, **options)
 
-    def rescale(self, factor: float) -> None:
+    def whole(self) -> torch.Tensor:
+        """Returns a plain tensor with the values. An edit of it counts as one of this."""
         raise NotImplementedError
 
-    def values_for(self, use: str) -> torch.Tensor:
-        raise NotImplementedError
+    def exact(self) -> torch.Tensor:
+        """Returns the values with all the bits that the engine has. They must not be changed."""
+        return self.whole()
+
+    def set_to_zero(self) -> None:
+        self.whole().zero_()
+
+    def rescale(self, factor: float) -> None:
+        self.whole().mul_(factor)
+
+    def limit(self, low: float, high: float) -> None:
+        self.whole().clamp_(low, high)
+
+    def norms(self, placeholders: list[Any], order: float) -> list[float]:
+        wholes = (placeholder.whole().float() for placeholder in placeholders)
+        return [torch.linalg.vector_norm(whole, order).item() for whole in wholes]
+
+    def before_writing(self) -> None:
+        """Called before an operator writes to `whole()`."""
+
+    def before_unscaling(self) -> None:
+        """Raises if a `GradScaler` cannot work on it."""
 
     def follow_parameter(self) -> None:
         """Called when its module has been moved or converted."""
 
-    def converted(self, like: torch.Tensor) -> torch.Tensor:
-        """Trainers move gradients and state with the model. The values stay where they are."""
-        return self
-
     def assign(self, values: torch.Tensor) -> None:
-        self.values_for("an assignment to its .data").data = values
+        self.whole().copy_(values)
+
+    @property
+    def source(self) -> "Placeholder":
+        """The placeholder whose values this one shares."""
+        return self
 
     @property
     def data(self) -> torch.Tensor:
@@ -45,142 +72,176 @@ class Placeholder(torch.Tensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if values is self or (type(values) is _Converted and values.source is self):
-            self.follow_parameter()
+        if isinstance(values, Placeholder) and values.source is self.source:
+            self.source.follow_parameter()
         else:
-            self.assign(values)
+            self.source.assign(values)
 
     def share_memory_(self) -> "Placeholder":
         return self
 
+    # These do not go through an operator.
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.source.whole().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.source.whole().tolist()
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.source.whole().clone()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.values_for("pickling").__reduce_ex__(protocol)
+        return self.source.whole().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        operation, first, kwargs = func.overloadpacket, args[0], kwargs or {}
-        if operation is torch_compat.FOREACH_ZERO:
-            for tensor in first:
-                tensor.zero_()
-            return None
-        if isinstance(first, Placeholder):
-            if operation is aten.detach_:
-                return first
-            if operation is torch_compat.TO_COPY:
-                blank = torch.empty(0, dtype=first.dtype, device=first.device)
-                return first.converted(func(blank, **kwargs))
-            if operation in _NEEDS_NO_VALUES:
-                blank = torch.empty((), dtype=first.dtype, device=first.device)
-                return func(blank.expand(first.shape), *args[1:], **kwargs)
-            if not kwargs and (factor := _factor_of(operation, args[1:])) is not None:
-                first.rescale(factor)
-                return first
+        kwargs = kwargs or {}
+        if (result := _without_values(func, args, kwargs)) is not NotImplemented:
+            return result
+        for target in torch_compat.written_by(func, args, kwargs):
+            if isinstance(target, Placeholder):
+                target.source.before_writing()
         args, kwargs = torch_compat.tree_map_only(
-            Placeholder, lambda p: p.values_for(str(func)), (args, kwargs)
+            Placeholder, lambda placeholder: placeholder.source.whole(), (args, kwargs)
         )
         return func(*args, **kwargs)
 
 
-def _factor_of(operation: Any, operands: tuple[Any, ...]) -> float | None:
-    if operation is aten.zero_:
-        return 0.0
-    if len(operands) != 1 or not isinstance(operands[0], int | float):
-        return None
-    if operation is aten.mul_ or (operation is aten.fill_ and operands[0] == 0):
-        return operands[0]
-    if operation is aten.div_ and operands[0] != 0:
-        return 1 / operands[0]
-    return None
+class _Alias(Placeholder):
+    """What `detach()` gives, and what a module that is being moved or converted gets."""
 
+    def __init__(self, source: Placeholder, **_: Any) -> None:
+        self._source = source
 
-class GradientOwner(Protocol):
-    def rescale(self, placeholder: "GradientPlaceholder", factor: float) -> None: ...
-
-    def give_values(self, placeholder: "GradientPlaceholder") -> None: ...
-
-    def assign(self, placeholder: "GradientPlaceholder", values: torch.Tensor) -> bool: ...
-
-    def follow_parameter(self, placeholder: "GradientPlaceholder") -> None: ...
-
-
-class GradientPlaceholder(Placeholder):
-    """In `p.grad`. With None in its place, `clip_grad_norm_` would report 0 and clip nothing."""
-
-    memory: torch.Tensor | None = None
-
-    def __init__(self, like: torch.Tensor, owner: GradientOwner, position: int) -> None:
-        self._owner, self.position = owner, position
+    @property
+    def source(self) -> Placeholder:
+        return self._source
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<gradient of shape {list(self.shape)}, held by shardwise>"
-
-    def rescale(self, factor: float) -> None:
-        if self.memory is None:
-            self._owner.rescale(self, factor)
-        elif factor == 0:
-            self.memory.zero_()
-        else:
-            self.memory.mul_(factor)
-
-    def follow_parameter(self) -> None:
-        self._owner.follow_parameter(self)
-
-    def converted(self, like: torch.Tensor) -> torch.Tensor:
-        if self.memory is not None:
-            return self.memory.to(like, copy=True)
-        is_alike = (like.dtype, like.device) == (self.dtype, self.device)
-        return self if is_alike else _Converted(self, dtype=like.dtype, device=like.device)
-
-    def assign(self, values: torch.Tensor) -> None:
-        if not self._owner.assign(self, values):
-            super().assign(values)
-
-    def values_for(self, use: str) -> torch.Tensor:
-        if self.memory is None:
-            self._owner.give_values(self)
-        if self.memory is not None:
-            return self.memory
-        raise InvalidInput(
-            f"p.grad was used by {use}, but after shard() gradients are summed across ranks and "
-            "are not in p.grad. To clip, pass clip_norm= to shard() and read "
-            "opt.last_step.grad_norm. In place of GradScaler, pass loss_scale='dynamic' and call "
-            "opt.scale(loss).backward(). To look at gradients, call opt.full_gradients() before "
-            "the step. To step, use the optimizer that shard() returned"
-        )
+        return repr(self._source)
 
 
-class _Converted(Placeholder):
-    """A gradient's copy in another dtype or on another device. It is either zero or unreadable."""
-
-    def __init__(self, source: GradientPlaceholder, **_: Any) -> None:
-        self.source = source
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.source)
-
-    def rescale(self, factor: float) -> None:
-        pass
-
-    def values_for(self, use: str) -> torch.Tensor:
-        return self.source.values_for(use).to(self.device, self.dtype)
+torch_compat.allow_foreach(_Alias)
 
 
-class StatePlaceholder(Placeholder):
-    """In `opt.state[p]` of a built-in rule. The engine applies `factor` at its next call."""
+def _without_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Returns the operator's result, or NotImplemented if that takes the elements."""
+    operator, first = func.overloadpacket, args[0]
+    if operator in _EDITS_OF_LISTS and not kwargs:
+        return _edit_each(_EDITS_OF_LISTS[operator], first, *args[1:])
+    if operator is torch_compat.FOREACH_NORM:
+        return _norms(*args, **kwargs)
+    if operator is torch_compat.AMP_UNSCALE:
+        return _unscale(*args, **kwargs)
+    if not isinstance(first, Placeholder):
+        return NotImplemented
+    if operator in _EDITS and not kwargs:
+        return first if _edit(_EDITS[operator], first.source, *args[1:]) else NotImplemented
+    if operator is aten.linalg_vector_norm and "out" not in kwargs:
+        return _norm(*args, **kwargs)
+    if operator is aten.detach_:
+        return first
+    if operator in (aten.detach, aten.alias):
+        return _Alias(first.source)
+    if operator is torch_compat.TO_COPY and torch_compat.is_moving_module():
+        blank = func(torch.empty(0, dtype=first.dtype, device=first.device), **kwargs)
+        return _Alias(first.source, dtype=blank.dtype, device=blank.device)
+    if operator is torch_compat.TO_COPY:
+        return func(first.source.exact(), **{"dtype": first.dtype, "device": first.device} | kwargs)
+    if operator in _NEEDS_NO_VALUES:
+        blank = torch.empty((), dtype=first.dtype, device=first.device)
+        return func(blank.expand(first.shape), *args[1:], **kwargs)
+    return NotImplemented
 
-    factor: float = 1
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"<optimizer state of shape {list(self.shape)}, held by shardwise>"
+def _is_number(operand: Any) -> bool:
+    is_scalar = type(operand) is torch.Tensor and operand.dim() == 0 and not operand.is_complex()
+    return is_scalar or isinstance(operand, int | float)
 
-    def rescale(self, factor: float) -> None:
-        self.factor = self.factor * factor if factor else 0
 
-    def values_for(self, use: str) -> NoReturn:
-        raise InvalidInput(
-            f"a tensor in opt.state was used by {use}, but its values are spread over the ranks. "
-            "It can be zeroed, multiplied by a number, replaced or removed. To get the values, "
-            "call opt.save() and export the checkpoint"
-        )
+def _edit(name: str, target: Placeholder, *operands: Any) -> bool:
+    """Does the operator of this name in place. Returns whether it could without the elements."""
+    if not all(operand is None or _is_number(operand) for operand in operands):
+        return False
+    # A factor that was computed is 0 for an infinite gradient, which must not become finite.
+    is_plain_zero = operands == (0,) and not isinstance(operands[0], torch.Tensor)
+    if name == "zero_" or (name in ("mul_", "fill_") and is_plain_zero):
+        target.set_to_zero()
+    elif name == "mul_":
+        target.rescale(float(operands[0]))
+    elif name == "div_":
+        divisor = float(operands[0])
+        target.rescale(1 / divisor if divisor else math.copysign(math.inf, divisor))
+    elif name.startswith("clamp"):
+        low, high = (None, *operands) if name == "clamp_max_" else (*operands, None, None)[:2]
+        limits = -math.inf if low is None else float(low), math.inf if high is None else float(high)
+        if any(map(math.isnan, limits)):
+            return False
+        target.limit(*limits)
+    else:
+        return False
+    return True
+
+
+def _edit_each(name: str, tensors: Sequence[torch.Tensor], *operands: Any) -> None:
+    # A clip passes one tensor for all, and each reading of it would wait for its device.
+    if len(operands) == 1 and isinstance(operands[0], torch.Tensor):
+        operands = (operands[0].cpu(),)
+    for position, tensor in enumerate(tensors):
+        own = [o[position] if isinstance(o, list | tuple) else o for o in operands]
+        if not (isinstance(tensor, Placeholder) and _edit(name, tensor.source, *own)):
+            getattr(tensor, name)(*own)
+
+
+def _norms(
+    tensors: Sequence[torch.Tensor], order: float = 2, dtype: torch.dtype | None = None
+) -> list[torch.Tensor]:
+    """A placeholder's is in fp32 by default, as its sum is."""
+    norms: list[torch.Tensor] = []
+    for (owner, device), run in groupby(tensors, lambda t: (_owner_of(t), t.device)):
+        if owner is None:
+            norms += [torch.linalg.vector_norm(_plain(t), order, dtype=dtype) for t in run]
+            continue
+        sources = [t.source for t in run if isinstance(t, Placeholder)]
+        values = sources[0].norms(sources, float(order))
+        norms += torch.tensor(values, dtype=dtype or torch.float32, device=device).unbind()
+    return norms
+
+
+def _owner_of(tensor: torch.Tensor) -> Any:
+    return tensor.source.owner if isinstance(tensor, Placeholder) else None
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.source.whole() if isinstance(tensor, Placeholder) else tensor
+
+
+def _norm(
+    tensor: Placeholder,
+    order: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    if dim and sorted(d + tensor.dim() * (d < 0) for d in dim) != list(range(tensor.dim())):
+        return NotImplemented
+    (norm,) = _norms([tensor], order, dtype)
+    return norm.view([1] * tensor.dim()) if keepdim else norm
+
+
+def _unscale(tensors: list[torch.Tensor], found_inf: torch.Tensor, factor: torch.Tensor) -> None:
+    """A `GradScaler`'s check and division. A norm is finite just if all of its elements are."""
+    placeholders = [tensor for tensor in tensors if isinstance(tensor, Placeholder)]
+    if plain := [tensor for tensor in tensors if not isinstance(tensor, Placeholder)]:
+        torch_compat.AMP_UNSCALE(plain, found_inf, factor)
+    for placeholder in placeholders:
+        placeholder.source.before_unscaling()
+    found_inf.masked_fill_(~torch.stack(_norms(placeholders)).isfinite().all(), 1)
+    _edit_each("mul_", placeholders, factor.reshape(()))
+
+
+_NAMES = ("zero_", "fill_", "mul_", "div_", "clamp_", "clamp_min_", "clamp_max_")
+_EDITS = {getattr(aten, name): name for name in _NAMES}
+_EDITS_OF_LISTS = {form: name for name in _NAMES if (form := torch_compat.foreach_form_of(name))}

@@ -36,7 +36,7 @@ def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: b
         if scaled or other in _scaled:
             raise InvalidInput(
                 f"another sharded optimizer trains '{other.name}' of this model, and two cannot "
-                "share a loss scale; use bfloat16, or one optimizer with several groups"
+                "share a loss scale; pass both optimizers to one shard(), in a list"
             )
     if communicates and any(open_optimizers.values()):
         gc.collect()
@@ -45,7 +45,7 @@ def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: b
         warnings.warn(
             f"another sharded optimizer {does}. With two, all ranks must run equally many backward "
             "passes, through the same parameters, or they wait for each other until the timeout. "
-            "If yours may differ, use one optimizer with several groups",
+            "If yours may differ, pass both optimizers to one shard(), in a list",
             RuntimeWarning,
             stacklevel=4,
         )

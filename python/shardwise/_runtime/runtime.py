@@ -11,6 +11,8 @@ from shardwise._model.meta import LoadGuard
 from shardwise._model.stage3.units import Units
 from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.tensors import ModelTensor, ModelTensors, rebind
+from shardwise._runtime.buffers import Buffers
+from shardwise._runtime.masters import Masters
 
 
 class Runtime:
@@ -23,7 +25,11 @@ class Runtime:
         units: Units | None,
         empty: list[torch.Tensor],
         communicates: bool,
+        *,
+        masters: Masters,
+        buffers: Buffers,
     ) -> None:
+        self.masters, self.buffers = masters, buffers
         self._open: tuple[core.Engine, GradientHooks] | None = (engine, GradientHooks(engine))
         self._module_hooks = lower_tied_peaks(tensors.model)
         self.tensors = tensors
@@ -62,11 +68,21 @@ class Runtime:
     def before_reading(self) -> None:
         """Collective. Brings the engine up to date with edits that are under way."""
         self.hooks.notice_edits()
+        self.masters.send_loaded()
         if self.unsharding:
             self.unsharding.keep_edits()
         self.require_values()
 
+    def full_weights(self) -> list[torch.Tensor | None]:
+        """Collective. Returns flat fp32 copies, by index."""
+        self.before_reading()
+        rebind(self.engine, self.tensors.parameters())
+        full: list[torch.Tensor | None] = self.engine.full_parameters()
+        self.masters.refine(full)
+        return full
+
     def before_writing(self) -> None:
+        self.masters.send_loaded()
         self.follow_weights()
         if self.unsharding:
             self.unsharding.release_idle()
@@ -78,6 +94,7 @@ class Runtime:
     def close(self) -> None:
         if self._open is not None:
             self.hooks.remove()
+            self.masters.close()
             self.load_guard.close()
             for handle in self._module_hooks:
                 handle.remove()

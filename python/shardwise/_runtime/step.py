@@ -18,6 +18,7 @@ def take_step(
     status = begin_step(runtime, core.Call.step, micro_batches, loss)
     if status.finite:
         apply(status)
+    runtime.buffers.broadcast(runtime.engine)
     runtime.hooks.finish_step()
     runtime.has_stepped, runtime.loss_was_scaled = True, False
     runtime.engine.finish_step()
@@ -32,7 +33,9 @@ def begin_step(
     runtime.before_writing()
     runtime.require_values()
     with runtime.hooks.collecting_assigned_grads():
-        return runtime.engine.begin_step(call, count_of(runtime, micro_batches), loss)
+        status = runtime.engine.begin_step(call, count_of(runtime, micro_batches), loss)
+    runtime.masters.send_unfrozen()
+    return status
 
 
 def count_of(runtime: Runtime, micro_batches: object) -> int:

@@ -23,9 +23,10 @@ from shardwise._probe.numbers import numbers_of
 from shardwise._probe.probe import Finding, probe
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step import begin_step, take_step, writing_weights
+from shardwise._updates import custom_state
 from shardwise._updates.custom_gradients import OwnedGradients
 from shardwise._updates.custom_options import Options
-from shardwise._updates.update import Closure, Update
+from shardwise._updates.update import Closure, Update, as_float, shared_loss
 from shardwise.optim._base import evaluate
 from shardwise.optim._state_dict import Part
 
@@ -70,7 +71,13 @@ class CustomUpdate(Update):
         if not any(parameter.dtype in HALF for parameter in parameters):
             return {}
         states = self._state_by_path().items()
-        return {"fp32": {path: state for path, state in states if state.dtype == torch.float32}}
+        return {
+            self._exact_key: {path: state for path, state in states if state.dtype == torch.float32}
+        }
+
+    @property
+    def _exact_key(self) -> str:
+        return f"fp32/{self.number}" if self.number else "fp32"
 
     def _state_by_path(self) -> dict[str, torch.Tensor]:
         return {
@@ -119,17 +126,17 @@ class CustomUpdate(Update):
 
     def take_over(self, runtime: Runtime, loaded: Part | None = None) -> None:
         if loaded is not None:
-            self._undo_rounding(loaded.get("fp32", {}))
+            self._undo_rounding(loaded.get(self._exact_key, {}))
             self._options.accept_notes()
             self._dropped.clear()
         if core.offloads(runtime.engine):
-            self._move_state_to_host([e for _, e in runtime.trained if not e.is_sharded])
-        if any(entry.tensor.dtype in HALF for _, entry in runtime.trained):
+            self._move_state_to_host([e for _, e in self.trained(runtime) if not e.is_sharded])
+        if any(entry.tensor.dtype in HALF for _, entry in self.trained(runtime)):
             # State that was made in the weights' dtype must now match their masters.
             for tensor in introspection.state_tensors(self.optimizer):
                 if tensor.dtype in HALF:
                     tensor.data = tensor.data.float()
-        self._drop_state_of_others(runtime, core.ownership(runtime.engine).elsewhere)
+        self._drop_state_of_others(runtime, core.ownership(runtime.engine, self.number).elsewhere)
 
     def _move_state_to_host(self, entries: list[ModelTensor]) -> None:
         self._refuse_views(
@@ -144,15 +151,10 @@ class CustomUpdate(Update):
     def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
         if closure is not None and self.finding.reevaluates:
             return self._step_with_evaluations(runtime, closure, micro_batches)
+        return super().step(runtime, closure, micro_batches)
 
-        def apply(status: core.GradStatus) -> None:
-            runtime.engine.apply_step()
-            answer = [] if closure is None else [partial(_shared_loss, loss, status)]
-            self._run(runtime, lambda: self.optimizer.step(*answer))
-
-        loss = evaluate(closure)
-        take_step(runtime, micro_batches, apply, _as_float(loss))
-        return loss
+    def finish_step(self, runtime: Runtime, closure: Closure | None) -> None:
+        self._run(runtime, lambda: self.optimizer.step(*[closure] if closure else []))
 
     @uninterrupted
     def _step_with_evaluations(self, runtime: Runtime, closure: Closure, micro_batches: int) -> Any:
@@ -168,12 +170,12 @@ class CustomUpdate(Update):
         def evaluate_everywhere(earlier: core.GradStatus) -> Any:
             self._finish_update(runtime)
             losses.append(evaluate(closure))
-            status = begin_step(runtime, core.Call.step, micro_batches, _as_float(losses[-1]))
+            status = begin_step(runtime, core.Call.step, micro_batches, as_float(losses[-1]))
             if not status.finite and not earlier.has_gradient and len(losses) == 1:
                 raise _Skipped
             engine.apply_step()
             self._enter(runtime, outlasts=True)
-            return _shared_loss(losses[-1], status)
+            return shared_loss(losses[-1], status)
 
         def step(earlier: core.GradStatus) -> None:
             try:
@@ -195,7 +197,7 @@ class CustomUpdate(Update):
         It sees the gradient so far, which stays as the method leaves it.
         """
         if begin_step(runtime, core.Call.method, 1).has_gradient:
-            runtime.engine.apply_step()
+            runtime.engine.apply_step(self.number)
 
         def run() -> Any:
             self._owned_gradients.give_consumed(runtime.engine.grads.consumed())
@@ -209,14 +211,20 @@ class CustomUpdate(Update):
     def load_state_dict(self, runtime: Runtime, state_dict: dict[str, Any], part: Part) -> None:
         runtime.follow_weights()
         # torch casts the state to its parameter's dtype.
-        self._swap_in(runtime, core.masters(runtime.engine))
+        self._swap_in(runtime, self._native(runtime).masters())
         try:
             self.optimizer.load_state_dict(state_dict)
         finally:
             self._swap_out(runtime)
         self._options.accept_notes()
         self._dropped.clear()
-        self._drop_state_of_others(runtime, core.ownership(runtime.engine).elsewhere)
+        self._drop_state_of_others(runtime, core.ownership(runtime.engine, self.number).elsewhere)
+
+    def full_state_dict(self, runtime: Runtime) -> dict[str, Any]:
+        return custom_state.gather(self, runtime)
+
+    def _native(self, runtime: Runtime) -> core.CustomUpdater:
+        return core.CustomUpdater.of(runtime.engine, self.number)
 
     def _run(self, runtime: Runtime, work: Callable[[], Any], outlasts: bool = False) -> Any:
         try:
@@ -234,14 +242,16 @@ class CustomUpdate(Update):
 
     def _enter(self, runtime: Runtime, outlasts: bool = False) -> None:
         """With `outlasts`, the gradients are still there when the optimizer has run."""
-        core.follow_shards(runtime.engine)
-        handover = core.hand_over(runtime.engine)
+        self._native(runtime).follow_shards()
+        handover = self._native(runtime).hand_over()
         gradients, elsewhere = handover.gradients, handover.elsewhere
         runtime.hooks.clear()
         runtime.hooks.suspended = True
         self._drop_state_of_others(runtime, elsewhere)
         self._swap_in(runtime, handover.masters)
-        owned = {index: entry.tensor for index, entry in runtime.trained if not elsewhere[index]}
+        owned = {
+            index: entry.tensor for index, entry in self.trained(runtime) if not elsewhere[index]
+        }
         self._owned_gradients = OwnedGradients(owned, outlasts)
         for index in owned:
             if gradients[index] is not None:
@@ -263,18 +273,18 @@ class CustomUpdate(Update):
             failure = failure or str(error)
         runtime.follow_weights()
         with writing_weights(runtime):
-            core.finish_update(runtime.engine, failure, changes)
+            self._native(runtime).finish_update(runtime.engine, failure, changes)
         if outlasts:
             runtime.hooks.follow_engine()
 
     def _swap_in(self, runtime: Runtime, masters: list[Any]) -> None:
         if runtime.unsharding:
-            self._unguarded.enter_context(runtime.unsharding.unguarded(runtime.trained))
-        self._mastered = [index for index, _ in runtime.trained if masters[index] is not None]
+            self._unguarded.enter_context(runtime.unsharding.unguarded(self.trained(runtime)))
+        self._mastered = [index for index, _ in self.trained(runtime) if masters[index] is not None]
         on_host = core.offloads(runtime.engine)
-        others = [entry for index, entry in runtime.trained if masters[index] is None]
+        others = [entry for index, entry in self.trained(runtime) if masters[index] is None]
         blanks = _blanks([entry for entry in others if entry.is_sharded or on_host], on_host)
-        for index, entry in runtime.trained:
+        for index, entry in self.trained(runtime):
             values = blanks.get(entry.name) if masters[index] is None else masters[index]
             if values is not None:
                 self._weights[index] = entry.tensor.data
@@ -288,10 +298,12 @@ class CustomUpdate(Update):
                 swapped[index], parameter.data = parameter.data, weight
         self._weights.clear()
         for index in filter(swapped.__contains__, self._mastered):
-            core.rebind_master(runtime.engine, index, to_core(swapped[index].contiguous()))
+            self._native(runtime).rebind_master(index, to_core(swapped[index].contiguous()))
 
     def _drop_state_of_others(self, runtime: Runtime, elsewhere: list[bool]) -> None:
-        fresh = [(i, e) for i, e in runtime.trained if elsewhere[i] and i not in self._dropped]
+        fresh = [
+            (i, e) for i, e in self.trained(runtime) if elsewhere[i] and i not in self._dropped
+        ]
         if fresh:
             introspection.drop_state(self.optimizer, [entry.tensor for _, entry in fresh])
             self._dropped.update(index for index, _ in fresh)
@@ -326,16 +338,3 @@ def _blanks(entries: list[ModelTensor], on_host: bool) -> dict[str, torch.Tensor
     device = torch.device("cpu") if on_host else largest.device
     buffer = torch.zeros(largest.nbytes, dtype=torch.uint8, device=device)
     return {e.name: buffer[: e.tensor.nbytes].view(e.tensor.dtype) for e in entries}
-
-
-def _as_float(loss: Any) -> float:
-    if isinstance(loss, torch.Tensor):
-        return loss.item() if loss.numel() == 1 else 0.0
-    return float(loss) if isinstance(loss, int | float) else 0.0
-
-
-def _shared_loss(loss: Any, status: core.GradStatus) -> Any:
-    """The ranks' mean loss, so that optimizers which use it decide alike."""
-    if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-        return torch.full_like(loss, status.mean_loss, dtype=torch.float32)
-    return status.mean_loss if isinstance(loss, int | float) else loss

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardwise._base.native import to_core
-from shardwise._grads.placeholder import GradientPlaceholder
+from shardwise._grads.gradient import GradientPlaceholder
 
 
 class OwnedGradients:
@@ -44,11 +44,19 @@ class OwnedGradients:
                 changes[index] = to_core(gradient.detach().to_dense().contiguous())
         return changes
 
-    def rescale(self, placeholder: GradientPlaceholder, factor: float) -> None:
-        if factor == 0:
-            self._parameters[placeholder.position].grad = torch.zeros_like(placeholder)
+    def set_to_zero(self, gradient: GradientPlaceholder) -> None:
+        self._parameters[gradient.position].grad = torch.zeros_like(gradient)
 
-    def give_values(self, placeholder: GradientPlaceholder) -> None:
+    def rescale(self, gradient: GradientPlaceholder, factor: float) -> None:
+        pass
+
+    def limit(self, gradient: GradientPlaceholder, low: float, high: float) -> None:
+        pass
+
+    def norms(self, gradients: list[GradientPlaceholder], order: float) -> list[float]:
+        return [self.whole(gradient).sum().item() for gradient in gradients]
+
+    def whole(self, gradient: GradientPlaceholder) -> torch.Tensor:
         # An error here would stop the optimizer halfway, on the owners only.
         warnings.warn(
             "a method of the optimizer read p.grad after step(), which consumes gradients, and got "
@@ -56,13 +64,21 @@ class OwnedGradients:
             RuntimeWarning,
             stacklevel=1,
         )
-        placeholder.memory = torch.zeros_like(self._parameters[placeholder.position])
+        gradient.memory = torch.zeros_like(self._parameters[gradient.position])
+        return gradient.memory
 
-    def assign(self, placeholder: GradientPlaceholder, values: torch.Tensor) -> bool:
-        self._parameters[placeholder.position].grad = values
-        return True
+    exact = whole
 
-    def follow_parameter(self, placeholder: GradientPlaceholder) -> None:
+    def assign(self, gradient: GradientPlaceholder, values: torch.Tensor) -> None:
+        self._parameters[gradient.position].grad = values
+
+    def before_writing(self, gradient: GradientPlaceholder) -> None:
+        pass
+
+    def before_unscaling(self) -> None:
+        pass
+
+    def follow_parameter(self, gradient: GradientPlaceholder) -> None:
         pass
 
 

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Iterator
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,12 +13,18 @@ from shardwise._base.native import core
 from shardwise._distributed.transport import deferring_errors
 from shardwise._model.tensors import ModelTensor
 from shardwise._runtime.runtime import Runtime
-from shardwise._runtime.step import take_step, writing_weights
 from shardwise._updates.state_view import StateView, check_stubs
 from shardwise._updates.update import Closure, Update
-from shardwise.optim._base import evaluate
+from shardwise.optim._base import BuiltIn
 from shardwise.optim._lookahead import Lookahead
-from shardwise.optim._rules import AnyRule, full_state, restore_group, settings_of, step_counts_of
+from shardwise.optim._rules import (
+    MASTER,
+    AnyRule,
+    full_state,
+    restore_group,
+    settings_of,
+    step_counts_of,
+)
 from shardwise.optim._single_rank import adopt_scalars, send_masks
 from shardwise.optim._state_dict import Part
 
@@ -38,19 +46,76 @@ class FusedUpdate(Update):
         self, entries: list[ModelTensor], loaded: Part | None
     ) -> dict[str, core.TensorState]:
         check_stubs(self.rule.state, entries, self.optimizer.state, loaded)
+        if loaded:
+            return {}
+        return self._states_of(entries, self.optimizer.state, self.optimizer.param_groups)
+
+    def _states_of(
+        self, entries: list[ModelTensor], table: dict[Any, Any], groups: list[dict[str, Any]]
+    ) -> dict[str, core.TensorState]:
         states = {}
-        for entry in () if loaded else entries:
-            state = self.optimizer.state.get(entry.tensor, {})
-            counts = step_counts_of(state, self.optimizer.param_groups[entry.group])
+        for entry in entries:
+            state = table.get(entry.tensor, {})
+            counts = step_counts_of(state, groups[entry.group - self.first_group])
             if counts.updates > 0 or counts.steps > 0:
                 states[entry.name] = full_state(self.rule, entry.name, entry.tensor, state, counts)
         return states
 
+    def state_in(self, runtime: Runtime, state_dict: dict[str, Any]) -> dict[str, core.TensorState]:
+        table, outline = self._table_of(state_dict), core.state_outline(runtime.engine)
+        entries = [entry for _, entry in self.trained(runtime)]
+        check_stubs(self.rule.state, entries, table, None)
+        for index, entry in self.trained(runtime):
+            state = table.get(entry.tensor, {})
+            given = {k for k, v in state.items() if isinstance(v, torch.Tensor) and k != "step"}
+            needed = set(outline[index].arrays) & set(self.rule.state[:2]) - {"lookahead_slow"}
+            if given - {MASTER, *self.rule.state} or (given - {MASTER} and needed - given):
+                raise InvalidInput(
+                    f"this state comes from another optimizer: '{entry.name}' has "
+                    f"{sorted(given)}, but {self.rule.name} keeps {self.rule.state}"
+                )
+            if given and not outline[index].is_placed:
+                raise InvalidInput(
+                    f"this state has values for '{entry.name}', which has been frozen here from "
+                    "the start. Load it into the optimizer before shard(), which keeps it"
+                )
+        return self._states_of(entries, table, state_dict["param_groups"])
+
+    def full_state_dict(self, runtime: Runtime) -> dict[str, Any]:
+        numbers = count()
+        groups = [
+            copy.deepcopy({key: value for key, value in group.items() if key != "params"})
+            | {"params": [next(numbers) for _ in group["params"]]}
+            for group in self.optimizer.param_groups
+        ]
+        state_dict: dict[str, Any] = {"state": {}, "param_groups": groups}
+        number_of = {parameter: number for number, parameter in self._numbered(state_dict)}
+        outline, reader = core.state_outline(runtime.engine), runtime.engine.state_reader
+        holder = self._holder()
+        for index, entry in self.trained(runtime):
+            counts, group = outline[index].counts, groups[entry.group - self.first_group]
+            state: dict[str, Any] = {}
+            if not isinstance(holder, torch.optim.SGD) or "lookahead_k" in group:
+                state["step"] = torch.tensor(float(counts.updates))
+            if "lookahead_k" in group:
+                group["lookahead_step"], state["lookahead_syncs"] = counts.steps, counts.syncs
+            for array in outline[index].arrays if counts.updates else ():
+                # Only our own classes keep a master in their state, and slow weights come later.
+                is_left_out = array == MASTER and not isinstance(holder, BuiltIn)
+                if not is_left_out and (array != "lookahead_slow" or counts.syncs):
+                    state[array] = reader.gather(index, array).cpu().view(entry.tensor.shape)
+            if counts.updates and state:
+                state_dict["state"][number_of[entry.tensor]] = state
+        state_dict["state"] = dict(sorted(state_dict["state"].items()))
+        return state_dict
+
+    def _holder(self) -> torch.optim.Optimizer:
+        return self.optimizer.optimizer if isinstance(self.optimizer, Lookahead) else self.optimizer
+
     def take_over(self, runtime: Runtime, loaded: Part | None = None) -> None:
         if self._view is None:
-            holder = self.optimizer
-            holder = holder.optimizer if isinstance(holder, Lookahead) else holder
-            self._view = StateView(holder, runtime, self.rule.state)
+            holder = self._holder()
+            self._view = StateView(holder, runtime, partial(self.trained, runtime), self.rule.state)
             if loaded is None:
                 holder.state.clear()
                 self._view.install()
@@ -63,7 +128,7 @@ class FusedUpdate(Update):
         self, runtime: Runtime, part: Part, state_dict: dict[str, Any] | None = None
     ) -> None:
         table = self.optimizer.state if state_dict is None else self._table_of(state_dict)
-        check_stubs(self.rule.state, [entry for _, entry in runtime.trained], table, part)
+        check_stubs(self.rule.state, [entry for _, entry in self.trained(runtime)], table, part)
 
     def _numbered(self, state_dict: dict[str, Any]) -> Iterator[tuple[Any, torch.Tensor]]:
         for saved, group in zip(
@@ -100,16 +165,6 @@ class FusedUpdate(Update):
             self._view.replace({})
         self._view = None
 
-    def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
-        def apply(_status: core.GradStatus) -> None:
-            with writing_weights(runtime):
-                runtime.engine.apply_step()
-            self.follow_engine()
-
-        loss = evaluate(closure)
-        take_step(runtime, micro_batches, apply)
-        return loss
-
     def load_state_dict(self, runtime: Runtime, state_dict: dict[str, Any], part: Part) -> None:
         pairs = zip(self.optimizer.param_groups, state_dict["param_groups"], strict=True)
         for group, saved in pairs:
@@ -131,3 +186,15 @@ class CompressedUpdate(FusedUpdate):
     def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
         send_masks(runtime.engine, runtime.trained, self.optimizer.param_groups)
         return super().step(runtime, closure, micro_batches)
+
+    def full_state_dict(self, runtime: Runtime) -> dict[str, Any]:
+        raise InvalidInput(
+            "a compressed optimizer has no full_state_dict(), since each of its workers has "
+            "errors of its own to feed back; use save()"
+        )
+
+    def load_state_dict(self, runtime: Runtime, state_dict: dict[str, Any], part: Part) -> None:
+        super().load_state_dict(runtime, state_dict, part)
+        if not part:
+            table = state_dict["state"] | self._table_of(state_dict)
+            adopt_scalars(runtime.engine, runtime.trained, table)

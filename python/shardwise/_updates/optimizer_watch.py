@@ -3,16 +3,23 @@
 import operator
 import weakref
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
 
 from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import core
-from shardwise._base.optimizer_introspection import optimizers_in
+from shardwise._base.optimizer_introspection import optimizers_in, parameters_of
 from shardwise._distributed.transport import deferring_errors
+from shardwise._grads.gradient import GradientPlaceholder
+from shardwise._grads.values import GradientValues
 from shardwise._runtime.runtime import Runtime
+from shardwise._updates import custom_state, full_state
 from shardwise._updates.update import Update
 from shardwise.optim import _state_dict
 
@@ -26,21 +33,28 @@ class OptimizerWatch:
         self._optimizers = optimizers_in(update.optimizer)
         self.members = [list(group["params"]) for group in update.optimizer.param_groups]
         self._part: dict[str, Any] | None = None
-        # Functions, since a search of what the optimizer holds would follow a method to the model.
+        self._is_plain = False
         self._handles = [
             handle
-            for optimizer in self._optimizers
+            for member in update.members
+            for optimizer in optimizers_in(member.optimizer)
             if hasattr(optimizer, torch_compat.hook_table("state_dict_post"))
-            for handle in (
-                optimizer.register_state_dict_pre_hook(lambda _: self._before_state_dict()),
-                optimizer.register_state_dict_post_hook(
-                    lambda _, state: self._add_part(state), True
-                ),
-            )
+            for handle in self._hook(optimizer, member)
         ]
+        runtime.engine.state_reader.set_custom_state(partial(_custom_state, weakref.ref(self)))
         part = _state_dict.loaded_part(self._optimizers)
         _state_dict.drop_loaded_part(self._optimizers)
         update.take_over(runtime, part)
+
+    def _hook(self, optimizer: torch.optim.Optimizer, member: Update) -> list[RemovableHandle]:
+        # Functions, since a search of what the optimizer holds would follow a method to the model.
+        return [
+            optimizer.register_step_pre_hook(_refuse_own_step),
+            optimizer.register_state_dict_pre_hook(lambda _: self._before_state_dict(member)),
+            optimizer.register_state_dict_post_hook(
+                lambda _, state: self._add_part(member, state), True
+            ),
+        ]
 
     def add_group(self, group: dict[str, Any]) -> None:
         self.members.append(list(group["params"]))
@@ -58,6 +72,7 @@ class OptimizerWatch:
             signature = self._member_signature(groups)
             self._send_state()
             engine.set_groups(self._update.settings(groups))
+            signature += self._runtime.buffers.signature()
             engine.set_frontend_signature(signature + self._update.changed_options())
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,13 +82,34 @@ class OptimizerWatch:
         finally:
             self._part = None
 
+    def full_state_dict(self) -> dict[str, Any]:
+        self._send_state()
+        with self._plain_state_dicts():
+            return full_state.gather(self._update, self._runtime)
+
+    def custom_state(self, number: int) -> bytes:
+        with self._plain_state_dicts():
+            return custom_state.serialize(self._update.members[number], self._runtime)
+
+    @contextmanager
+    def _plain_state_dicts(self) -> Iterator[None]:
+        before, self._is_plain = self._is_plain, True
+        try:
+            yield
+        finally:
+            self._is_plain = before
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "param_groups" in state_dict:
             groups = self._update.optimizer.param_groups
             _state_dict.check_groups(groups, state_dict["param_groups"])
         part, own = _state_dict.split(state_dict)
-        self._restore(part, own)
-        self._update.load_state_dict(self._runtime, own, part)
+        if part is None:
+            full_state.load(self._update, self._runtime, own)
+            _state_dict.drop_loaded_part(self._optimizers)
+        else:
+            self._restore(part, own)
+            self._update.load_state_dict(self._runtime, own, part)
 
     def follow_load(self) -> None:
         """A checkpoint has replaced all state, and so whatever was still to be sent."""
@@ -81,6 +117,7 @@ class OptimizerWatch:
         self._update.follow_engine()
 
     def _send_state(self) -> None:
+        self._runtime.masters.send_loaded()
         if (part := _state_dict.loaded_part(self._optimizers)) is not None:
             # If it does not fit, it stays, and every step is refused until a load that does.
             self._restore(part)
@@ -101,13 +138,17 @@ class OptimizerWatch:
         part.update(self._update.exact_state())
         return part
 
-    def _before_state_dict(self) -> None:
+    def _before_state_dict(self, member: Update) -> None:
+        if self._is_plain:
+            return
         if not self._runtime.hooks.suspended:
             self._send_state()
-        self._update.before_state_dict()
+        member.before_state_dict()
 
-    def _add_part(self, state_dict: dict[str, Any]) -> None:
-        self._update.after_state_dict(state_dict)
+    def _add_part(self, member: Update, state_dict: dict[str, Any]) -> None:
+        if self._is_plain:
+            return
+        member.after_state_dict(state_dict)
         # An optimizer may take its own state_dict in the middle of a step.
         if not self._runtime.hooks.suspended:
             state_dict["param_groups"][0][_state_dict.KEY] = self._part or self._pack()
@@ -127,7 +168,10 @@ class OptimizerWatch:
             names |= {id(p): "" for listed in self.members for p in listed if id(p) not in names}
             is_reordered = sorted(map(id, now)) == sorted(map(id, before))
             is_known = all(id(parameter) in names for parameter in now)
-            if not is_reordered and not (is_known and self._update.is_custom):
+            owner = next(member for member in self._update.members if member.has_group(number))
+            own = {id(entry.tensor) for _, entry in owner.trained(self._runtime)}
+            is_own = all(id(parameter) in own or not names.get(id(parameter)) for parameter in now)
+            if not is_reordered and not (is_known and is_own and owner.is_custom):
                 raise InvalidInput(
                     f"the parameters of group {number} were changed after shard(). To train more, "
                     "call add_param_group() on what shard() returned; to stop training one, call "
@@ -144,3 +188,18 @@ def _report_pickling(reference: "weakref.ref[Runtime]") -> None:
     if (runtime := reference()) is not None:
         with suppress(Error):  # It may have been closed.
             runtime.engine.report_state_dict(core.StateDictUse.pickled)
+
+
+def _custom_state(reference: "weakref.ref[OptimizerWatch]", number: int) -> bytes:
+    watch = reference()
+    assert watch is not None
+    return watch.custom_state(number)
+
+
+def _refuse_own_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """It would gather every gradient, and start its state anew. While shardwise runs it, its
+    gradients are plain tensors."""
+    for parameter in parameters_of(optimizer):
+        gradient = parameter.grad
+        if type(gradient) is GradientPlaceholder and isinstance(gradient.owner, GradientValues):
+            raise InvalidInput("this optimizer was sharded; call step() on what shard() returned")

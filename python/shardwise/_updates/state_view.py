@@ -1,17 +1,20 @@
 """`opt.state` of a built-in rule: what torch would show, with placeholders for the arrays."""
 
 from collections import UserDict, defaultdict
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
-from shardwise._grads.placeholder import StatePlaceholder
+from shardwise._base.signals import uninterrupted
+from shardwise._grads.gathered import Gathered
+from shardwise._grads.placeholder import Placeholder
 from shardwise._model.tensors import ModelTensor
 from shardwise._runtime.runtime import Runtime
+from shardwise._updates.state_placeholder import StatePlaceholder
+from shardwise.optim._rules import MASTER
 from shardwise.optim._state_dict import Part
 
 _Shown = tuple[int, dict[str, StatePlaceholder]]
@@ -24,9 +27,15 @@ class StateView(UserDict[Any, Any]):
     """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, runtime: Runtime, arrays: list[str]
+        self,
+        optimizer: torch.optim.Optimizer,
+        runtime: Runtime,
+        trained: Callable[[], list[tuple[int, ModelTensor]]],
+        arrays: list[str],
     ) -> None:
         self._optimizer, self._runtime, self._arrays = optimizer, runtime, arrays
+        self._trained = trained
+        self._gathered = Gathered(self._gather, StatePlaceholder.replace)
         self._entries: dict[Any, Any] | None = None
         self._shown: dict[int, _Shown] = {}
 
@@ -62,7 +71,7 @@ class StateView(UserDict[Any, Any]):
     def stubs(self) -> dict[Any, Any]:
         """The entries for a `state_dict` or a copy. Their step ties them to the rank's part."""
         stubs = {key: {n: _as_stub(v) for n, v in state.items()} for key, state in self.items()}
-        for index, entry in self._runtime.trained:
+        for index, entry in self._trained():
             if index in self._shown and entry.tensor in stubs:
                 stubs[entry.tensor].setdefault("step", torch.tensor(float(self._shown[index][0])))
         return stubs
@@ -76,24 +85,48 @@ class StateView(UserDict[Any, Any]):
     def empty(self) -> None:
         self._entries = None
         self._shown = {}
+        self._gathered.clear()
+
+    @uninterrupted
+    def _gather(self, placeholder: StatePlaceholder) -> torch.Tensor:
+        index, array = placeholder.position, placeholder.array
+        if self._shown.get(index, (0, {}))[1].get(array) is not placeholder:
+            raise InvalidInput(
+                f"this '{array}' has since been removed from the optimizer's state, and its values "
+                "are gone. To keep state for later, clone() it"
+            )
+        if placeholder.factor == 0:
+            return torch.zeros_like(placeholder)
+        if placeholder.replacement is not None:
+            return placeholder.replacement * placeholder.factor
+        whole: torch.Tensor = self._runtime.engine.state_reader.gather(index, array)
+        return whole.mul_(placeholder.factor)
 
     def refresh(self) -> None:
         """Shows what the engine has now, in the dicts and tensors that the user may still hold."""
         if self._entries is None:
             return
         outline = core.state_outline(self._runtime.engine)
+        self._gathered.clear()
         shown = {}
-        for index, entry in self._runtime.trained:
-            if index not in outline:
+        for index, entry in self._trained():
+            updates = outline[index].counts.updates
+            names = [name for name in outline[index].arrays if name != MASTER]
+            if updates == 0 or not names:
                 for key in ("step", *self._arrays):
                     self._entries.get(entry.tensor, {}).pop(key, None)
                 continue
-            updates, names = outline[index]
             before = self._shown[index][1] if index in self._shown else {}
-            make = partial(StatePlaceholder, entry.tensor, dtype=torch.float32)
-            arrays = {n: before[n] if n in before else make() for n in names}
+            arrays = {
+                name: before[name]
+                if name in before
+                else StatePlaceholder(
+                    entry.tensor, self._gathered, index, name, dtype=torch.float32
+                )
+                for name in names
+            }
             for placeholder in arrays.values():
-                placeholder.factor = 1
+                placeholder.replace(None)
             state = self._entries.setdefault(entry.tensor, {})
             if not isinstance(self._optimizer, torch.optim.SGD):  # That one counts no steps.
                 if type(state.get("step")) is not torch.Tensor:
@@ -110,7 +143,8 @@ class StateView(UserDict[Any, Any]):
             return
         was_filled, entries = self.is_filled, self.data
         try:
-            trained = self._runtime.trained
+            self._gathered.send_edits()
+            trained = self._trained()
             if not is_loaded:
                 check_stubs(self._arrays, [entry for _, entry in trained], table, None)
             found = (self._edit_of(i, e, table.get(e.tensor)) for i, e in trained)
@@ -145,18 +179,21 @@ class StateView(UserDict[Any, Any]):
         values: dict[str, Any] = {}
         factors: dict[str, float] = {}
         for name, array in given.items():
-            if name in shown and array is shown[name]:
-                factors |= {} if array.factor == 1 else {name: array.factor}
-            elif _is_stub(array):
+            if isinstance(array, Placeholder) and array.source is shown.get(name):
+                ours = shown[name]
+                if ours.replacement is None:
+                    factors |= {} if ours.factor == 1 else {name: ours.factor}
+                    continue
+                array = ours.replacement * ours.factor
+            if _is_stub(array):
                 continue
-            elif name == "lookahead_slow":
+            if name == "lookahead_slow":
                 raise bad_edit("its slow weights can only be removed, with the whole entry")
-            elif not isinstance(array, torch.Tensor) or array.shape != entry.tensor.shape:
+            if not isinstance(array, torch.Tensor) or array.shape != entry.tensor.shape:
                 raise bad_edit(f"'{name}' must be a tensor of shape {list(entry.tensor.shape)}")
-            elif isinstance(array, StatePlaceholder):
+            if isinstance(array, Placeholder):
                 raise bad_edit(f"'{name}' was set to a placeholder from another place or time")
-            else:
-                values[name] = to_core(array.detach().to(entry.tensor.device).float().contiguous())
+            values[name] = to_core(array.detach().to(entry.tensor.device).float().contiguous())
         try:
             step = int(state.get("step", max(updates, 1)))
         except (TypeError, ValueError, RuntimeError):
@@ -185,7 +222,7 @@ def check_stubs(
 
 def _as_stub(value: Any) -> Any:
     """For a `state_dict`. An optimizer that is not sharded fails on it, rather than start anew."""
-    if isinstance(value, StatePlaceholder):
+    if isinstance(value, Placeholder):
         return {}
     return value.clone() if type(value) is torch.Tensor and value.dim() == 0 else value
 

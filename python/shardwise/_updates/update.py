@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ import torch
 from shardwise._base.native import core
 from shardwise._model.tensors import ModelTensor
 from shardwise._runtime.runtime import Runtime
+from shardwise._runtime.step import take_step, writing_weights
+from shardwise.optim._base import evaluate
 from shardwise.optim._state_dict import Part
 
 Closure = Callable[[], Any]
@@ -21,6 +24,24 @@ class Update(ABC):
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer = optimizer
+        self.number = self.first_group = 0
+        """In a list of optimizers, these are its position, and that of its first group."""
+        self.next_first_group: int | None = None
+
+    @property
+    def members(self) -> list["Update"]:
+        """The updates of a list of optimizers, or else just this."""
+        return [self]
+
+    def has_group(self, number: int) -> bool:
+        end = self.next_first_group
+        return self.first_group <= number and (end is None or number < end)
+
+    def trained(self, runtime: Runtime) -> list[tuple[int, ModelTensor]]:
+        """Returns this optimizer's share of `runtime.trained`."""
+        if self.first_group == 0 and self.next_first_group is None:
+            return runtime.trained
+        return [(index, entry) for index, entry in runtime.trained if self.has_group(entry.group)]
 
     @abstractmethod
     def updater(self) -> core.Updater:
@@ -46,13 +67,36 @@ class Update(ABC):
         Also for a new group, and for a `state_dict` that the optimizer itself has `loaded`.
         """
 
-    @abstractmethod
     def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
         """Collective. Returns the closure's loss."""
 
+        def apply(status: core.GradStatus) -> None:
+            with writing_weights(runtime):
+                runtime.engine.apply_step()
+            answer = None if closure is None else partial(shared_loss, loss, status)
+            for member in self.members:
+                member.finish_step(runtime, answer)
+
+        loss = evaluate(closure)
+        is_wanted = any(member.is_custom for member in self.members)
+        take_step(runtime, micro_batches, apply, as_float(loss) if is_wanted else 0)
+        return loss
+
+    def finish_step(self, runtime: Runtime, closure: Closure | None) -> None:
+        """Collective. Does what is left of a step once the engine has done its share."""
+        self.follow_engine()
+
     @abstractmethod
     def load_state_dict(self, runtime: Runtime, state_dict: dict[str, Any], part: Part) -> None:
-        """Restores what `self.optimizer.state_dict()` gave on this rank."""
+        """Restores what `self.optimizer.state_dict()` gave, but for what the engine holds."""
+
+    @abstractmethod
+    def full_state_dict(self, runtime: Runtime) -> dict[str, Any]:
+        """Returns what `self.optimizer.state_dict()` would in one process. Others serve this."""
+
+    def state_in(self, runtime: Runtime, state_dict: dict[str, Any]) -> dict[str, core.TensorState]:
+        """Returns what the engine is to hold of such a dict. Raises if it does not fit."""
+        return {}
 
     def call(self, runtime: Runtime, method: Callable[[], Any]) -> Any:
         """Runs a method of the optimizer."""
@@ -95,3 +139,16 @@ class Update(ABC):
     def frontend_state_bytes(self) -> int:
         """State that the engine does not hold."""
         return 0
+
+
+def as_float(loss: Any) -> float:
+    if isinstance(loss, torch.Tensor):
+        return loss.item() if loss.numel() == 1 else 0.0
+    return float(loss) if isinstance(loss, int | float) else 0.0
+
+
+def shared_loss(loss: Any, status: core.GradStatus) -> Any:
+    """The ranks' mean loss, so that optimizers which use it decide alike."""
+    if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+        return torch.full_like(loss, status.mean_loss, dtype=torch.float32)
+    return status.mean_loss if isinstance(loss, int | float) else loss

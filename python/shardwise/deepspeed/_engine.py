@@ -97,7 +97,6 @@ class DeepSpeedEngine(nn.Module):
         self._forced_boundary: bool | None = None
         self._steps_in_window = 0
         self._has_gradients = self._step_applied = False
-        self._full_gradients: dict[str, torch.Tensor] | None = None
         # A loss scale was tuned for the divided loss. Without one, the step divides, exactly.
         self._divides_loss = sharded.loss_scale != 1
         ENGINES.add(self)
@@ -113,7 +112,6 @@ class DeepSpeedEngine(nn.Module):
             >>> engine(batch).shape
             torch.Size([4, 2])
         """
-        self._full_gradients = None
         if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
             args, kwargs = tree_map_only(torch.Tensor, _halved, (args, kwargs))
         dtype = autocast_dtype(self._settings)
@@ -141,7 +139,7 @@ class DeepSpeedEngine(nn.Module):
         steps = self._batch.accumulation
         with optimizer.no_sync() if self._waits_for_more() else nullcontext():
             self.scale(loss if scale_wrt_gas else loss * steps).backward(retain_graph=retain_graph)
-        self._has_gradients, self._full_gradients = True, None
+        self._has_gradients = True
         return loss / steps if scale_wrt_gas else loss
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -198,7 +196,7 @@ class DeepSpeedEngine(nn.Module):
             print(progress, file=sys.stderr, flush=True)
 
     def _begin_window(self) -> None:
-        self._steps_in_window, self._has_gradients, self._full_gradients = 0, False, None
+        self._steps_in_window, self._has_gradients = 0, False
 
     @property
     def _divisor(self) -> int:
@@ -246,7 +244,6 @@ class DeepSpeedEngine(nn.Module):
         """
         if self.zero_optimization_stage() < 2:
             self._sharded.zero_grad()
-            self._full_gradients = None
 
     def no_sync(self) -> AbstractContextManager[None]:
         """A context in which stages 0 and 1 send no gradients. At 2 and 3 it has no effect.

@@ -3,10 +3,12 @@
 import torch
 
 from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
 from shardwise._model.tensors import plain_name
 from shardwise.deepspeed._engine import ENGINES, DeepSpeedEngine
 from shardwise.deepspeed._job import from_all_ranks
 from shardwise.deepspeed._namespace import refuse_others
+from shardwise.optim._compressed import Compressed
 
 __all__ = ["safe_get_full_fp32_param", "safe_get_full_grad", "safe_get_full_optimizer_state"]
 __getattr__ = refuse_others(__name__)
@@ -30,10 +32,10 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
         >>> deepspeed.utils.safe_get_full_fp32_param(model.weight).shape
         torch.Size([2, 4])
     """
-    engine, name = _locate(param)
+    engine, _ = _locate(param)
     with engine._sharded.gathered([param]):
         weight = param.detach().to(torch.float32, copy=True)
-    master = None if param.dtype == torch.float32 else _whole_array(engine, name, param, "master")
+    master = _engine_array(engine, param, "master")
     if master is None:
         return weight
     # Elsewhere the master has yet to follow its weight.
@@ -42,8 +44,6 @@ def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
 
 def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
     """Gathers a gradient in fp32, between `backward` and `step`. Every rank must call it.
-
-    The first call after a backward pass gathers all gradients, and keeps them until the next pass.
 
     Args:
         param: A parameter of a model that was given to `initialize`.
@@ -62,9 +62,9 @@ def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
         [8.0, 8.0]
     """
     engine, name = _locate(param)
-    if engine._full_gradients is None:
-        engine._full_gradients = engine._sharded.full_gradients(micro_batches=engine._divisor)
-    return engine._full_gradients.get(name)
+    if isinstance(engine._sharded.unwrapped, Compressed):  # Its mean gradient is in no p.grad.
+        return engine._sharded.full_gradients(micro_batches=engine._divisor).get(name)
+    return None if param.grad is None else param.grad.float() / engine._divisor
 
 
 def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor:
@@ -75,7 +75,7 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
         optim_state_key: The tensor's name in the optimizer's state, such as `"exp_avg"`.
 
     Returns:
-        The whole tensor. If each worker of a compressed optimizer has its own, it is the first's.
+        The whole tensor. If each worker of a compressed optimizer has its own, it is this one's.
 
     Raises:
         InvalidInput: The optimizer has no such state for this parameter.
@@ -92,7 +92,7 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
         torch.Size([2, 4])
     """
     engine, name = _locate(param)
-    whole = _whole_array(engine, name, param, optim_state_key)
+    whole = _engine_array(engine, param, optim_state_key)
     if whole is None:  # A custom optimizer has it whole, on the tensor's owner.
         owned = engine._sharded.state.get(param, {}).get(optim_state_key)
         copies = from_all_ranks(owned.cpu() if isinstance(owned, torch.Tensor) else None)
@@ -109,18 +109,11 @@ def _locate(parameter: torch.Tensor) -> tuple[DeepSpeedEngine, str]:
     return engine, plain_name(engine._names[parameter])
 
 
-def _whole_array(
-    engine: DeepSpeedEngine, name: str, like: torch.Tensor, array: str
-) -> torch.Tensor | None:
-    tensors = engine._sharded.state_dict()["shardwise"]["tensors"]
-    runs = tensors.get(name, {}).get("arrays", {}).get(array)
-    # A copy, since a view would be pickled with all of its bucket.
-    mine = None if runs is None else {at: run.to("cpu", copy=True) for at, run in runs.items()}
-    shares = [share for share in from_all_ranks(mine) if share is not None]
-    if not shares:
+def _engine_array(engine: DeepSpeedEngine, param: torch.Tensor, array: str) -> torch.Tensor | None:
+    runtime = engine._sharded._runtime
+    engine._sharded._watch.send_changes()
+    index = runtime.tensors.index_of(param)
+    if array not in core.state_outline(runtime.engine)[index].arrays:
         return None
-    whole = torch.zeros(like.numel(), dtype=torch.float32)
-    for share in reversed(shares):
-        for begin, run in share.items():
-            whole[begin : begin + run.numel()] = run
-    return whole.view(like.shape).to(engine.device)
+    whole: torch.Tensor = runtime.engine.state_reader.gather(index, array)
+    return whole.view(param.shape).to(engine.device)

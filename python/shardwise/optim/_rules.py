@@ -8,7 +8,7 @@ import torch
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import FLOATING, core, to_core
-from shardwise._grads.placeholder import GradientPlaceholder
+from shardwise._grads.gradient import GradientPlaceholder
 
 MASTER = "master"
 

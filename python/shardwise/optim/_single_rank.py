@@ -76,7 +76,7 @@ class SingleRankEngine:
             options,
             core.Communicator.single(),
         )
-        core.adopt_state(self._engine, known)
+        core.adopt_state(self._engine, known, keep_masters=False)
         adopt_scalars(self._engine, self._entries, states)
 
     def step(self) -> None:

@@ -78,19 +78,14 @@ def _tensor_state(clock: Mapping[str, int], arrays: Mapping[str, Any]) -> core.T
     return core.TensorState(core.StepCounts(**clock), views)
 
 
-def split(state_dict: Mapping[str, Any]) -> tuple[Part, dict[str, Any]]:
-    """The part, and what the optimizer's own `state_dict` gave."""
+def split(state_dict: Mapping[str, Any]) -> tuple[Part | None, dict[str, Any]]:
+    """The part, if a sharded optimizer made it, and what the optimizer itself gave."""
     own = dict(state_dict)
     part = own.pop(KEY, None)
     if groups := own.get("param_groups"):
         own["param_groups"] = [dict(groups[0]), *groups[1:]]
         in_group = own["param_groups"][0].pop(KEY, None)
         part = in_group if part is None else part
-    if part is None:
-        raise InvalidInput(
-            "this state has another layout: it comes from an optimizer that was not sharded. "
-            "Load it into that optimizer before shard(), which keeps it"
-        )
     return part, own
 
 

@@ -42,8 +42,18 @@ class CpuBackend final : public Backend {
     run(views, [&](const TensorView& view, Range range) { kernel(view, factor, range); });
   }
 
-  ExactSum sum_squares(std::span<const TensorView> views) override {
-    return sum_over(collect(views, cpu::kernels().sum_squares), std::identity());
+  void clamp(std::span<const Clamp> jobs) override { run(jobs, cpu::kernels().clamp); }
+
+  std::vector<ExactSum> squares(std::span<const TensorView> views) override {
+    return collect(views, cpu::kernels().sum_squares);
+  }
+
+  std::vector<ExactSum> sum_terms(std::span<const NormPart> parts) override {
+    return collect(parts, cpu::kernels().sum_terms);
+  }
+
+  std::vector<std::uint32_t> largest_keys(std::span<const NormPart> parts) override {
+    return collect(parts, cpu::kernels().largest_key);
   }
 
   std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {

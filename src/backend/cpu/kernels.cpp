@@ -162,15 +162,49 @@ HWY_FLATTEN void scale_kernel(const TensorView& view, float factor, Range range)
   });
 }
 
-HWY_FLATTEN void sum_squares_kernel(const TensorView& view, Range range, ExactSum& sum) {
+HWY_FLATTEN void clamp_kernel(const Clamp& job, Range range) {
+  const Array values = Array::of(job.values);
+  const Bounds bounds = job.bounds;
+  for_each_vector(range, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
+    values.store(clamp(Lanes(values.load(at, count)), bounds.low, bounds.high).raw, at, count);
+  });
+}
+
+/// Calls `use(results, count)` for each block, with what `map` makes of its elements.
+template <class Map, class Use>
+HWY_INLINE void map_blocks(const TensorView& view, Range range, const Map& map, const Use& use) {
   const Array values = Array::of(view);
-  HWY_ALIGN Block widened;
+  HWY_ALIGN Block results;
   for_each_block(range, [&](Range block) HWY_ATTR {
     for_each_vector(block, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
-      hn::Store(values.load(at, count), Floats(), &widened[at - block.begin]);
+      hn::Store(map(Lanes(values.load(at, count))).raw, Floats(), &results[at - block.begin]);
     });
-    sum.add(block_sum_of_squares(widened.data(), block.size));
+    use(results.data(), block.size);
   });
+}
+
+HWY_FLATTEN void sum_squares_kernel(const TensorView& view, Range range, ExactSum& sum) {
+  map_blocks(
+      view, range, [](const Lanes& x) HWY_ATTR { return x; },
+      [&](const float* x, std::int64_t count)
+          HWY_ATTR { sum.add(block_sum_of_squares(x, count)); });
+}
+
+HWY_FLATTEN void sum_terms_kernel(const NormPart& part, Range range, ExactSum& sum) {
+  const NormTerm term = part.term;
+  map_blocks(
+      part.values, range, [&](const Lanes& x) HWY_ATTR { return term.root(x); },
+      [&](const float* roots, std::int64_t count)
+          HWY_ATTR { sum.add(block_sum_of_squares(roots, count)); });
+}
+
+HWY_FLATTEN void largest_key_kernel(const NormPart& part, Range range, std::uint32_t& key) {
+  const NormTerm term = part.term;
+  map_blocks(
+      part.values, range, [&](const Lanes& x) HWY_ATTR { return term.magnitude(x); },
+      [&](const float* magnitudes, std::int64_t count) HWY_ATTR {
+        for (std::int64_t i = 0; i < count; ++i) key = std::max(key, term.key(magnitudes[i]));
+      });
 }
 
 HWY_FLATTEN void refresh_kernel(const Copy& job, Range range) {
@@ -230,6 +264,9 @@ Kernels all_kernels() {
       .add = add_kernel,
       .scale = scale_kernel,
       .sum_squares = sum_squares_kernel,
+      .clamp = clamp_kernel,
+      .sum_terms = sum_terms_kernel,
+      .largest_key = largest_key_kernel,
       .refresh_master = refresh_kernel,
       .measure = measure_kernel,
       .apply = apply_kernel,

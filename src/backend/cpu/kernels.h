@@ -14,6 +14,9 @@ struct Kernels {
   void (*add)(const Sum& job, Range range);
   void (*scale)(const TensorView& view, float factor, Range range);
   void (*sum_squares)(const TensorView& view, Range range, ExactSum& sum);
+  void (*clamp)(const Clamp& job, Range range);
+  void (*sum_terms)(const NormPart& part, Range range, ExactSum& sum);
+  void (*largest_key)(const NormPart& part, Range range, std::uint32_t& key);
   void (*refresh_master)(const Copy& job, Range range);
   void (*measure)(const UpdateSpan& span, Range range, NormSums& sums);
   void (*apply)(const UpdateSpan& span, Range range);

@@ -50,6 +50,12 @@ inline Lanes sqrt(const Lanes& a) { return Lanes(hn::Sqrt(a.raw)); }
 inline Lanes min(const Lanes& a, const Lanes& b) { return Lanes(hn::Min(a.raw, b.raw)); }
 inline Lanes max(const Lanes& a, const Lanes& b) { return Lanes(hn::Max(a.raw, b.raw)); }
 
+/// Min and Max differ among instruction sets in what they do with NaN, which must stay here.
+inline Lanes clamp(const Lanes& a, const Lanes& low, const Lanes& high) {
+  const FloatVector raised = hn::IfThenElse(hn::Lt(a.raw, low.raw), low.raw, a.raw);
+  return Lanes(hn::IfThenElse(hn::Gt(raised, high.raw), high.raw, raised));
+}
+
 inline Lanes sign(const Lanes& a) {
   const Floats f;
   const auto positive = hn::IfThenElseZero(hn::Gt(a.raw, hn::Zero(f)), hn::Set(f, 1));

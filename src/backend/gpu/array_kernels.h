@@ -48,6 +48,13 @@ SHARDWISE_MATH void run(const ScaleJob& job, Range range) {
 }
 
 template <class Gpu>
+SHARDWISE_MATH void run(const ClampJob& job, Range range) {
+  on_all_places<Gpu>(job.extent, range, [&](auto place) {
+    place.store(job.values, clamp(place.load(job.values), job.bounds.low, job.bounds.high));
+  });
+}
+
+template <class Gpu>
 SHARDWISE_MATH void run(const RefreshJob& job, Range range) {
   on_all_places<Gpu>(job.extent, range, [&](auto place) {
     const auto kept = place.load(job.master);
@@ -68,6 +75,33 @@ template <class Gpu>
 SHARDWISE_MATH void run(const SquaresJob& job, Range range) {
   Squares<1>::add_up<Gpu>(job.extent, range, job.squares,
                           [&](auto place, const auto& put) { put(0, place.load(job.values)); });
+}
+
+template <class Gpu>
+SHARDWISE_MATH void run(const TermsJob& job, Range range) {
+  Squares<1>::add_up<Gpu>(job.extent, range, job.squares, [&](auto place, const auto& put) {
+    put(0, job.term.root(place.load(job.values)));
+  });
+}
+
+template <class Gpu>
+SHARDWISE_MATH void run(const KeyJob& job, Range range) {
+  auto& by_thread = Gpu::template shared<Items<std::uint32_t, kTeamSize>>();
+  const auto larger = [](std::uint32_t a, std::uint32_t b) { return a > b ? a : b; };
+  Gpu::each([&](int thread) {
+    std::uint32_t most = 0;
+    for_each_place<Gpu>(thread, job.extent, range, [&](auto place) {
+      const auto magnitudes = job.term.magnitude(place.load(job.values));
+      for (const float value : magnitudes.lanes.at) most = larger(most, job.term.key(value));
+    });
+    by_thread.at[thread] = most;
+  });
+  Gpu::each([&](int thread) {
+    if (thread != 0) return;
+    std::uint32_t most = 0;
+    for (const std::uint32_t key : by_thread.at) most = larger(most, key);
+    Gpu::atomic_max(job.largest, most);
+  });
 }
 
 /// A chunk's signs, on their way from the threads that have elements to those that have words.

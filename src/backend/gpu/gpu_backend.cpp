@@ -63,11 +63,22 @@ class GpuBackend final : public Backend {
     host_->scale(on_host, factor);
   }
 
-  ExactSum sum_squares(std::span<const TensorView> views) override {
-    const auto [on_device, on_host] = by_side(views);
-    ExactSum sum = host_->sum_squares(on_host);
-    if (!on_device.empty()) sum += device_->sum_squares(on_device);
-    return sum;
+  void clamp(std::span<const Clamp> jobs) override {
+    const auto [on_device, on_host] = by_side(jobs);
+    device_->clamp(on_device);
+    host_->clamp(on_host);
+  }
+
+  std::vector<ExactSum> squares(std::span<const TensorView> views) override {
+    return collect_by_side(views, &Backend::squares);
+  }
+
+  std::vector<ExactSum> sum_terms(std::span<const NormPart> parts) override {
+    return collect_by_side(parts, &Backend::sum_terms);
+  }
+
+  std::vector<std::uint32_t> largest_keys(std::span<const NormPart> parts) override {
+    return collect_by_side(parts, &Backend::largest_keys);
   }
 
   std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {
@@ -99,13 +110,30 @@ class GpuBackend final : public Backend {
     return offload_ ? *host_ : *device_;
   }
 
-  std::array<std::vector<TensorView>, 2> by_side(std::span<const TensorView> views) {
-    std::array<std::vector<TensorView>, 2> sides;
-    for (const TensorView& view : views) {
-      if (view.size > 0) sides[is_on_device(view) ? 0 : 1].push_back(view);
+  static std::size_t side_of(const TensorView& view) { return is_on_device(view) ? 0 : 1; }
+  static std::size_t side_of(const Clamp& job) { return side_of(job.values); }
+  static std::size_t side_of(const NormPart& part) { return side_of(part.values); }
+
+  /// Returns the jobs on the device and those on the host, without the empty ones.
+  template <class Job>
+  std::array<std::vector<Job>, 2> by_side(std::span<const Job> jobs) {
+    std::array<std::vector<Job>, 2> sides;
+    for (const Job& job : jobs) {
+      if (size_of(job) > 0) sides[side_of(job)].push_back(job);
     }
     if (!sides[1].empty()) finish();
     return sides;
+  }
+
+  template <class Job, class Result>
+  std::vector<Result> collect_by_side(std::span<const Job> jobs,
+                                      std::vector<Result> (Backend::*call)(std::span<const Job>)) {
+    const auto [on_device, on_host] = by_side(jobs);
+    const std::array results = {(*device_.*call)(on_device), (*host_.*call)(on_host)};
+    std::array<std::size_t, 2> taken = {};
+    return mapped(jobs, [&](const Job& job) {
+      return size_of(job) == 0 ? Result{} : results[side_of(job)][taken[side_of(job)]++];
+    });
   }
 
   /// A sum that starts from zero has the same bits wherever it is taken, so many terms on the

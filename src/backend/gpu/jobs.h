@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "backend/norm_term.h"
 #include "layout/block.h"
 #include "rules/state_use.h"
 #include "shardwise/tensor.h"
@@ -55,6 +56,12 @@ struct ScaleJob {
   float factor = 1;
 };
 
+struct ClampJob {
+  Extent extent;
+  Array values;
+  Bounds bounds;
+};
+
 struct RefreshJob {
   Extent extent;
   Array master;
@@ -74,6 +81,20 @@ struct SquaresJob {
   Extent extent;
   Array values;
   void* squares = nullptr;
+};
+
+struct TermsJob {
+  Extent extent;
+  Array values;
+  NormTerm term;
+  void* squares = nullptr;
+};
+
+struct KeyJob {
+  Extent extent;
+  Array values;
+  NormTerm term;
+  std::uint32_t* largest = nullptr;
 };
 
 /// This is Signs in words, because only whole words can be changed atomically.
@@ -141,8 +162,8 @@ struct RuleBatch {
   Phase phase;
 };
 
-using Launch = std::variant<Batch<MoveJob>, Batch<ConvertJob>, Batch<ScaleJob>, Batch<RefreshJob>,
-                            Batch<SumJob>, Batch<SquaresJob>, Batch<QuantizeJob>, Batch<SignSumJob>,
-                            RuleBatch>;
+using Launch = std::variant<Batch<MoveJob>, Batch<ConvertJob>, Batch<ScaleJob>, Batch<ClampJob>,
+                            Batch<RefreshJob>, Batch<SumJob>, Batch<SquaresJob>, Batch<TermsJob>,
+                            Batch<KeyJob>, Batch<QuantizeJob>, Batch<SignSumJob>, RuleBatch>;
 
 }  // namespace shardwise::gpu

@@ -133,11 +133,27 @@ class KernelBackend final : public Backend {
     launch(mapped(views, [&](const TensorView& view) { return job_on<ScaleJob>(view, factor); }));
   }
 
-  ExactSum sum_squares(std::span<const TensorView> views) override {
-    const auto fill = [&](ExactSum* sum) {
-      launch(mapped(views, [&](const TensorView& view) { return job_on<SquaresJob>(view, sum); }));
-    };
-    return with_carries_done(results<ExactSum>(1, fill)).front();
+  void clamp(std::span<const Clamp> jobs) override {
+    launch(mapped(jobs, [](const Clamp& job) { return job_on<ClampJob>(job.values, job.bounds); }));
+  }
+
+  std::vector<ExactSum> squares(std::span<const TensorView> views) override {
+    return with_carries_done(result_of_each<ExactSum>(
+        views,
+        [](const TensorView& view, ExactSum* sum) { return job_on<SquaresJob>(view, sum); }));
+  }
+
+  std::vector<ExactSum> sum_terms(std::span<const NormPart> parts) override {
+    return with_carries_done(
+        result_of_each<ExactSum>(parts, [](const NormPart& part, ExactSum* sum) {
+          return job_on<TermsJob>(part.values, part.term, sum);
+        }));
+  }
+
+  std::vector<std::uint32_t> largest_keys(std::span<const NormPart> parts) override {
+    return result_of_each<std::uint32_t>(parts, [](const NormPart& part, std::uint32_t* key) {
+      return job_on<KeyJob>(part.values, part.term, key);
+    });
   }
 
   void refresh_masters(std::span<const Copy> masters) override {
@@ -194,6 +210,14 @@ class KernelBackend final : public Backend {
     fill(static_cast<Result*>(memory.data));
     accelerator_.read(bytes, memory.data);
     return all;
+  }
+
+  /// Launches `make(item, result)` for each item, and returns the results.
+  template <class Result, class Item, class Make>
+  std::vector<Result> result_of_each(std::span<const Item> items, const Make& make) {
+    return results<Result>(items.size(), [&](Result* next) {
+      launch(mapped(items, [&](const Item& item) { return make(item, next++); }));
+    });
   }
 
   template <class Result>

@@ -60,6 +60,9 @@ struct Pack {
   friend SHARDWISE_MATH Pack max(const Pack& a, const Pack& b) {
     return of([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
   }
+  friend SHARDWISE_MATH Pack clamp(const Pack& a, const Pack& low, const Pack& high) {
+    return min(high, max(low, a));
+  }
   friend SHARDWISE_MATH Pack sqrt(const Pack& a) {
     return of([&](int i) { return ::sqrtf(a[i]); });
   }

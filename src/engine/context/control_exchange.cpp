@@ -6,7 +6,6 @@
 #include "util/text.h"
 
 namespace shardwise {
-namespace {
 
 std::string_view name_of(Call call) {
   switch (call) {
@@ -36,11 +35,11 @@ std::string_view name_of(Call call) {
       return "gathered or close";
     case Call::kKeep:
       return "the end of gathered";
+    case Call::kRead:
+      return "a read of p.grad or of the optimizer's state";
   }
   return "an unknown function";
 }
-
-}  // namespace
 
 ControlExchange::ControlExchange(Communicator& ranks, const ControlMessage& mine) {
   const CurrentCall call(name_of(mine.call));
@@ -65,6 +64,23 @@ bool ControlExchange::all_equal(std::uint64_t ControlMessage::*field, int pp_siz
 
 bool ControlExchange::has(Call call) const {
   return std::ranges::find(messages_, call, &ControlMessage::call) != messages_.end();
+}
+
+bool ControlExchange::ends_backward(const ControlMessage& message) const {
+  if (message.call != Call::kEndOfBackward || has(Call::kRound) || has_unit()) return false;
+  return message.unsynced || !any([](const ControlMessage& other) {
+           return other.unsynced &&
+                  (other.call == Call::kEndOfBackward || other.call == Call::kRead);
+         });
+}
+
+std::optional<std::pair<int, Read>> ControlExchange::read_to_serve() const {
+  const auto asking = std::ranges::find(messages_, Call::kRead, &ControlMessage::call);
+  if (asking == messages_.end()) return std::nullopt;
+  // A rank that serves stays for the next exchange, and one whose pass is over must not: the reader
+  // may go on to wait for it in a collective of the user's.
+  if (any([&](const ControlMessage& message) { return ends_backward(message); })) return {};
+  return std::pair(static_cast<int>(asking - messages_.begin()), asking->read);
 }
 
 std::int64_t ControlExchange::total_micro_batches(int pp_size) const {

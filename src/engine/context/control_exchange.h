@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "comm/communicator.h"
@@ -31,6 +33,31 @@ enum class Call : std::uint8_t {
   kKeep,
   /// This rank's backward pass is over, but another's may need more rounds.
   kEndOfBackward,
+  /// This rank asks for something that others hold. They need not make the same call.
+  kRead,
+};
+
+/// This is what a rank asks for with Call::kRead.
+struct Read {
+  enum class Kind : std::uint8_t {
+    /// The squares of every gradient's sum, which no edit affects.
+    kSquares,
+    /// Every gradient's norm of this `order`, after the edits of the rank that asks.
+    kNorms,
+    kGradient,
+    /// The state array of this `number`.
+    kState,
+    /// All that the custom optimizer of this `number` holds on `owner`.
+    kCustomState,
+  };
+
+  Kind kind = Kind::kSquares;
+  std::size_t tensor = 0;
+  std::size_t number = 0;
+  int owner = 0;
+  float order = 2;
+
+  bool operator==(const Read&) const = default;
 };
 
 /// This says how far the frontend has taken this rank's state_dict since the last step.
@@ -45,6 +72,12 @@ struct ControlMessage {
   bool sends_fp32 = false;
   /// A tensor that was frozen needs a place in the layout.
   bool unfreezing = false;
+  /// This rank's latest backward pass was under no_sync, so another is to come.
+  bool unsynced = false;
+  /// Every placed tensor has a gradient on this rank.
+  bool has_all_gradients = false;
+  /// A gradient is to be clamped, for which the replicas must add up their sums.
+  bool clamps = false;
   /// This rank has bad input to report.
   bool has_error = false;
   /// That error struck halfway through an update.
@@ -67,13 +100,17 @@ struct ControlMessage {
   /// This rank's closure returned this loss.
   double loss = 0;
   /// These are digests of the call's arguments and settings, of the settings that all pipeline
-  /// stages share, and of what was discarded or rescaled since the last step.
+  /// stages share, and of what was done to the gradients since the last step.
   std::uint64_t settings = 0;
   std::uint64_t shared_settings = 0;
   std::uint64_t edits = 0;
+  Read read = {};
 
   [[nodiscard]] bool is_at_unit() const { return unit != kNoUnit; }
 };
+
+/// Returns what messages call it, such as "step".
+std::string_view name_of(Call call);
 
 /// This holds every rank's message of one exchange.
 class ControlExchange {
@@ -82,8 +119,16 @@ class ControlExchange {
   ControlExchange(Communicator& ranks, const ControlMessage& mine);
 
   [[nodiscard]] bool any(auto test) const { return std::ranges::any_of(messages_, test); }
+  [[nodiscard]] bool all(auto test) const { return std::ranges::all_of(messages_, test); }
   [[nodiscard]] bool has(Call call) const;
   [[nodiscard]] bool has_unit() const { return any(&ControlMessage::is_at_unit); }
+
+  /// Returns whether the rank that sent `message` is done with its backward pass. As under DDP, a
+  /// synchronised pass lasts until no rank is under no_sync any more.
+  [[nodiscard]] bool ends_backward(const ControlMessage& message) const;
+
+  /// Returns the rank whose read all ranks serve now, and that read.
+  [[nodiscard]] std::optional<std::pair<int, Read>> read_to_serve() const;
 
   /// Ranks are compared only within their pipeline stage.
   [[nodiscard]] bool all_equal(std::uint64_t ControlMessage::*field, int pp_size = 1) const;

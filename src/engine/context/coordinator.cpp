@@ -1,14 +1,43 @@
 #include "engine/context/coordinator.h"
 
 #include "comm/messages.h"
+#include "comm/wait.h"
 #include "util/text.h"
 
 namespace shardwise {
 
-ControlExchange Coordinator::exchange(ControlMessage message) {
+ControlExchange Coordinator::exchange_once(ControlMessage& message) {
   gradients_->before_exchange(message);
   ControlExchange all(dp_group_, message);
   gradients_->after_exchange(all);
+  if (const auto serving = all.read_to_serve()) {
+    const auto& [asker, read] = *serving;
+    servers_.at(read.kind)(read, asker, message.call == Call::kRead && message.read == read);
+  }
+  return all;
+}
+
+ControlExchange Coordinator::exchange(ControlMessage message) {
+  ControlExchange all = exchange_once(message);
+  while (all.read_to_serve()) all = exchange_once(message);
+  return all;
+}
+
+void Coordinator::ask(const Read& read) {
+  const CurrentCall call(name_of(Call::kRead));
+  ControlMessage message{.call = Call::kRead, .read = read};
+  errors_.guarded([&] {
+    while (true) {
+      const auto served = exchange_once(message).read_to_serve();
+      if (served && served->second == read) return;
+    }
+  });
+}
+
+ControlExchange Coordinator::end_backward(bool unsynced) {
+  const ControlMessage message{.call = Call::kEndOfBackward, .unsynced = unsynced};
+  ControlExchange all = wait_for_passes(message);
+  while (!all.ends_backward(message)) all = wait_for_passes(message);
   return all;
 }
 
@@ -70,9 +99,9 @@ ControlExchange Coordinator::rendezvous(ControlMessage message, std::string erro
   if (message.diverged || all.any(&ControlMessage::diverged)) {
     gradients_->abandon();
     throw InvalidInput(
-        "the ranks discarded or rescaled different gradients since the last step, so all gradients "
-        "were dropped. Gradients are summed across ranks during backward: call zero_grad, or clear "
-        "a p.grad, on every rank at the same point");
+        "the ranks discarded or rescaled different gradients since the last step, or edited them "
+        "differently, so all gradients were dropped. Gradients are summed across ranks during "
+        "backward: call zero_grad, or change a p.grad, alike on every rank and at the same point");
   }
   if (all.any(&ControlMessage::has_error)) raise_on_all_ranks(world_, error);
   return all;

@@ -5,8 +5,13 @@
 // for. Ranks may differ in how many backward passes they run. One that is ahead therefore stays in
 // the exchange: it joins the others' reduction rounds with zeros and serves their stage-3
 // all-gathers, until all have come to a call of their own. Those calls must then be the same.
+//
+// A read is the one call that a rank may make alone. The others serve it at whichever exchange they
+// come to next, and then repeat that exchange.
 #pragma once
 
+#include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -33,17 +38,24 @@ class Coordinator {
     virtual void abandon() = 0;
   };
 
+  /// Every rank runs this for a read by the rank `asker`. It is `wanted` where it was asked for.
+  using Server = std::function<void(const Read& read, int asker, bool wanted)>;
+
   Coordinator(Communicator& world, Communicator& dp_group, WeightShards& shards)
       : world_(world), dp_group_(dp_group), shards_(shards) {}
 
   void connect(Gradients& gradients) { gradients_ = &gradients; }
+  void connect(Read::Kind kind, Server server) { servers_[kind] = std::move(server); }
   ErrorState& errors() { return errors_; }
 
-  /// Makes a single exchange among the data-parallel ranks.
+  /// Makes an exchange among the data-parallel ranks, after serving their reads.
   ControlExchange exchange(ControlMessage message);
 
-  /// Returns once no rank needs a reduction round or an all-gather any more.
-  ControlExchange wait_for_passes(const ControlMessage& message);
+  /// Returns once the other ranks have served `read`.
+  void ask(const Read& read);
+
+  /// Returns once no rank needs this one for its backward pass any more.
+  ControlExchange end_backward(bool unsynced);
 
   /// Returns once all ranks that still run the model are at the message's unit. They must then
   /// all-gather what the exchange asks for, and call send_agreed_buckets().
@@ -61,6 +73,9 @@ class Coordinator {
   void fail_if_any(const std::string& failure);
 
  private:
+  ControlExchange exchange_once(ControlMessage& message);
+  /// Returns once no rank needs a reduction round or an all-gather any more.
+  ControlExchange wait_for_passes(const ControlMessage& message);
   ControlExchange wait_for_rounds(const ControlMessage& message);
   void require_one_unit(const ControlExchange& exchange);
   [[nodiscard]] bool is_pipelined() const { return world_.size() > dp_group_.size(); }
@@ -69,6 +84,7 @@ class Coordinator {
   Communicator& dp_group_;
   WeightShards& shards_;
   Gradients* gradients_ = nullptr;
+  std::map<Read::Kind, Server> servers_;
   ErrorState errors_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "comm/messages.h"
 #include "util/lists.h"
@@ -75,6 +76,50 @@ void EngineContext::all_gather(std::span<const TensorView> full) {
   BucketAllGather all_gather(*backend, buffers, *shard_group);
   for (const Bucket& bucket : table.buckets()) all_gather.complete(bucket, full);
   all_gather.wait_for_all();
+}
+
+void EngineContext::complete(std::size_t tensor, const TensorView& full, Axes axes) const {
+  Communicator& ranks = group(axes);
+  std::vector<TensorView> runs;
+  std::vector<int> roots;
+  for (const std::size_t number : table.buckets_of(tensor)) {
+    const Bucket& bucket = table.buckets()[number];
+    for (int rank = 0; rank < ranks.size(); ++rank) {
+      const int share = axes == kDp ? plan.mesh.subshard_of(rank) : rank;
+      for (const Segment& s : bucket.segments_in(bucket.share(share, ranks.size()))) {
+        if (s.tensor != tensor) continue;
+        runs.push_back(elements_of(full, s));
+        roots.push_back(rank);
+      }
+    }
+  }
+  broadcast_tensors(ranks, runs, roots);
+}
+
+void EngineContext::broadcast_coalesced(std::span<const TensorView> tensors, int root) {
+  constexpr std::int64_t kSmall = 1 << 16;
+  if (dp_group->size() == 1) return;
+  std::vector<TensorView> messages;
+  std::vector<TensorView> small;
+  for (const TensorView& tensor : tensors) {
+    (tensor.bytes() <= kSmall ? small : messages).push_back(bytes_of(tensor));
+  }
+  const TensorView packed = buffers.take(DType::kByte, sum_over(small, &TensorView::size));
+  std::int64_t at = 0;
+  const std::vector<Copy> packing = mapped(small, [&](const TensorView& tensor) {
+    return Copy{packed.slice(std::exchange(at, at + tensor.size), tensor.size), tensor};
+  });
+  messages.push_back(packed);
+  if (dp_group->rank() == root) backend->copy(packing);
+  broadcast_tensors(*dp_group, messages, std::vector(messages.size(), root));
+  if (dp_group->rank() != root) backend->copy(reversed(packing));
+}
+
+void EngineContext::broadcast_as_weights(const FullTensors& full) const {
+  broadcast_tensors(*dp_group, mapped(full, &FullTensors::value_type::second));
+  for (const Tie& tie : ties) {
+    if (full.contains(tie.tensor)) broadcast_tensors(*tie.holders, {&full.at(tie.tensor), 1});
+  }
 }
 
 std::vector<TensorView> EngineContext::allocate_full(const std::vector<bool>& chosen) const {

@@ -32,6 +32,16 @@ struct EngineContext {
   /// Collective. Completes the `full` tensors, of which each rank has filled its own shards.
   void all_gather(std::span<const TensorView> full);
 
+  /// Collective. Completes one `full` tensor, of which each rank has filled its own shards, or for
+  /// kDp its subshards. Unlike all_gather(), it sends nothing but that tensor.
+  void complete(std::size_t tensor, const TensorView& full, Axes axes) const;
+
+  /// Collective. Gives every data-parallel rank the root's values, small tensors together.
+  void broadcast_coalesced(std::span<const TensorView> tensors, int root);
+
+  /// Collective. Does to these full tensors, by index, what the engine did to its first weights.
+  void broadcast_as_weights(const FullTensors& full) const;
+
   /// Collective. See TensorTable::place().
   void place(const std::vector<bool>& wanted);
 

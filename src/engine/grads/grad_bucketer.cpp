@@ -18,7 +18,7 @@ GradBucketer::GradBucketer(EngineContext& context) : context_(context) {
 void GradBucketer::grow() {
   const std::size_t tensors = context_.table.size();
   for (auto* flags : {&present_, &consumed_, &unfrozen_, &arrived_}) flags->resize(tensors);
-  factors_.resize(tensors, 1);
+  edits_.resize(tensors);
   local_.resize(tensors);
   held_.resize(tensors);
   reducer_.grow();
@@ -51,6 +51,8 @@ void GradBucketer::add(std::size_t tensor, Gradient gradient) {
 void GradBucketer::accept(std::size_t tensor, Gradient gradient) {
   add_zero(tensor);
   ++version_;
+  is_presence_shared_ = false;
+  is_unsynced_ = !sync_;
   if (!sync_ && context_.plan.may_accumulate_locally()) return add_locally(tensor, gradient.view);
 
   const bool needs_exchange = !context_.table.is_placed(tensor) && !is_stage_3();
@@ -106,19 +108,41 @@ std::size_t GradBucketer::ready_buckets() {
   return waiting_bucket_;
 }
 
-void GradBucketer::before_exchange(ControlMessage& message) {
-  const auto is_one = [](float factor) { return factor == 1; };
-  if (std::exchange(has_factors_, false) && !std::ranges::all_of(factors_, is_one)) {
-    edits_ = digest(concat(rounds_, ": ", join(factors_)), edits_);
-    reducer_.rescale(factors_);
-    std::ranges::fill(factors_, 1);
+std::uint64_t GradBucketer::digest_of_edits() const {
+  if (!has_sums_ || edits_.empty()) return history_;
+  return edits_.digest(digest(concat(rounds_), history_));
+}
+
+void GradBucketer::commit() {
+  if (std::exchange(must_complete_, false)) reducer_.complete_in_pp_stage(/*across_replicas=*/true);
+  history_ = digest_of_edits();
+  if (!has_sums_) {
+    reducer_.clear();
+  } else if (!edits_.empty()) {
+    reducer_.apply(edits_.all());
   }
-  message.edits = edits_;
+  edits_.clear();
+  last_step_scale_.reset();
+}
+
+void GradBucketer::note_sums_written() {
+  ++rounds_;
+  has_sums_ = true;
+  reducer_.known() = {};
+}
+
+void GradBucketer::before_exchange(ControlMessage& message) {
+  message.edits = digest_of_edits();
+  message.clamps = has_sums_ && edits_.clamps();
+  message.unsynced = is_unsynced_;
+  message.has_all_gradients =
+      message.call == Call::kEndOfBackward && present_ == context_.table.placed();
   message.unfreezing = std::exchange(has_unfrozen_, false);
   message.ready_buckets = ready_buckets();
 }
 
 void GradBucketer::after_exchange(const ControlExchange& exchange) {
+  must_complete_ = exchange.any(&ControlMessage::clamps);
   if (!exchange.any(&ControlMessage::unfreezing)) return;
   context_.place(any_of_ranks(*context_.dp_group, unfrozen_));
   unfrozen_.assign(unfrozen_.size(), false);
@@ -140,11 +164,16 @@ void GradBucketer::count_round(const ControlExchange& exchange) {
 
 void GradBucketer::join_round(const ControlExchange& exchange) {
   count_round(exchange);
+  is_presence_shared_ = false;
   send_buckets_before(context_.table.buckets().size());
   forget_round();
 }
 
 void GradBucketer::send_buckets_before(std::size_t end) {
+  if (next_bucket_ == 0 && end > 0) {
+    commit();
+    has_sums_ = true;
+  }
   for (; next_bucket_ < end; ++next_bucket_) {
     const Bucket& bucket = context_.table.buckets()[next_bucket_];
     reducer_.reduce(next_bucket_, sends_fp32_ ? DType::kFloat32 : bucket.dtypes.grad, held_);
@@ -179,8 +208,28 @@ void GradBucketer::finish_backward() {
     // Leaving earlier would let this rank enter a collective of the user's, and wait there for a
     // rank that waits for it in another round.
     if (!std::exchange(in_backward_, false)) return;
-    context_.coordinator.wait_for_passes({.call = Call::kEndOfBackward});
+    share_presence(context_.coordinator.end_backward(is_unsynced_));
   });
+}
+
+// A parameter that no rank has used must have no gradient, as under DDP.
+void GradBucketer::share_presence(const ControlExchange& exchange) {
+  is_presence_shared_ = exchange.all([](const ControlMessage& message) {
+    return message.call == Call::kEndOfBackward && !message.unsynced;
+  });
+  if (!is_presence_shared_) return;
+  present_ =
+      exchange.any(&ControlMessage::has_all_gradients) && !exchange.any(&ControlMessage::unfreezing)
+          ? context_.table.placed()
+          : any_of_ranks(*context_.dp_group, present_);
+}
+
+std::vector<bool> GradBucketer::maybe_present() const {
+  std::vector<bool> maybe = present_;
+  if (!is_presence_shared_) maybe.assign(maybe.size(), true);
+  // Another pipeline stage may have used it.
+  for (const Tie& tie : context_.ties) maybe[tie.tensor] = true;
+  return maybe;
 }
 
 void GradBucketer::flush() {
@@ -190,20 +239,20 @@ void GradBucketer::flush() {
 
 void GradBucketer::rescale(std::size_t tensor, float factor) {
   finish_backward();
-  if (rounds_ > 0) factors_.at(tensor) = factor == 0 ? 0 : factors_.at(tensor) * factor;
-  has_factors_ = true;
-  LocalSum& local = local_.at(tensor);
-  if (factor == 0) {
-    local.in_use = false;
-    if (consumed_[tensor]) add_zero(tensor);
-  } else if (local.in_use) {
-    context_.backend->scale({&local.values, 1}, factor);
-  }
+  edits_.scale(tensor, factor);
+  if (local_[tensor].in_use) context_.backend->scale({&local_[tensor].values, 1}, factor);
+}
+
+void GradBucketer::zero(std::size_t tensor) {
+  finish_backward();
+  edits_.replace(tensor, {.is_zero = true});
+  local_[tensor].in_use = false;
+  if (consumed_[tensor]) add_zero(tensor);
 }
 
 void GradBucketer::discard(std::size_t tensor) {
   consumed_.at(tensor) = false;
-  rescale(tensor, 0);
+  zero(tensor);
   present_[tensor] = false;
 }
 
@@ -213,10 +262,15 @@ void GradBucketer::discard_all(bool keep_zeros) {
     consumed_[tensor] = keep_zeros && (consumed_[tensor] || present_[tensor]);
   }
   const std::int64_t rounds = rounds_;
+  const bool knows_zeros = is_presence_shared_ || !keep_zeros;
   clear();
+  edits_.clear();
   rounds_ = rounds;
-  if (rounds > 0) edits_ = digest(concat(rounds, ": all"));
+  is_presence_shared_ = knows_zeros;
+  if (rounds > 0) history_ = digest(concat(rounds, ": all"));
   for (const std::size_t tensor : where(consumed_)) add_zero(tensor);
+  // No other rank can ask for the sums, and they may be holding on to autograd's memory.
+  if (context_.plan.mesh.dp_size() == 1) commit();
 }
 
 void GradBucketer::abandon() {
@@ -224,8 +278,9 @@ void GradBucketer::abandon() {
   clear();
 }
 
-void GradBucketer::reset(std::vector<bool> consumed) {
+void GradBucketer::reset(std::vector<bool> consumed, std::optional<double> scale) {
   clear();
+  last_step_scale_ = scale;
   consumed_ = std::move(consumed);
   consumed_.resize(present_.size());
 }
@@ -234,14 +289,15 @@ void GradBucketer::forget_consumed(const std::vector<std::size_t>& tensors) {
   for (const std::size_t tensor : tensors) consumed_.at(tensor) = false;
 }
 
+// The sums stay until the next commit, for a rank that has yet to read them.
 void GradBucketer::clear() {
-  reducer_.clear();
   present_.assign(present_.size(), false);
-  std::ranges::fill(factors_, 1);
   for (LocalSum& local : local_) local.in_use = false;
-  in_backward_ = false;
+  in_backward_ = has_sums_ = is_unsynced_ = must_complete_ = false;
+  is_presence_shared_ = true;
+  last_step_scale_.reset();
   rounds_ = 0;
-  edits_ = 0;
+  history_ = 0;
   errors().clear_gradient_error();
 }
 

@@ -49,20 +49,35 @@ class GradBucketer final : private Coordinator::Gradients {
   /// These edit the sums. Other ranks hold most of each sum, so they must do the same between the
   /// same rounds. With `keep_zeros`, the tensors that had a gradient get one of zero, and so decay.
   void rescale(std::size_t tensor, float factor);
+  void zero(std::size_t tensor);
   void discard(std::size_t tensor);
   void discard_all(bool keep_zeros);
+  GradEdits& edits() { return edits_; }
 
-  /// The sums were written without a round, and the edits above must reach them all the same.
-  void note_sums_written() { ++rounds_; }
+  /// Collective. Applies the edits so far to the sums, or drops the sums if they no longer count.
+  void commit();
+
+  /// Call this after commit() if the sums were written without a round.
+  void note_sums_written();
+
+  /// Returns whether the sums count. If not, they may still be those of the last step.
+  [[nodiscard]] bool has_sums() const { return has_sums_; }
+  [[nodiscard]] bool has_gradients() const { return has_sums_ || open_ || has_local_sums(); }
+
+  /// While the last step's sums are still there, returns what turns them into its gradient.
+  [[nodiscard]] std::optional<double> last_step_scale() const { return last_step_scale_; }
 
   /// Starts afresh, after a step that has `consumed` the gradients of these tensors. In torch they
   /// would still be there, so zeroing brings them back, unless they were cleared first.
-  void reset(std::vector<bool> consumed);
+  void reset(std::vector<bool> consumed, std::optional<double> scale = std::nullopt);
   void forget_consumed(const std::vector<std::size_t>& tensors);
   [[nodiscard]] const std::vector<bool>& consumed() const { return consumed_; }
 
   /// Returns the tensors that got a gradient on this rank.
   [[nodiscard]] const std::vector<bool>& present() const { return present_; }
+
+  /// Returns the tensors that have a gradient on some rank, or all if that is not known yet.
+  [[nodiscard]] std::vector<bool> maybe_present() const;
 
   /// This changes with every new gradient.
   [[nodiscard]] std::int64_t version() const { return version_; }
@@ -95,7 +110,9 @@ class GradBucketer final : private Coordinator::Gradients {
   void count_round(const ControlExchange& exchange);
   void finish_round();
   void forget_round();
+  void share_presence(const ControlExchange& exchange);
   void clear();
+  [[nodiscard]] std::uint64_t digest_of_edits() const;
 
   EngineContext& context_;
   Reducer reducer_{context_};
@@ -106,15 +123,21 @@ class GradBucketer final : private Coordinator::Gradients {
   std::vector<bool> present_;
   std::vector<bool> consumed_;
   std::vector<bool> unfrozen_;
-  std::vector<float> factors_;  ///< The reducer has not applied them yet.
+  GradEdits edits_;
   std::vector<LocalSum> local_;
-  /// These spare each exchange a walk over all tensors.
+  /// This spares each exchange a walk over all tensors.
   bool has_unfrozen_ = false;
-  bool has_factors_ = false;
 
   // These count from the last step.
   std::int64_t rounds_ = 0;
-  std::uint64_t edits_ = 0;
+  /// This is a digest of the edits that were committed, and of the discarding of all gradients.
+  std::uint64_t history_ = 0;
+  bool has_sums_ = false;
+  bool is_presence_shared_ = true;
+  bool is_unsynced_ = false;
+  std::optional<double> last_step_scale_;
+  /// At the latest exchange, some rank had a clamp to commit.
+  bool must_complete_ = false;
 
   /// The backward pass under way has begun a round.
   bool in_backward_ = false;

@@ -20,7 +20,9 @@ void Reducer::grow() {
   for (std::size_t bucket = sums_.size(); bucket < table.buckets().size(); ++bucket) {
     sums_.emplace_back(context_.backend->allocate_state(DType::kFloat32, table.shard(bucket).size),
                        table.shard_segments(bucket));
+    is_complete_ = false;
   }
+  known_ = {};
 }
 
 TensorView Reducer::subshard(std::size_t bucket) const {
@@ -36,6 +38,8 @@ bool Reducer::can_alias() const {
 
 void Reducer::reduce(std::size_t bucket, DType wire, std::span<const Gradient> gradients) {
   clear_copies();
+  known_ = {};
+  is_complete_ = false;
   BucketSum& sum = sums_[bucket];
   if (can_alias() && sum.try_to_alias(gradients)) return;
   sum.stop_aliasing(*context_.backend);
@@ -107,22 +111,27 @@ void Reducer::finish_round() {
 }
 
 void Reducer::complete(bool across_replicas) {
+  complete_in_pp_stage(across_replicas);
+  add_across_pp_stages();
+}
+
+void Reducer::complete_in_pp_stage(bool across_replicas) {
   clear_copies();
+  if (std::exchange(is_complete_, across_replicas)) return;
   const Plan& plan = context_.plan;
+  const bool adds =
+      across_replicas && !plan.rounds_cross_replicas() && plan.mesh.replicate_size > 1;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
-    if (sums_[bucket].start()) {
-      context_.backend->zero(shard(bucket));
-    } else if (across_replicas && !plan.rounds_cross_replicas() && plan.mesh.replicate_size > 1) {
-      add_across_replicas(bucket);
-    }
+    if (sums_[bucket].start()) context_.backend->zero(shard(bucket));
+    if (adds) add_across_replicas(bucket);
   }
   window_.drain();
-  add_across_pp_stages();
 }
 
 void Reducer::add_across_pp_stages() {
   for (const Tie& tie : context_.ties) {
     has_ties_sums_ = true;
+    known_ = {};
     Communicator& holders = *tie.holders;
     for (const std::size_t bucket : context_.table.buckets_of(tie.tensor)) {
       Sum sum{subshard(bucket), {}, true};
@@ -169,18 +178,38 @@ void Reducer::clear_other_subshards(std::size_t bucket) {
                                     Copy{all.slice(begin + size, all.size - begin - size), {}}});
 }
 
-ExactSum Reducer::sum_squares(bool across_replicas) const {
+void Reducer::add_pieces(std::size_t bucket, Range range, std::vector<Piece>& pieces) const {
+  for (Segment s : context_.table.buckets()[bucket].segments_in(range)) {
+    s.offset += range.begin - context_.table.shard(bucket).begin;
+    pieces.push_back({s.tensor, s.begin, sum_of(bucket, s)});
+  }
+}
+
+std::vector<Reducer::Piece> Reducer::pieces(bool across_replicas) const {
   const TensorTable& table = context_.table;
-  std::vector<TensorView> views;
+  std::vector<Piece> all;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
     if (counts_in_another_pp_stage(bucket)) continue;
-    const Range range = across_replicas ? table.subshard(bucket) : table.shard(bucket);
-    for (Segment s : table.buckets()[bucket].segments_in(range)) {
-      s.offset += range.begin - table.shard(bucket).begin;
-      views.push_back(sum_of(bucket, s));
-    }
+    add_pieces(bucket, across_replicas ? table.subshard(bucket) : table.shard(bucket), all);
   }
-  return context_.backend->sum_squares(views);
+  return all;
+}
+
+std::vector<Reducer::Piece> Reducer::pieces_of(std::size_t tensor) const {
+  std::vector<Piece> all;
+  for (const std::size_t bucket : context_.table.buckets_of(tensor)) {
+    add_pieces(bucket, context_.table.subshard(bucket), all);
+  }
+  std::erase_if(all, [&](const Piece& piece) { return piece.tensor != tensor; });
+  return all;
+}
+
+std::vector<ExactSum> Reducer::own_squares(bool across_replicas) const {
+  const std::vector<Piece> own = pieces(across_replicas);
+  const std::vector<ExactSum> found = context_.backend->squares(mapped(own, &Piece::values));
+  std::vector<ExactSum> squares(context_.table.size());
+  for (std::size_t i = 0; i < own.size(); ++i) squares[own[i].tensor] += found[i];
+  return squares;
 }
 
 void Reducer::all_gather_replicas() {
@@ -229,33 +258,44 @@ void Reducer::gather_mean(const std::vector<TensorView>& full, float scale) {
   gather(full, scale);
   if (!context_.plan.compressed) return;
   context_.backend->copy(backups);
-  has_replicas_sums_ = false;
+  has_replicas_sums_ = is_complete_ = false;
 }
 
 void Reducer::stop_aliasing() {
   for (BucketSum& sum : sums_) sum.stop_aliasing(*context_.backend);
 }
 
-void Reducer::rescale(std::span<const float> factors) {
+void Reducer::apply(std::span<const GradEdit> edits) {
   stop_aliasing();
+  clear_copies();
+  known_ = {};
   std::vector<Copy> cleared;
   std::map<float, std::vector<TensorView>> scaled;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
     for (const Segment& segment : context_.table.shard_segments(bucket)) {
-      const float factor = factors[segment.tensor];
-      if (factor == 0) {
-        cleared.push_back({place_of(shard(bucket), segment), {}});
-      } else if (factor != 1) {
-        scaled[factor].push_back(place_of(shard(bucket), segment));
-      }
+      const GradEdit& edit = edits[segment.tensor];
+      if (edit.replaces_sum()) cleared.push_back({sum_of(bucket, segment), {}});
+      if (edit.factor != 1) scaled[edit.factor].push_back(sum_of(bucket, segment));
     }
   }
+  // Only one replica may hold an element, or it would count several times.
+  std::vector<Copy> written;
+  std::vector<Clamp> clamped;
+  for (const Piece& piece : pieces(/*across_replicas=*/true)) {
+    const GradEdit& edit = edits[piece.tensor];
+    if (edit.clamps()) clamped.push_back({piece.values, edit.bounds});
+    if (edit.values.data == nullptr) continue;
+    written.push_back({piece.values, edit.values.slice(piece.begin, piece.values.size)});
+  }
   context_.backend->copy(cleared);
+  context_.backend->copy(written);
+  context_.backend->clamp(clamped);
   for (const auto& [factor, views] : scaled) context_.backend->scale(views, factor);
 }
 
 void Reducer::clear() {
-  has_replicas_sums_ = has_ties_sums_ = false;
+  known_ = {};
+  has_replicas_sums_ = has_ties_sums_ = is_complete_ = false;
   for (BucketSum& sum : sums_) sum.clear();
 }
 

@@ -2,11 +2,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "engine/context/engine_context.h"
 #include "engine/grads/bucket_sum.h"
+#include "engine/grads/grad_edits.h"
 #include "util/lists.h"
 
 namespace shardwise {
@@ -32,8 +34,32 @@ class Reducer {
   /// If not `across_replicas`, each replica keeps the sum of its own. More rounds may follow.
   void complete(bool across_replicas);
 
-  /// Sums the squares of what complete() gave this rank, so that no element counts twice.
-  [[nodiscard]] ExactSum sum_squares(bool across_replicas) const;
+  /// Collective in this pipeline stage. Does that but for the tied weights, unless it is done.
+  void complete_in_pp_stage(bool across_replicas);
+
+  /// These are some elements of a tensor's sum, from `begin` on.
+  struct Piece {
+    std::size_t tensor = 0;
+    std::int64_t begin = 0;
+    TensorView values;
+  };
+
+  /// Returns what complete() gave this rank, so that no element counts twice.
+  [[nodiscard]] std::vector<Piece> pieces(bool across_replicas) const;
+  [[nodiscard]] std::vector<Piece> pieces_of(std::size_t tensor) const;
+
+  /// Returns each tensor's squares among those pieces.
+  [[nodiscard]] std::vector<ExactSum> own_squares(bool across_replicas) const;
+
+  /// This keeps what others have worked out from the sums. It is forgotten when they change, which
+  /// happens on all ranks at once.
+  struct Known {
+    /// These are each tensor's squares, over all ranks of the pipeline stage.
+    std::optional<std::vector<ExactSum>> squares;
+    /// Each tensor has this norm for this term.
+    std::vector<std::pair<NormTerm, double>> norms;
+  };
+  Known& known() { return known_; }
 
   /// Collective. All-gathers the reduced gradient across replicas, so each has its full shard.
   void all_gather_replicas();
@@ -41,7 +67,7 @@ class Reducer {
   /// Collective. After that, fills those of `full` that have data with the sums times `scale`.
   void gather(const std::vector<TensorView>& full, float scale) const;
 
-  /// Collective. Does the last three in turn, but a compressed rule's replicas keep their sums.
+  /// Collective. Completes and gathers the sums. A compressed rule's replicas keep their own.
   void gather_mean(const std::vector<TensorView>& full, float scale);
 
   [[nodiscard]] TensorView sum_of(std::size_t bucket, const Segment& segment) const {
@@ -52,8 +78,8 @@ class Reducer {
   [[nodiscard]] const TensorView& shard(std::size_t bucket) const { return sums_[bucket].values(); }
   void stop_aliasing();
 
-  /// Multiplies each tensor's sum by its factor. A factor of 0 also clears what is not finite.
-  void rescale(std::span<const float> factors);
+  /// Takes one edit for each tensor. To be clamped, the sums must be complete.
+  void apply(std::span<const GradEdit> edits);
   void clear();
 
   [[nodiscard]] std::int64_t bytes() const { return sum_over(sums_, &BucketSum::bytes); }
@@ -65,6 +91,7 @@ class Reducer {
                       std::span<const Gradient> gradients, const Sum& target);
   void reduce_native(Communicator& ranks, const Bucket& layout, std::span<const Gradient> gradients,
                      const Sum& target);
+  void add_pieces(std::size_t bucket, Range range, std::vector<Piece>& pieces) const;
   void add_across_replicas(std::size_t bucket);
   void add_across_pp_stages();
   [[nodiscard]] bool counts_in_another_pp_stage(std::size_t bucket) const;
@@ -73,6 +100,8 @@ class Reducer {
 
   EngineContext& context_;
   std::vector<BucketSum> sums_;
+  Known known_;
+  bool is_complete_ = false;
   bool has_replicas_sums_ = false;
   bool has_ties_sums_ = false;
   TransferWindow window_;

@@ -32,6 +32,8 @@ struct Partition {
   int pp_size = 1;
   /// Every pipeline stage lists them all, in one order.
   std::vector<TiedWeight> tied;
+  /// Each optimizer has the parameter groups from its first up to the next one's.
+  std::vector<int> first_groups = {0};
 };
 
 }  // namespace shardwise

@@ -59,7 +59,8 @@ std::string parameter_signature(const Parameter& p) {
   return concat(signature, " (", p.trainable ? "" : "frozen, ", "group ", p.group, ")");
 }
 
-TensorTable::TensorTable(const Plan& plan, const Partition& partition) : plan_(plan) {
+TensorTable::TensorTable(const Plan& plan, const Partition& partition)
+    : plan_(plan), first_groups_(partition.first_groups) {
   for (std::size_t unit = 0; unit < partition.units.size(); ++unit) {
     for (const std::size_t tensor : partition.units[unit].tensors) {
       units_[tensor] = unit;
@@ -81,6 +82,19 @@ const Parameter& TensorTable::at(std::size_t tensor) const {
 std::optional<std::size_t> TensorTable::unit_of(std::size_t tensor) const {
   const auto found = units_.find(tensor);
   return found == units_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::size_t TensorTable::optimizer_of(std::size_t tensor) const {
+  return std::ranges::upper_bound(first_groups_, tensors_[tensor].group) - first_groups_.begin() -
+         1;
+}
+
+std::vector<bool> TensorTable::of_optimizer(std::size_t optimizer, std::vector<bool> chosen) const {
+  for (std::size_t tensor = 0; tensor < chosen.size(); ++tensor) {
+    const bool is_trained = tensors_[tensor].group != Parameter::kNoGroup;
+    chosen[tensor] = chosen[tensor] && is_trained && optimizer_of(tensor) == optimizer;
+  }
+  return chosen;
 }
 
 TensorView TensorTable::take_weight(std::size_t tensor) {
@@ -136,7 +150,8 @@ void TensorTable::place(const std::vector<bool>& wanted) {
     if (!wanted[tensor] || placed_[tensor]) continue;
     placed_[tensor] = true;
     const std::int64_t key = bucket_keys_.contains(tensor) ? bucket_keys_[tensor] : 0;
-    backward_orders[key].push_back({tensor, tensors_[tensor].weight.size, dtypes(tensor)});
+    backward_orders[key].push_back(
+        {tensor, tensors_[tensor].weight.size, dtypes(tensor), optimizer_of(tensor)});
   }
   for (const auto& [key, tensors] : backward_orders) {
     for (Bucket& planned : plan_buckets(tensors, plan_.mesh.dp_size(), plan_.bucket_size)) {

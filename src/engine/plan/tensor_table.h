@@ -37,6 +37,17 @@ class TensorTable {
   /// Only a tensor that stage 3 shards has a unit.
   [[nodiscard]] std::optional<std::size_t> unit_of(std::size_t tensor) const;
 
+  /// For a tensor that is in a group, these return the number of its optimizer, and that of its
+  /// group among the groups of that optimizer.
+  [[nodiscard]] std::size_t optimizer_of(std::size_t tensor) const;
+  [[nodiscard]] std::size_t group_in_optimizer(std::size_t tensor) const {
+    return tensors_[tensor].group - first_groups_[optimizer_of(tensor)];
+  }
+
+  /// Returns whether each tensor is in a group of this optimizer, and among the `chosen`.
+  [[nodiscard]] std::vector<bool> of_optimizer(std::size_t optimizer,
+                                               std::vector<bool> chosen) const;
+
   /// The next step checks the mask. See Parameter::momentum_mask.
   void set_momentum_mask(std::size_t tensor, TensorView mask) {
     tensors_.at(tensor).momentum_mask = std::move(mask);
@@ -77,6 +88,7 @@ class TensorTable {
 
  private:
   const Plan& plan_;
+  std::vector<int> first_groups_;
   std::map<std::size_t, std::size_t> units_;
   /// No bucket mixes tensors of two keys, and lower keys come first. The usual key is 0.
   std::map<std::size_t, std::int64_t> bucket_keys_;

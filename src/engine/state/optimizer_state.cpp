@@ -20,11 +20,13 @@ void OptimizerState::note_edit(std::size_t tensor, std::string_view array,
 }
 
 std::string OptimizerState::history(std::size_t tensors) {
-  counts_.resize(std::max(tensors, counts_.size()));
+  std::vector<StepCounts> all;
   std::int64_t step = 0;
-  for (const StepCounts& counts : counts_) step = std::max(step, counts.updates);
-  const std::string_view bytes(reinterpret_cast<const char*>(counts_.data()),
-                               counts_.size() * sizeof(StepCounts));
+  for (std::size_t tensor = 0; tensor < tensors; ++tensor) {
+    step = std::max(step, all.emplace_back(counts(tensor)).updates);
+  }
+  const std::string_view bytes(reinterpret_cast<const char*>(all.data()),
+                               all.size() * sizeof(StepCounts));
   std::uint64_t hash = digest(bytes);
   for (const auto& [where, edit] : edits_) {
     hash = digest(concat(where.first, where.second, edit.replaced, " ", edit.factor), hash);

@@ -49,6 +49,10 @@ class OptimizerState {
  public:
   virtual ~OptimizerState() = default;
 
+  /// Returns the state of each optimizer of a list, or else just this. Only those can say how their
+  /// arrays are cut, and which copy is the first.
+  virtual std::vector<OptimizerState*> members() { return {this}; }
+
   /// Returns every array that a tensor could have.
   [[nodiscard]] virtual std::vector<std::string_view> array_names() const = 0;
 
@@ -85,6 +89,9 @@ class OptimizerState {
   /// master counts only where it rounds to its weight; elsewhere the weight does.
   virtual void visit(Access access, const StateVisitor& visitor) = 0;
 
+  /// Collective, unless the state is replicated. Fills `full` with an array that the tensor has.
+  virtual void gather(std::size_t tensor, std::string_view array, const TensorView& full) = 0;
+
   /// Returns the pieces that visit() shows, in order. Their values have a size, but may lack data.
   [[nodiscard]] virtual std::vector<StatePiece> pieces() const = 0;
 
@@ -98,7 +105,7 @@ class OptimizerState {
   [[nodiscard]] virtual std::int64_t bytes() const = 0;
 
   /// The counts are the same on all ranks.
-  StepCounts& counts(std::size_t tensor) {
+  virtual StepCounts& counts(std::size_t tensor) {
     if (tensor >= counts_.size()) counts_.resize(tensor + 1);
     return counts_[tensor];
   }

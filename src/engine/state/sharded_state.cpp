@@ -192,6 +192,18 @@ void ShardedState::visit(Access access, const StateVisitor& visitor) {
   require_no_failure();
 }
 
+void ShardedState::gather(std::size_t tensor, std::string_view array, const TensorView& full) {
+  for (const std::size_t bucket : context_.table.buckets_of(tensor)) {
+    const Arrays arrays = open(bucket, StateUse::everything(), Access::kRead);
+    for (const StatePiece& piece : pieces_in(bucket, arrays)) {
+      if (piece.tensor != tensor || piece.array != array) continue;
+      context_.backend->copy_one(full.slice(piece.begin, piece.values.size), piece.values);
+    }
+  }
+  store_->flush();
+  context_.complete(tensor, full, is_divided(array) ? kDp : kDpShard);
+}
+
 std::vector<StatePiece> ShardedState::pieces() const {
   std::vector<StatePiece> all;
   for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {

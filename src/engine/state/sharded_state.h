@@ -53,6 +53,7 @@ class ShardedState : public OptimizerState {
   [[nodiscard]] bool is_replicated() const override;
   [[nodiscard]] Cut cut_of(std::string_view array) const override;
   void visit(Access access, const StateVisitor& visitor) override;
+  void gather(std::size_t tensor, std::string_view array, const TensorView& full) override;
   [[nodiscard]] std::vector<StatePiece> pieces() const override;
   void reserve() override;
   [[nodiscard]] std::string failure() const override { return store_->failure(); }

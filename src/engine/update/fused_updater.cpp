@@ -11,8 +11,11 @@ namespace {
 
 class FusedUpdater final : public Updater {
  public:
-  FusedUpdater(EngineContext& context, const RuleKind& kind)
-      : context_(context), kind_(kind), state_(context, StateSpec::in_fp32(kind.state)) {}
+  FusedUpdater(EngineContext& context, const RuleKind& kind, std::size_t optimizer)
+      : context_(context),
+        kind_(kind),
+        optimizer_(optimizer),
+        state_(context, StateSpec::in_fp32(kind.state)) {}
 
   [[nodiscard]] std::vector<std::string> check(
       std::span<const Hyperparameters> groups) const override {
@@ -22,19 +25,21 @@ class FusedUpdater final : public Updater {
   void prepare(std::span<const Hyperparameters> groups) override {
     settings_ = kind_.resolve(groups);
     const auto in_use = mapped(settings_, [&](const Settings& s) { return kind_.state_in_use(s); });
-    for (const std::size_t tensor : where(context_.table.placed())) {
-      state_.require_all(tensor, in_use[context_.table[tensor].group]);
+    const TensorTable& table = context_.table;
+    for (const std::size_t tensor : where(table.of_optimizer(optimizer_, table.placed()))) {
+      state_.require_all(tensor, in_use[table.group_in_optimizer(tensor)]);
     }
   }
 
   void update(const ReducedGradient& gradient, StepReport& report) override {
     const TensorTable& table = context_.table;
     RuleStep step(kind_, settings_, table.size());
-    for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
-      if (table[tensor].group == Parameter::kNoGroup) continue;
+    const std::vector<bool> present = table.of_optimizer(optimizer_, gradient.present);
+    const std::vector<bool> all(table.size(), true);
+    for (const std::size_t tensor : where(table.of_optimizer(optimizer_, all))) {
       StepCounts& counts = state_.counts(tensor);
       ++counts.steps;
-      if (gradient.present[tensor]) step.include(tensor, table[tensor].group, counts);
+      if (present[tensor]) step.include(tensor, table.group_in_optimizer(tensor), counts);
     }
 
     const auto rule_for = [&](std::size_t tensor) { return step.coefficients(tensor); };
@@ -45,10 +50,10 @@ class FusedUpdater final : public Updater {
       const auto norms = driver_of(step.adaptive()).norms(rule_for);
       for (const std::size_t tensor : where(step.adaptive())) step.set_norms(tensor, norms[tensor]);
     }
-    driver_of(gradient.present).apply_and_all_gather(rule_for);
+    driver_of(present).apply_and_all_gather(rule_for);
 
     if (!kind_.layerwise) return;
-    for (const std::size_t tensor : where(gradient.present)) {
+    for (const std::size_t tensor : where(present)) {
       report.trust_ratios[table[tensor].name] = rule_for(tensor).trust;
     }
   }
@@ -73,6 +78,7 @@ class FusedUpdater final : public Updater {
  private:
   EngineContext& context_;
   const RuleKind& kind_;
+  std::size_t optimizer_;
   std::vector<Settings> settings_;
   ShardedState state_;
 };
@@ -80,8 +86,8 @@ class FusedUpdater final : public Updater {
 }  // namespace
 
 UpdaterFactory fused_updater(std::string_view rule) {
-  return {[name = std::string(rule)](EngineContext& context) {
-    return std::make_unique<FusedUpdater>(context, RuleKind::named(name));
+  return {[name = std::string(rule)](EngineContext& context, std::size_t optimizer) {
+    return std::make_unique<FusedUpdater>(context, RuleKind::named(name), optimizer);
   }};
 }
 

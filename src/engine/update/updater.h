@@ -57,13 +57,17 @@ class Updater {
 
   virtual OptimizerState& state() = 0;
 
+  /// Returns the updater of one optimizer of a list. Without a list, that is this one.
+  virtual Updater& member(std::size_t /*optimizer*/) { return *this; }
+
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual std::string describe() const = 0;
 };
 
 /// An updater needs an EngineContext, whose plan depends on whether that updater compresses.
 struct UpdaterFactory {
-  std::function<std::unique_ptr<Updater>(EngineContext&)> make;
+  /// The updater is for the tensors and groups of the optimizer with this number.
+  std::function<std::unique_ptr<Updater>(EngineContext&, std::size_t optimizer)> make;
   bool compresses = false;
 };
 

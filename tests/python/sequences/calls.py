@@ -10,6 +10,8 @@ from sequences.model import LATE, Batch, coarse
 
 call = dataclass(frozen=True)
 
+ARRAYS = {"exp_avg", "momentum_buffer", "square_avg", "velocity"}
+
 
 @call
 class Backward:
@@ -71,8 +73,46 @@ class EditGradient:
             p.grad = None
         elif self.how == "assign":
             p.grad = torch.empty_like(p).copy_(coarse(p.shape, 7) * job.scale * len(job.ranks))
-        elif p.grad is not None:
+        elif self.how == "halve" and p.grad is not None:
             p.grad.data.mul_(0.5)
+        elif self.how == "mask" and job.holds_gradient(p):
+            p.grad[1:3] = 0
+
+
+@call
+class Clip:
+    order: float | None  # None clips the values.
+    part: slice
+
+    def __call__(self, job):
+        held = [p for p in list(job.model.parameters())[self.part] if job.holds_gradient(p)]
+        if held and self.order is None:
+            torch.nn.utils.clip_grad_value_(held, 0.03 * job.gradient_unit)
+        elif held:
+            torch.nn.utils.clip_grad_norm_(held, 0.2 * job.gradient_unit, self.order)
+
+
+@call
+class LogNorms:
+    on_rank_0_only: bool
+
+    def __call__(self, job):
+        if 0 in job.ranks or not self.on_rank_0_only:
+            named = job.model.named_parameters()
+            norms = {
+                n: p.grad.norm() / job.gradient_unit for n, p in named if job.holds_gradient(p)
+            }
+            job.seen.append(("norms", {name: norm for name, norm in norms.items() if norm != 0}))
+        else:
+            job.seen.append(None)
+
+
+@call
+class ReadState:
+    def __call__(self, job):
+        states = job.full_state_dict()["state"]
+        arrays = {(n, k): v for n, state in states.items() for k, v in state.items() if k in ARRAYS}
+        job.seen.append(("state", arrays))
 
 
 @call
@@ -132,11 +172,13 @@ class EditState:
         elif self.how == "pop":
             state.pop(job.model.blocks[0].weight, None)
         for entry in state.values():
-            for key in entry.keys() & {"exp_avg", "momentum_buffer", "square_avg", "velocity"}:
+            for key in entry.keys() & ARRAYS:
                 if self.how == "zero":
                     entry[key].zero_()
                 elif self.how == "assign":
                     entry[key] = torch.zeros_like(entry[key]) + 0.25
+                elif self.how == "add":
+                    entry[key].add_(0.125)
 
 
 @call

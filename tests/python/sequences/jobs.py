@@ -52,6 +52,25 @@ OPTIMIZERS = {
     "PerTensor": lambda optim, p: PerTensor(p, lr=0.05),
     "AcrossTensors": lambda optim, p: AcrossTensors(p, lr=0.3),
 }
+LISTS = {"AdamW, SGD": ("AdamW", "SGD"), "PerTensor, AdamW": ("PerTensor", "AdamW")}
+
+
+class PlainList:
+    """What a script does with two plain optimizers, of which the first has one group."""
+
+    def __init__(self, optimizers):
+        self.optimizers, self.add_param_group = optimizers, optimizers[-1].add_param_group
+
+    @property
+    def param_groups(self):
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def __getattr__(self, method):
+        return lambda *arguments: [getattr(o, method)(*arguments) for o in self.optimizers]
+
+    def load_state_dict(self, states):
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            optimizer.load_state_dict(state)
 
 
 @dataclass(frozen=True)
@@ -78,7 +97,16 @@ class Job:
         early = [p for p in self.model.parameters() if not any(p is q for q in late)]
         groups = [{"params": early[:3]}, {"params": early[3:]}]
         groups += [{"params": late}] if self.has_late_group else []
+        if names := LISTS.get(self.setup.optimizer):
+            return [
+                OPTIMIZERS[names[0]](optim, groups[:1]),
+                OPTIMIZERS[names[1]](optim, groups[1:]),
+            ]
         return OPTIMIZERS[self.setup.optimizer](optim, groups)
+
+    def holds_gradient(self, p):
+        trained = (q for group in self.opt.param_groups for q in group["params"])
+        return p.grad is not None and any(p is q for q in trained)
 
 
 class Plain(Job):
@@ -88,8 +116,10 @@ class Plain(Job):
     def __init__(self, setup):
         super().__init__(setup, masters=True)
         self.ranks = range(setup.ranks)
-        self.opt = self.original = self.new_optimizer(Rules())
-        self.scale = 1
+        self.opt = self.new_optimizer(Rules())
+        self.opt = self.original = PlainList(self.opt) if setup.optimizer in LISTS else self.opt
+        # Here p.grad is the ranks' sum, and not their mean.
+        self.scale, self.gradient_unit = 1, setup.ranks
         # A consumed gradient is all zeros, at this version.
         self._consumed = {}
 
@@ -104,6 +134,9 @@ class Plain(Job):
     def _with_gradients(self):
         trained = [p for group in self.opt.param_groups for p in group["params"]]
         return [p for p in trained if p.grad is not None and not self.is_consumed(p)]
+
+    def full_state_dict(self):
+        return copy.deepcopy(self.opt.state_dict())
 
     def is_consumed(self, p):
         gradient, version = self._consumed.get(p, (None, None))
@@ -156,6 +189,7 @@ class Sharded(Job):
     def __init__(self, ctx, setup, folder):
         super().__init__(setup, masters=False)
         self.ctx, self.ranks, self.folder = ctx, [ctx.rank], folder
+        self.gradient_unit = 1
         self.scale = 128 if torch.float16 in setup.dtypes else 1
         self._shard(self.new_optimizer(sw.optim), setup.options)
 
@@ -163,10 +197,10 @@ class Sharded(Job):
         options = {"clip_norm": self.setup.clip_norm, "loss_scale": self.scale, **options}
         if options.get("offload") == "disk":
             options["offload_dir"] = self.folder
-        self.original = optimizer
         self.opt = sw.shard(
             self.model, optimizer, group=self.ctx.group, verbose=False, timeout=20, **options
         )
+        self.original, self.full_state_dict = self.opt.unwrapped, self.opt.full_state_dict
         self.ctx.callback(self.opt.close, keep_weights=False)
         self.no_sync, self.gathered = self.opt.no_sync, self.opt.gathered
 
@@ -200,7 +234,7 @@ class Sharded(Job):
             file = io.BytesIO()
             with self.opt.gathered():
                 weights = copy.deepcopy(self.model.state_dict())
-            torch.save(self.opt.state_dict(), file)
+            torch.save(self.full_state_dict() if route == "full" else self.opt.state_dict(), file)
             state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
         self.opt.close(keep_weights=False)
         old, self.model = self.model, Model(self.setup.dtypes, seed=1)
@@ -214,7 +248,7 @@ class Sharded(Job):
         self._shard(optimizer, options)
         if route == "checkpoint":
             self.opt.load(self.folder / "restart")
-        elif route == "shard, then state_dict":
+        elif route != "state_dict, then shard":
             self._load_on_all_or_none(state)
 
     def _load_on_all_or_none(self, state):

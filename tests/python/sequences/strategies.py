@@ -6,10 +6,10 @@ import torch
 from hypothesis import strategies as st
 
 from sequences import calls
-from sequences.jobs import OPTIMIZERS, Setup
+from sequences.jobs import LISTS, OPTIMIZERS, Setup
 from sequences.model import BLOCKS, LATE, Batch
 
-BUILT_IN = ("AdamW", "SGD", "Lars", "Adagrad")
+BUILT_IN = ("AdamW", "SGD", "Lars", "Adagrad", "AdamW, SGD")
 METHODS = (
     "look",
     "swap",
@@ -24,6 +24,7 @@ NAMES = ["gain", *(f"blocks.{i}.{name}" for i in range(BLOCKS) for name in ("wei
 UNEQUAL_DISCARDS = "discarded or rescaled different gradients"
 DIFFERENT_UNITS = "must run the same units"
 OTHER_LAYOUT = "another layout"
+NEVER_TRAINED = "frozen here from the start"
 
 choice = st.sampled_from
 blocks = st.integers(0, BLOCKS - 1)
@@ -54,7 +55,7 @@ def options(draw, optimizer):
 
 @st.composite
 def setups(draw):
-    optimizer = draw(choice(list(OPTIMIZERS)))
+    optimizer = draw(choice([*OPTIMIZERS, *LISTS]))
     dtype = draw(choice([torch.float32, torch.bfloat16, torch.float16]))
     return Setup(
         ranks=draw(choice([1, 2, 3])),
@@ -72,7 +73,7 @@ class Script:
     def __init__(self, draw, setup):
         self.draw, self.sequence = draw, Sequence(setup)
         self.setup, self.options = setup, setup.options
-        self.has_late_group = self.can_load = False
+        self.has_late_group = self.can_load = self.has_assigned = False
         self.was_frozen = bool(setup.frozen)
         self.frozen = {name for name in NAMES for i in setup.frozen if f".{i}." in name}
         self.seed = 0
@@ -112,6 +113,10 @@ class Script:
         if self.options["stage"] == 3 and (differ or len(set(counts)) > 1):
             self.excuse(DIFFERENT_UNITS)
         batches = tuple(tuple(self.batch(first) for _ in range(count)) for count in counts)
+        # A gradient that was assigned stays local on the ranks whose pass does not reach it.
+        reached = {(frozenset(b.blocks), frozenset(b.biases)) for own in batches for b in own}
+        if self.has_assigned and len(reached) > 1:
+            self.excuse(UNEQUAL_DISCARDS)
         if len({sum(map(self.reaches_optimizer, own)) for own in batches}) > 1:
             self.excuse(UNEQUAL_DISCARDS)
         self.add(calls.Backward(batches, no_sync=self.draw(rarely(3))))
@@ -126,6 +131,32 @@ class Script:
         self.draw_step()
         *inner, step = self.sequence.calls[first:]
         self.sequence.calls[first:] = [calls.StepWithClosure(tuple(inner), step.micro_batches)]
+
+    def draw_ordinary_iteration(self):
+        """As under DDP, every rank clears its gradients first and runs one synchronised pass."""
+        self.add(calls.ZeroGrad("model", set_to_none=self.draw(st.booleans())))
+        for no_sync in self.draw(choice([[False], [True, False]])):
+            first = self.batch()
+            # The last pass reaches the optimizer on all ranks or on none.
+            like = first if self.options["stage"] == 3 or self.frozen else None
+            batches = [self.batch(like) for _ in range(self.setup.ranks)]
+            batches = [replace(b, biases=first.biases) if self.frozen else b for b in batches]
+            self.add(calls.Backward(tuple((batch,) for batch in batches), no_sync))
+        uses = [self.log_norms, self.clip, self.mask]
+        for use in self.draw(st.lists(choice(uses), min_size=1, max_size=3)):
+            use()
+        self.draw_step()
+        self.draw_zero_grad()
+
+    def log_norms(self):
+        self.add(calls.LogNorms(on_rank_0_only=self.draw(st.booleans())))
+
+    def clip(self):
+        part = self.draw(choice([slice(None), slice(2, 6)]))
+        self.add(calls.Clip(self.draw(choice([2, 2, 1, torch.inf, None])), part))
+
+    def mask(self):
+        self.add(calls.EditGradient(self.draw(choice(NAMES)), "mask"))
 
     def draw_move(self):
         self.add(calls.Move())
@@ -142,6 +173,7 @@ class Script:
 
     def draw_gradient_edit(self):
         how = self.draw(choice(["clear", "halve", "assign"]))
+        self.has_assigned |= how == "assign"
         self.add(calls.EditGradient(self.draw(choice(NAMES)), how))
 
     def draw_freeze(self):
@@ -152,7 +184,7 @@ class Script:
 
     def draw_group(self):
         if not self.has_late_group:
-            self.has_late_group, self.can_load = True, False
+            self.has_late_group, self.has_assigned, self.can_load = True, True, False
             self.add(calls.AddGroup())
 
     def draw_rate(self):
@@ -163,17 +195,18 @@ class Script:
         self.add(calls.EditWeight(self.draw(choice(NAMES)), how))
 
     def draw_state_edit(self):
-        if self.setup.optimizer != "Adagrad":  # torch's own cannot step without its first state.
-            self.add(
-                calls.EditState(self.draw(choice(["clear", "replace", "pop", "zero", "assign"])))
-            )
+        # torch's own Adagrad cannot step without its first state, and plain lists have no `state`.
+        if self.setup.optimizer not in ("Adagrad", *LISTS):
+            how = self.draw(choice(["clear", "replace", "pop", "zero", "assign", "add"]))
+            self.add(calls.EditState(how))
 
     def draw_method(self):
         if self.setup.optimizer in ("PerTensor", "AcrossTensors"):
             self.add(calls.Method(self.draw(choice(METHODS))))
 
     def draw_reading(self):
-        self.add(self.draw(choice([calls.ReadGradients(), calls.ReadWeights()])))
+        state = [] if self.setup.optimizer in LISTS else [calls.ReadState()]
+        self.add(self.draw(choice([calls.ReadGradients(), calls.ReadWeights(), *state])))
 
     def draw_evaluation(self):
         self.add(calls.Evaluate(Batch(self.seed)))
@@ -183,15 +216,16 @@ class Script:
         self.can_load = True
 
     def draw_restart(self):
-        route = self.draw(
-            choice(["checkpoint", "state_dict, then shard", "shard, then state_dict"])
-        )
+        early = [] if self.setup.optimizer in LISTS else ["state_dict, then shard"]
+        route = self.draw(choice(["checkpoint", "full", "shard, then state_dict", *early]))
         before = self.options
-        if route == "checkpoint" or self.draw(rarely(2)):
+        if route in ("checkpoint", "full") or self.draw(rarely(2)):
             self.options = self.draw(options(self.setup.optimizer))
+        if route == "full" and self.was_frozen:
+            self.sequence.excuses.add(NEVER_TRAINED)
         # Ranks hold other parts under other options, or if tensors joined in another order.
         moved = before != self.options or self.was_frozen or self.has_late_group
-        if route != "checkpoint" and before["stage"] > 0 and moved:
+        if "state_dict" in route and before["stage"] > 0 and moved:
             self.excuse(OTHER_LAYOUT)
         if route == "shard, then state_dict" and self.was_frozen:
             self.sequence.excuses.add(OTHER_LAYOUT)
@@ -199,7 +233,14 @@ class Script:
 
 
 KINDS = [name for name in vars(Script) if name.startswith("draw_")]
-KINDS += ["draw_iteration", "draw_backward", "draw_zero_grad", "draw_method", "draw_step"]
+KINDS += [
+    "draw_ordinary_iteration",
+    "draw_iteration",
+    "draw_backward",
+    "draw_zero_grad",
+    "draw_method",
+    "draw_step",
+]
 
 
 @st.composite

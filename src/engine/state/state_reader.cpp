@@ -1,0 +1,62 @@
+#include "engine/state/state_reader.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "comm/messages.h"
+#include "util/lists.h"
+#include "util/text.h"
+
+namespace shardwise {
+
+StateReader::StateReader(Checkpointable& engine, Coordinator& coordinator) : engine_(engine) {
+  coordinator.connect(Read::Kind::kState, [this](const Read& read, int, bool wanted) {
+    serve_array(read, wanted);
+    if (engine_.context().plan.placement.offload != Offload::kDisk) return;
+    failure_ = first_error(*engine_.context().dp_group, engine_.state().failure());
+  });
+  coordinator.connect(Read::Kind::kCustomState, [this](const Read& read, int, bool wanted) {
+    Communicator& ranks = *engine_.context().dp_group;
+    const std::string mine = ranks.rank() == read.owner ? custom_state_(read.number) : "";
+    std::string bytes = broadcast_text(ranks, mine, read.owner);
+    if (wanted) bytes_ = std::move(bytes);
+  });
+}
+
+void StateReader::serve_array(const Read& read, bool wanted) {
+  const EngineContext& context = engine_.context();
+  OptimizerState& state = engine_.state();
+  state.grow();
+  TensorView full =
+      context.backend->allocate_state(DType::kFloat32, context.table[read.tensor].weight.size);
+  state.gather(read.tensor, state.array_names()[read.number], full);
+  if (wanted) array_ = std::move(full);
+}
+
+TensorView StateReader::gather(std::size_t tensor, std::string_view array) {
+  engine_.errors().require_intact();
+  OptimizerState& state = engine_.state();
+  const std::string& name = engine_.context().table.at(tensor).name;
+  if (!contains(state.arrays_of(tensor), array)) {
+    throw InvalidInput(concat("the optimizer has no state '", array, "' for '", name, "'"));
+  }
+  const std::vector<std::string_view> names = state.array_names();
+  const auto number = static_cast<std::size_t>(std::ranges::find(names, array) - names.begin());
+  const Read read{.kind = Read::Kind::kState, .tensor = tensor, .number = number};
+  if (state.is_replicated()) {
+    serve_array(read, /*wanted=*/true);
+    failure_ = state.failure();
+  } else {
+    engine_.context().coordinator.ask(read);
+  }
+  if (!failure_.empty()) throw Error(std::exchange(failure_, ""));
+  return std::exchange(array_, {});
+}
+
+std::string StateReader::custom_state(std::size_t optimizer, int owner) {
+  engine_.context().coordinator.ask(
+      {.kind = Read::Kind::kCustomState, .number = optimizer, .owner = owner});
+  return std::exchange(bytes_, "");
+}
+
+}  // namespace shardwise
