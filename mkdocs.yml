@@ -53,6 +53,7 @@ nav:
       - guides/mixed-precision.md
       - guides/checkpoints.md
       - guides/stage-3.md
+      - guides/large-models.md
       - guides/offload.md
       - guides/gpu-check.md
       - guides/multi-node.md

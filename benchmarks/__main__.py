@@ -4,7 +4,15 @@ import argparse
 
 from rich.console import Console
 
-from benchmarks import checkpoint, mixed_step, optimizer_step, scaling, training_step
+from benchmarks import (
+    checkpoint,
+    equal_blocks,
+    loading,
+    mixed_step,
+    optimizer_step,
+    scaling,
+    training_step,
+)
 from benchmarks.charts import draw_comparisons
 from benchmarks.machine import describe_machine
 from benchmarks.report import print_comparison
@@ -14,7 +22,9 @@ BENCHMARKS = {
     "optimizer_step": optimizer_step,
     "mixed_step": mixed_step,
     "training_step": training_step,
+    "equal_blocks": equal_blocks,
     "checkpoint": checkpoint,
+    "loading": loading,
 }
 CHARTED = ("optimizer_step", "mixed_step", "training_step")
 

@@ -1,13 +1,16 @@
 #include "checkpoint/checkpoint.h"
 
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/set.h>
 
 #include <cmath>
 
 #include "bindings.h"
 #include "checkpoint/export.h"
+#include "checkpoint/format/safetensors.h"
 #include "checkpoint/inspect.h"
 #include "store/scratch_file.h"
+#include "util/text.h"
 
 namespace shardwise::bindings {
 namespace {
@@ -46,7 +49,8 @@ void bind_reader(nb::module_& module) {
       .def_ro("ranks", &Manifest::ranks)
       .def_ro("optimizer", &Manifest::optimizer)
       .def_ro("groups", &Manifest::groups)
-      .def_ro("tensors", &Manifest::tensors);
+      .def_ro("tensors", &Manifest::tensors)
+      .def_ro("left_out", &Manifest::left_out);
 
   nb::class_<Reader>(module, "Checkpoint")
       .def(nb::init<const Path&>(), WithoutGil())
@@ -60,7 +64,8 @@ void bind_reader(nb::module_& module) {
       .def("read_into", &read_into, WithoutGil())
       .def("summary", &summary)
       .def("tensor_list", &tensor_list)
-      .def("export_model", &export_model, nb::arg("file"), nb::arg("widen"), WithoutGil());
+      .def("export_model", &export_model, nb::arg("file"), nb::arg("widen"),
+           nb::arg("names") = nb::none(), WithoutGil());
 
   module.def("state_key", &state_key);
   module.def("attachment_key", &attachment_key);
@@ -68,15 +73,53 @@ void bind_reader(nb::module_& module) {
   module.def("takes_writes_at_offsets", &takes_writes_at_offsets, WithoutGil());
 }
 
+void bind_safetensors(nb::module_& module) {
+  nb::class_<Entry>(module, "FileEntry")
+      .def("__init__",
+           [](Entry* entry, std::string name, std::string_view dtype, Shape shape) {
+             const ElementType& type = ElementType::named(dtype);
+             if (type.code.empty()) {
+               throw InvalidInput(concat("'", name, "' is ", dtype, ", which safetensors lacks"));
+             }
+             new (entry) Entry{std::move(name), &type, std::move(shape)};
+           })
+      .def_ro("name", &Entry::name)
+      .def_prop_ro("dtype", [](const Entry& entry) { return entry.type->name; })
+      .def_ro("shape", &Entry::shape)
+      .def_ro("offset", &Entry::offset);
+
+  nb::class_<File>(module, "SafetensorsFile")
+      .def_static("open", &File::open)
+      .def("entries",
+           [](const File& file) {
+             return parse_header(read_header(file, file.size()), file.size());
+           })
+      .def(
+          "read_into",
+          [](const File& file, std::int64_t offset, const TensorView& host) {
+            file.read(offset,
+                      {static_cast<char*>(host.data), static_cast<std::size_t>(host.bytes())});
+          },
+          WithoutGil());
+
+  module.def("lay_out_file", [](std::vector<Entry> entries) {
+    const std::string header = lay_out(entries);
+    std::ranges::stable_sort(entries, {}, &Entry::offset);
+    return std::pair(nb::bytes(header.data(), header.size()), std::move(entries));
+  });
+}
+
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
   bind_reader(module);
+  bind_safetensors(module);
 
   nb::class_<FrontendArray>(module, "FrontendArray")
       .def(nb::init<std::string, std::string, Shape, TensorView>());
   nb::class_<Model>(module, "Model")
-      .def(nb::init<std::vector<FrontendArray>, decltype(Model::exported_as)>());
+      .def(nb::init<std::vector<FrontendArray>, decltype(Model::exported_as),
+                    decltype(Model::left_out)>());
   module.def("check_dtype", [](std::string_view name) { ElementType::named(name); });
 
   nb::class_<DeviceMesh>(module, "Place")

@@ -70,15 +70,19 @@ void bind_engine(nb::module_& module) {
       .def_ro("has_gradient", &GradStatus::has_gradient)
       .def_ro("mean_loss", &GradStatus::mean_loss);
 
+  nb::class_<ControlChannel>(module, "ControlChannel").def(nb::init<>());
+
   const nb::class_<Checkpointable> base(module, "Checkpointable");
   nb::class_<EngineCore, Checkpointable>(module, "Engine")
       .def(nb::init<const UpdaterFactory&, const std::vector<Parameter>&,
                     std::vector<Hyperparameters>, const Options&,
                     const std::shared_ptr<Communicator>&, Partition,
-                    const std::vector<std::string>&>(),
+                    const std::vector<std::string>&, std::shared_ptr<ControlChannel>>(),
            nb::arg("updater"), nb::arg("parameters"), nb::arg("groups"), nb::arg("options"),
            nb::arg("ranks"), nb::arg("partition") = Partition{},
-           nb::arg("frontend_signature") = std::vector<std::string>{}, WithoutGil())
+           nb::arg("frontend_signature") = std::vector<std::string>{},
+           nb::arg("channel") = nb::none(), WithoutGil())
+      .def("allocate_state", &EngineCore::allocate_state, WithoutGil())
       .def("add_group", &EngineCore::add_group, WithoutGil())
       .def("defer_error", [](EngineCore& e, const std::string& error) { e.errors().defer(error); })
       .def("report_gradient_error",

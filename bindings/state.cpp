@@ -1,3 +1,4 @@
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/set.h>
 
 #include "bindings.h"
@@ -49,6 +50,7 @@ void bind_state(nb::module_& module) {
   module.def("adopt_state", &adopt_state, nb::arg("engine"), nb::arg("states"),
              nb::arg("keep_masters"), WithoutGil());
   module.def("adopt_masters", &adopt_masters, WithoutGil());
+  module.def("read_masters", &read_masters, WithoutGil());
 }
 
 }  // namespace shardwise::bindings

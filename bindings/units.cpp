@@ -1,21 +1,36 @@
 #include <nanobind/trampoline.h>
 
 #include "bindings.h"
-#include "engine/unsharder.h"
+#include "engine/stage3/unsharder.h"
+#include "util/digest.h"
 
 namespace shardwise::bindings {
 namespace {
 
-/// The engine gets this anew with each call. If it kept it, the two would be part of a cycle that
-/// Python's collector cannot see.
-struct PythonUnitMemory : UnitMemory {
+/// This keeps the unsharder alive, and not the other way round, since Python's collector could not
+/// see a cycle through C++.
+class PythonUnitMemory final : public UnitMemory {
+ public:
   NB_TRAMPOLINE(UnitMemory);
+  PythonUnitMemory(const PythonUnitMemory&) = delete;
+  PythonUnitMemory& operator=(const PythonUnitMemory&) = delete;
+  explicit PythonUnitMemory(Unsharder& unsharder) : unsharder_(unsharder) {
+    unsharder.connect(this);
+  }
+  ~PythonUnitMemory() override { unsharder_.connect(nullptr); }
 
   std::vector<TensorView> memory(std::size_t unit) override { NB_OVERRIDE_PURE(memory, unit); }
-  void release(std::size_t unit) override { NB_OVERRIDE_PURE(release, unit); }
+  bool release(std::size_t unit) override { NB_OVERRIDE_PURE(release, unit); }
   void set_readable(std::size_t unit, bool readable) override {
     NB_OVERRIDE_PURE(set_readable, unit, readable);
   }
+  std::vector<std::size_t> edited(std::size_t unit) override { NB_OVERRIDE_PURE(edited, unit); }
+  void mark_saved(std::size_t unit, const std::vector<std::size_t>& positions) override {
+    NB_OVERRIDE_PURE(mark_saved, unit, positions);
+  }
+
+ private:
+  Unsharder& unsharder_;
 };
 
 /// Does one rank's planning, for a model that need not exist.
@@ -44,11 +59,32 @@ void bind_units(nb::module_& module) {
       .def(nb::init<std::vector<Unit>, int, std::vector<TiedWeight>, std::vector<int>>());
 
   module.def("count_buckets", &count_buckets, nb::arg("sizes"), nb::arg("ranks"));
-  nb::class_<UnitMemory, PythonUnitMemory>(module, "UnitMemory").def(nb::init<>());
-  nb::class_<Unsharder>(module, "Unsharder")
-      .def("enter_forward", &Unsharder::enter_forward, WithoutGil())
-      .def("leave_forward", &Unsharder::leave_forward, WithoutGil())
+  module.def(
+      "digest_of",
+      [](const TensorView& host) {
+        return digest(
+            {static_cast<const char*>(host.data), static_cast<std::size_t>(host.bytes())});
+      },
+      WithoutGil());
+  nb::class_<WeightPiece>(module, "WeightPiece")
+      .def_ro("begin", &WeightPiece::begin)
+      .def_ro("values", &WeightPiece::values);
+  nb::class_<Unsharder> unsharder(module, "Unsharder");
+  nb::class_<UnitMemory, PythonUnitMemory>(module, "UnitMemory")
+      .def(nb::init<Unsharder&>(), nb::keep_alive<1, 2>());
+  unsharder.def("begin_forward", &Unsharder::begin_forward)
+      .def("end_forward", &Unsharder::end_forward, nb::arg("expects_backward"), WithoutGil())
+      .def("abandon_forward", &Unsharder::abandon_forward)
+      .def("begin_backward", &Unsharder::begin_backward)
+      .def("end_backward", &Unsharder::end_backward, WithoutGil())
+      .def("enter", &Unsharder::enter, nb::arg("unit"), nb::arg("on_demand"), WithoutGil())
+      .def("leave", &Unsharder::leave, nb::arg("unit"), nb::arg("stays"), WithoutGil())
       .def("enter_backward", &Unsharder::enter_backward, WithoutGil())
+      .def("write_back_all", &Unsharder::write_back_all, WithoutGil())
+      .def("refresh", &Unsharder::refresh, WithoutGil())
+      .def("agree_on_shard_edit", &Unsharder::agree_on_shard_edit, WithoutGil())
+      .def("idle_pieces", &Unsharder::idle_pieces, WithoutGil())
+      .def("gathers_much_on_demand", &Unsharder::gathers_much_on_demand)
       .def("release_idle", &Unsharder::release_idle, WithoutGil())
       .def("open", &Unsharder::open, WithoutGil())
       .def("keep", &Unsharder::keep, WithoutGil())

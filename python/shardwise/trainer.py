@@ -15,12 +15,22 @@ from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._base.torch_compat import SCALER_CLEAN_STEPS
-from shardwise._checkpoint.full_model import full_state_dict
+from shardwise._checkpoint.full_model import serving_reads, write_model_file
+from shardwise._model import libraries
 from shardwise._model.stage3.unsharding import unsharding_of
 
 __all__ = ["Trainer"]
 
 _FOLDER = "shardwise"
+_FILLERS = ("weights", "init_fn")
+_FOR_ANY_MODEL = (
+    "param_dtype",
+    "shard_group_size",
+    "units",
+    "bucket_size",
+    "shared_memory",
+    "timeout",
+)
 # The private methods that are overridden here. Without one, ranks could train unsynchronised.
 _HOOKS = (
     "_prepare_for_training",
@@ -39,6 +49,9 @@ class Trainer(transformers.Trainer):
     A `checkpoint-N` folder has a shardwise checkpoint in place of `optimizer.pt` and
     `scheduler.pt`, and resumes on any number of ranks and at any stage. The stock Trainer's
     checkpoints resume too.
+
+    A model that fits no rank is built on the meta device, and `sharding` names its `weights`. At
+    stage 3 a subclass's `ref_model`, as TRL's trainers have, is sharded too.
 
     Args:
         *args: The arguments of `transformers.Trainer`.
@@ -66,6 +79,7 @@ class Trainer(transformers.Trainer):
     lr_scheduler: Any
     _created_lr_scheduler: bool
     _sharded: ShardedOptimizer | None = None
+    _filled: nn.Module | None = None
 
     def __init__(self, *args: Any, sharding: dict[str, Any] | None = None, **kwargs: Any) -> None:
         if not all(hasattr(transformers.Trainer, hook) for hook in _HOOKS):
@@ -118,7 +132,11 @@ class Trainer(transformers.Trainer):
         if self._created_lr_scheduler:
             self.lr_scheduler, self._created_lr_scheduler = None, False
         # "Evaluation mode" gives autocast and torch.compile, but no DDP.
-        self.model_wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        self.model_wrapped = self.accelerator.prepare_model(
+            self.model,
+            device_placement=False if _is_meta(self.model) else None,
+            evaluation_mode=True,
+        )
         self.create_optimizer()
         self.create_scheduler(num_training_steps=max_steps)
         self._shard_and_resume(resume_from_checkpoint)
@@ -130,16 +148,42 @@ class Trainer(transformers.Trainer):
         self.callback_handler.train_dataloader = train_dataloader
         return self.model_wrapped, train_dataloader
 
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """`shard` gives memory to a model that has none."""
+        if not _is_meta(model):
+            super()._move_model_to_device(model, device)
+
+    def _shard(self) -> ShardedOptimizer:
+        if self._sharded is not None and self.optimizer is self._sharded:
+            return self._sharded
+        if self._sharded is not None:
+            self._sharded.close()
+        keywords = self._shard_keywords()
+        reference = getattr(self, "ref_model", None)
+        if keywords.get("stage") == 3 and isinstance(reference, nn.Module):
+            _shard_reference(reference, keywords)
+        if self._filled is self.model:
+            keywords |= dict.fromkeys(_FILLERS)
+        self.optimizer = self._sharded = shard(self.model, self.optimizer, **keywords)
+        self._filled = self.model
+        return self._sharded
+
+    def _fill_model(self) -> None:
+        """Call this before anything that needs the model's values, and may come before training."""
+        if self._filled is not self.model and (_is_meta(self.model) or "weights" in self._sharding):
+            self.create_optimizer()
+            self._shard()
+
+    def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        """An evaluation starts with this."""
+        self._fill_model()
+        return super()._wrap_model(model, *args, **kwargs)
+
     def _shard_and_resume(self, checkpoint: str | None) -> None:
         folder = self._sharded_folder(checkpoint) if checkpoint else None
-        if self.optimizer is not self._sharded:
-            if self._sharded is not None:
-                self._sharded.close()
-            self.optimizer = self._sharded = shard(
-                self.model, self.optimizer, **self._shard_keywords()
-            )
+        sharded = self._shard()
         if checkpoint and folder is not None:
-            scheduler = self._sharded.load(folder)["lr_scheduler"]
+            scheduler = sharded.load(folder)["lr_scheduler"]
             if scheduler is None:  # An imported checkpoint may have it in the stock file.
                 stock = Path(checkpoint, transformers.trainer.SCHEDULER_NAME)
                 scheduler = torch.load(stock, weights_only=True)
@@ -202,17 +246,35 @@ class Trainer(transformers.Trainer):
         Examples:
             >>> trainer.save_model("tuned")
         """
-        if not any(map(unsharding_of, self.model.parameters())):
+        self._fill_model()
+        if self._sharded is None or not any(map(unsharding_of, self.model.parameters())):
             super().save_model(output_dir, _internal_call)
             return
-        self._save(output_dir, full_state_dict(self.model, self.args.should_save))
+        with serving_reads(self._sharded._runtime):
+            if self.args.should_save:
+                self._save_sharded_model(output_dir or self.args.output_dir)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_sharded_model(self, folder: str) -> None:
+        tensors = self.model.state_dict(keep_vars=True)
+        if libraries.is_peft_model(self.model):
+            # peft picks the adapters, and what it passes over is never gathered.
+            chosen = {n: t.detach().clone() if t.requires_grad else t for n, t in tensors.items()}
+            self._save(folder, chosen)
+            return
+        for name, original in getattr(self.model, "all_tied_weights_keys", {}).items():
+            if tensors.get(name) is tensors.get(original):
+                tensors.pop(name, None)
+        self._save(folder, {})
+        write_model_file(Path(folder, transformers.utils.SAFE_WEIGHTS_NAME), tensors)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self._sharded is not None
         self._sharded.save(
-            Path(output_dir, _FOLDER), {"lr_scheduler": self.lr_scheduler.state_dict()}
+            Path(output_dir, _FOLDER),
+            {"lr_scheduler": self.lr_scheduler.state_dict()},
+            frozen=not libraries.is_peft_model(self.model),
         )
 
     def _save_scaler(self, output_dir: str) -> None:
@@ -233,8 +295,8 @@ class Trainer(transformers.Trainer):
         self, resume_from_checkpoint: str, model: nn.Module | None = None
     ) -> None:
         if self._sharded_folder(resume_from_checkpoint) is None:
-            with self._sharded.gathered() if self._sharded else nullcontext():
-                super()._load_from_checkpoint(resume_from_checkpoint, model)
+            self._fill_model()
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
         assert self._sharded is not None
@@ -242,10 +304,20 @@ class Trainer(transformers.Trainer):
         if folder := self._sharded_folder(self.state.best_model_checkpoint):
             self._sharded.load(folder)
         else:
-            with self._sharded.gathered():
-                super()._load_best_model()
+            super()._load_best_model()
         # Rank 0 may go on to delete checkpoints.
         self.accelerator.wait_for_everyone()
+
+
+def _is_meta(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
+
+
+def _shard_reference(model: nn.Module, keywords: dict[str, Any]) -> None:
+    if not any(map(unsharding_of, model.parameters())):
+        names = _FOR_ANY_MODEL + (_FILLERS if _is_meta(model) else ())
+        shared = {name: keywords[name] for name in names if name in keywords}
+        shard(model, None, stage=3, verbose=False, **shared)
 
 
 class _ForAccelerate:

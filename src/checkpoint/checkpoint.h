@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct Model {
   std::vector<FrontendArray> untrained;
   /// This has the plain model's names for a tensor, where those are not just its own.
   std::map<std::string, std::vector<std::string>> exported_as = {};
+  /// These tensors, the engine's or untrained ones, are neither saved nor loaded.
+  std::set<std::string> left_out = {};
 };
 
 /// Each rank may add `attachments`, under names that no other rank uses. Unless this returns, the

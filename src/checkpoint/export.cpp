@@ -38,14 +38,18 @@ void read_widened(Reader& reader, const SavedTensor& tensor, DType dtype,
   }
 }
 
-void write_model(Reader& reader, const Path& path, bool widen) {
+using Names = std::optional<std::map<std::string, std::string>>;
+
+void write_model(Reader& reader, const Path& path, bool widen, const Names& names) {
   std::vector<Entry> entries;
   std::map<std::string_view, const SavedTensor*> sources;
   for (const SavedTensor& tensor : reader.manifest().tensors) {
     const Array& weight = reader.array(weight_key(tensor.name));
     const ElementType* type =
         widen && half_type(weight) ? &ElementType::of(DType::kFloat32) : weight.type;
-    for (const std::string& name : tensor.exported_as) {
+    for (const std::string& own_name : tensor.exported_as) {
+      if (names && !names->contains(own_name)) continue;
+      const std::string& name = names ? names->at(own_name) : own_name;
       if (type->code.empty()) {
         throw InvalidInput(concat("'", name, "' is ", type->name, ", which safetensors lacks"));
       }
@@ -73,12 +77,12 @@ void write_model(Reader& reader, const Path& path, bool widen) {
 
 }  // namespace
 
-void export_model(Reader& reader, const Path& file, bool widen) {
+void export_model(Reader& reader, const Path& file, bool widen, const Names& names) {
   const Path folder = file.has_parent_path() ? file.parent_path() : ".";
   const Path unfinished = file.string() + ".new";
   make_folders(folder);
   try {
-    write_model(reader, unfinished, widen);
+    write_model(reader, unfinished, widen, names);
   } catch (const std::exception&) {
     remove_quietly(unfinished);
     throw;

@@ -80,6 +80,13 @@ std::vector<const SavedTensor*> require_fit(const Reader& reader, Checkpointable
     if (weight.tensor) by_tensor[*weight.tensor] = &saved;
   }
 
+  for (std::size_t tensor = 0; tensor < by_tensor.size(); ++tensor) {
+    const std::string& name = engine.context().table[tensor].name;
+    if (!manifest.left_out.contains(name) || !engine.context().table.is_placed(tensor)) continue;
+    refuse(reader, "model", "it leaves '", name, "' out as frozen, but here that is trained. ",
+           "Keep it frozen until after the load");
+  }
+
   if (manifest.groups.size() != engine.groups().size()) {
     refuse(reader, "optimizer", "it has ", counted(std::ssize(manifest.groups), "parameter group"),
            ", but this one has ", engine.groups().size());

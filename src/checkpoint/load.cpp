@@ -115,15 +115,17 @@ void load_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
   std::string text = broadcast_text(world, reader ? reader->manifest_text() : "", 0);
 
   std::optional<Restorer> restorer;
+  Model saved = model;
   std::string error = error_from<std::exception>([&] {
     if (!reader) reader.emplace(folder, std::move(text));
-    restorer.emplace(engine, *reader, model).verify();
+    saved.left_out = reader->manifest().left_out;
+    restorer.emplace(engine, *reader, saved).verify();
     reader->verify_headers(world.rank(), world.size());
   });
   if (error.empty()) error = frontend.check(*reader);
   raise_on_all_ranks(world, error);
 
-  require_nothing_left(*reader, Weights(context, model), *context.pp_group, world);
+  require_nothing_left(*reader, Weights(context, saved), *context.pp_group, world);
 
   error = error_from<std::exception>([&] { restorer->restore(); });
   if (error.empty()) error = frontend.restore(*reader);

@@ -237,6 +237,7 @@ void adopt_state(Checkpointable& engine, const TensorStates& states, bool keep_m
   check_covers(context.table, state, states);
 
   state.forget_edits();
+  state.note_load();
   const TensorState blank;
   std::vector<const TensorState*> sources;
   for (std::size_t tensor = 0; tensor < context.table.size(); ++tensor) {
@@ -270,24 +271,35 @@ void adopt_state(Checkpointable& engine, const TensorStates& states, bool keep_m
 
 std::vector<std::size_t> adopt_masters(Checkpointable& engine,
                                        const std::map<std::size_t, TensorView>& masters) {
+  std::set<std::size_t> tensors;
+  for (const auto& [tensor, master] : masters) {
+    const Parameter& p = engine.context().table.at(tensor);
+    if (master.dtype != DType::kFloat32 || master.size != p.weight.size) {
+      throw InvalidInput(concat("the master of '", p.name, "' must be fp32, and of its size"));
+    }
+    tensors.insert(tensor);
+  }
+  const auto slice = [&](std::size_t tensor, std::int64_t begin, std::int64_t size) {
+    return masters.at(tensor).slice(begin, size);
+  };
+  return read_masters(engine, tensors, slice);
+}
+
+std::vector<std::size_t> read_masters(Checkpointable& engine, const std::set<std::size_t>& tensors,
+                                      const MasterSource& source) {
   EngineContext& context = engine.context();
   OptimizerState& state = engine.state();
   state.grow();
   std::vector<std::size_t> left;
-  for (const auto& [tensor, master] : masters) {
-    const Parameter& p = context.table.at(tensor);
-    if (master.dtype != DType::kFloat32 || master.size != p.weight.size) {
-      throw InvalidInput(concat("the master of '", p.name, "' must be fp32, and of its size"));
-    }
+  for (const std::size_t tensor : tensors) {
     context.table.is_placed(tensor) ? state.require(tensor, kMasterName) : left.push_back(tensor);
   }
   engine.errors().guarded([&] {
     state.visit(Access::kUpdate, [&](std::span<const StatePiece> pieces) {
       std::vector<Copy> copies;
       for (const StatePiece& piece : pieces) {
-        const auto master = masters.find(piece.tensor);
-        if (piece.array != kMasterName || master == masters.end()) continue;
-        copies.push_back({piece.values, master->second.slice(piece.begin, piece.values.size)});
+        if (piece.array != kMasterName || !tensors.contains(piece.tensor)) continue;
+        copies.push_back({piece.values, source(piece.tensor, piece.begin, piece.values.size)});
       }
       context.backend->copy(copies);
     });

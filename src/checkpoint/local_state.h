@@ -78,4 +78,10 @@ void adopt_state(Checkpointable& engine, const TensorStates& states, bool keep_m
 std::vector<std::size_t> adopt_masters(Checkpointable& engine,
                                        const std::map<std::size_t, TensorView>& masters);
 
+/// Does the same for masters that are nowhere whole. The source returns `size` fp32 elements.
+using MasterSource =
+    std::function<TensorView(std::size_t tensor, std::int64_t begin, std::int64_t size)>;
+std::vector<std::size_t> read_masters(Checkpointable& engine, const std::set<std::size_t>& tensors,
+                                      const MasterSource& source);
+
 }  // namespace shardwise

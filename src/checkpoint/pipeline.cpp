@@ -40,6 +40,7 @@ Manifest join_pp_stages(const Path& folder, const std::vector<std::string>& text
                                   "'; give them names of their own"));
       }
     }
+    all.left_out.insert(own.left_out.begin(), own.left_out.end());
     append(all.contents, own.contents);
     all.scalars.insert(own.scalars.begin(), own.scalars.end());
   }

@@ -16,11 +16,8 @@ namespace {
 /// This stays well below the usual limit on descriptors, however many ranks wrote the checkpoint.
 constexpr std::size_t kMaxOpenFiles = 128;
 
-std::string read_header(const File& file, const Part& part) {
-  std::string start(kSizeFieldBytes, '\0');
-  file.read(0, start);
-  start.resize(header_end(start, part.bytes));
-  file.read(0, start);
+std::string checked_header(const File& file, const Part& part) {
+  std::string start = read_header(file, part.bytes);
   if (digest(start) != part.header_checksum) {
     throw InvalidInput("its header does not match its checksum");
   }
@@ -112,7 +109,7 @@ const Reader::Header& Reader::header_of(std::size_t file) {
   if (const auto found = headers_.find(file); found != headers_.end()) return found->second;
   Header header;
   examine(file, [&](const File& opened, const Part& part) {
-    for (const Entry& entry : parse_header(read_header(opened, part), part.bytes)) {
+    for (const Entry& entry : parse_header(checked_header(opened, part), part.bytes)) {
       const std::string& name = entry.name;
       const std::size_t mark = name.rfind('@');
       std::int64_t begin = -1;
@@ -186,7 +183,7 @@ void Reader::verify(std::string_view key, Range elements) {
 
 void Reader::verify_headers(std::size_t first, std::size_t step) {
   for (std::size_t file = first; file < manifest_.contents.files.size(); file += step) {
-    examine(file, read_header);
+    examine(file, checked_header);
   }
 }
 

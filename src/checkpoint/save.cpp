@@ -6,6 +6,7 @@
 #include "checkpoint/pipeline.h"
 #include "checkpoint/weights.h"
 #include "comm/messages.h"
+#include "util/digest.h"
 #include "util/lists.h"
 #include "util/text.h"
 
@@ -163,6 +164,7 @@ Manifest describe(Checkpointable& engine, const Model& model, const Weights& wei
       .guard = engine.guard().state(),
       .scalars = engine.state().scalars(),
       .tensors = std::move(tensors),
+      .left_out = model.left_out,
       .contents = std::move(contents),
   };
 }
@@ -182,7 +184,11 @@ void save_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
     // Settings that a step would refuse would be refused by a load too.
     engine.check(engine.groups());
   });
-  context.coordinator.rendezvous({.call = Call::kSave}, error);
+  const ControlExchange all = context.coordinator.rendezvous(
+      {.call = Call::kSave, .settings = digest(join(model.left_out))}, error);
+  if (!all.all_equal(&ControlMessage::settings, context.plan.mesh.pp_size)) {
+    throw InvalidInput("the ranks differ in `frozen`, or in which of their weights are frozen");
+  }
 
   std::optional<Replacement> replacement;  // Only rank 0 has one.
   on_all_ranks([&] {

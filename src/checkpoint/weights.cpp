@@ -21,7 +21,8 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
   for (std::size_t tensor = 0; tensor < context.table.size(); ++tensor) {
     const Parameter& p = context.table[tensor];
     const bool is_sharded = context.table.unit_of(tensor).has_value();
-    if (p.group == Parameter::kNoGroup && !is_sharded) continue;
+    if ((p.group == Parameter::kNoGroup && !is_sharded) || model.left_out.contains(p.name))
+      continue;
     const std::string dtype(ElementType::of(p.weight.dtype).name);
     Weight& weight =
         weights_.emplace_back(Weight{{p.name, dtype, p.shape, p.weight}, tensor, p.group});
@@ -32,6 +33,7 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
   }
   assign_writers();
   for (const FrontendArray& array : model.untrained) {
+    if (model.left_out.contains(array.name)) continue;
     weights_.push_back({.array = array, .tensor = {}, .pieces = {{0, array.memory}}});
   }
 

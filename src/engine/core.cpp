@@ -16,12 +16,20 @@ namespace shardwise {
 EngineCore::EngineCore(const UpdaterFactory& make_updater, std::span<const Parameter> parameters,
                        std::vector<Hyperparameters> groups, const Options& options,
                        const std::shared_ptr<Communicator>& ranks, Partition partition,
-                       std::span<const std::string> frontend_signature)
-    : context_(options, make_updater.compresses, parameters, std::move(partition), ranks) {
+                       std::span<const std::string> frontend_signature,
+                       std::shared_ptr<ControlChannel> channel)
+    : context_(options, make_updater.compresses, parameters, std::move(partition), ranks,
+               std::move(channel)) {
   try_on_all_ranks(*context_.world, [&] { updater_ = make_updater.make(context_, 0); });
   register_parameters(std::move(groups), parameters, frontend_signature);
-  reserve_on_all_ranks(context_, updater_->state());
   context_.broadcast_tied_weights();
+  if (context_.plan.stage != 3) allocate_state();
+}
+
+void EngineCore::allocate_state() {
+  grads_.sums().grow();
+  updater_->prepare(groups_);
+  reserve_on_all_ranks(context_, updater_->state());
   *context_.bytes_sent = 0;
 }
 
@@ -51,8 +59,7 @@ void EngineCore::register_parameters(std::vector<Hyperparameters> groups,
   context_.shards.follow_layout();
 
   groups_ = std::move(groups);
-  grads_.grow();
-  updater_->prepare(groups_);
+  grads_.follow_table();
 }
 
 void EngineCore::add_group(Hyperparameters group, const std::vector<Parameter>& parameters) {
@@ -61,6 +68,8 @@ void EngineCore::add_group(Hyperparameters group, const std::vector<Parameter>& 
     std::vector<Hyperparameters> groups = groups_;
     groups.push_back(std::move(group));
     register_parameters(std::move(groups), parameters);
+    grads_.grow();
+    updater_->prepare(groups_);
   });
 }
 

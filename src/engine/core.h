@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "engine/grads/grad_reader.h"
+#include "engine/stage3/unsharder.h"
 #include "engine/state/checkpointable.h"
 #include "engine/state/state_reader.h"
 #include "engine/step.h"
-#include "engine/unsharder.h"
 
 namespace shardwise {
 
@@ -31,7 +31,12 @@ class EngineCore final : public Checkpointable {
   EngineCore(const UpdaterFactory& make_updater, std::span<const Parameter> parameters,
              std::vector<Hyperparameters> groups, const Options& options,
              const std::shared_ptr<Communicator>& ranks, Partition partition = {},
-             std::span<const std::string> frontend_signature = {});
+             std::span<const std::string> frontend_signature = {},
+             std::shared_ptr<ControlChannel> channel = nullptr);
+
+  /// At stage 3 the frontend must call this next, once it has freed the full weights, so that the
+  /// two are never in memory together.
+  void allocate_state();
 
   /// Each parameter is new, or names a known tensor that is in no group.
   void add_group(Hyperparameters group, const std::vector<Parameter>& parameters);

@@ -36,7 +36,7 @@ std::string weights_text(const TensorTable& table) {
     const Parameter& p = table[tensor];
     if (table.is_placed(tensor)) {
       trained[p.weight.dtype] += p.weight.size;
-    } else if (p.group != Parameter::kNoGroup) {
+    } else if (p.group != Parameter::kNoGroup || table.unit_of(tensor)) {
       frozen += p.weight.size;
     }
   }

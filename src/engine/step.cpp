@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <stdexcept>
 #include <utility>
 
@@ -17,6 +18,8 @@ void Step::reduce(std::span<const Hyperparameters> groups) {
   if (!may_fold || !grads_.has_sums()) grads_.commit();
   measure();
   if (!edits.empty()) {
+    // A factor that all tensors share, as after a clip, costs nothing inside the update. Others,
+    // and those that could turn an overflow into a number or back, go into the sums after all.
     common_factor_ = edits.common_factor(present_).value_or(0);
     if (!std::isnormal(common_factor_) || !std::isfinite(squares_.value())) {
       common_factor_ = 1;
@@ -40,13 +43,18 @@ void Step::measure() {
   std::vector<std::int64_t> words(bytes.size() / sizeof(std::int64_t));
   std::ranges::copy(bytes, reinterpret_cast<std::byte*>(words.data()));
   words.insert(words.end(), grads_.present().begin(), grads_.present().end());
+  words.push_back(grads_.had_overflow() ? 1 : 0);
   words = sum_values(context_.group(kDp), std::move(words));
+  ExactSum total;
+  if (words.back() > 0) total.add(std::numeric_limits<float>::infinity());
+  words.pop_back();
   present_.assign(words.end() - std::ssize(grads_.present()), words.end());
   std::copy_n(reinterpret_cast<const std::byte*>(words.data()), bytes.size(), bytes.data());
   if (!is_mean_) return;
 
   if (!known) known = std::move(squares);
-  squares_ = sum_values(context_.group(kPp), std::vector{sum_over(*known, std::identity())})[0];
+  total += sum_over(*known, std::identity());
+  squares_ = sum_values(context_.group(kPp), std::vector{total})[0];
 }
 
 void Step::measure_each_replica() {
@@ -105,7 +113,7 @@ void Step::discard(std::size_t tensor) {
 
 StepReport Step::finish() {
   grads_.reset(present_, report_.clip_factor / divisor_);
-  updater_.state().forget_edits();
+  updater_.state().note_step();
   report_.bytes_sent = std::exchange(*context_.bytes_sent, 0);
   return std::move(report_);
 }

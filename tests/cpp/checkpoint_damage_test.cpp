@@ -242,7 +242,7 @@ TEST(SafetensorsHeader, MustAccountForEveryByte) {
   const std::string b = R"("b":{"dtype":"U8","shape":[4],"data_offsets":[4,8]})";
   EXPECT_EQ(header_refusal("{" + a + "}", 8), "nothing was thrown");
   EXPECT_THAT(header_refusal("{" + a + "}", 9), HasSubstr("do not reach its end"));
-  EXPECT_THAT(header_refusal("{" + a + "}", 7), HasSubstr("from 0 to 7"));
+  EXPECT_THAT(header_refusal("{" + a + "}", 7), HasSubstr("cut short, within 'a'"));
   EXPECT_THAT(header_refusal("{" + a + "}", -1), HasSubstr("impossible size"));
   EXPECT_THAT(header_refusal("{" + a + "," + b + "}", 8), HasSubstr("'b' does not start where"));
   EXPECT_THAT(header_refusal(R"({"a":{"dtype":"F16","shape":[2],"data_offsets":[0,8]}})", 8),

@@ -82,6 +82,7 @@ class FakeUpdater final : public Updater, public OptimizerState {
       visitor({&piece, 1});
     }
   }
+  void gather(std::size_t, std::string_view, const TensorView&) override { FAIL(); }
   void after_load() override { on_load(); }
   [[nodiscard]] std::int64_t bytes() const override { return 0; }
 
@@ -102,7 +103,9 @@ class FakeUpdater final : public Updater, public OptimizerState {
 
 struct Job {
   Job(const Ranks& ranks, int group_size)
-      : engine({[](EngineContext& context) { return std::make_unique<FakeUpdater>(context); }},
+      : engine({[](EngineContext& context, std::size_t) {
+                 return std::make_unique<FakeUpdater>(context);
+               }},
                std::array{Parameter{"w", {3, 500}, TensorView::of(weight)}}, {{}},
                {.shard_group_size = group_size, .threads = 1}, ranks) {}
 

@@ -150,7 +150,7 @@ TEST_P(GpuKernels, ClampAndTakeNormsOfAnyOrder) {
       });
     };
     b->clamp(mapped(views, [](const TensorView& view) { return Clamp{view, {-0.8, 0.9}}; }));
-    views.push_back(make_tensor({1, std::nan(""), -HUGE_VAL}, DType::kFloat32));
+    views.push_back(make_tensor(Values{1, std::nan(""), -HUGE_VAL}, DType::kFloat32));
     for (const ExactSum& sum : b->squares(views)) b.record(sum.value());
     for (const float order : {0.0F, -2.7F}) {
       for (const ExactSum& sum : b->sum_terms(parts(order))) b.record(sum.value());

@@ -38,7 +38,11 @@ class Job final : private UnitMemory {
                  .threads = 1,
                  .offload = offload,
                  .offload_dir = offload == Offload::kDisk ? scratch.path() : ""},
-                ranks, partition()) {}
+                ranks, partition()) {
+    if (how.stage < 3) return;
+    engine_.unsharder().connect(this);
+    engine_.allocate_state();
+  }
 
   /// What this step's passes saw, and the masters after it.
   Bits step(int number) {
@@ -76,8 +80,10 @@ class Job final : private UnitMemory {
     }
     return full;
   }
-  void release(std::size_t unit) override { full_.erase(unit); }
-  void set_readable(std::size_t /*unit*/, bool /*readable*/) override {}
+  bool release(std::size_t unit) override {
+    full_.erase(unit);
+    return true;
+  }
 
   void pass(int micro_batch, Bits& seen) {
     const auto look_at = [&](const std::vector<TensorView>& weights) {
@@ -94,25 +100,28 @@ class Job final : private UnitMemory {
       return engine_.grads().finish_backward();
     }
     Unsharder& unsharder = engine_.unsharder();
+    unsharder.begin_forward();
     for (const std::size_t unit : {0, 1, 2}) {
-      unsharder.enter_forward(unit, false, *this);
+      unsharder.enter(unit, false);
       look_at(full_.at(unit));
-      if (unit > 0) unsharder.leave_forward(unit, true, *this);
+      if (unit > 0) unsharder.leave(unit, true);
     }
-    unsharder.leave_forward(0, true, *this);
+    unsharder.leave(0, true);
+    unsharder.end_forward(true);
+    unsharder.begin_backward();
     for (const std::size_t unit : {0, 2, 1}) {
-      unsharder.enter_backward(unit, {0}, *this);
+      unsharder.enter_backward(unit, {0});
       if (unit > 0) deliver(units_[unit]);
     }
     deliver(units_[0]);
+    unsharder.end_backward();
     engine_.grads().finish_backward();
-    unsharder.release_idle(*this);
   }
 
   void step_by_hand() {
     ASSERT_TRUE(engine_.begin_step(Call::kStep, 2).finite);
     engine_.apply_step();
-    CustomUpdater& custom = CustomUpdater::of(engine_);
+    CustomUpdater& custom = CustomUpdater::of(engine_, 0);
     custom.follow_shards();
     const CustomUpdater::Handover given = custom.hand_over();
     for (std::size_t tensor = 0; tensor < given.gradients.size(); ++tensor) {
@@ -128,7 +137,7 @@ class Job final : private UnitMemory {
       for (const double value : values_of(weight)) values.push_back(value - slopes[values.size()]);
       overwrite(weight, std::as_bytes(std::span(values)));
     }
-    CustomUpdater::finish_update(engine_, "", {});
+    custom.finish_update(engine_, "", {});
     engine_.finish_step();
   }
 

@@ -321,7 +321,7 @@ def test_a_checkpoint_with_only_what_a_cpp_program_saves(tmp_path):
         saved = Run(ctx, Bag(), Rule("AdamW", lr=0.3, betas=(0.5, 0.6))).train(1)
         extra = Attachments()
         extra.add_text("extra", "step 1")
-        core.save(saved.opt._engine, tmp_path, core.Model([], {}), extra.arrays)
+        core.save(saved.opt._engine, tmp_path, core.Model([], {}, set()), extra.arrays)
 
         loaded = Run(ctx, fill(Bag(), seed=1), Rule("AdamW"))
         assert loaded.opt.load(tmp_path) == b"step 1"

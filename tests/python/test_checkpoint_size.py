@@ -124,7 +124,7 @@ def test_a_document_of_empty_objects_takes_little_memory(ranks, tmp_path):
     with Rank() as ctx:
         attached = Attachments()
         attached.add_text("extra.json", f"[{many('{}')}0]")
-        core.save(Run(ctx, Bag()).opt._engine, tmp_path, core.Model([], {}), attached.arrays)
+        core.save(Run(ctx, Bag()).opt._engine, tmp_path, core.Model([], {}, set()), attached.arrays)
     [(growth, message)] = ranks.run(1, growth_while_loading, tmp_path)
     assert growth < 8 * 16 * MIB
     assert "an object without a type" in message

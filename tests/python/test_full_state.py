@@ -167,3 +167,50 @@ def test_a_compressed_optimizer_takes_its_plain_state_but_gives_none():
         loop.dealt = 3
         assert_same_result([loop.train(2).result()], plain.train(2).result())
         assert "save()" in message_of(sw.InvalidInput, loop.opt.full_state_dict)
+
+
+def read_then_change(ctx, optimizer, change):
+    model = Tower()
+    opt = ctx.shard(model, optimizer(model.parameters()))
+
+    def step():
+        model(ctx.rank).backward()
+        opt.step()
+
+    step()
+    earlier, message = copy.deepcopy(opt.full_state_dict()), None
+    step()
+    if ctx.rank == 0:
+        message = message_of(sw.InvalidInput, opt.full_state_dict)
+    opt.load_state_dict(earlier) if change == "load" else opt.state.clear()
+    step()
+    return message
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "change"),
+    [(torch.optim.AdamW, "load"), (torch.optim.RMSprop, "load"), (torch.optim.RMSprop, "clear")],
+)
+def test_a_lone_reader_is_told_if_the_others_have_changed_their_state(ranks, optimizer, change):
+    assert "read it on every rank" in ranks.run(3, read_then_change, optimizer, change)[0]
+
+
+def read_in_backward(ctx, alone):
+    model, seen = Tower(), []
+    opt = ctx.shard(model, torch.optim.AdamW(model.parameters()), bucket_size=768)
+    weight = model.blocks[1].up.weight
+    for step in range(2):
+        if step == 1 and (ctx.rank == 0 or not alone):
+            weight.register_hook(lambda _: seen.append(opt.state[weight]["exp_avg"].clone()))
+        if step == 1:
+            seen.append(opt.state[weight]["exp_avg"].clone())
+        model(ctx.rank).backward()
+        opt.step()
+    return seen, opt.full_parameters()
+
+
+def test_one_rank_may_read_the_state_in_a_backward_hook(ranks):
+    (before, inside), weights = ranks.run(3, read_in_backward, True)[0]
+    assert before.any()
+    assert inside.equal(before)
+    torch.testing.assert_close(weights, ranks.run(3, read_in_backward, False)[0][1])

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 
 import shardwise as sw
-from support.checks import assert_same_bits, message_of
+from support.checks import assert_matches, assert_same_bits, message_of
 from support.loops import PLACEMENTS, Loop, assert_as_in_torch, label
 from support.models import Bag, Branching, randn
 from support.pool import Rank
@@ -292,6 +292,66 @@ def test_clipping_an_infinite_gradient_does_not_hide_it():
         assert clip_grad_norm_(run.model.parameters(), 1.0).isinf()
         run.opt.step()
         assert run.opt.last_step.skipped
+
+
+def clamped_overflow(ctx, **options):
+    run = Run(ctx, Bag(), loss_scale=sw.DynamicLossScale(initial=1024), **options)
+    skipped = []
+    for slope in (math.inf if ctx.rank == 1 else 1.0, 1.0):
+        run.opt.scale(run.model.loss_for({"p.0": slope, "p.1": 1.0})).backward()
+        clip_grad_value_(run.model.parameters(), 100.0)
+        run.opt.step()
+        run.opt.zero_grad()
+        skipped.append(run.opt.last_step.skipped)
+    return skipped
+
+
+def test_a_clamp_does_not_hide_an_overflow_from_the_loss_scale(ranks, stage):
+    assert ranks.run(3, clamped_overflow, stage=stage) == [[True, False]] * 3
+
+
+def with_kept_gradients(ctx, assigns):
+    run, kept = Run(ctx, Bag()), None
+    for _ in range(3):
+        (run.model(0) / 2).backward()
+        if assigns or kept is None:
+            kept = [p.grad for p in run.model.parameters()]
+        if assigns:
+            kept[0].data = torch.ones(kept[0].shape)
+        torch._foreach_mul_(kept, 0.1)
+        run.opt.step()
+        run.opt.zero_grad(set_to_none=False)
+    return run.outcome()
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_edits_of_a_gradient_that_the_script_has_kept_count(ranks, assigns):
+    assert_matches(ranks, 3, with_kept_gradients, assigns)
+
+
+def with_own_signs(ctx):
+    run = Run(ctx, Bag())
+    run.backward()
+    run.model.p[0].grad.mul_(torch.full(run.model.p[0].shape, (-1.0) ** ctx.rank))
+    return message_of(sw.InvalidInput, run.opt.step)
+
+
+def test_edits_that_differ_only_in_their_signs_are_refused(ranks):
+    assert all("edited them differently" in text for text in ranks.run(2, with_own_signs))
+
+
+def lone_read_under_no_sync(ctx):
+    run, message = Run(ctx, Bag(), stage=1), None
+    with run.opt.no_sync():
+        run.model(ctx.rank).backward()
+    if ctx.rank == 0:
+        message = message_of(sw.InvalidInput, run.model.p[0].grad.norm)
+    run.train()
+    return message
+
+
+def test_a_lone_read_does_not_pass_later_gradients_off_as_earlier_ones(ranks):
+    assert "on every rank" in ranks.run(2, lone_read_under_no_sync)[0]
 
 
 def keep_only(keep, p):

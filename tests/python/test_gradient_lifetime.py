@@ -113,7 +113,7 @@ def test_after_a_step_a_gradient_is_not_taken_for_none_and_the_model_can_move():
         run = Run(ctx, Branching(used_in=[]))
         run.opt.step(micro_batches=run.backward())
         assert run.model.extra.weight.grad is None
-        assert "full_gradients" in message_of(sw.InvalidInput, run.model.first.weight.grad.norm)
+        assert run.model.first.weight.grad.norm() > 0
         trained = weights_of(run.model)
         run.model.cpu().double().share_memory()
         assert run.model.first.weight.grad.dtype == torch.float64
@@ -238,14 +238,22 @@ def test_another_optimizers_loss_scale_is_harmless_where_it_is_cleared_or_apart(
 def shard_two_models(ctx):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        two_models(ctx)
+        ctx.shard(Net(), sw.optim.SGD)
+        ctx.shard(Net(), sw.optim.SGD)
     return [str(warning.message) for warning in caught]
 
 
-def test_a_second_sharded_optimizer_warns_whichever_module_it_is_given(ranks):
-    for (message,) in ranks.run(2, shard_two_models):
-        assert "equally many backward passes" in message
-    assert ranks.run(1, shard_two_models) == [[]]
+def on_two_groups(ctx):
+    pair = dist.new_group([0, 1])
+    ctx.shard(Net(), sw.optim.SGD)
+    if ctx.rank < 2:
+        with pytest.warns(RuntimeWarning, match="equally many backward passes"):
+            ctx.shard(Net(), sw.optim.SGD, group=pair)
+
+
+def test_a_second_sharded_optimizer_warns_only_if_it_has_other_ranks(ranks):
+    assert ranks.run(2, shard_two_models) == [[], []]
+    ranks.run(3, on_two_groups)
 
 
 @pytest.mark.parametrize("convert", [lambda m: m.to("meta"), lambda m: m.to_empty(device="cpu")])

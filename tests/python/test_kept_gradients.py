@@ -70,12 +70,14 @@ def watched():
     optimizer.close()
 
 
-@pytest.mark.parametrize("end", ["step", "zero_grad"])
-def test_a_kept_gradient_is_freed_when_it_has_served(watched, end):
+@pytest.mark.parametrize("steps", [False, True])
+def test_a_kept_gradient_is_freed_when_it_is_cleared(watched, steps):
     model, optimizer, alive = watched
     model.weight.square().sum().backward()
+    if steps:
+        optimizer.step()
     assert alive() == 1
-    getattr(optimizer, end)()
+    optimizer.zero_grad()
     assert alive() == 0
 
 

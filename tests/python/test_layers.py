@@ -18,7 +18,7 @@ CPP_LAYERS = [
     {"store"},
     {"engine/plan"},
     {"engine/context"},
-    {"engine/grads"},
+    {"engine/grads", "engine/stage3"},
     {"engine/state"},
     {"engine/update", "checkpoint"},
     {"engine", "compress"},

@@ -57,8 +57,7 @@ def two_optimizers(ctx):
     model = Net()
     matrices, vectors = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
     optimizers = [ctx.shard(model, sw.optim.SGD(matrices, lr=0.5))]
-    with pytest.warns(RuntimeWarning, match="'embed.weight'.*equally many backward passes"):
-        optimizers.append(ctx.shard(model, sw.optim.SGD(vectors, lr=0.5)))
+    optimizers.append(ctx.shard(model, sw.optim.SGD(vectors, lr=0.5)))
     for step in range(4):
         model(3 * step + ctx.rank).backward()
         for optimizer in optimizers:
@@ -66,7 +65,7 @@ def two_optimizers(ctx):
     return weights_of(model)
 
 
-def test_two_optimizers_of_one_model_work_and_warn_of_their_limit(ranks):
+def test_two_optimizers_of_one_model(ranks):
     expected = reference(train, window=3)
     for weights in ranks.run(3, two_optimizers):
         assert distance(weights, expected.weights, expected.start) < TOLERANCE
@@ -135,13 +134,6 @@ def test_a_frozen_fp16_weight_gets_a_loss_scale_for_when_it_thaws(alone):
     model = Bag(shapes=((5,), (7,)), dtype=[torch.float16, torch.float32])
     model.p[0].requires_grad_(False)
     assert Run(alone, model).opt.loss_scale == 2**16
-
-
-def test_the_data_of_a_gradient_cannot_be_replaced(alone):
-    run = Run(alone, Bag())
-    run.backward()
-    with pytest.raises(sw.InvalidInput, match="full_gradients"):
-        run.model.p[1].grad.data = torch.zeros(5)
 
 
 def test_a_gradient_that_was_put_aside_cannot_be_put_back(alone):

@@ -104,39 +104,9 @@ def clamping(limit, in_place=False):
     return model
 
 
-def test_stage_3_trains_a_weight_that_forward_assigns_its_own_values(ranks):
-    assert_matches(ranks, 2, train, clamping(limit=10), stage=3)
-
-
-def renormalising():
-    model = Tower()
-    model.embed.max_norm = 0.5
-    model.head.weight = nn.Parameter(model.embed.weight.detach().clone())
-    return model
-
-
-def change_in_forward(ctx, model, call, folder):
-    run = Run(ctx, model, stage=3)
-    loss = run.model(ctx.rank)
-    run.opt.zero_grad()
-    loss.backward()
-    return message_of(
-        sw.InvalidInput, run.opt.step if call == "step" else lambda: run.opt.save(folder)
-    )
-
-
-@pytest.mark.parametrize("call", ["step", "save"])
-@pytest.mark.parametrize(
-    ("model", "name"),
-    [
-        (clamping(limit=0.1), "blocks.1.up.weight"),
-        (clamping(limit=0.1, in_place=True), "blocks.1.up.weight"),
-        (renormalising(), "embed.weight"),
-    ],
-)
-def test_stage_3_never_loses_a_change_in_forward_silently(ranks, model, name, call, tmp_path):
-    for message in ranks.run(2, change_in_forward, model, call, tmp_path):
-        assert f"'{name}' was changed" in message
+@pytest.mark.parametrize(("limit", "in_place"), [(10, False), (0.1, False), (0.1, True)])
+def test_stage_3_trains_a_weight_that_forward_clamps(ranks, limit, in_place):
+    assert_matches(ranks, 2, train, clamping(limit, in_place), stage=3)
 
 
 def wrap_afterwards(ctx, stage):

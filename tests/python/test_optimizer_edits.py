@@ -145,14 +145,12 @@ def test_a_copy_of_the_original_optimizer_cannot_start_anew():
         assert "without its values" in message_of(sw.InvalidInput, ctx.shard, model, optimizer)
 
 
-def test_the_state_shows_steps_and_shapes_but_refuses_to_be_read():
+def test_the_state_shows_steps_and_shapes_and_refuses_another_shape():
     with Rank() as ctx:
         run = Run(ctx, Tower(), ADAMW).train()
         state = run.opt.state[run.model.embed.weight]
         run.train(2)
         assert (state["step"], state["exp_avg"].shape) == (3, run.model.embed.weight.shape)
-        for use in (torch.norm, copy.deepcopy, lambda tensor: tensor.add_(1)):
-            assert "spread over the ranks" in message_of(sw.InvalidInput, use, state["exp_avg"])
         state["exp_avg"] = torch.zeros(3)
         assert "shape [29, 24]" in message_of(sw.InvalidInput, run.train)
 

@@ -158,3 +158,10 @@ def test_a_refusal_leaves_the_model_as_it_was(options, cause):
     model = Bag()
     assert cause in message_of(sw.InvalidInput, sw.shard, model, torch.optim.SGD, **options)
     assert_same_bits(weights_of(model), weights_of(Bag()))
+
+
+def test_a_copy_that_was_converted_takes_its_own_dtype():
+    model = nn.Linear(2, 2)
+    optimizer = sw.shard(model, sw.optim.SGD, param_dtype=BF16, verbose=False)
+    assert copy.deepcopy(model).float()(torch.ones(2)).dtype == torch.float32
+    optimizer.close()

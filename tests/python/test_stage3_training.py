@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from support.checks import assert_in_step, assert_matches, assert_same_bits, message_of
+from support.checks import assert_in_step, assert_matches, assert_same_bits
 from support.models import Bag, Block, Branching, Tower, fill, randn
 from support.optimizers import Clipping, Layerwise, Noisy, Own, PlainLookahead, Shampoo
 from support.reference import PLAIN
@@ -307,37 +307,3 @@ def test_weights_and_state_are_split_and_each_is_gathered_twice(four_ranks):
         assert "the root and 4 more" in plan
     _, memory, _ = four_ranks.run(4, traffic_and_memory, True)[0]
     assert (memory.weights, memory.state) == (layer, 6 * layer / 4)
-
-
-class Ordered(Tower):
-    order = (0, 1, 2)
-
-    def body(self, x, batch):
-        for index in self.order:
-            x = self.blocks[index](x)
-        return x
-
-
-def diverge(ctx, order, **options):
-    run = Run(ctx, Ordered(), ADAMW, **options).train()
-    message = None
-    if ctx.size > 1:
-        run.model.order = order if ctx.rank == 2 else Ordered.order
-        message = message_of(sw.InvalidInput, lambda: run.model(0).backward())
-        run.model.order = Ordered.order
-        run.opt.zero_grad()
-    return run.train(2).outcome(message)
-
-
-@pytest.mark.parametrize(
-    ("order", "theirs", "ours"),
-    [
-        ((1, 0, 2), "forward of 'blocks.0'", "forward of 'blocks.1'"),
-        ((0, 2), "forward of 'blocks.1'", "forward of 'blocks.2'"),
-        ((0, 1), "forward of 'blocks.2'", "backward of the model's root"),
-    ],
-    ids=["swapped", "skipped", "cut short"],
-)
-def test_ranks_at_different_units_are_told_so_and_can_go_on(ranks, order, theirs, ours):
-    for outcome in assert_stage_0s_bits(ranks, 3, diverge, order):
-        assert f"rank 0 is in the {theirs} while rank 2 is in the {ours}" in outcome.notes

@@ -25,29 +25,6 @@ from support.training import ADAMW, LAMB, Rule, Run, train, weights_of
 
 OWN = Own(Layerwise, lr=0.02)
 
-READS = {
-    "penalty": lambda model: model.blocks[0].up.weight.square().sum(),
-    "root": lambda model: model.embed.weight.mean(),
-    "data": lambda model: model.blocks[0].up.weight.data,
-    "average": lambda model: torch.zeros(24).lerp_(model.blocks[0].norm.weight, 0.1),
-    "list": lambda model: torch.cat([p.flatten() for p in model.parameters()]),
-    "state_dict": lambda model: model.state_dict(),
-    "deepcopy": copy.deepcopy,
-    "conversion": lambda model: model.bfloat16(),
-    "assignment": lambda model: setattr(model.embed.weight, "data", torch.zeros(29, 24)),
-    "inner call": lambda model: model.blocks[0].up(torch.zeros(24)),
-}
-
-
-@pytest.mark.parametrize("read", READS.values(), ids=READS.keys())
-def test_reading_a_released_weight_names_gathered(read):
-    with Rank() as ctx:
-        run = Run(ctx, Tower(), stage=3)
-        assert "gathered()" in message_of(sw.InvalidInput, read, run.model)
-        loss = run.model(0)  # The root and the last block are still in memory.
-        assert "gathered()" in message_of(sw.InvalidInput, read, run.model)
-        loss.backward()
-
 
 def test_a_released_weight_still_describes_itself():
     with Rank() as ctx:
@@ -68,21 +45,12 @@ def test_autograd_takes_released_weights_as_inputs():
     assert_same_bits(dict(enumerate(actual)), dict(enumerate(expected)))
 
 
-def test_a_view_that_outlives_the_forward_raises_too():
+def test_a_view_that_outlives_the_forward_raises():
     with Rank() as ctx:
         model, views = Run(ctx, Tower(), stage=3).model, []
         model.blocks[0].up.register_forward_hook(lambda m, *_: views.append(m.weight.t()))
         model(0).backward()
         assert FREED in message_of(RuntimeError, views[0].sum)
-
-
-def test_an_edit_during_the_forward_is_not_lost_in_silence():
-    with Rank() as ctx:
-        model = Tower()
-        model.embed.max_norm = 0.5
-        assert "'embed.weight' was changed" in message_of(
-            sw.InvalidInput, Run(ctx, model, stage=3).train
-        )
 
 
 def edit(ctx, rule, dtype, **options):
@@ -192,14 +160,12 @@ def test_shard_takes_over_the_weights_of_an_optimizer_that_was_dropped(ranks, st
         assert distance(weights, expected, weights_of(Tower())) < TOLERANCE
 
 
-def test_a_model_still_runs_once_its_optimizer_is_dropped_and_says_how_to_read_it():
+def test_a_model_still_runs_once_its_optimizer_is_dropped():
     model = Tower()
     sw.shard(model, sw.optim.AdamW, stage=3, verbose=False)
     gc.collect()
     assert model(0).item() == Tower()(0).item()
-    message = message_of(sw.InvalidInput, model.state_dict)
-    assert "dropped without close()" in message
-    assert "shard() the model again" in message
+    assert_same_bits(weights_of(model), weights_of(Tower()))
     sw.shard(model, sw.optim.SGD, verbose=False).close()
     assert_same_bits(weights_of(model), weights_of(Tower()))
 
@@ -352,7 +318,7 @@ def test_a_meta_model_and_its_hooks_outlast_an_interrupted_init_fn(stage):
     optimizer = sw.shard(model, sw.optim.SGD, stage=stage, init_fn=nn.Linear.reset_parameters)
     model(torch.ones(2)).backward()
     assert seen == [[[1, 1]], "accumulated"]
-    assert "after shard()" in message_of(sw.InvalidInput, model.weight.grad.sum)
+    assert "held by shardwise" in repr(model.weight.grad)
     optimizer.close()
 
 

@@ -83,21 +83,25 @@ def test_a_view_of_a_released_weight_raises_without_the_switches(without_switche
 
 
 def test_autograd_raises_for_a_released_weight_without_the_switches(without_switches):
+    side_losses = []
+
     class Scale(nn.Module):
         def __init__(self):
             super().__init__()
             self.weight = nn.Parameter(torch.ones(4))
 
         def forward(self, x):
-            self.side_loss = (x * self.weight[:4]).sum()
+            side_losses.append((x * self.weight[:4]).sum())
             return x.detach()
 
     model = nn.Sequential(Scale())
     with Rank() as ctx:
         ctx.shard(model, sw.optim.SGD, stage=3, units=[Scale])
         model(torch.ones(4, requires_grad=True))
+        with torch.no_grad():
+            model(torch.ones(4))
         with pytest.raises(RuntimeError, match=r"Storage that is invalid|storage of size 0"):
-            model[0].side_loss.backward()
+            side_losses[0].backward()
 
 
 def test_stage_3_trains_without_the_switches(without_switches):

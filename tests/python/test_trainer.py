@@ -1,10 +1,7 @@
 """The Trainer on 3 ranks, against the stock one in one process with the same total batch."""
 
-import os
 import shutil
 import sys
-from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +9,7 @@ import torch
 import shardwise as sw
 from shardwise.cli import main
 from support.checks import assert_same_bits, distance, message_of
+from support.pool import as_under_torchrun
 from support.training import weights_of
 
 # Nothing here may need DeepSpeed, and where it is installed, accelerate takes seconds to import it.
@@ -52,18 +50,6 @@ def samples(count, seed):
     ignored = torch.arange(8) > (torch.arange(count) % 6 + 2)[:, None]
     labels = tokens.masked_fill(ignored, -100)
     return [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
-
-
-@contextmanager
-def as_under_torchrun(ctx):
-    place = {
-        "RANK": ctx.rank,
-        "LOCAL_RANK": ctx.rank,
-        "WORLD_SIZE": ctx.size,
-    }
-    place |= {"LOCAL_WORLD_SIZE": ctx.size, "OMP_NUM_THREADS": 1}
-    with mock.patch.dict(os.environ, {name: str(value) for name, value in place.items()}):
-        yield
 
 
 def make(folder, kind="ours", ranks=1, model=None, extra=None, **arguments):
@@ -266,3 +252,36 @@ def test_it_says_when_it_clips_for_a_config_that_is_silent_on_that(tmp_path, cap
 def test_a_conflict_is_an_error(arguments, cause, tmp_path):
     arguments = {"kind": "config"} | arguments
     assert cause in message_of(sw.InvalidInput, lambda: make(tmp_path, **arguments).train())
+
+
+def from_meta(ctx, source, folder, lora, resume=None, **arguments):
+    with as_under_torchrun(ctx):
+        with torch.device("meta"):
+            model = tiny_gpt(lora)
+        extra = {"sharding": {"stage": 3, "weights": source}}
+        trainer = make(folder, "ours", ctx.size, model, extra, **arguments)
+        before = None if resume else trainer.evaluate()["eval_loss"]
+        return before, outcome(trainer, resume)
+
+
+def test_it_takes_a_meta_model_and_a_folder(ranks, stock, tmp_path):
+    tiny_gpt().save_pretrained(source := tmp_path / "source")
+    before, result = ranks.run(3, from_meta, source, tmp_path, False)[2]
+    assert before == pytest.approx(make(tmp_path / "plain", "stock").evaluate()["eval_loss"])
+    assert_same_run(result, stock[1])
+    assert_same_bits(weights_of(type(tiny_gpt()).from_pretrained(tmp_path)), result[1])
+    for checkpoint in (tmp_path / "checkpoint-3", stock[0] / "checkpoint-3"):
+        resumed = ranks.run(3, from_meta, source, tmp_path / "again", False, checkpoint)[0][1]
+        assert_same_run(resumed, stock[1])
+
+
+def test_lora_on_a_meta_model_saves_its_adapters_alone(ranks, tmp_path):
+    from peft import PeftModel
+
+    tiny_gpt().save_pretrained(source := tmp_path / "source")
+    _, (_, weights) = ranks.run(3, from_meta, source, tmp_path, True)[0]
+    assert_same_bits(weights_of(PeftModel.from_pretrained(tiny_gpt(), tmp_path)), weights)
+    parts = (tmp_path / "checkpoint-3/shardwise").glob("*.safetensors")
+    assert not any(b"mlp.c_fc.weight@" in part.read_bytes() for part in parts)
+    resumed = ranks.run(3, from_meta, source, tmp_path, True, tmp_path / "checkpoint-3")[0][1]
+    assert_same_bits(resumed[1], weights)

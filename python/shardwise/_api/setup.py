@@ -1,15 +1,22 @@
 """Makes the engine for a model, and hooks it in."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
+from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._base.optimizer_introspection import optimizers_in, parameters_of
 from shardwise._distributed.transport import deferring_errors, raise_on_all_ranks
 from shardwise._model import param_registry
+from shardwise._model.loading.filling import fill
+from shardwise._model.loading.matching import StoredWeights
+from shardwise._model.loading.sources import Source
 from shardwise._model.meta import MetaTensors
 from shardwise._model.overlap import require_disjoint
 from shardwise._model.param_dtype import Cast
@@ -24,18 +31,33 @@ from shardwise._updates.update import Update
 from shardwise.optim import _state_dict
 
 
+@dataclass
+class ModelSetup:
+    """This is what `shard` has found out about the model, and has yet to do to it."""
+
+    module: nn.Module
+    units: Units | None
+    meta: MetaTensors
+    cast: Cast
+    stored: StoredWeights | None
+    broadcast_buffers: bool
+    verbose: bool
+
+    @property
+    def sources(self) -> dict[torch.Tensor, Source]:
+        return self.stored.sources if self.stored else {}
+
+
 def attach(
-    model: nn.Module,
+    setup: ModelSetup,
     update: Update,
     options: core.Options,
     ranks: core.Communicator,
     pipeline: Pipeline,
-    units: Units | None,
-    meta: MetaTensors,
-    cast: Cast,
-    broadcast_buffers: bool,
+    channel: core.ControlChannel,
 ) -> Runtime:
     """Collective."""
+    model, units, meta, cast = setup.module, setup.units, setup.meta, setup.cast
     groups = update.optimizer.param_groups
     with raise_on_all_ranks(ranks):
         tensors = ModelTensors(model, pipeline.names)
@@ -66,6 +88,7 @@ def attach(
         if loaded is None:
             signature = _state_signature(update.optimizer) + update.changed_options()
         signature.append(f"param_dtype={cast.dtype} for {len(converted)} weights")
+        signature.append(setup.stored.signature if setup.stored else "no weights= to read")
 
     partition = core.Partition(
         [
@@ -77,42 +100,71 @@ def attach(
         [member.first_group for member in update.members],
     )
     engine = core.Engine(
-        update.updater(), parameters, settings, options, ranks, partition, signature
+        update.updater(), parameters, settings, options, ranks, partition, signature, channel
     )
     note_overwritten(tensors.entries)
     del parameters  # They hold on to the whole weights.
-    if state:
-        core.adopt_state(engine, state, keep_masters=False)
-    if loaded is not None:
-        with raise_on_all_ranks(ranks):
-            core.restore_local_state(engine, loaded)
     communicates = ranks.size > pipeline.pp_size
-    param_registry.check_sharing(
-        tensors.entries, scaled=engine.loss_scale != 1, communicates=communicates
-    )
+    shared_channel = channel if communicates else None
+    param_registry.check_sharing(tensors.entries, shared_channel, scaled=engine.loss_scale != 1)
 
-    masters = Masters(engine, tensors, cast)
-    masters.start()
-    runtime = Runtime(
-        engine,
-        tensors,
-        units,
-        meta.awaiting_load(),
-        communicates,
-        masters=masters,
-        buffers=Buffers(model, broadcast_buffers and communicates),
-    )
-    if meta.awaits_fill and units and runtime.unsharding:
-        try:
-            _fill_by_units(meta, units, runtime.unsharding, engine)
-        except BaseException:
-            runtime.unsharding.remove()
-            runtime.close()
-            raise
-        buffers = [ModelTensor(name, buffer) for name, buffer in model.named_buffers()]
+    with ExitStack() as on_error:
+        unsharding = Unsharding(engine, tensors, units) if units else None
+        if unsharding:
+            on_error.push(
+                partial(_undo, unsharding, [p for p in model.parameters() if p not in meta])
+            )
+            engine.allocate_state()
+        if state:
+            core.adopt_state(engine, state, keep_masters=False)
+        if loaded is not None:
+            with raise_on_all_ranks(ranks):
+                core.restore_local_state(engine, loaded)
+        masters = Masters(engine, tensors, cast)
+        masters.start(setup.sources)
+        buffers = Buffers(model, setup.broadcast_buffers and communicates)
+        runtime = Runtime(
+            engine,
+            tensors,
+            unsharding,
+            meta.awaiting_load(),
+            shared_channel,
+            masters=masters,
+            buffers=buffers,
+        )
+        on_error.callback(runtime.close)
+        # At stage 3 the model still runs once its optimizer is dropped.
+        (unsharding.handles if unsharding else runtime.module_hooks).extend(cast.hook_inputs())
+        _fill(setup, runtime, ranks)
+        on_error.pop_all()
+    return runtime
+
+
+def _undo(
+    unsharding: Unsharding, with_values: list[torch.Tensor], _kind: Any, error: Any, _trace: Any
+) -> None:
+    """Only an InvalidInput is sure to be on all ranks, which the gathering needs."""
+    try:
+        if with_values and isinstance(error, InvalidInput):
+            unsharding.restore_weights(with_values)
+    finally:
+        unsharding.remove()
+
+
+def _fill(setup: ModelSetup, runtime: Runtime, ranks: core.Communicator) -> None:
+    unsharding = runtime.unsharding
+    if setup.meta.needs_init_fn and setup.units and unsharding:
+        _fill_by_units(setup.meta, setup.units, unsharding, runtime.engine)
+        buffers = [ModelTensor(name, buffer) for name, buffer in setup.module.named_buffers()]
         ranks.broadcast([entry.moved_memory() for entry in buffers])
         note_overwritten(buffers)
-    return runtime
+    if setup.stored:
+        if unsharding:
+            unsharding.before_filling()
+        with raise_on_all_ranks(ranks):
+            fill(setup.sources, shows_progress=setup.verbose and ranks.rank == 0)
+            runtime.masters.read(setup.sources)
+        setup.stored.finish()
 
 
 def _fill_by_units(

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise._api.setup import attach
+from shardwise._api.setup import ModelSetup, attach
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.loss_scale import DynamicLossScale
@@ -20,9 +20,11 @@ from shardwise._base.options import make_options, make_timeout
 from shardwise._distributed.transport import (
     connect,
     connect_members,
+    control_channel,
     is_launched,
     raise_on_all_ranks,
 )
+from shardwise._model.loading.matching import StoredWeights
 from shardwise._model.meta import InitFn, MetaTensors
 from shardwise._model.param_dtype import Cast
 from shardwise._model.pipeline import Pipeline, Tied, members_by_pp_stage
@@ -31,7 +33,7 @@ from shardwise._model.stage3.unsharding import abandoned_in
 from shardwise._model.tensors import as_one_module
 from shardwise._probe.probe import NEEDS, Needs, probe
 from shardwise._updates.custom import CustomUpdate
-from shardwise._updates.fused import CompressedUpdate, FusedUpdate
+from shardwise._updates.fused import CompressedUpdate, FusedUpdate, NoUpdate
 from shardwise._updates.list_update import ListUpdate
 from shardwise._updates.optimizer_list import OptimizerList
 from shardwise._updates.update import Update
@@ -43,7 +45,7 @@ OptimizerFactory = Callable[[Any], torch.optim.Optimizer | Sequence[torch.optim.
 
 def shard(
     model: nn.Module | Sequence[nn.Module],
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | OptimizerFactory,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | OptimizerFactory | None,
     *,
     stage: int = 2,
     clip_norm: float | None = None,
@@ -59,6 +61,7 @@ def shard(
     model_group: "dist.ProcessGroup | None" = None,
     tied: Tied | None = None,
     units: BlockClasses | None = None,
+    weights: str | os.PathLike[str] | None = None,
     init_fn: InitFn | None = None,
     bucket_size: int | None = None,
     threads: int | None = None,
@@ -82,6 +85,7 @@ def shard(
         optimizer: Any `torch.optim.Optimizer`, or a function that makes one from a list of
             parameters. State that it already has is kept, and must be the same on every rank.
             A list of optimizers over disjoint parameters acts as one, with their groups in order.
+            With `None`, stage 3 shards a model that is not trained, such as a reference model.
         stage: The ZeRO stage. 0 shards nothing, 1 and 2 the optimizer's state and the gradients,
             and 3 the weights too. Only under `ShardedOptimizer.no_sync` does 1 differ from 2.
         clip_norm: The limit on the global norm of the mean gradient. It does what
@@ -118,8 +122,11 @@ def shard(
         units: At stage 3, the module classes whose weights are gathered together. By default
             these are a Transformers model's own block classes, or else the children of module
             lists.
+        weights: A safetensors file, or the folder of a Hugging Face model, that fills the model.
+            At stage 3 a rank reads only its shards, so build the model on the meta device.
         init_fn: Fills a model that was built on the meta device. It is called on every module, as
-            by `model.apply`. Without it, such a model must be filled by `ShardedOptimizer.load`.
+            by `model.apply`, or beside `weights` on those with a tensor that the files lack.
+            Without either, such a model must be filled by `ShardedOptimizer.load`.
         bucket_size: Elements per message. By default it is 4,194,304, or 32,768 per rank if that
             is more. It changes speed and memory, never the result.
         threads: CPU threads for the step. By default it is this rank's share of the cores, or
@@ -127,7 +134,8 @@ def shard(
         shared_memory: Whether the ranks of one node exchange CPU tensors through shared memory.
         max_skipped_steps: This many non-finite gradients in a row raise `NonFiniteError`.
         timeout: How long to wait for other ranks, in seconds or as a `timedelta`.
-        verbose: Whether rank 0 prints the plan, `ShardedOptimizer.describe`, to stderr.
+        verbose: Whether rank 0 prints the plan, `ShardedOptimizer.describe`, and its progress
+            through `weights` to stderr.
 
     Returns:
         The optimizer to use from now on, in place of `optimizer`. The model is used as before.
@@ -175,6 +183,15 @@ def shard(
         module = as_one_module(model)
         if units is not None and stage != 3:
             raise InvalidInput(f"units are for stage 3, but stage is {stage}")
+        if optimizer is None:
+            _require_no_training(
+                stage, clip_norm=clip_norm, loss_scale=loss_scale, offload=offload, needs=needs
+            )
+        if weights is not None and model_group is not None:
+            raise InvalidInput(
+                "weights cannot fill a pipeline; load each stage's part before shard()"
+            )
+        stored = None if weights is None else StoredWeights(module, weights)
         blocks = Units(module, units) if stage == 3 else None
         meta = MetaTensors(module, init_fn)
         parts = [module] if module is model else list(module.children())
@@ -189,31 +206,44 @@ def shard(
             converter.apply(
                 [parameter for parameter in converter.dtypes_before if parameter in meta]
             )
-            if blocks is None:
-                meta.allocate(is_sharded=lambda _: False)
+            meta.fill_what_no_file_holds(stored.sources if stored else None)
+            if stored:
+                stored.require_complete(module, has_init_fn=init_fn is not None)
+            # Where it can, an optimizer that is yet to be made sees the values that it will train.
+            is_filled_first = blocks is None and stored is None
+            if is_filled_first:
+                meta.allocate(blocks)
                 meta.fill()
-            instance = instance_of(optimizer, module.parameters())
-            meta.require_no_state(instance)
-            update = _choose_update(instance, needs)
-            if blocks is not None:
-                meta.allocate(is_sharded=blocks.of.__contains__)
+            if optimizer is None:
+                update: Update = NoUpdate()
+            else:
+                instance = instance_of(optimizer, module.parameters())
+                meta.require_no_state(instance)
+                update = _choose_update(instance, needs)
+            if not is_filled_first:
+                meta.allocate(blocks)
+                if blocks is None:
+                    meta.fill()
         pipeline = Pipeline(ranks, pp_size, module, tied)
-        runtime = attach(
-            module,
-            update,
-            options,
-            ranks,
-            pipeline,
-            blocks,
-            meta,
-            converter,
-            bool(broadcast_buffers),
+        is_alone = model_group is not None or ranks.size == 1
+        channel = core.ControlChannel() if is_alone else control_channel(group)
+        setup = ModelSetup(
+            module, blocks, meta, converter, stored, bool(broadcast_buffers), verbose
         )
+        runtime = attach(setup, update, options, ranks, pipeline, channel)
     converter.originals.clear()
     sharded = ShardedOptimizer(update, runtime)
     if verbose and ranks.rank == 0:
         print(sharded.describe(), file=sys.stderr, flush=True)
     return sharded
+
+
+def _require_no_training(stage: int, **options: object) -> None:
+    if stage != 3:
+        raise InvalidInput(f"without an optimizer, only stage 3 shards anything; stage is {stage}")
+    for name, value in options.items():
+        if value is not None:
+            raise InvalidInput(f"{name} is for an optimizer, but there is none")
 
 
 def _connect(

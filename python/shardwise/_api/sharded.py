@@ -227,8 +227,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def no_sync(self) -> Iterator[None]:
         """A context in which stages 0 and 1 add gradients up locally, in fp32, and send nothing.
 
-        It costs 4 more bytes per parameter, and has no effect at stages 2 and 3. Gradient
-        accumulation is right without it.
+        It costs 4 more bytes per parameter. Stages 2 and 3 send as usual. At every stage, as under
+        DDP, a pass outside it waits until all ranks have left it. Gradient accumulation is right
+        without it.
 
         Examples:
             >>> with opt.no_sync():
@@ -356,7 +357,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             after(self)
 
     @uninterrupted
-    def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
+    def save(self, path: str | os.PathLike[str], extra: Any = None, *, frozen: bool = True) -> None:
         """Writes a checkpoint of the model and the optimizer. Every rank must call it.
 
         It loads on any number of ranks and at any stage. A checkpoint that is already in the
@@ -367,6 +368,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 system.
             extra: Tensors and plain Python data to store too, such as the step number and a
                 scheduler's `state_dict()`. Rank 0's is stored.
+            frozen: With `False`, weights that have been frozen since `shard` are left out, as the
+                base under LoRA is. `load` then leaves those as they are.
 
         Raises:
             InvalidInput: `extra` holds a type that cannot be stored, or a rank could not write.
@@ -377,7 +380,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """
         self._runtime.before_reading()
         self._watch.send_changes()
-        save(self._update, self._runtime, path, extra)
+        save(self._update, self._runtime, path, extra, frozen)
 
     @uninterrupted
     def load(self, path: str | os.PathLike[str]) -> Any:
@@ -441,10 +444,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @uninterrupted_context
     def gathered(self, params: Parameters | None = None) -> Iterator[None]:
-        """A context in which weights are whole, so that you can read or change them.
+        """A context in which weights are whole, and are plain tensors.
 
-        At stage 3 every rank must enter it, and rank 0's edits are kept on leaving. At the other
-        stages weights are always whole, and it does nothing.
+        At stage 3 any use gathers a weight, and this is the fast way to make many. Every rank must
+        enter it, and rank 0's edits are kept on leaving. At the other stages it does nothing.
 
         Args:
             params: A parameter or a module, or several of them. By default all are gathered.
@@ -499,7 +502,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             if entry.group == core.NO_GROUP and entry.tensor.requires_grad
         ]
         notes = []
-        if idle:
+        if idle and self.param_groups:
             more = f" and {len(idle) - 1} more are" if len(idle) > 1 else " is"
             notes.append(f"'{idle[0]}'{more} trainable but in no group, so not kept in step here")
         if self._runtime.buffers.broadcasts:

@@ -14,7 +14,7 @@ class Error(RuntimeError):
         ...     sw.shard(torch.nn.Linear(4, 2), "adam")
         ... except sw.Error as error:
         ...     print(error)
-        optimizer must be a torch.optim.Optimizer or a function ...
+        optimizer must be a torch.optim.Optimizer, a list of them, or a function ...
     """
 
     __module__ = "shardwise"

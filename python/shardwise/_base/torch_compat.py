@@ -7,11 +7,12 @@ import ctypes
 import sys
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import cache
+from itertools import islice
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 from shardwise._base.errors import Error
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 # Autograd.
 queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 current_graph_task = torch._C._current_graph_task_id
@@ -32,7 +35,8 @@ current_node = torch._C._current_autograd_node
 will_execute = torch._C._will_engine_execute_node
 next_sequence_number = torch._C._autograd._get_sequence_nr
 sequence_number_of: Callable[[Any], int] = methodcaller("_sequence_nr")
-TRANSPOSE_NODE = "TBackward0"
+TRANSPOSE_NODE, CAST_NODE = "TBackward0", "ToCopyBackward0"
+PACKED = torch.empty(0, device="cpu")
 
 
 def leaf_of(node: Any) -> torch.Tensor | None:
@@ -40,9 +44,32 @@ def leaf_of(node: Any) -> torch.Tensor | None:
     return getattr(node, "variable", None)
 
 
+def saved_by(node: Any) -> Iterator[torch.Tensor]:
+    """Runs no saved-tensor hook, and yields PACKED for what one has taken."""
+    for name in _saved_attributes(node.__class__):
+        found = getattr(node, name)
+        for saved in found if isinstance(found, tuple) else [found]:
+            if saved is not None and saved.unpack_hook is not None:
+                yield PACKED
+            elif saved is not None and (tensor := saved.data) is not None:
+                yield tensor
+
+
+@cache
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def outside_compile(function: Function) -> Function:
+    """Unlike `torch.compiler.disable`, this imports the compiler only at the first call."""
+    return cast(Function, torch._compile._disable_dynamo(function))
+
+
 # Tensors.
+FOREACH = "_foreach_"
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+use_count_of: Callable[[torch.Tensor], int] = methodcaller("_use_count")
 storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 storage_use_count = torch._C._storage_Use_Count
 has_storage = torch._C._has_storage
@@ -50,6 +77,8 @@ swap_tensor_impl = torch._C._swap_tensor_impl
 make_subclass = torch.Tensor._make_subclass
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 no_subclass_hooks = torch._C.DisableTorchFunctionSubclass
+no_transforms = torch._C._DisableFuncTorch
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 TO_COPY, FOREACH_NORM = torch.ops.aten._to_copy, torch.ops.aten._foreach_norm
 AMP_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_
@@ -59,9 +88,16 @@ flatten_wrapper: Callable[[Any], tuple[list[str], Any]] = methodcaller("__tensor
 unflatten_of: Callable[[type], Any] = attrgetter("__tensor_unflatten__")
 
 
+def with_inner_levels(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Under `torch.func`, each transform wraps a tensor, and each level has a graph of its own."""
+    yield tensor
+    while is_transformed(tensor):
+        yield (tensor := torch._C._functorch.get_unwrapped(tensor))
+
+
 def foreach_form_of(name: str) -> Any:
     """Returns the operator that does the one of this name to a list of tensors, if there is one."""
-    return getattr(torch.ops.aten, f"_foreach_{name}", None)
+    return getattr(torch.ops.aten, FOREACH + name, None)
 
 
 def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -102,6 +138,19 @@ _MODULE_APPLY = torch.nn.Module._apply.__code__
 def is_moving_module() -> bool:
     """Returns whether this runs inside a call such as `module.to()` or `module.half()`."""
     return any(frame.f_code is _MODULE_APPLY for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def is_saving_module() -> bool:
+    """Returns whether a module's `state_dict()` has called the operator that this runs in."""
+    frames = islice(traceback.walk_stack(sys._getframe()), 6)
+    return any(frame.f_code.co_name == "_save_to_state_dict" for frame, _ in frames)
+
+
+def has_foreign_forward_hooks(module: torch.nn.Module) -> bool:
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(not getattr(hook, "__module__", "").startswith("shardwise.") for hook in hooks)
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
@@ -167,6 +216,10 @@ _LAYOUTS: dict[tuple[int, ...], tuple[int, ...]] = {
     (60, 61): (59, 60, 62),  # 2.16
 }
 _HEAD_BYTES = 64
+
+
+# It exchanges the memory of two storages, of which one may be empty. Older versions lack it.
+swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 
 def forbid_access(storage: torch.UntypedStorage, message: str) -> None:

@@ -1,5 +1,6 @@
 """From a checkpoint to files that need no shardwise."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,17 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.files import replacing
 from shardwise._base.native import core
 from shardwise._checkpoint.custom import read_documents
-from shardwise._checkpoint.encoding.attachments import has_attachment, read_bytes, read_tensor
+from shardwise._checkpoint.encoding.attachments import (
+    has_attachment,
+    read_bytes,
+    read_document,
+    read_tensor,
+)
 from shardwise._checkpoint.encoding.codec import Decoder, Node
 from shardwise._checkpoint.encoding.graph_codec import KEPT
 from shardwise._checkpoint.groups import read_groups
 from shardwise._checkpoint.merge import Merger, all_members, recut
-from shardwise._checkpoint.model import CONFIG
+from shardwise._checkpoint.model import ADAPTER_CONFIG, ADAPTER_NAMES, CONFIG, GENERATION_CONFIG
 
 _CPU = torch.device("cpu")
 
@@ -24,16 +30,39 @@ def export(source: Path, folder: Path, *, widen: bool, optimizer: bool) -> list[
     checkpoint = core.Checkpoint(source)
     # First, since it can be refused.
     state_dict = _optimizer_state_dict(checkpoint) if optimizer else None
-    written = [folder / "model.safetensors"]
-    checkpoint.export_model(written[0], widen=widen)
-    if has_attachment(checkpoint, CONFIG) and not (folder / CONFIG).exists():
-        written.append(folder / CONFIG)
-        written[-1].write_bytes(read_bytes(checkpoint, CONFIG))
+    left_out, adapter = checkpoint.manifest.left_out, read_document(checkpoint, ADAPTER_NAMES)
+    written = []
+    if not (adapter and left_out):
+        written.append(folder / "model.safetensors")
+        checkpoint.export_model(written[-1], widen=widen)
+        written += _write_texts(checkpoint, folder, [CONFIG, GENERATION_CONFIG])
+    if adapter:
+        # Beside a model, from_pretrained would apply the adapter to it a second time.
+        place = folder if left_out else folder / "adapter"
+        written.append(place / "adapter_model.safetensors")
+        checkpoint.export_model(written[-1], widen=widen, names=dict(adapter))
+        written += _write_texts(checkpoint, place, [ADAPTER_CONFIG])
+    elif left_out:
+        warnings.warn(
+            f"the checkpoint was saved with frozen=False, so the export lacks '{min(left_out)}' "
+            "and the other frozen weights",
+            stacklevel=2,
+        )
     if state_dict is not None:
         written.append(folder / "optimizer.pt")
         with replacing(written[-1]) as file:
             torch.save(state_dict, file)
     return written
+
+
+def _write_texts(checkpoint: core.Checkpoint, folder: Path, names: list[str]) -> list[Path]:
+    """A file that the user has put there stays."""
+    paths = [
+        folder / n for n in names if has_attachment(checkpoint, n) and not (folder / n).exists()
+    ]
+    for path in paths:
+        path.write_bytes(read_bytes(checkpoint, path.name))
+    return paths
 
 
 def _optimizer_state_dict(checkpoint: core.Checkpoint) -> dict[str, Any]:

@@ -1,17 +1,22 @@
-"""A model's weights out and in, at any stage, with one unit whole at a time. All collective."""
+"""A model's weights out and in, at any stage, with one unit whole at a time."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardwise._base.errors import InvalidInput
+from shardwise._base.files import replacing
 from shardwise._base.native import core
 from shardwise._base.torch_compat import EXTRA_STATE_SUFFIX
-from shardwise._checkpoint.encoding.attachments import read_tensor
+from shardwise._checkpoint.encoding.attachments import dtype_name, read_tensor
+from shardwise._distributed.transport import deferring_errors
 from shardwise._model.stage3.unsharding import Unsharding, unsharding_of
 from shardwise._model.tensors import plain_name
+from shardwise._runtime.runtime import Runtime
 
 
 def _each_unsharded(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -28,7 +33,7 @@ def _each_unsharded(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 
 def full_state_dict(model: nn.Module, wanted_here: bool, *, frozen: bool = True) -> dict[str, Any]:
-    """With parameters copied to host memory, and tied ones still tied. Empty where not wanted."""
+    """Collective. The parameters are copies on the CPU, and tied ones stay tied."""
     copies = {}
     for weight in _each_unsharded(p for p in model.parameters() if frozen or p.requires_grad):
         if wanted_here:
@@ -42,8 +47,29 @@ def full_state_dict(model: nn.Module, wanted_here: bool, *, frozen: bool = True)
     }
 
 
+@contextmanager
+def serving_reads(runtime: Runtime) -> Iterator[None]:
+    """Collective. A rank that is done with the block serves the others, and learns their errors."""
+    assert runtime.unsharding is not None
+    with deferring_errors(runtime.engine):
+        yield
+    with runtime.unsharding.opened([]):
+        pass
+
+
+def write_model_file(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    """Holds one unit at a time."""
+    entries = [core.FileEntry(name, dtype_name(t.dtype), t.shape) for name, t in tensors.items()]
+    header, entries = core.lay_out_file(entries)
+    with replacing(path) as file:
+        file.write(header)
+        for entry in entries:
+            values = tensors[entry.name].detach().to("cpu", copy=True)
+            file.write(values.reshape(-1).view(torch.uint8).numpy().data)
+
+
 def read_weights(model: nn.Module, checkpoint: core.Checkpoint, *, strict: bool) -> None:
-    """Parameters and buffers only. Nothing changes unless all of them fit and are undamaged."""
+    """Collective. Nothing changes unless all parameters and buffers fit and are undamaged."""
     first_names: dict[torch.Tensor, str] = {}
     for name, value in model.state_dict(keep_vars=True).items():
         if isinstance(value, torch.Tensor) and not name.endswith(EXTRA_STATE_SUFFIX):

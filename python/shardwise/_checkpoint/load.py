@@ -27,12 +27,12 @@ from shardwise.optim._rates import tensor_rates_kept
 
 def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
     engine = runtime.engine
-    folder, model = Path(), core.Model([], {})
+    folder, model = Path(), core.Model([], {}, set())
     with deferring_errors(engine):
         folder = as_folder(path)
         runtime.before_writing()
         now = CurrentModel(runtime)
-        model = now.describe()
+        model = now.describe(set())
     extra: Any = None
     conflicts: list[str] = []
     restorers: list[Callable[[], list[str]]] = []
@@ -41,6 +41,13 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
     # The core calls these two in this order, and runs its own steps between them.
     def check(checkpoint: core.Checkpoint) -> None:
         nonlocal extra, module_states
+        left_out = checkpoint.manifest.left_out
+        for entry in runtime.tensors.entries:
+            if entry.name in left_out and runtime.load_guard.awaits(entry.tensor):
+                raise InvalidInput(
+                    f"it leaves the frozen '{entry.name}' out, and the model has no values for "
+                    "that; pass weights= to shard()"
+                )
         for member in update.members:
             prepare = custom.prepare_load if member.is_custom else groups.prepare_load
             restorers.append(prepare(member, runtime, checkpoint))
@@ -64,6 +71,7 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
                 conflicts.extend(restore_optimizer())
 
     core.load(engine, folder, model, partial(_error_text, check), partial(_error_text, restore))
+    runtime.after_writing()
     if conflicts:
         warnings.warn(
             f"the ranks that saved '{folder}' had different values for "

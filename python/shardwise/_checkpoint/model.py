@@ -1,33 +1,24 @@
 """What a checkpoint needs of the model, beyond the tensors that the engine trains."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._checkpoint.encoding.attachments import Attachments, frontend_array, read_document
 from shardwise._checkpoint.encoding.codec import Decoder, Encoder
-from shardwise._model.tensors import ModelTensor
+from shardwise._model import libraries
+from shardwise._model.tensors import ModelTensor, persistent_tensors
 from shardwise._runtime.runtime import Runtime
 
-CONFIG = "config.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+ADAPTER_CONFIG, ADAPTER_NAMES = "adapter_config.json", "adapter_names"
 
 
 def _modules_of(pp_stage: int) -> str:
     return f"modules{pp_stage or ''}"
-
-
-def _persistent_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """What `state_dict()` lists, without its hooks, which may hand out copies."""
-    yield from model.named_parameters(remove_duplicate=False)
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            if name not in torch_compat.non_persistent(module):
-                yield f"{prefix}.{name}" if prefix else name, buffer
 
 
 class CurrentModel:
@@ -40,16 +31,16 @@ class CurrentModel:
         entries = {id(entry.tensor): entry for entry in in_engine}
         self._names: dict[str, list[str]] = {entry.name: [] for entry in entries.values()}
         self.untrained: list[ModelTensor] = []
-        for name, tensor in _persistent_tensors(self._model):
+        for name, tensor in persistent_tensors(self._model):
             if id(tensor) not in entries:
                 entries[id(tensor)] = ModelTensor(self._naming.of(name, tensor), tensor)
                 self.untrained.append(entries[id(tensor)])
             self._names.setdefault(entries[id(tensor)].name, []).append(self._naming.of(name))
         self._names |= {names[0]: names for names in self._naming.of_tied.values()}
 
-    def describe(self) -> core.Model:
+    def describe(self, left_out: set[str]) -> core.Model:
         arrays = [frontend_array(e.name, e.tensor, e.moved_memory()) for e in self.untrained]
-        return core.Model(arrays, self._names)
+        return core.Model(arrays, self._names, left_out)
 
     def attach(self, into: Attachments, pp_stage: int) -> None:
         if modules := self._modules_with_extra_state():
@@ -61,6 +52,12 @@ class CurrentModel:
         # With this beside it, an exported Transformers model needs nothing else.
         if to_text := getattr(getattr(self._model, "config", None), "to_json_string", None):
             into.add_text(CONFIG, to_text())
+        generation = getattr(self._model, "generation_config", None)
+        if to_text := getattr(generation, "to_json_string", None):
+            into.add_text(GENERATION_CONFIG, to_text())
+        if adapter := libraries.adapter_of(self._model):
+            into.add_text(ADAPTER_CONFIG, adapter[0])
+            into.add_document(ADAPTER_NAMES, list(adapter[1].items()))
 
     def read_extra_states(
         self, checkpoint: core.Checkpoint, device: torch.device, is_whole: bool

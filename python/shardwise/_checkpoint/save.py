@@ -17,14 +17,16 @@ from shardwise._updates.update import Update
 EXTRA = "extra"
 
 
-def save(update: Update, runtime: Runtime, path: str | os.PathLike[str], extra: Any) -> None:
+def save(
+    update: Update, runtime: Runtime, path: str | os.PathLike[str], extra: Any, frozen: bool
+) -> None:
     engine = runtime.engine
-    folder, model, attachments = Path(), core.Model([], {}), Attachments()
+    folder, model, attachments = Path(), core.Model([], {}, set()), Attachments()
     with deferring_errors(engine):
         folder = as_folder(path)
         runtime.follow_weights()
         now = CurrentModel(runtime)
-        model = now.describe()
+        model = now.describe(set() if frozen else _never_trained(runtime))
         for member in update.members:
             (custom if member.is_custom else groups).attach(member, runtime, attachments)
         place = core.place_of(engine)
@@ -33,3 +35,12 @@ def save(update: Update, runtime: Runtime, path: str | os.PathLike[str], extra: 
         if place.is_first:
             attachments.add_document(EXTRA, Encoder(attachments, EXTRA).encode(extra, EXTRA))
     core.save(engine, folder, model, attachments.arrays)
+
+
+def _never_trained(runtime: Runtime) -> set[str]:
+    outline = core.state_outline(runtime.engine)
+    return {
+        entry.name
+        for index, entry in runtime.tensors.parameters()
+        if not entry.tensor.requires_grad and not outline[index].is_placed
+    }

@@ -36,9 +36,7 @@ class StallWatch:
         _watches.add(self)
 
 
-def _watch(
-    store: Store, subject: str, thread: int, pause: float, ended: threading.Event
-) -> None:
+def _watch(store: Store, subject: str, thread: int, pause: float, ended: threading.Event) -> None:
     before, told = None, ""
     with suppress(dist.DistError):  # The store may go first, and training does not need it.
         while not ended.wait(pause):

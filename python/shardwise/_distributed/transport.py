@@ -1,6 +1,7 @@
 """The core's Communicator, on torch.distributed."""
 
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -20,6 +21,7 @@ from shardwise._distributed.peers import Health, Peers
 from shardwise._distributed.stalls import StallWatch
 
 _world_communicators: WeakKeyDictionary[object, core.Communicator] = WeakKeyDictionary()
+_channels: dict[tuple[int, ...], core.ControlChannel] = {}
 
 
 class Transport:
@@ -99,6 +101,12 @@ def connect_members(members: list[int], timeout: timedelta) -> core.Communicator
     if len(members) == 1:
         return core.Communicator.single()
     return core.Communicator.over(Transport(members, timeout))
+
+
+def control_channel(group: "dist.ProcessGroup | None") -> core.ControlChannel:
+    """Returns the one that this thread's engines on these ranks share."""
+    key = (threading.get_ident(), *_members_of(group))
+    return _channels.setdefault(key, core.ControlChannel())
 
 
 def wait_for_job() -> None:

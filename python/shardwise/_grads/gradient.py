@@ -37,7 +37,7 @@ class GradientPlaceholder(Placeholder):
 
     owner: GradientOwner
     memory: torch.Tensor | None = None
-    """A gradient that is known to be zero gets this when it is used. It then counts as assigned."""
+    """It has this once it is assigned to, or used while it is zero. It then counts as assigned."""
 
     def __init__(self, like: torch.Tensor, owner: GradientOwner, position: int) -> None:
         self.owner, self.position = owner, position

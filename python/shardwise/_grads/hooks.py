@@ -1,6 +1,6 @@
 """Autograd hooks that hand finished gradients to the engine."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -26,8 +26,9 @@ class GradientHooks:
     those that had a gradient keep one, because in torch it is still there to be read or zeroed.
     """
 
-    def __init__(self, engine: core.Engine) -> None:
-        self._engine, self._grads = engine, engine.grads
+    def __init__(self, engine: core.Engine, not_run: Callable[[], set[int]]) -> None:
+        """`not_run` returns tensors that the coming backward pass is unlikely to reach."""
+        self._engine, self._grads, self._not_run = engine, engine.grads, not_run
         self._values = GradientValues(engine, self)
         self._watched: dict[int, ModelTensor] = {}
         self._frozen: set[int] = set()
@@ -106,8 +107,11 @@ class GradientHooks:
             assigned = [index for index, _ in self._assigned()]
         self._grads.discard_all(keep_zeros=not set_to_none)
         had_any = bool(assigned or self._with_placeholder or self._consumed)
+        shown = {i: self._after_step[i] for i in self._consumed} | self._placeholders
         self.clear()
         if had_any and not set_to_none:
+            # As in torch, a p.grad that the script has kept stays the parameter's.
+            self._placeholders = {i: kept for i, kept in shown.items() if kept.memory is None}
             for index in assigned:
                 self._grads.add_zero(index)
                 self._frozen.discard(index)
@@ -148,7 +152,7 @@ class GradientHooks:
         self._forget()
         self._after_step.clear()
         self._values.close()
-        del self._engine, self._grads
+        del self._engine, self._grads, self._not_run
 
     def status_of(self, placeholder: GradientPlaceholder) -> Status:
         index = placeholder.position
@@ -175,7 +179,8 @@ class GradientHooks:
         self._set_placeholder(index)
 
     def assign(self, placeholder: GradientPlaceholder, values: torch.Tensor) -> None:
-        self._watched[placeholder.position].tensor.grad = values
+        # Whoever has kept the placeholder goes on to edit these values.
+        self._watched[placeholder.position].tensor.grad = placeholder.memory = values
 
     def follow_parameter(self, placeholder: GradientPlaceholder) -> None:
         index = placeholder.position
@@ -328,11 +333,10 @@ class GradientHooks:
 
         Reentrant checkpointing hides tensors from the graph, so this asks only of idle ones.
         """
+        idle = self._idle | self._not_run()
         for index, entry in self._watched.items():
             weight = entry.tensor
-            if not weight.requires_grad or (
-                index in self._idle and not autograd.will_reach(weight)
-            ):
+            if not weight.requires_grad or (index in idle and not autograd.will_reach(weight)):
                 self._grads.mark_unused(index)
 
     @uninterrupted

@@ -175,7 +175,7 @@ def _edit(name: str, target: Placeholder, *operands: Any) -> bool:
         divisor = float(operands[0])
         target.rescale(1 / divisor if divisor else math.copysign(math.inf, divisor))
     elif name.startswith("clamp"):
-        low, high = (None, *operands) if name == "clamp_max_" else (*operands, None, None)[:2]
+        low, high, *_ = (None, *operands) if name == "clamp_max_" else (*operands, None, None)
         limits = -math.inf if low is None else float(low), math.inf if high is None else float(high)
         if any(map(math.isnan, limits)):
             return False

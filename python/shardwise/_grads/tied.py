@@ -3,7 +3,6 @@
 There, the gradients of its two uses exist together, and they are often the model's largest tensors.
 """
 
-import ctypes
 from collections import Counter
 from typing import Any
 
@@ -11,12 +10,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from shardwise._base.heap import ALWAYS_MAPPED, return_free_heap
 from shardwise._base.torch_compat import TRANSPOSE_NODE, has_storage, leaf_of
 from shardwise._model.tensors import own_weight
-
-# glibc maps a tensor of this size afresh, however much free heap it holds.
-_ALWAYS_MAPPED = 32 << 20
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def lower_tied_peaks(model: nn.Module) -> list[RemovableHandle]:
@@ -27,8 +23,8 @@ def lower_tied_peaks(model: nn.Module) -> list[RemovableHandle]:
             continue
         if isinstance(module, nn.Linear):
             handles.append(module.register_forward_hook(_after_linear))
-        is_large = weight.is_cpu and weight.nbytes >= _ALWAYS_MAPPED
-        if isinstance(module, nn.Embedding) and is_large and _malloc_trim:
+        is_large = weight.is_cpu and weight.nbytes >= ALWAYS_MAPPED
+        if isinstance(module, nn.Embedding) and is_large:
             handles.append(module.register_forward_hook(_after_embedding))
     return handles
 
@@ -36,12 +32,7 @@ def lower_tied_peaks(model: nn.Module) -> list[RemovableHandle]:
 def _after_embedding(_module: nn.Module, _inputs: Any, output: Any) -> None:
     """When backward reaches it the activations are freed, but malloc still holds their memory."""
     if not torch.compiler.is_compiling() and getattr(output, "grad_fn", None) is not None:
-        output.grad_fn.register_prehook(_return_free_heap)
-
-
-def _return_free_heap(_gradients: Any) -> None:
-    assert _malloc_trim is not None
-    _malloc_trim(0)
+        output.grad_fn.register_prehook(return_free_heap)
 
 
 def _after_linear(module: nn.Module, _inputs: Any, output: Any) -> None:

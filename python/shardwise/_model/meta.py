@@ -1,7 +1,7 @@
 """A model that was built on the meta device gets its memory and its first values here."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch import nn
 from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.optimizer_introspection import state_tensors
-from shardwise._model import released
+from shardwise._model import libraries
+from shardwise._model.stage3 import released
+from shardwise._model.stage3.units import Units
 from shardwise._model.tensors import plain_name
 
 InitFn = Callable[[nn.Module], object]
@@ -22,23 +24,52 @@ class MetaTensors:
     """Those of a model's parameters and buffers that had no values when `shard` was called."""
 
     def __init__(self, model: nn.Module, init_fn: InitFn | None) -> None:
-        self._model = model
-        self._init_fn, self.awaits_fill = init_fn, init_fn is not None
+        self._model, self._init_fn = model, init_fn
         named = (*model.named_parameters(), *model.named_buffers())
         self._names = {tensor: plain_name(name) for name, tensor in named if tensor.is_meta}
         self._device = next((t.device for _, t in named if not t.is_meta), None)
+        self._empty = set(self._names)
+        self._filled_early: set[torch.Tensor] = set()
         if init_fn is not None and not callable(init_fn):
             raise InvalidInput(f"init_fn must be a function of a module, but is {init_fn!r}")
         if init_fn is not None and not self._names:
             raise InvalidInput("init_fn is for a model on the meta device, but this has its values")
-        if init_fn is None:
-            self._require_all_in_checkpoints()
 
     def __contains__(self, tensor: torch.Tensor) -> bool:
-        return tensor in self._names
+        return tensor in self._names and tensor not in self._filled_early
+
+    @property
+    def needs_init_fn(self) -> bool:
+        return self._init_fn is not None and bool(self._empty)
 
     def awaiting_load(self) -> list[torch.Tensor]:
-        return [] if self.awaits_fill else list(self._names)
+        return [] if self._init_fn else [t for t in self._names if t in self._empty]
+
+    def fill_what_no_file_holds(self, stored: Collection[torch.Tensor] | None) -> None:
+        """The `stored` tensors will be read later. Without any, `init_fn` or a load fills all."""
+        self._empty.difference_update(stored or ())
+        if stored is None and self._init_fn is not None:
+            return
+        initialisers = list(libraries.initialisers(self._model))
+        initialisers += libraries.lora_initialisers(self._model) if stored else ()
+        for tensors, initialise in initialisers:
+            if self._empty.issuperset(tensors):
+                self._initialise_early(tensors, initialise)
+        if self._init_fn is None:
+            self._require_all_in_checkpoints()
+
+    def _initialise_early(self, tensors: list[torch.Tensor], initialise: Callable[[], Any]) -> None:
+        for tensor in tensors:
+            self._allocate(tensor, is_sharded=False)
+        with torch.no_grad():
+            _mark_unfilled(tensors)
+            initialise()
+        for tensor in tensors:
+            if tensor.isnan().any():
+                _return_to_meta(tensor)
+            else:
+                self._empty.remove(tensor)
+                self._filled_early.add(tensor)
 
     def require_no_state(self, optimizer: torch.optim.Optimizer) -> None:
         if any(tensor.is_meta for tensor in state_tensors(optimizer)):
@@ -47,19 +78,22 @@ class MetaTensors:
                 "on the meta device; use a model with values, or the same rule from shardwise.optim"
             )
 
-    def allocate(self, is_sharded: Callable[[torch.Tensor], bool]) -> None:
+    def allocate(self, units: Units | None) -> None:
         """In place, since the optimizer holds the parameters. Sharded ones get no memory yet."""
+        for tensor in filter(self.__contains__, self._names):
+            self._allocate(tensor, is_sharded=units is not None and tensor in units.of)
+
+    def _allocate(self, tensor: torch.Tensor, is_sharded: bool) -> None:
         device = self._device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        for tensor in self._names:
-            real = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-            if is_sharded(tensor):
-                real.untyped_storage().resize_(0)
-            else:
-                real.zero_()
-            real = torch_compat.make_subclass(type(tensor), real, tensor.requires_grad)
-            vars(real).update(vars(tensor))
-            torch.utils.swap_tensors(tensor, real)
-            _reconnect_hooks(tensor)
+        real = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        if is_sharded:
+            real.untyped_storage().resize_(0)
+        else:
+            real.zero_()
+        real = torch_compat.make_subclass(type(tensor), real, tensor.requires_grad)
+        vars(real).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, real)
+        _reconnect_hooks(tensor)
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -73,13 +107,16 @@ class MetaTensors:
 
     def fill(self, opened: Opener = nullcontext) -> None:
         """As `model.apply(init_fn)`. A module's weights are whole inside `opened(module)`."""
-        if self._init_fn is not None:
+        if self._init_fn is not None and self._empty:
             with torch.no_grad():
-                self._apply(self._init_fn, self._model, opened, set(self._names))
+                self._apply(self._init_fn, self._model, opened, set(self._empty))
 
     def _apply(
         self, init_fn: InitFn, module: nn.Module, opened: Opener, empty: set[torch.Tensor]
     ) -> None:
+        is_for_all = len(self._empty) == len(self._names)
+        if not is_for_all and self._empty.isdisjoint((*module.parameters(), *module.buffers())):
+            return
         with opened(module), self._required(module, empty):
             for child in module.children():
                 self._apply(init_fn, child, opened, empty)
@@ -91,9 +128,7 @@ class MetaTensors:
         inside = (*module.parameters(), *module.buffers())
         fresh = [t for t in inside if t in empty and not isinstance(t, released.Released)]
         empty.difference_update(fresh)
-        for tensor in fresh:
-            if tensor.is_floating_point():
-                tensor.fill_(math.nan)
+        _mark_unfilled(fresh)
         yield
         present = {*module.parameters(), *module.buffers()}
         for tensor in fresh:
@@ -110,7 +145,7 @@ class MetaTensors:
         for module in self._model.modules():
             for name in torch_compat.non_persistent(module):
                 buffer = torch_compat.own_buffers(module).get(name)
-                if buffer is not None and buffer.is_meta:
+                if buffer is not None and buffer in self._empty:
                     raise InvalidInput(
                         f"the buffer '{self._names[buffer]}' is on the meta device, and is in no "
                         "checkpoint; pass an init_fn, or build that buffer on a real device"
@@ -122,7 +157,7 @@ class LoadGuard:
 
     MESSAGE = (
         "the model was built on the meta device and has no values yet; "
-        "call opt.load() first, or pass init_fn to shard()"
+        "call opt.load() first, or pass weights or init_fn to shard()"
     )
 
     def __init__(self, model: nn.Module, empty: Iterable[torch.Tensor]) -> None:
@@ -134,6 +169,10 @@ class LoadGuard:
         if all(torch_compat.version_of(tensor) != version for tensor, version in self._versions):
             self.disable()
         return bool(self._handles)
+
+    def awaits(self, tensor: torch.Tensor) -> bool:
+        version = torch_compat.version_of(tensor)
+        return any(other is tensor and first == version for other, first in self._versions)
 
     def disable(self) -> None:
         self._versions.clear()
@@ -152,8 +191,14 @@ class LoadGuard:
             raise InvalidInput(self.MESSAGE)
 
 
+def _mark_unfilled(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            tensor.fill_(math.nan)
+
+
 def _return_to_meta(tensor: torch.Tensor) -> None:
-    released.set_readable(tensor, True)
+    released.set_class(tensor, None)
     blank = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
     # swap_tensors refuses while anything refers to the memory, as a traceback does.
     torch_compat.swap_tensor_impl(tensor, blank)

@@ -69,7 +69,10 @@ def set_values(parameter: torch.Tensor, values: torch.Tensor) -> None:
         parameter.grad = gradient.to(values.dtype)
 
 
-def _cast_inputs(dtype: torch.dtype, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    # A copy of the model has this hook too, and may have been converted since.
+    if not any(parameter.dtype == dtype for parameter in module.parameters()):
+        return None
     return _cast(args, dtype), _cast(kwargs, dtype)
 
 

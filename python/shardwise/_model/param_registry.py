@@ -12,13 +12,14 @@ from torch import nn
 
 from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
+from shardwise._base.native import core
 from shardwise._model.tensors import ModelTensor, wrapper_of
 
 # By id: an entry keeps its tensor alive, so the id cannot be reused while it is listed.
 _registered: WeakValueDictionary[int, ModelTensor] = WeakValueDictionary()
 _scaled: WeakSet[ModelTensor] = WeakSet()
-# The sharded optimizers of this process, and whether each has other data-parallel ranks.
-open_optimizers: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+# These are the sharded optimizers of this process. Those with other ranks have a channel to them.
+open_optimizers: WeakKeyDictionary[Any, core.ControlChannel | None] = WeakKeyDictionary()
 
 
 def require_unregistered(entries: Iterable[ModelTensor]) -> None:
@@ -29,8 +30,10 @@ def require_unregistered(entries: Iterable[ModelTensor]) -> None:
         )
 
 
-def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: bool) -> None:
-    """One backward pass may feed several optimizers, and none of them knows of the others."""
+def check_sharing(
+    model: Iterable[ModelTensor], channel: core.ControlChannel | None, *, scaled: bool
+) -> None:
+    """One backward pass may feed several optimizers. Only those of one channel serve each other."""
     others = _registered_among(entry.tensor for entry in model)
     for other in others:
         if scaled or other in _scaled:
@@ -38,17 +41,22 @@ def check_sharing(model: Iterable[ModelTensor], *, scaled: bool, communicates: b
                 f"another sharded optimizer trains '{other.name}' of this model, and two cannot "
                 "share a loss scale; pass both optimizers to one shard(), in a list"
             )
-    if communicates and any(open_optimizers.values()):
+    if channel is not None and _has_other_channel(channel):
         gc.collect()
-    if communicates and any(open_optimizers.values()):
+    if channel is not None and _has_other_channel(channel):
         does = f"trains '{others[0].name}' of this model" if others else "is open in this process"
         warnings.warn(
-            f"another sharded optimizer {does}. With two, all ranks must run equally many backward "
-            "passes, through the same parameters, or they wait for each other until the timeout. "
-            "If yours may differ, pass both optimizers to one shard(), in a list",
+            f"another sharded optimizer {does}, on other ranks or in a pipeline. All ranks must "
+            "then run equally many backward passes, through the same parameters, or they wait for "
+            "each other until the timeout. If yours may differ, pass both optimizers to one "
+            "shard(), in a list",
             RuntimeWarning,
             stacklevel=4,
         )
+
+
+def _has_other_channel(channel: core.ControlChannel) -> bool:
+    return any(other not in (None, channel) for other in open_optimizers.values())
 
 
 def _registered_among(tensors: Iterable[torch.Tensor]) -> list[ModelTensor]:

@@ -1,6 +1,6 @@
 """The tensors of a model, as the engine gets to see them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -201,6 +201,15 @@ def wrapper_of(module: nn.Module) -> str | None:
 def own_weight(module: nn.Module) -> torch.Tensor | None:
     """Reading `module.weight` may run a parametrization, or any property of a subclass."""
     return torch_compat.own_parameters(module).get("weight")
+
+
+def persistent_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields what `state_dict()` lists, without its hooks, which may hand out copies."""
+    yield from model.named_parameters(remove_duplicate=False)
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if name not in torch_compat.non_persistent(module):
+                yield f"{prefix}.{name}" if prefix else name, buffer
 
 
 def plain_name(name: str) -> str:

@@ -1,5 +1,6 @@
 """Under `param_dtype`, keeps all bits of the weights that the user gives."""
 
+from collections.abc import Callable, Collection
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -9,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise._base import torch_compat
 from shardwise._base.native import HALF, core, to_core
+from shardwise._model.loading.sources import Source
 from shardwise._model.param_dtype import Cast, set_values
 from shardwise._model.tensors import ModelTensors
 
@@ -27,16 +29,15 @@ class Masters:
         self._loaded: dict[int, torch.Tensor] = {}
         self._handles: list[RemovableHandle] = []
 
-    def start(self) -> None:
-        """Collective."""
+    def start(self, stored: Collection[torch.Tensor]) -> None:
+        """Collective. The `stored` weights are about to be replaced."""
         cast, model = self._cast, self._tensors.model
-        self._handles = cast.hook_inputs()
         if cast.dtype not in HALF:
             return
         originals = {
             self._tensors.index_of(parameter): values.float().contiguous()
             for parameter, values in cast.originals.items()
-            if not values.is_meta
+            if not values.is_meta and parameter not in stored
         }
         self._engine.broadcast_as_weights({i: to_core(values) for i, values in originals.items()})
         self._keep(originals)
@@ -68,6 +69,23 @@ class Masters:
         if loaded:
             self._keep({index: values.float().contiguous() for index, values in loaded.items()})
 
+    def read(self, sources: dict[torch.Tensor, Source]) -> None:
+        """Takes the bits that were rounded off when the weights were read."""
+        finer = {
+            self._tensors.index_of(parameter): source
+            for parameter, source in sources.items()
+            if parameter in self._cast.dtypes_before
+            and parameter.dtype in HALF
+            and source.dtype != parameter.dtype
+        }
+
+        def read(index: int, begin: int, size: int) -> Any:
+            return to_core(finer[index].read(begin, size).to(self._tensors.device, torch.float32))
+
+        if finer:
+            left = core.read_masters(self._engine, set(finer), read)
+            self._keep_frozen(left, lambda index: finer[index].read_all().float())
+
     def send_unfrozen(self) -> None:
         """Collective, once a step has begun."""
         present = self._engine.present() if self._frozen else []
@@ -95,9 +113,12 @@ class Masters:
         left = core.adopt_masters(self._engine, {i: to_core(w) for i, w in weights.items()})
         for index in weights.keys() - set(left):
             self._frozen.pop(index, None)
-        for index in left:
+        self._keep_frozen(left, lambda index: weights[index].to("cpu", copy=True))
+
+    def _keep_frozen(self, indices: list[int], copy_of: Callable[[int], torch.Tensor]) -> None:
+        for index in indices:
             is_mine = index % self._place.dp_size == self._place.rank
-            self._frozen[index] = weights[index].to("cpu", copy=True) if is_mine else None
+            self._frozen[index] = copy_of(index) if is_mine else None
         self._frozen = dict(sorted(self._frozen.items()))
 
     def _shared(self, index: int) -> torch.Tensor:

@@ -8,7 +8,6 @@ from shardwise._grads.hooks import GradientHooks
 from shardwise._grads.tied import lower_tied_peaks
 from shardwise._model import param_registry
 from shardwise._model.meta import LoadGuard
-from shardwise._model.stage3.units import Units
 from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.tensors import ModelTensor, ModelTensors, rebind
 from shardwise._runtime.buffers import Buffers
@@ -22,23 +21,24 @@ class Runtime:
         self,
         engine: core.Engine,
         tensors: ModelTensors,
-        units: Units | None,
+        unsharding: Unsharding | None,
         empty: list[torch.Tensor],
-        communicates: bool,
+        channel: core.ControlChannel | None,
         *,
         masters: Masters,
         buffers: Buffers,
     ) -> None:
         self.masters, self.buffers = masters, buffers
-        self._open: tuple[core.Engine, GradientHooks] | None = (engine, GradientHooks(engine))
-        self._module_hooks = lower_tied_peaks(tensors.model)
+        hooks = GradientHooks(engine, unsharding.tensors_not_run if unsharding else set)
+        self._open: tuple[core.Engine, GradientHooks] | None = (engine, hooks)
+        self.module_hooks = lower_tied_peaks(tensors.model)
         self.tensors = tensors
         self.trained: list[tuple[int, ModelTensor]] = []
         self.loss_was_scaled = False
         self.has_stepped = False
-        param_registry.open_optimizers[self] = communicates
+        param_registry.open_optimizers[self] = channel
         self.watch_new_parameters()
-        self.unsharding = Unsharding(engine, tensors, units) if units else None
+        self.unsharding = unsharding
         self.load_guard = LoadGuard(tensors.model, empty)
 
     @property
@@ -85,7 +85,12 @@ class Runtime:
         self.masters.send_loaded()
         self.follow_weights()
         if self.unsharding:
-            self.unsharding.release_idle()
+            self.unsharding.before_writing()
+
+    def after_writing(self) -> None:
+        """Collective."""
+        if self.unsharding:
+            self.unsharding.after_writing()
 
     def require_values(self) -> None:
         if self.load_guard.is_active():
@@ -96,7 +101,7 @@ class Runtime:
             self.hooks.remove()
             self.masters.close()
             self.load_guard.close()
-            for handle in self._module_hooks:
+            for handle in self.module_hooks:
                 handle.remove()
             for _, entry in self.trained:
                 param_registry.unregister(entry)

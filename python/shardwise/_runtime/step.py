@@ -58,3 +58,4 @@ def writing_weights(runtime: Runtime) -> Iterator[None]:
         for _, entry in runtime.trained:
             entry.write_back()
     note_overwritten(stepped)
+    runtime.after_writing()

@@ -153,8 +153,9 @@ class CustomUpdate(Update):
             return self._step_with_evaluations(runtime, closure, micro_batches)
         return super().step(runtime, closure, micro_batches)
 
-    def finish_step(self, runtime: Runtime, closure: Closure | None) -> None:
+    def after_engine_step(self, runtime: Runtime, closure: Closure | None) -> None:
         self._run(runtime, lambda: self.optimizer.step(*[closure] if closure else []))
+        self.had_state = bool(getattr(self.optimizer, "state", None))
 
     @uninterrupted
     def _step_with_evaluations(self, runtime: Runtime, closure: Closure, micro_batches: int) -> Any:

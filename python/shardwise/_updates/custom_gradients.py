@@ -54,7 +54,7 @@ class OwnedGradients:
         pass
 
     def norms(self, gradients: list[GradientPlaceholder], order: float) -> list[float]:
-        return [self.whole(gradient).sum().item() for gradient in gradients]
+        return [self.whole(gradient).norm().item() for gradient in gradients]  # These are zeros.
 
     def whole(self, gradient: GradientPlaceholder) -> torch.Tensor:
         # An error here would stop the optimizer halfway, on the owners only.

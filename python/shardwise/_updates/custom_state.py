@@ -15,7 +15,8 @@ from shardwise._updates.update import Update
 
 
 def serialize(update: Update, runtime: Runtime) -> bytes:
-    """Returns this rank's share, or why there is none: an error here would strand the others."""
+    """Returns this rank's share, or why there is none, since an error here would strand the others.
+    With it goes whether the state was cleared since the last step."""
     file = io.BytesIO()
     try:
         elsewhere = core.ownership(runtime.engine, update.number).elsewhere
@@ -24,9 +25,9 @@ def serialize(update: Update, runtime: Runtime) -> bytes:
         share = dict(update.optimizer.state_dict())
         if "state" in share:
             share["state"] = {k: v for k, v in share["state"].items() if k not in left_out}
-        torch.save(share, file)
+        torch.save((share, update.had_state and not update.optimizer.state), file)
     except Exception as error:
-        torch.save(describe_error(error), file := io.BytesIO())
+        torch.save((describe_error(error), False), file := io.BytesIO())
     return file.getvalue()
 
 
@@ -41,9 +42,17 @@ def gather(update: Update, runtime: Runtime) -> dict[str, Any]:
         else:
             pickled = runtime.engine.state_reader.custom_state(update.number, owner)
         # It comes from a rank of this job, and may hold whatever the optimizer does.
-        share = torch.load(io.BytesIO(pickled), map_location="cpu", weights_only=False)
+        share, was_cleared = torch.load(io.BytesIO(pickled), map_location="cpu", weights_only=False)
         if isinstance(share, str):
             raise InvalidInput(f"the state_dict of {name} cannot be sent; use save(). {share}")
+        if was_cleared and update.optimizer.state:
+            raise InvalidInput(
+                f"rank {owner} has cleared its part of the state of {name}, and this rank has not, "
+                "so the state cannot be read. Before such a change, read it on every rank"
+            )
+        if owners > 1 and "param_groups" in share:
+            # A rank that serves this one may have stepped its scheduler meanwhile.
+            share["param_groups"] = update.optimizer.state_dict()["param_groups"]
         whole = _merged(whole, share, "", conflicts)
     if conflicts:
         warnings.warn(

@@ -68,7 +68,8 @@ class FusedUpdate(Update):
         for index, entry in self.trained(runtime):
             state = table.get(entry.tensor, {})
             given = {k for k, v in state.items() if isinstance(v, torch.Tensor) and k != "step"}
-            needed = set(outline[index].arrays) & set(self.rule.state[:2]) - {"lookahead_slow"}
+            # A rule lists its moments first. Its other arrays may come into use only later.
+            needed = (set(outline[index].arrays) & set(self.rule.state[:2])) - {"lookahead_slow"}
             if given - {MASTER, *self.rule.state} or (given - {MASTER} and needed - given):
                 raise InvalidInput(
                     f"this state comes from another optimizer: '{entry.name}' has "
@@ -198,3 +199,18 @@ class CompressedUpdate(FusedUpdate):
         if not part:
             table = state_dict["state"] | self._table_of(state_dict)
             adopt_scalars(runtime.engine, runtime.trained, table)
+
+
+class NoUpdate(FusedUpdate):
+    """A model that is sharded but not trained has a rule without any groups."""
+
+    def __init__(self) -> None:
+        optimizer = torch.optim.SGD([{"params": []}])
+        optimizer.param_groups.clear()
+        super().__init__(optimizer, core.Rule.named("sgd"))
+
+    def step(self, runtime: Runtime, closure: Closure | None, micro_batches: int) -> Any:
+        raise InvalidInput("this model was sharded without an optimizer, so it cannot be stepped")
+
+    def admit_new_group(self) -> None:
+        raise InvalidInput("this model was sharded without an optimizer, so it can have no groups")

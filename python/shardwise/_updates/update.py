@@ -27,6 +27,8 @@ class Update(ABC):
         self.number = self.first_group = 0
         """In a list of optimizers, these are its position, and that of its first group."""
         self.next_first_group: int | None = None
+        self.had_state = False
+        """Whether a custom optimizer had any state on this rank after its last step."""
 
     @property
     def members(self) -> list["Update"]:
@@ -75,14 +77,14 @@ class Update(ABC):
                 runtime.engine.apply_step()
             answer = None if closure is None else partial(shared_loss, loss, status)
             for member in self.members:
-                member.finish_step(runtime, answer)
+                member.after_engine_step(runtime, answer)
 
         loss = evaluate(closure)
         is_wanted = any(member.is_custom for member in self.members)
         take_step(runtime, micro_batches, apply, as_float(loss) if is_wanted else 0)
         return loss
 
-    def finish_step(self, runtime: Runtime, closure: Closure | None) -> None:
+    def after_engine_step(self, runtime: Runtime, closure: Closure | None) -> None:
         """Collective. Does what is left of a step once the engine has done its share."""
         self.follow_engine()
 

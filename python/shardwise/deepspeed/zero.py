@@ -26,7 +26,7 @@ class Init:
 
     Every rank holds the whole model until `initialize` shards it, and a warning says so. If that
     does not fit, build the model under `torch.device("meta")`, and pass
-    `sharding={"init_fn": ...}` to `initialize`.
+    `weights` or `init_fn` in the `sharding` of `initialize`.
 
     Args:
         module: A model that is already built. It is left as it is.
@@ -75,7 +75,7 @@ class Init:
             warnings.warn(
                 "zero.Init does not shard here: every rank holds the whole model until "
                 "initialize(). If that does not fit, build it under torch.device('meta') and pass "
-                "sharding={'init_fn': ...}",
+                "sharding={'weights': ...} or {'init_fn': ...}",
                 stacklevel=2,
             )
 

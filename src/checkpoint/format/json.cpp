@@ -102,6 +102,12 @@ void Json::refuse(std::string_view why) const {
   throw InvalidInput(concat(where.empty() ? "it" : where, " ", why));
 }
 
+bool Json::has(std::string_view key) const {
+  bool found = false;
+  for_each_member([&](const std::string& name, const Json&) { found |= name == key; });
+  return found;
+}
+
 Json Json::operator[](std::string_view key) const {
   if (!value_.starts_with('{')) refuse("must be an object");
   std::string_view found;

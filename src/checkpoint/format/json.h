@@ -19,6 +19,7 @@ class Json {
   /// `text` must outlive all values.
   static Json parse(std::string_view text);
 
+  [[nodiscard]] bool has(std::string_view key) const;
   Json operator[](std::string_view key) const;
   void for_each_item(const std::function<void(const Json&)>& use) const;
   void for_each_member(const std::function<void(const std::string&, const Json&)>& use) const;

@@ -129,6 +129,7 @@ std::string manifest_text(const Manifest& manifest) {
       {"loss_scale", guard_text(manifest.guard)},
       {"scalars", object_of(manifest.scalars, numbers_text, kLines)},
       {"tensors", list_of(manifest.tensors, tensor_text, kLines)},
+      {"left_out", list_of(manifest.left_out, json_text)},
   };
   for (auto& member : members_of(manifest.contents)) members.push_back(std::move(member));
   return sealed(json_object(members, ",\n").substr(1) + "\n");

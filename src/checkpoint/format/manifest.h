@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -93,6 +94,8 @@ struct Manifest {
   OverflowGuard::State guard;
   Scalars scalars;
   std::vector<SavedTensor> tensors;
+  /// The model has these weights too, but they were never trained, and are not saved.
+  std::set<std::string> left_out = {};
   Contents contents;
 };
 

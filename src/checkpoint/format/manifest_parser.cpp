@@ -78,6 +78,13 @@ class Parser {
     if (manifest_.version == 1) check_pieces(manifest_.contents);
     check_room(manifest_.contents);
     root_["tensors"].for_each_item([&](const Json& item) { read_tensor(item); });
+    if (root_.has("left_out")) {
+      root_["left_out"].for_each_item([&](const Json& item) {
+        count(item);
+        if (names_.contains(item.text())) item.refuse("is saved, and yet left out");
+        manifest_.left_out.insert(item.text());
+      });
+    }
     return std::move(manifest_);
   }
 

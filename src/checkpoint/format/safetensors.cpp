@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <limits>
 
 #include "checkpoint/format/bounds.h"
 #include "checkpoint/format/json.h"
@@ -22,10 +23,12 @@ constexpr std::string_view kMetadata = "__metadata__";
 Entry parse_entry(const std::string& name, const Json& json, std::int64_t data_bytes) {
   Entry entry{name, &ElementType::with_code(json["dtype"].text()),
               json["shape"].integers(0, kMaxElements)};
-  const std::vector<std::int64_t> ends = json["data_offsets"].integers(0, data_bytes);
+  const std::vector<std::int64_t> ends =
+      json["data_offsets"].integers(0, std::numeric_limits<std::int64_t>::max());
   if (ends.size() != 2 || ends[1] - ends[0] != entry.bytes()) {
     json.refuse("has offsets that do not fit its shape");
   }
+  if (ends[1] > data_bytes) throw InvalidInput(concat("it is cut short, within '", name, "'"));
   entry.offset = ends[0];
   return entry;
 }
@@ -67,6 +70,14 @@ std::int64_t header_end(std::string_view size_field, std::int64_t file_bytes) {
     throw InvalidInput("its header has an impossible size");
   }
   return kSizeFieldBytes + size;
+}
+
+std::string read_header(const File& file, std::int64_t file_bytes) {
+  std::string start(std::min(kSizeFieldBytes, file_bytes), '\0');
+  file.read(0, start);
+  start.resize(header_end(start, file_bytes));
+  file.read(0, start);
+  return start;
 }
 
 std::vector<Entry> parse_header(std::string_view start, std::int64_t file_bytes) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/format/element_type.h"
+#include "checkpoint/format/file.h"
 
 namespace shardwise::checkpoint {
 
@@ -30,5 +31,8 @@ std::int64_t header_end(std::string_view size_field, std::int64_t file_bytes);
 
 /// The inverse of lay_out. Throws InvalidInput unless the entries fill the rest of the file.
 std::vector<Entry> parse_header(std::string_view start, std::int64_t file_bytes);
+
+/// Returns all that comes before the first tensor.
+std::string read_header(const File& file, std::int64_t file_bytes);
 
 }  // namespace shardwise::checkpoint

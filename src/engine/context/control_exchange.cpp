@@ -1,11 +1,65 @@
 #include "engine/context/control_exchange.h"
 
+#include <tuple>
+
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "shardwise/error.h"
 #include "util/text.h"
 
 namespace shardwise {
+namespace {
+
+// [Note: whose turn it is]
+//
+// Ranks may ask for different things at one exchange. One request is served, and the other ranks
+// ask again. The one that comes earliest in a training loop goes first, so a rank that is behind
+// catches up, and from then on shares each all-gather and each round with the others.
+//
+// An edit waits for the ranks that are behind, or they would gather it and then make it again. But
+// no rank can be behind one that has run no pass since the last step, so its edits go first.
+enum class Urgency : std::uint8_t {
+  kRead,
+  kUse,
+  kEarlyShardEdit,
+  kEarlyEdit,
+  kForward,
+  kBackward,
+  kEditInPass,
+  kRound,
+  kShardEdit,
+  kEdit,
+  kNone,
+};
+
+Urgency urgency_of(const ControlMessage& message) {
+  switch (message.call) {
+    case Call::kRead:
+      return Urgency::kRead;
+    case Call::kForward:
+      return Urgency::kForward;
+    case Call::kBackward:
+      return Urgency::kBackward;
+    case Call::kRound:
+      return Urgency::kRound;
+    case Call::kUse:
+      return Urgency::kUse;
+    case Call::kShardEdit:
+      return message.has_run_pass ? Urgency::kShardEdit : Urgency::kEarlyShardEdit;
+    case Call::kEdit:
+      if (message.in_pass) return Urgency::kEditInPass;
+      return message.has_run_pass ? Urgency::kEdit : Urgency::kEarlyEdit;
+    default:
+      return Urgency::kNone;
+  }
+}
+
+bool continues_pass(const ControlMessage& message) {
+  const Urgency urgency = urgency_of(message);
+  return urgency >= Urgency::kForward && urgency <= Urgency::kRound;
+}
+
+}  // namespace
 
 std::string_view name_of(Call call) {
   switch (call) {
@@ -15,6 +69,16 @@ std::string_view name_of(Call call) {
       return "backward";
     case Call::kForward:
       return "forward";
+    case Call::kEndOfPass:
+      return "the end of a forward or backward pass";
+    case Call::kUse:
+      return "a read of a sharded weight";
+    case Call::kEdit:
+    case Call::kShardEdit:
+      return "an edit of a sharded weight";
+    case Call::kElsewhere:
+    case Call::kClosed:
+      return "a call on another sharded model";
     case Call::kStep:
       return "step";
     case Call::kFullGradients:
@@ -52,6 +116,24 @@ ControlExchange::ControlExchange(Communicator& ranks, const ControlMessage& mine
                                     name_of(mine.call), ", which every rank must call. ",
                                     error.what()));
   }
+  has_passes_ = any(continues_pass);
+  turn_ = choose_turn();
+}
+
+std::size_t ControlExchange::choose_turn() const {
+  // A rank that serves stays for the next exchange, and one whose pass is over must not: the rank
+  // that it serves may go on to wait for it in a collective of the user's.
+  auto turn = std::ranges::find_if(messages_, [&](const ControlMessage& m) { return ends(m); });
+  if (turn == messages_.end()) {
+    turn = std::ranges::min_element(messages_, {}, [](const ControlMessage& m) {
+      return std::tuple(urgency_of(m), m.is_at_unit() ? m.engine : 0, m.order);
+    });
+  }
+  return turn - messages_.begin();
+}
+
+bool ControlExchange::is_of_one_engine() const {
+  return all([&](const ControlMessage& message) { return message.engine == messages_[0].engine; });
 }
 
 bool ControlExchange::all_equal(std::uint64_t ControlMessage::*field, int pp_size) const {
@@ -66,21 +148,13 @@ bool ControlExchange::has(Call call) const {
   return std::ranges::find(messages_, call, &ControlMessage::call) != messages_.end();
 }
 
-bool ControlExchange::ends_backward(const ControlMessage& message) const {
-  if (message.call != Call::kEndOfBackward || has(Call::kRound) || has_unit()) return false;
-  return message.unsynced || !any([](const ControlMessage& other) {
-           return other.unsynced &&
-                  (other.call == Call::kEndOfBackward || other.call == Call::kRead);
-         });
-}
-
-std::optional<std::pair<int, Read>> ControlExchange::read_to_serve() const {
-  const auto asking = std::ranges::find(messages_, Call::kRead, &ControlMessage::call);
-  if (asking == messages_.end()) return std::nullopt;
-  // A rank that serves stays for the next exchange, and one whose pass is over must not: the reader
-  // may go on to wait for it in a collective of the user's.
-  if (any([&](const ControlMessage& message) { return ends_backward(message); })) return {};
-  return std::pair(static_cast<int>(asking - messages_.begin()), asking->read);
+bool ControlExchange::ends(const ControlMessage& message) const {
+  if (!message.is_at_end() || has_passes_) return false;
+  if (message.call == Call::kEndOfPass || message.expects_backward) return true;
+  return !any([&](const ControlMessage& other) {
+    const bool has_more = other.unsynced && other.call < Call::kElsewhere;
+    return other.expects_backward || (has_more && !message.unsynced);
+  });
 }
 
 std::int64_t ControlExchange::total_micro_batches(int pp_size) const {
@@ -110,29 +184,8 @@ std::vector<std::size_t> ControlExchange::lone_savers() const {
   return where(uses, [least = std::ranges::min(uses)](StateDictUse use) { return use != least; });
 }
 
-const ControlMessage& ControlExchange::leader() const {
-  return *std::ranges::find_if(messages_, &ControlMessage::is_at_unit);
-}
-
 std::size_t ControlExchange::ready_buckets() const {
-  std::size_t ready = leader().ready_buckets;
-  for (const ControlMessage& message : messages_) {
-    if (message.is_at_unit()) ready = std::min(ready, message.ready_buckets);
-  }
-  return ready;
-}
-
-std::string ControlExchange::unit_mismatch(std::span<const Unit> units) const {
-  const auto position = [&](const ControlMessage& message) {
-    return concat("rank ", &message - messages_.data(), " is in the ", name_of(message.call),
-                  " of ", units[message.unit].name);
-  };
-  const ControlMessage& first = leader();
-  for (const ControlMessage& other : messages_) {
-    if (!other.is_at_unit() || (other.call == first.call && other.unit == first.unit)) continue;
-    return concat(position(first), " while ", position(other));
-  }
-  return "";
+  return std::ranges::min_element(messages_, {}, &ControlMessage::ready_buckets)->ready_buckets;
 }
 
 void ControlExchange::require_one_call() const {

@@ -3,14 +3,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
-#include <span>
-#include <string>
-#include <utility>
+#include <string_view>
 #include <vector>
 
 #include "comm/communicator.h"
-#include "engine/plan/partition.h"
 #include "util/lists.h"
 
 namespace shardwise {
@@ -18,9 +14,23 @@ namespace shardwise {
 /// A call says why a rank has entered a control exchange.
 enum class Call : std::uint8_t {
   kRound,
-  /// At stage 3, a unit's forward or backward begins.
+  /// At stage 3, this rank needs a unit: in a forward pass, in a backward pass, or outside both.
   kForward,
   kBackward,
+  kUse,
+  /// This rank has changed a unit's full weights, or is about to change its shards.
+  kEdit,
+  kShardEdit,
+  /// This rank's pass needs no more units, but another's may.
+  kEndOfPass,
+  /// This rank's backward pass is over, but another's may need more rounds.
+  kEndOfBackward,
+  /// This rank asks for something that others hold. They need not make the same call.
+  kRead,
+  /// This rank waits in a call of another engine, or has closed this one.
+  kElsewhere,
+  kClosed,
+  /// From here on, all ranks must make the same call.
   kStep,
   kFullGradients,
   kFullParameters,
@@ -31,10 +41,6 @@ enum class Call : std::uint8_t {
   kLoad,
   kOpen,
   kKeep,
-  /// This rank's backward pass is over, but another's may need more rounds.
-  kEndOfBackward,
-  /// This rank asks for something that others hold. They need not make the same call.
-  kRead,
 };
 
 /// This is what a rank asks for with Call::kRead.
@@ -68,6 +74,14 @@ inline constexpr std::size_t kNoUnit = -1;
 /// Ranks exchange these before every reduction round and every collective call.
 struct ControlMessage {
   Call call = Call::kRound;
+  /// This rank is inside a forward or backward pass.
+  bool in_pass = false;
+  /// This rank has been in one since the last call that all ranks must make.
+  bool has_run_pass = false;
+  /// This rank is at the end of one pass, and will be back for a backward pass.
+  bool expects_backward = false;
+  /// This rank has full weights that must follow a change of the shards.
+  bool has_full_weights = false;
   /// This round carries local fp32 sums, so every rank must send fp32.
   bool sends_fp32 = false;
   /// A tensor that was frozen needs a place in the layout.
@@ -91,8 +105,10 @@ struct ControlMessage {
   bool saw_backward = false;
   bool scaled = false;
   /// On entering a unit, a rank says whether it lacks the weights, which unit it expects next, and
-  /// for how many buckets it has all gradients.
+  /// for how many buckets it has all gradients. Of two units, the lower `order` comes first.
   bool wants_unit = false;
+  std::uint32_t engine = 0;
+  std::uint32_t order = 0;
   std::size_t unit = kNoUnit;
   std::size_t prefetch = kNoUnit;
   std::size_t ready_buckets = 0;
@@ -106,7 +122,12 @@ struct ControlMessage {
   std::uint64_t edits = 0;
   Read read = {};
 
-  [[nodiscard]] bool is_at_unit() const { return unit != kNoUnit; }
+  [[nodiscard]] bool is_at_unit() const {
+    return call == Call::kForward || call == Call::kBackward || call == Call::kUse;
+  }
+  [[nodiscard]] bool is_at_end() const {
+    return call == Call::kEndOfPass || call == Call::kEndOfBackward;
+  }
 };
 
 /// Returns what messages call it, such as "step".
@@ -121,14 +142,15 @@ class ControlExchange {
   [[nodiscard]] bool any(auto test) const { return std::ranges::any_of(messages_, test); }
   [[nodiscard]] bool all(auto test) const { return std::ranges::all_of(messages_, test); }
   [[nodiscard]] bool has(Call call) const;
-  [[nodiscard]] bool has_unit() const { return any(&ControlMessage::is_at_unit); }
+  [[nodiscard]] bool is_of_one_engine() const;
 
-  /// Returns whether the rank that sent `message` is done with its backward pass. As under DDP, a
-  /// synchronised pass lasts until no rank is under no_sync any more.
-  [[nodiscard]] bool ends_backward(const ControlMessage& message) const;
+  /// Returns the message that all ranks serve now. See [Note: whose turn it is].
+  [[nodiscard]] const ControlMessage& turn() const { return messages_[turn_]; }
+  [[nodiscard]] int rank_in_turn() const { return static_cast<int>(turn_); }
 
-  /// Returns the rank whose read all ranks serve now, and that read.
-  [[nodiscard]] std::optional<std::pair<int, Read>> read_to_serve() const;
+  /// Returns whether the rank that sent `message` is done with its pass. As under DDP, a
+  /// synchronised backward pass lasts until no rank is under no_sync any more.
+  [[nodiscard]] bool ends(const ControlMessage& message) const;
 
   /// Ranks are compared only within their pipeline stage.
   [[nodiscard]] bool all_equal(std::uint64_t ControlMessage::*field, int pp_size = 1) const;
@@ -143,18 +165,18 @@ class ControlExchange {
   /// Returns the ranks that did more with their state_dict than some other rank.
   [[nodiscard]] std::vector<std::size_t> lone_savers() const;
 
-  /// Of the ranks at a unit, these return the first, and how many buckets all of them could send.
-  [[nodiscard]] const ControlMessage& leader() const;
+  /// Returns how many buckets every rank could send.
   [[nodiscard]] std::size_t ready_buckets() const;
-
-  /// Names two ranks that are at different units or in different passes, if there are any.
-  [[nodiscard]] std::string unit_mismatch(std::span<const Unit> units) const;
 
   /// Throws InvalidInput, naming two ranks and their calls, unless all came for the same.
   void require_one_call() const;
 
  private:
+  [[nodiscard]] std::size_t choose_turn() const;
+
   std::vector<ControlMessage> messages_;
+  bool has_passes_ = false;
+  std::size_t turn_ = 0;
 };
 
 }  // namespace shardwise

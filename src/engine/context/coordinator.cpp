@@ -1,96 +1,139 @@
 #include "engine/context/coordinator.h"
 
+#include <utility>
+
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "util/text.h"
 
 namespace shardwise {
+namespace {
 
-ControlExchange Coordinator::exchange_once(ControlMessage& message) {
+void require_open_everywhere(const ControlExchange& exchange) {
+  if (!exchange.has(Call::kClosed)) return;
+  throw InvalidInput(concat("rank ", exchange.rank_in_turn(), " called ",
+                            name_of(exchange.turn().call),
+                            " on a sharded model that another rank has closed or dropped"));
+}
+
+}  // namespace
+
+Coordinator::Coordinator(Communicator& world, std::shared_ptr<Communicator> dp_group,
+                         std::shared_ptr<ControlChannel> channel,
+                         std::shared_ptr<std::int64_t> bytes_sent)
+    : world_(world),
+      dp_group_(metered(dp_group, bytes_sent)),
+      channel_(channel ? std::move(channel) : std::make_shared<ControlChannel>()),
+      bytes_sent_(std::move(bytes_sent)),
+      engine_(channel_->join(*this, std::move(dp_group))) {}
+
+ControlExchange Coordinator::exchange(ControlMessage& message) {
+  message.engine = engine_;
+  weights_->before_exchange(message);
   gradients_->before_exchange(message);
-  ControlExchange all(dp_group_, message);
-  gradients_->after_exchange(all);
-  if (const auto serving = all.read_to_serve()) {
-    const auto& [asker, read] = *serving;
-    servers_.at(read.kind)(read, asker, message.call == Call::kRead && message.read == read);
+  return {*metered(channel_->ranks(), bytes_sent_), message};
+}
+
+ControlExchange Coordinator::wait_for_turn(ControlMessage message) {
+  for (Coordinator* other : channel_->members_in(Activity::kRound)) {
+    if (other->errors_.is_intact()) other->gradients_->cut_round_short();
   }
-  return all;
-}
-
-ControlExchange Coordinator::exchange(ControlMessage message) {
-  ControlExchange all = exchange_once(message);
-  while (all.read_to_serve()) all = exchange_once(message);
-  return all;
-}
-
-void Coordinator::ask(const Read& read) {
-  const CurrentCall call(name_of(Call::kRead));
-  ControlMessage message{.call = Call::kRead, .read = read};
-  errors_.guarded([&] {
-    while (true) {
-      const auto served = exchange_once(message).read_to_serve();
-      if (served && served->second == read) return;
+  channel_->has_open_pass |= message.in_pass;
+  message.has_run_pass = channel_->has_run_pass |= message.in_pass;
+  while (true) {
+    ControlExchange all = exchange(message);
+    const ControlMessage turn = all.turn();
+    const bool needs_all = turn.is_at_unit() || turn.call == Call::kRound ||
+                           turn.call == Call::kEdit || turn.call == Call::kRead;
+    if (needs_all && !all.is_of_one_engine()) {
+      if (turn.engine != engine_) {
+        serve_engine(turn.engine, message.in_pass);
+        continue;
+      }
+      all = exchange(message);
     }
-  });
+    if (serve(all, message)) return all;
+  }
+}
+
+void Coordinator::serve_engine(std::uint32_t engine, bool in_pass) {
+  Coordinator* other = channel_->member(engine);
+  if (other == nullptr) {
+    return require_open_everywhere({*channel_->ranks(), {.call = Call::kClosed, .engine = engine}});
+  }
+  ControlMessage message{.call = Call::kElsewhere, .in_pass = in_pass};
+  other->serve(other->exchange(message), message);
+}
+
+bool Coordinator::serve(const ControlExchange& exchange, const ControlMessage& mine) {
+  require_open_everywhere(exchange);
+  if (exchange.is_of_one_engine()) gradients_->after_exchange(exchange);
+  const ControlMessage& turn = exchange.turn();
+  if (turn.is_at_end()) return exchange.ends(mine);
+  if (turn.is_at_unit()) {
+    weights_->serve_unit(exchange, mine);
+    if (turn.in_pass) gradients_->send_buckets_before(exchange.ready_buckets());
+    // A use outside a pass may be an edit, which a pass must not overtake.
+    return mine.is_at_unit() && mine.unit == turn.unit && mine.in_pass == turn.in_pass;
+  }
+  const bool is_mine = mine.call == turn.call;
+  switch (turn.call) {
+    case Call::kRead: {
+      const bool wanted = is_mine && mine.read == turn.read;
+      servers_.at(turn.read.kind)(turn.read, exchange.rank_in_turn(), wanted);
+      return wanted;
+    }
+    case Call::kRound:
+      if (!is_mine) gradients_->join_round(exchange);
+      return is_mine;
+    case Call::kEdit:
+      weights_->serve_edit(exchange);
+      return is_mine && mine.unit == turn.unit;
+    case Call::kShardEdit:
+      return is_mine;
+    default:
+      return true;
+  }
+}
+
+bool Coordinator::ask(const Read& read) {
+  const CurrentCall call(name_of(Call::kRead));
+  const ControlExchange all =
+      errors_.guarded([&] { return wait_for_turn({.call = Call::kRead, .read = read}); });
+  return all.all([](const ControlMessage& message) { return message.call == Call::kRead; });
 }
 
 ControlExchange Coordinator::end_backward(bool unsynced) {
-  const ControlMessage message{.call = Call::kEndOfBackward, .unsynced = unsynced};
-  ControlExchange all = wait_for_passes(message);
-  while (!all.ends_backward(message)) all = wait_for_passes(message);
-  return all;
+  set(Activity::kBackward, false);
+  channel_->has_open_pass = false;
+  return wait_for_turn({.call = Call::kEndOfBackward,
+                        .expects_backward = is_in(Activity::kBackward),
+                        .unsynced = unsynced});
 }
 
-ControlExchange Coordinator::wait_for_rounds(const ControlMessage& message) {
-  ControlExchange all = exchange(message);
-  for (; all.has(Call::kRound); all = exchange(message)) gradients_->join_round(all);
-  return all;
-}
-
-ControlExchange Coordinator::wait_for_passes(const ControlMessage& message) {
-  ControlExchange all = wait_for_rounds(message);
-  for (; all.has_unit(); all = wait_for_rounds(message)) {
-    require_one_unit(all);
-    const ControlMessage& leader = all.leader();
-    if (all.any(&ControlMessage::wants_unit)) shards_.all_gather(leader.unit, {});
-    if (leader.prefetch != kNoUnit) shards_.all_gather(leader.prefetch, {});
-    send_agreed_buckets(all);
-  }
-  return all;
-}
-
-ControlExchange Coordinator::reach_unit(const ControlMessage& message) {
-  ControlExchange all = wait_for_rounds(message);
-  require_one_unit(all);
-  return all;
-}
-
-void Coordinator::send_agreed_buckets(const ControlExchange& exchange) {
-  gradients_->send_buckets_before(exchange.ready_buckets());
-}
-
-void Coordinator::require_one_unit(const ControlExchange& exchange) {
-  const std::string mismatch = exchange.unit_mismatch(shards_.units());
-  if (mismatch.empty()) return;
-  gradients_->abandon();
-  throw InvalidInput(
-      concat(mismatch, ". At stage 3 all ranks must run the same units in the same order: ",
-             "put what differs inside one unit with units=, or use stage 2. The gradients since ",
-             "the last step were dropped"));
+void Coordinator::end_pass(bool expects_backward) {
+  if (is_in(Activity::kForward) || !std::exchange(channel_->has_open_pass, false)) return;
+  wait_for_turn({.call = Call::kEndOfPass, .expects_backward = expects_backward});
 }
 
 ControlExchange Coordinator::rendezvous(ControlMessage message, std::string error) {
   if (const std::string deferred = errors_.take_deferred(); error.empty()) error = deferred;
   const Call call = message.call;
   const bool rewrites = call == Call::kStep || call == Call::kMethod || call == Call::kLoad;
-  if (error.empty() && rewrites && !shards_.unsharded_units().empty()) {
+  if (error.empty() && rewrites && weights_->has_unit_in_use()) {
     error = "weights cannot be stepped or loaded inside gathered() or a forward; leave it first";
   }
   message.has_error = !error.empty();
 
   gradients_->finish_backward();
-  ControlExchange all = wait_for_passes(message);
-  while (all.has(Call::kEndOfBackward)) all = wait_for_passes(message);
+  ControlExchange all = wait_for_turn(message);
+  if (!all.is_of_one_engine()) {
+    throw InvalidInput(concat("the ranks are in calls of different sharded optimizers, such as ",
+                              name_of(all.turn().call),
+                              " on rank 0; every rank must call these, in the same order"));
+  }
+  channel_->has_run_pass = false;
+  had_full_weights_ = all.any(&ControlMessage::has_full_weights);
   message.diverged = !all.all_equal(&ControlMessage::edits);
   if (is_pipelined()) all = ControlExchange(world_, message);
 
@@ -101,15 +144,17 @@ ControlExchange Coordinator::rendezvous(ControlMessage message, std::string erro
     throw InvalidInput(
         "the ranks discarded or rescaled different gradients since the last step, or edited them "
         "differently, so all gradients were dropped. Gradients are summed across ranks during "
-        "backward: call zero_grad, or change a p.grad, alike on every rank and at the same point");
+        "backward: call zero_grad, or change a p.grad, alike on every rank and at the same point. "
+        "clip_grad_norm_ differs between ranks if it covers parameters outside the optimizer, or "
+        "if a rank ran no backward pass; clip_norm= of shard() serves those cases");
   }
   if (all.any(&ControlMessage::has_error)) raise_on_all_ranks(world_, error);
   return all;
 }
 
 void Coordinator::require_agreement_by_pp_stage(const std::vector<std::string>& signature) {
-  if (!is_pipelined()) return require_agreement(dp_group_, signature);
-  try_on_all_ranks(world_, [&] { require_agreement(dp_group_, signature); });
+  if (!is_pipelined()) return require_agreement(*dp_group_, signature);
+  try_on_all_ranks(world_, [&] { require_agreement(*dp_group_, signature); });
 }
 
 void Coordinator::fail_if_any(const std::string& failure) {

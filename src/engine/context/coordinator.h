@@ -2,12 +2,14 @@
 //
 // Two collectives of equal size, started in different orders, swap their data without any error.
 // So before a rank starts any, all ranks exchange a ControlMessage that says what each has come
-// for. Ranks may differ in how many backward passes they run. One that is ahead therefore stays in
-// the exchange: it joins the others' reduction rounds with zeros and serves their stage-3
-// all-gathers, until all have come to a call of their own. Those calls must then be the same.
+// for. One of them has its turn, and all ranks serve it: they join a reduction round with zeros,
+// send their shards of a unit, or answer a read. A rank repeats the exchange until it has had its
+// own turn. So ranks may differ in their backward passes, in their units, and in what they read.
 //
-// A read is the one call that a rank may make alone. The others serve it at whichever exchange they
-// come to next, and then repeat that exchange.
+// A step, a save and their like need all ranks. They go ahead once no rank wants anything else.
+//
+// If the messages are for different engines, the ranks repeat the exchange for the engine whose
+// turn it is, since each must say how its own part of that engine stands.
 #pragma once
 
 #include <functional>
@@ -15,16 +17,17 @@
 #include <string>
 #include <vector>
 
+#include "engine/context/control_channel.h"
 #include "engine/context/control_exchange.h"
 #include "engine/context/error_state.h"
-#include "engine/context/weight_shards.h"
 
 namespace shardwise {
 
 /// Makes every control exchange, and turns an error on one rank into an error on all.
-/// All of its methods are collective.
 class Coordinator {
  public:
+  using Activity = ControlChannel::Activity;
+
   /// The coordinator uses this rank's gradients to join the reduction rounds of other ranks.
   class Gradients {
    public:
@@ -32,39 +35,64 @@ class Coordinator {
     virtual void before_exchange(ControlMessage& message) = 0;
     virtual void after_exchange(const ControlExchange& exchange) = 0;
     virtual void join_round(const ControlExchange& exchange) = 0;
+    /// Sends the rest of a round that has begun, since the other ranks may be waiting for it.
+    virtual void cut_round_short() = 0;
     virtual void send_buckets_before(std::size_t end) = 0;
     virtual void finish_backward() = 0;
     /// Drops all gradients since the last step, because the ranks' sums no longer match.
     virtual void abandon() = 0;
   };
 
+  /// The coordinator uses this rank's shards of the weights to serve stage 3.
+  class Weights {
+   public:
+    virtual ~Weights() = default;
+    virtual void before_exchange(ControlMessage& message) const = 0;
+    [[nodiscard]] virtual bool has_unit_in_use() const = 0;
+    /// These do this rank's part of the exchange's turn, at which it has sent `mine`.
+    virtual void serve_unit(const ControlExchange& exchange, const ControlMessage& mine) = 0;
+    virtual void serve_edit(const ControlExchange& exchange) = 0;
+  };
+
   /// Every rank runs this for a read by the rank `asker`. It is `wanted` where it was asked for.
   using Server = std::function<void(const Read& read, int asker, bool wanted)>;
 
-  Coordinator(Communicator& world, Communicator& dp_group, WeightShards& shards)
-      : world_(world), dp_group_(dp_group), shards_(shards) {}
+  /// Collective. The `channel` may be null. The traffic on `dp_group` is added to `bytes_sent`.
+  Coordinator(Communicator& world, std::shared_ptr<Communicator> dp_group,
+              std::shared_ptr<ControlChannel> channel, std::shared_ptr<std::int64_t> bytes_sent);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
+  ~Coordinator() { channel_->leave(engine_); }
 
   void connect(Gradients& gradients) { gradients_ = &gradients; }
+  void connect(Weights& weights) { weights_ = &weights; }
   void connect(Read::Kind kind, Server server) { servers_[kind] = std::move(server); }
   ErrorState& errors() { return errors_; }
 
-  /// Makes an exchange among the data-parallel ranks, after serving their reads.
-  ControlExchange exchange(ControlMessage message);
+  void set(Activity activity, bool is_active) { channel_->set(engine_, activity, is_active); }
+  /// Returns whether any engine of the channel is.
+  [[nodiscard]] bool is_in(Activity activity) const {
+    return !channel_->members_in(activity).empty();
+  }
 
-  /// Returns once the other ranks have served `read`.
-  void ask(const Read& read);
+  /// Collective. Serves the other ranks until `message` has had its turn, and returns that
+  /// exchange. A rank that asks for a round must then send it.
+  ControlExchange wait_for_turn(ControlMessage message);
 
-  /// Returns once no rank needs this one for its backward pass any more.
+  /// Waits until the other ranks have served `read`. Returns whether all were reading too.
+  bool ask(const Read& read);
+
+  /// These return once no rank needs this one for its pass any more. Without that, this rank could
+  /// enter a collective of the user's, and wait there for a rank that waits for it here.
   ControlExchange end_backward(bool unsynced);
-
-  /// Returns once all ranks that still run the model are at the message's unit. They must then
-  /// all-gather what the exchange asks for, and call send_agreed_buckets().
-  ControlExchange reach_unit(const ControlMessage& message);
-  void send_agreed_buckets(const ControlExchange& exchange);
+  void end_pass(bool expects_backward);
 
   /// Every collective call starts here. It throws on all ranks if any has an `error` or a deferred
   /// one, or if they have come for different calls.
   ControlExchange rendezvous(ControlMessage message, std::string error = "");
+
+  /// Returns whether some rank came to the last rendezvous with full weights.
+  [[nodiscard]] bool had_full_weights() const { return had_full_weights_; }
 
   /// Throws InvalidInput on all ranks unless those of each pipeline stage give the same lines.
   void require_agreement_by_pp_stage(const std::vector<std::string>& signature);
@@ -73,19 +101,22 @@ class Coordinator {
   void fail_if_any(const std::string& failure);
 
  private:
-  ControlExchange exchange_once(ControlMessage& message);
-  /// Returns once no rank needs a reduction round or an all-gather any more.
-  ControlExchange wait_for_passes(const ControlMessage& message);
-  ControlExchange wait_for_rounds(const ControlMessage& message);
-  void require_one_unit(const ControlExchange& exchange);
-  [[nodiscard]] bool is_pipelined() const { return world_.size() > dp_group_.size(); }
+  ControlExchange exchange(ControlMessage& message);
+  /// Returns whether `mine` has had its turn.
+  bool serve(const ControlExchange& exchange, const ControlMessage& mine);
+  void serve_engine(std::uint32_t engine, bool in_pass);
+  [[nodiscard]] bool is_pipelined() const { return world_.size() > dp_group_->size(); }
 
   Communicator& world_;
-  Communicator& dp_group_;
-  WeightShards& shards_;
+  std::shared_ptr<Communicator> dp_group_;
+  std::shared_ptr<ControlChannel> channel_;
+  std::shared_ptr<std::int64_t> bytes_sent_;
+  std::uint32_t engine_;
   Gradients* gradients_ = nullptr;
+  Weights* weights_ = nullptr;
   std::map<Read::Kind, Server> servers_;
   ErrorState errors_;
+  bool had_full_weights_ = false;
 };
 
 }  // namespace shardwise

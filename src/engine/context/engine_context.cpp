@@ -53,15 +53,17 @@ std::vector<Tie> ties_of(const Partition& partition, Communicator& pp_group) {
 
 EngineContext::EngineContext(const Options& options, bool compressed,
                              std::span<const Parameter> parameters, Partition model_partition,
-                             std::shared_ptr<Communicator> ranks)
+                             const std::shared_ptr<Communicator>& ranks,
+                             std::shared_ptr<ControlChannel> channel)
     : partition(std::move(model_partition)),
-      world(metered(std::move(ranks), bytes_sent)),
-      dp_group(subgroup(world, pipeline_mesh(*world, partition.pp_size).group(kDp))),
+      world(metered(ranks, bytes_sent)),
+      control_group(subgroup(ranks, pipeline_mesh(*world, partition.pp_size).group(kDp))),
       pp_group(subgroup(world, pipeline_mesh(*world, partition.pp_size).group(kPp))),
       plan(agree_on_plan(options, compressed, parameters, partition, *world, *dp_group)),
       shard_group(subgroup(dp_group, plan.mesh.group(kDpShard))),
       replicate_group(subgroup(dp_group, plan.mesh.group(kDpReplicate))),
-      ties(ties_of(partition, *pp_group)) {}
+      ties(ties_of(partition, *pp_group)),
+      coordinator(*world, control_group, std::move(channel), bytes_sent) {}
 
 Communicator& EngineContext::group(Axes axes) const {
   if (axes == kDpShard) return *shard_group;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/context/coordinator.h"
+#include "engine/context/weight_shards.h"
 
 namespace shardwise {
 
@@ -21,7 +22,8 @@ struct Tie {
 struct EngineContext {
   /// Collective. Throws InvalidInput on all ranks for options that cannot be honoured.
   EngineContext(const Options& options, bool compressed, std::span<const Parameter> parameters,
-                Partition model_partition, std::shared_ptr<Communicator> ranks);
+                Partition model_partition, const std::shared_ptr<Communicator>& ranks,
+                std::shared_ptr<ControlChannel> channel = nullptr);
 
   /// Returns the process group of DeviceMesh::group().
   [[nodiscard]] Communicator& group(Axes axes) const;
@@ -62,7 +64,9 @@ struct EngineContext {
   const Partition partition;
   const std::shared_ptr<std::int64_t> bytes_sent = std::make_shared<std::int64_t>();
   const std::shared_ptr<Communicator> world;
-  const std::shared_ptr<Communicator> dp_group;
+  /// Other engines may send over this too, so it is not metered.
+  const std::shared_ptr<Communicator> control_group;
+  const std::shared_ptr<Communicator> dp_group = metered(control_group, bytes_sent);
   const std::shared_ptr<Communicator> pp_group;
   const Plan plan;
   const std::shared_ptr<Communicator> shard_group;
@@ -71,8 +75,8 @@ struct EngineContext {
   const std::unique_ptr<Backend> backend = plan.placement.make_backend();
   BufferPool buffers{*backend};
   TensorTable table{plan, partition};
-  WeightShards shards{table, *backend, buffers, *shard_group, partition.units, plan.bucket_size};
-  Coordinator coordinator{*world, *dp_group, shards};
+  WeightShards shards{table, *backend, buffers, *shard_group, partition.units, plan};
+  Coordinator coordinator;
 };
 
 }  // namespace shardwise

@@ -30,9 +30,11 @@ class ErrorState {
   /// Says that all ranks leave the failing call at the same point, so they can still communicate.
   void expect_failure_on_all_ranks() { is_recoverable_ = true; }
 
+  [[nodiscard]] bool is_intact() const { return failure_.empty(); }
+
   /// Throws if an earlier call failed halfway.
   void require_intact() const {
-    if (failure_.empty()) return;
+    if (is_intact()) return;
     const std::string until = is_recoverable_ ? " until it loads a checkpoint" : "";
     throw Error("this optimizer cannot go on" + until +
                 ", because an earlier call failed halfway: " + failure_);

@@ -1,6 +1,7 @@
 #include "engine/context/weight_shards.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "util/lists.h"
@@ -52,7 +53,9 @@ void WeightShards::lay_out(std::size_t unit) {
   shards_[unit].clear();
   for (const std::size_t bucket : buckets)
     bucket_shards_[bucket] = add_shard(table_.buckets()[bucket]);
-  for (const Bucket& b : plan_buckets(frozen, shard_group_.size(), bucket_size_)) add_shard(b);
+  std::ranges::sort(frozen, std::greater(), &TensorExtent::tensor);
+  for (const Bucket& b : plan_buckets(frozen, plan_.mesh.dp_size(), plan_.bucket_size))
+    add_shard(b);
 }
 
 TensorView WeightShards::shard(std::size_t bucket) const {

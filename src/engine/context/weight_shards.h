@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <set>
 #include <span>
 #include <vector>
 
@@ -24,19 +23,20 @@ struct WeightPiece {
 /// This holds this rank's shards of the units' weights, at stage 3.
 ///
 /// A trained tensor is cut as its gradient is, so an update needs no communication. Frozen ones lie
-/// in buckets that the rest of the engine does not know of, and move when they are placed.
+/// in buckets that the rest of the engine does not know of, and move when they are placed. They are
+/// cut as if they were trained, so a model and its running average have the same pieces.
 class WeightShards {
  public:
   using Messages = std::vector<BucketAllGather::Message>;
 
   WeightShards(TensorTable& table, Backend& backend, BufferPool& buffers, Communicator& shard_group,
-               std::span<const Unit> units, std::int64_t bucket_size)
+               std::span<const Unit> units, const Plan& plan)
       : table_(table),
         backend_(backend),
         buffers_(buffers),
         shard_group_(shard_group),
         units_(units),
-        bucket_size_(bucket_size) {}
+        plan_(plan) {}
 
   /// Collective. Call this whenever the table has placed tensors. The first call takes the weights
   /// over from the table; those without data start as zeros.
@@ -61,9 +61,6 @@ class WeightShards {
   void keep(std::size_t unit, const FullTensors& full);
 
   [[nodiscard]] std::span<const Unit> units() const { return units_; }
-
-  /// These units are in memory in full, where a change of the shards would not show.
-  std::set<std::size_t>& unsharded_units() { return unsharded_units_; }
 
   /// Collective. Returns the unit's weights, in new memory.
   [[nodiscard]] FullTensors copy_of(std::size_t unit);
@@ -90,8 +87,7 @@ class WeightShards {
   BufferPool& buffers_;
   Communicator& shard_group_;
   std::span<const Unit> units_;
-  std::int64_t bucket_size_;
-  std::set<std::size_t> unsharded_units_;
+  const Plan& plan_;
   /// This is indexed by unit, and is empty until the first follow_layout().
   std::vector<std::vector<Shard>> shards_;
   std::map<std::size_t, TensorView> bucket_shards_;

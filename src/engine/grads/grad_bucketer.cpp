@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "comm/messages.h"
@@ -16,12 +17,16 @@ GradBucketer::GradBucketer(EngineContext& context) : context_(context) {
 }
 
 void GradBucketer::grow() {
+  follow_table();
+  reducer_.grow();
+}
+
+void GradBucketer::follow_table() {
   const std::size_t tensors = context_.table.size();
   for (auto* flags : {&present_, &consumed_, &unfrozen_, &arrived_}) flags->resize(tensors);
   edits_.resize(tensors);
   local_.resize(tensors);
   held_.resize(tensors);
-  reducer_.grow();
 }
 
 std::string GradBucketer::mismatch(std::size_t tensor, const TensorView& gradient) const {
@@ -55,16 +60,30 @@ void GradBucketer::accept(std::size_t tensor, Gradient gradient) {
   is_unsynced_ = !sync_;
   if (!sync_ && context_.plan.may_accumulate_locally()) return add_locally(tensor, gradient.view);
 
-  const bool needs_exchange = !context_.table.is_placed(tensor) && !is_stage_3();
-  if (arrived_[tensor] || needs_exchange) finish_round();
+  announces_at_end_ = announces_at_end_ || was_cut_short_;
+  if (is_too_late(tensor)) {
+    open_ = open_ || next_bucket_ > 0;
+    finish_round();
+  }
   if (!open_) open_round(tensor);
-  in_backward_ = true;
+  if (!std::exchange(in_backward_, true)) {
+    context_.coordinator.set(Coordinator::Activity::kBackward, true);
+  }
   if (local_[tensor].in_use) {
     add_locally(tensor, gradient.view);
     gradient = {local_[tensor].values};
+    holds_local_sum_ = true;
   }
   hold(tensor, std::move(gradient));
-  if (!is_stage_3()) send_buckets_before(ready_buckets());
+  if (!announces_at_end_) send_buckets_before(ready_buckets());
+}
+
+// A bucket may also have left while this rank only served the others.
+bool GradBucketer::is_too_late(std::size_t tensor) const {
+  if (arrived_[tensor]) return true;
+  if (!context_.table.is_placed(tensor)) return !announces_at_end_;
+  const std::span<const std::size_t> buckets = context_.table.buckets_of(tensor);
+  return !buckets.empty() && buckets.front() < next_bucket_;
 }
 
 void GradBucketer::add_zero(std::size_t tensor) {
@@ -114,15 +133,25 @@ std::uint64_t GradBucketer::digest_of_edits() const {
 }
 
 void GradBucketer::commit() {
-  if (std::exchange(must_complete_, false)) reducer_.complete_in_pp_stage(/*across_replicas=*/true);
+  if (std::exchange(some_rank_clamps_, false))
+    reducer_.complete_in_pp_stage(/*across_replicas=*/true);
   history_ = digest_of_edits();
   if (!has_sums_) {
     reducer_.clear();
   } else if (!edits_.empty()) {
+    if (context_.plan.loss_scale && !edits_.only_scale()) note_overflow();
     reducer_.apply(edits_.all());
   }
   edits_.clear();
   last_step_scale_.reset();
+}
+
+// A clamp makes an infinite sum finite, and the loss scale would then never fall.
+void GradBucketer::note_overflow() {
+  const std::vector<ExactSum> squares = reducer_.own_squares(/*across_replicas=*/false);
+  for (std::size_t tensor = 0; tensor < squares.size(); ++tensor) {
+    had_overflow_ |= !edits_[tensor].is_zero && !std::isfinite(squares[tensor].value());
+  }
 }
 
 void GradBucketer::note_sums_written() {
@@ -137,24 +166,39 @@ void GradBucketer::before_exchange(ControlMessage& message) {
   message.unsynced = is_unsynced_;
   message.has_all_gradients =
       message.call == Call::kEndOfBackward && present_ == context_.table.placed();
-  message.unfreezing = std::exchange(has_unfrozen_, false);
-  message.ready_buckets = ready_buckets();
+  message.unfreezing = has_unfrozen_;
+  message.sends_fp32 = holds_local_sum_ || (message.call == Call::kRound && has_local_sums());
+  const bool expects_more = (open_ || message.in_pass) && message.call != Call::kRound;
+  message.ready_buckets = expects_more ? ready_buckets() : context_.table.buckets().size();
 }
 
 void GradBucketer::after_exchange(const ControlExchange& exchange) {
-  must_complete_ = exchange.any(&ControlMessage::clamps);
+  some_rank_clamps_ = exchange.any(&ControlMessage::clamps);
   if (!exchange.any(&ControlMessage::unfreezing)) return;
   context_.place(any_of_ranks(*context_.dp_group, unfrozen_));
   unfrozen_.assign(unfrozen_.size(), false);
+  has_unfrozen_ = false;
   reducer_.grow();
 }
 
 void GradBucketer::open_round(std::optional<std::size_t> first) {
-  if (!is_stage_3()) count_round(context_.coordinator.exchange({.sends_fp32 = has_local_sums()}));
+  if (!announces_at_end_) {
+    announce_round();
+    context_.coordinator.set(Coordinator::Activity::kRound, true);
+  }
   open_ = true;
   for (const std::size_t tensor : std::exchange(unused_, {})) {
     if (tensor != first && !arrived_[tensor] && !local_[tensor].in_use) hold(tensor, {});
   }
+}
+
+void GradBucketer::announce_round() {
+  count_round(context_.coordinator.wait_for_turn({.call = Call::kRound}));
+}
+
+void GradBucketer::cut_round_short() {
+  errors().guarded([&] { finish_round(); });
+  was_cut_short_ = true;
 }
 
 void GradBucketer::count_round(const ControlExchange& exchange) {
@@ -184,8 +228,9 @@ void GradBucketer::send_buckets_before(std::size_t end) {
 }
 
 void GradBucketer::forget_round() {
+  context_.coordinator.set(Coordinator::Activity::kRound, false);
   reducer_.finish_round();
-  open_ = false;
+  open_ = holds_local_sum_ = false;
   next_bucket_ = waiting_bucket_ = waiting_segment_ = 0;
   arrived_.assign(arrived_.size(), false);
   held_.assign(held_.size(), {});
@@ -194,7 +239,7 @@ void GradBucketer::forget_round() {
 void GradBucketer::finish_round() {
   unused_.clear();
   if (!std::exchange(open_, false)) return;
-  if (is_stage_3()) count_round(context_.coordinator.exchange({.call = Call::kRound}));
+  if (announces_at_end_) announce_round();
   for (std::size_t tensor = 0; tensor < local_.size(); ++tensor) {
     if (local_[tensor].in_use) hold(tensor, {local_[tensor].values});
   }
@@ -205,8 +250,7 @@ void GradBucketer::finish_round() {
 void GradBucketer::finish_backward() {
   errors().guarded([&] {
     finish_round();
-    // Leaving earlier would let this rank enter a collective of the user's, and wait there for a
-    // rank that waits for it in another round.
+    was_cut_short_ = false;
     if (!std::exchange(in_backward_, false)) return;
     share_presence(context_.coordinator.end_backward(is_unsynced_));
   });
@@ -214,8 +258,9 @@ void GradBucketer::finish_backward() {
 
 // A parameter that no rank has used must have no gradient, as under DDP.
 void GradBucketer::share_presence(const ControlExchange& exchange) {
-  is_presence_shared_ = exchange.all([](const ControlMessage& message) {
-    return message.call == Call::kEndOfBackward && !message.unsynced;
+  is_presence_shared_ = exchange.is_of_one_engine() && exchange.all([&](const ControlMessage& m) {
+    return m.call == Call::kEndOfBackward && !m.unsynced &&
+           m.expects_backward == exchange.turn().expects_backward;
   });
   if (!is_presence_shared_) return;
   present_ =
@@ -293,7 +338,8 @@ void GradBucketer::forget_consumed(const std::vector<std::size_t>& tensors) {
 void GradBucketer::clear() {
   present_.assign(present_.size(), false);
   for (LocalSum& local : local_) local.in_use = false;
-  in_backward_ = has_sums_ = is_unsynced_ = must_complete_ = false;
+  context_.coordinator.set(Coordinator::Activity::kBackward, false);
+  in_backward_ = has_sums_ = had_overflow_ = is_unsynced_ = some_rank_clamps_ = false;
   is_presence_shared_ = true;
   last_step_scale_.reset();
   rounds_ = 0;

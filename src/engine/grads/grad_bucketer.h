@@ -18,14 +18,17 @@ namespace shardwise {
 /// stays in the pass until all have sent their last. See [Note: control exchanges].
 ///
 /// At stage 3 all-gathers come between the buckets, and all ranks must interleave the two alike.
-/// There a bucket leaves only at an exchange that shows it complete on every rank.
+/// There a round is announced at its end, and before that a bucket leaves only at an exchange that
+/// shows it complete on every rank. At other stages a round is announced at its start, and no
+/// exchange may come before its end. If another engine's do, rounds are announced at their end too.
 class GradBucketer final : private Coordinator::Gradients {
  public:
   explicit GradBucketer(EngineContext& context);
   GradBucketer(const GradBucketer&) = delete;
 
-  /// Call this when the table has new tensors.
+  /// Call one of these when the table has new tensors. Only grow() allocates their sums.
   void grow();
+  void follow_table();
 
   void add(std::size_t tensor, Gradient gradient);
 
@@ -59,6 +62,10 @@ class GradBucketer final : private Coordinator::Gradients {
 
   /// Call this after commit() if the sums were written without a round.
   void note_sums_written();
+
+  /// Returns whether this rank's part of the sums overflowed before an edit hid that.
+  [[nodiscard]] bool had_overflow() const { return had_overflow_; }
+  [[nodiscard]] bool is_unsynced() const { return is_unsynced_; }
 
   /// Returns whether the sums count. If not, they may still be those of the last step.
   [[nodiscard]] bool has_sums() const { return has_sums_; }
@@ -97,26 +104,30 @@ class GradBucketer final : private Coordinator::Gradients {
   void add_locally(std::size_t tensor, const TensorView& gradient);
   void hold(std::size_t tensor, Gradient gradient);
   [[nodiscard]] bool has_local_sums() const;
-  [[nodiscard]] bool is_stage_3() const { return context_.plan.stage == 3; }
+  [[nodiscard]] bool is_too_late(std::size_t tensor) const;
   [[nodiscard]] std::size_t ready_buckets();
 
   void before_exchange(ControlMessage& message) override;
   void after_exchange(const ControlExchange& exchange) override;
   void join_round(const ControlExchange& exchange) override;
+  void cut_round_short() override;
   void send_buckets_before(std::size_t end) override;
   void abandon() override;
 
   void open_round(std::optional<std::size_t> first);
+  void announce_round();
   void count_round(const ControlExchange& exchange);
   void finish_round();
   void forget_round();
   void share_presence(const ControlExchange& exchange);
+  void note_overflow();
   void clear();
   [[nodiscard]] std::uint64_t digest_of_edits() const;
 
   EngineContext& context_;
   Reducer reducer_{context_};
   bool sync_ = true;
+  bool announces_at_end_ = context_.plan.stage == 3;
   std::int64_t version_ = 0;
 
   // These are indexed by tensor.
@@ -133,17 +144,20 @@ class GradBucketer final : private Coordinator::Gradients {
   /// This is a digest of the edits that were committed, and of the discarding of all gradients.
   std::uint64_t history_ = 0;
   bool has_sums_ = false;
+  bool had_overflow_ = false;
   bool is_presence_shared_ = true;
   bool is_unsynced_ = false;
   std::optional<double> last_step_scale_;
   /// At the latest exchange, some rank had a clamp to commit.
-  bool must_complete_ = false;
+  bool some_rank_clamps_ = false;
 
-  /// The backward pass under way has begun a round.
+  /// The backward pass under way has begun a round, and an exchange has cut one short.
   bool in_backward_ = false;
+  bool was_cut_short_ = false;
 
   // These describe the open round.
   bool open_ = false;
+  bool holds_local_sum_ = false;
   bool sends_fp32_ = false;
   std::size_t next_bucket_ = 0;
   std::vector<std::size_t> unused_;

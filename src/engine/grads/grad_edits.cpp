@@ -64,8 +64,11 @@ std::optional<float> GradEdits::common_factor(const std::vector<bool>& chosen) c
 std::uint64_t GradEdits::digest(std::uint64_t seed) const {
   std::vector<double> numbers;
   for (const GradEdit& e : edits_) {
-    const double base = e.is_zero ? -1 : (e.replaces_sum() ? e.fingerprint : -2);
-    for (const double number : std::array<double, 4>{base, e.bounds.low, e.bounds.high, e.factor}) {
+    // A double holds the digest's upper bits exactly.
+    const auto values = static_cast<double>(e.fingerprint >> 11U);
+    const double is_zero = e.is_zero ? 1 : 0;
+    for (const double number :
+         std::array<double, 5>{is_zero, values, e.bounds.low, e.bounds.high, e.factor}) {
       numbers.push_back(std::isnan(number) ? std::numeric_limits<double>::quiet_NaN() : number);
     }
   }

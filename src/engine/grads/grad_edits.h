@@ -18,7 +18,7 @@ struct GradEdit {
   Bounds bounds = {};
   float factor = 1;
   /// Ranks compare this in place of `values`.
-  double fingerprint = 0;
+  std::uint64_t fingerprint = 0;
 
   [[nodiscard]] bool replaces_sum() const { return is_zero || values.data != nullptr; }
   [[nodiscard]] bool clamps() const { return bounds != Bounds{}; }

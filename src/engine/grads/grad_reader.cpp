@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "backend/host_values.h"
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "util/lists.h"
@@ -49,7 +50,12 @@ void GradReader::ask(const Read& read) {
   if (context_.plan.compressed && !grads_.has_sums()) {
     throw InvalidInput("a compressed optimizer's step overwrites p.grad; read it before the step");
   }
-  context_.coordinator.ask(read);
+  const bool is_alone = !context_.coordinator.ask(read);
+  if (is_alone && grads_.is_unsynced() && context_.plan.may_accumulate_locally()) {
+    throw InvalidInput(
+        "after a pass under no_sync(), p.grad must be read on every rank: the others send their "
+        "gradients only with their later passes added");
+  }
 }
 
 double GradReader::mean_factor() const {
@@ -178,7 +184,7 @@ void GradReader::overwrite(std::size_t tensor, TensorView values) {
     throw InvalidInput(concat("the p.grad of '", p.name, "' cannot change its size"));
   }
   if (grads_.has_sums()) grads_.add_zero(tensor);
-  const double fingerprint = context_.backend->sum_squares({&values, 1}).value();
+  const std::uint64_t fingerprint = digest_of(*context_.backend, values);
   grads_.edits().replace(tensor, {.values = std::move(values),
                                   .factor = static_cast<float>(1 / mean_factor()),
                                   .fingerprint = fingerprint});

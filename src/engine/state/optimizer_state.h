@@ -118,6 +118,14 @@ class OptimizerState {
   void note_edit(std::size_t tensor, std::string_view array, std::optional<float> factor);
   void forget_edits() { edits_.clear(); }
 
+  /// Call this when all of the state is replaced without communication.
+  void note_load() { ++loads_; }
+  [[nodiscard]] std::int64_t loads_since_step() const { return loads_; }
+  void note_step() {
+    forget_edits();
+    loads_ = 0;
+  }
+
   /// Returns a line for require_agreement(), which differs if only some ranks loaded or edited.
   [[nodiscard]] std::string history(std::size_t tensors);
 
@@ -127,6 +135,7 @@ class OptimizerState {
     float factor = 1;
   };
   std::map<std::pair<std::size_t, std::string>, Edit> edits_;
+  std::int64_t loads_ = 0;
   Scalars scalars_;
   std::vector<StepCounts> counts_;
 };

@@ -28,6 +28,8 @@ class StateReader {
   std::string custom_state(std::size_t optimizer, int owner);
 
  private:
+  void ask(const Read& read);
+  bool is_same_on_all_ranks(bool wanted);
   void serve_array(const Read& read, bool wanted);
 
   Checkpointable& engine_;
@@ -35,6 +37,7 @@ class StateReader {
   TensorView array_;
   std::string bytes_;
   std::string failure_;
+  bool is_outdated_ = false;
 };
 
 }  // namespace shardwise

@@ -61,9 +61,12 @@ class FusedUpdater final : public Updater {
   void gather_masters(const std::vector<TensorView>& full) override { state_.gather_masters(full); }
 
   OptimizerState& state() override { return state_; }
-  [[nodiscard]] std::string name() const override { return kind_.name; }
+  [[nodiscard]] std::string name() const override {
+    return settings_.empty() ? "no optimizer" : kind_.name;
+  }
 
   [[nodiscard]] std::string describe() const override {
+    if (settings_.empty()) return name();
     std::map<std::string, std::vector<std::size_t>> groups_with;
     for (std::size_t group = 0; group < settings_.size(); ++group) {
       groups_with[kind_.describe(settings_[group])].push_back(group);

@@ -32,7 +32,11 @@ AnyStageEngine::AnyStageEngine(std::string_view rule, const ToyModel& model,
                                                    std::move(groups), options, ranks,
                                                    Partition{units_of(model, options), 1, {}})),
       model_(model),
-      units_(units_of(model, options)) {}
+      units_(units_of(model, options)) {
+  if (units_.empty()) return;
+  core().unsharder().connect(this);
+  core().allocate_state();
+}
 
 std::vector<TensorView> AnyStageEngine::weights_of(std::size_t unit) const {
   std::vector<TensorView> weights;
@@ -59,18 +63,21 @@ void AnyStageEngine::backward(std::int64_t micro_batch) {
   if (units_.empty()) return model_.backward(*this, micro_batch);
   const Bits before = bits_of(model_.weights());
   Unsharder& unsharder = core().unsharder();
+  unsharder.begin_forward();
   for (std::size_t unit = 0; unit < units_.size(); ++unit) {
-    unsharder.enter_forward(unit, /*recomputing=*/false, *this);
-    if (unit > 0) unsharder.leave_forward(unit, /*expects_backward=*/true, *this);
+    unsharder.enter(unit, /*on_demand=*/false);
+    if (unit > 0) unsharder.leave(unit, /*stays=*/true);
   }
-  unsharder.leave_forward(0, /*expects_backward=*/true, *this);
-  unsharder.enter_backward(0, {}, *this);
+  unsharder.leave(0, /*stays=*/true);
+  unsharder.end_forward(/*expects_backward=*/true);
+  unsharder.begin_backward();
+  unsharder.enter_backward(0, {});
   for (std::size_t unit = units_.size(); unit-- > 0;) {
-    unsharder.enter_backward(unit, {0}, *this);
+    unsharder.enter_backward(unit, {0});
     add_gradients(unit, micro_batch);
   }
+  unsharder.end_backward();
   finish_backward();
-  unsharder.release_idle(*this);
   EXPECT_TRUE(bits_of(model_.weights()) == before) << "a unit was all-gathered wrongly";
 }
 
@@ -90,8 +97,8 @@ void AnyStageEngine::show_weights() {
   if (units_.empty()) return;
   Unsharder::Units all(units_.size());
   std::iota(all.begin(), all.end(), 0);
-  core().unsharder().open(all, *this);
-  core().unsharder().close(all, *this);
+  core().unsharder().open(all);
+  core().unsharder().close(all);
 }
 
 }  // namespace shardwise::test

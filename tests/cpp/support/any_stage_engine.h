@@ -30,8 +30,7 @@ class AnyStageEngine : public EngineInternals, private UnitMemory {
 
  private:
   std::vector<TensorView> memory(std::size_t unit) override;
-  void release(std::size_t /*unit*/) override {}
-  void set_readable(std::size_t /*unit*/, bool /*readable*/) override {}
+  bool release(std::size_t /*unit*/) override { return true; }
 
   [[nodiscard]] std::vector<TensorView> weights_of(std::size_t unit) const;
   void add_gradients(std::size_t unit, std::int64_t micro_batch);

@@ -144,10 +144,11 @@ class SetRate:
 class EditWeight:
     name: str
     how: str
+    in_gathered: bool = True
 
     def __call__(self, job):
         p = job.model.get_parameter(self.name)
-        with job.gathered(), torch.no_grad():
+        with job.gathered() if self.in_gathered else contextlib.nullcontext(), torch.no_grad():
             values = job.as_written(self.name, 1 + coarse(p.shape, 3))
             if self.how == "in place":
                 p[:2] = values[:2]

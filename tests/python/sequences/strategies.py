@@ -22,7 +22,6 @@ NAMES = ["gain", *(f"blocks.{i}.{name}" for i in range(BLOCKS) for name in ("wei
 
 # The documented refusals, by a part of their message.
 UNEQUAL_DISCARDS = "discarded or rescaled different gradients"
-DIFFERENT_UNITS = "must run the same units"
 OTHER_LAYOUT = "another layout"
 NEVER_TRAINED = "frozen here from the start"
 
@@ -103,15 +102,12 @@ class Script:
 
     def draw_backward(self):
         ranks = range(self.setup.ranks)
-        # Stage 3 refuses ranks that run different blocks, which would end most of its sequences.
-        differ = self.draw(rarely(15 if self.options["stage"] == 3 else 1))
+        differ = self.draw(rarely(1))
         first = None if differ else self.batch()
         counts = [1 for _ in ranks]
         if self.draw(rarely(8)):
             counts = [self.draw(st.integers(0, 2)) for _ in ranks]
             self.excuse(UNEQUAL_DISCARDS)
-        if self.options["stage"] == 3 and (differ or len(set(counts)) > 1):
-            self.excuse(DIFFERENT_UNITS)
         batches = tuple(tuple(self.batch(first) for _ in range(count)) for count in counts)
         # A gradient that was assigned stays local on the ranks whose pass does not reach it.
         reached = {(frozenset(b.blocks), frozenset(b.biases)) for own in batches for b in own}
@@ -138,7 +134,7 @@ class Script:
         for no_sync in self.draw(choice([[False], [True, False]])):
             first = self.batch()
             # The last pass reaches the optimizer on all ranks or on none.
-            like = first if self.options["stage"] == 3 or self.frozen else None
+            like = first if self.frozen else None
             batches = [self.batch(like) for _ in range(self.setup.ranks)]
             batches = [replace(b, biases=first.biases) if self.frozen else b for b in batches]
             self.add(calls.Backward(tuple((batch,) for batch in batches), no_sync))
@@ -192,7 +188,7 @@ class Script:
 
     def draw_weight_edit(self):
         how = self.draw(choice(["in place", "through data", "assign data", "load_state_dict"]))
-        self.add(calls.EditWeight(self.draw(choice(NAMES)), how))
+        self.add(calls.EditWeight(self.draw(choice(NAMES)), how, self.draw(rarely(3))))
 
     def draw_state_edit(self):
         # torch's own Adagrad cannot step without its first state, and plain lists have no `state`.

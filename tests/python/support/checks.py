@@ -71,3 +71,9 @@ def message_of(error, fn, /, *args, **kwargs):
     with pytest.raises(error) as caught:
         fn(*args, **kwargs)
     return str(caught.value)
+
+
+def is_in_memory(parameter):
+    """Whether a stage-3 weight is whole on this rank. Asking does not gather it."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return parameter.untyped_storage().nbytes() > 0

@@ -10,6 +10,7 @@ import time
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -37,6 +38,18 @@ class Rank(contextlib.ExitStack):
         sharded = sw.shard(model, optimizer, **options)
         self.callback(sharded.close)
         return sharded
+
+
+@contextlib.contextmanager
+def as_under_torchrun(ctx):
+    place = {
+        "RANK": ctx.rank,
+        "LOCAL_RANK": ctx.rank,
+        "WORLD_SIZE": ctx.size,
+    }
+    place |= {"LOCAL_WORLD_SIZE": ctx.size, "OMP_NUM_THREADS": 1}
+    with mock.patch.dict(os.environ, {name: str(value) for name, value in place.items()}):
+        yield
 
 
 @dataclass

@@ -5,131 +5,97 @@ from typing import Any
 
 import torch
 
-from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core, to_core
-from shardwise._base.torch_compat import has_storage, no_subclass_hooks, storage_id, version_of
-from shardwise._model import released
-from shardwise._model.tensors import ModelTensor
-
-# An edit through `.data` shows only in the values, and reading them all every time would be slow.
-# The period is prime, so that the checks do not fall into step with the forward and the backward.
-_ALWAYS_CHECKED, _CHECK_PERIOD = 4, 61
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-class _Weight:
-    """A parameter on a storage of our own. Autograd saves views of that storage in the forward and
-    reads them in the backward, so it is resized rather than replaced."""
-
-    def __init__(self, entry: ModelTensor) -> None:
-        self.name, self.parameter = entry.name, entry.tensor
-        self._version, self._uses = 0, 0
-        self._checksum: str | None = None
-        self._move_out()
-        released.free(self.storage)
-        released.set_readable(self.parameter, False)
-
-    def _move_out(self) -> None:
-        with no_subclass_hooks():
-            self.values = torch.empty_like(self.parameter, memory_format=torch.contiguous_format)
-            self.parameter.data = self.values
-        self.storage = self.values.untyped_storage()
-        self.is_shared = False
-
-    def memory(self) -> Any:
-        if self.storage.nbytes() == 0:
-            released.allocate(self.storage, self.values.nbytes)
-        return to_core(self.values)
-
-    def release(self) -> None:
-        # Who has a view keeps the old storage. NumPy's views make one fixed in size.
-        if self.is_shared or not self.storage.resizable():
-            self._move_out()
-        released.free(self.storage)
-
-    def _take_assigned(self) -> torch.Tensor | None:
-        """After `p.data = ...`, points the parameter at our storage again."""
-        parameter, values = self.parameter, self.values
-        if parameter.is_set_to(values) and parameter.dtype == values.dtype:
-            return None
-        assigned, parameter.data = parameter.data, values
-        return assigned
-
-    def begin_use(self) -> None:
-        self._uses += 1
-        is_checked = self._uses <= _ALWAYS_CHECKED or self._uses % _CHECK_PERIOD == 0
-        self._version = version_of(self.parameter)
-        self._checksum = self._sums() if is_checked else None
-
-    def end_use(self) -> bool:
-        """Undoes an assignment to `.data`, and returns whether the weight had been changed."""
-        assigned = self._take_assigned()
-        if assigned is not None and not torch.equal(assigned.to(self.values.device), self.values):
-            return True
-        if self._checksum is not None and self._checksum != self._sums():
-            return True
-        return version_of(self.parameter) != self._version
-
-    def accept_edits(self) -> None:
-        self.is_shared = True
-        self._version, self._checksum = version_of(self.parameter), None
-
-    def _sums(self) -> str:
-        """Of the bits and of the values: flipping signs may change only the second."""
-        with torch.no_grad():
-            integers = _INTEGERS[min(self.values.element_size(), 8)]
-            bits = self.values.view(-1).view(integers).sum(dtype=integers)
-            return f"{bits.item()} {self.values.sum().item() if bits.itemsize > 1 else 0}"
-
-    def adopt_assignment(self) -> None:
-        values = self.values
-        if (assigned := self._take_assigned()) is None:
-            return
-        if (assigned.shape, assigned.dtype) != (values.shape, values.dtype):
-            raise InvalidInput(
-                f"'{self.name}' changed its shape or dtype after it was sharded, which was undone"
-            )
-        values.copy_(assigned)
+from shardwise._base.native import core
+from shardwise._base.torch_compat import no_subclass_hooks, no_transforms
+from shardwise._model.stage3 import released, storage
+from shardwise._model.stage3.casts import AutocastCopy, find_casts
+from shardwise._model.stage3.weight import Weight
 
 
 class UnitMemory(core.UnitMemory):
-    def __init__(self, engine: core.Engine, units: Iterable[list[ModelTensor]]) -> None:
-        super().__init__()
-        self._engine = engine
-        self._units = [[_Weight(entry) for entry in entries] for entries in units]
+    def __init__(self, engine: core.Engine, units: list[list[Weight]]) -> None:
+        super().__init__(engine.unsharder)
+        self._engine, self.units = engine, units
+        self._in_memory: set[int] = set()
+        self._spares: storage.Spares = {}
+        self._with_casts: set[int] = set()
+        self.in_second_order_graphs: set[int] = set()
+        """These units stay in memory for as long as any graph refers to them."""
 
     def memory(self, unit: int) -> list[Any]:
-        with torch.inference_mode(False):
-            return [weight.memory() for weight in self._units[unit]]
+        self._in_memory.add(unit)
+        spares, self._spares = self._spares, {}
+        with torch.inference_mode(False), no_subclass_hooks(), no_transforms():
+            return [weight.memory(spares) for weight in self.units[unit]]
 
-    def release(self, unit: int) -> None:
-        with torch.inference_mode(False):
-            for weight in self._units[unit]:
-                weight.release()
+    def release(self, unit: int) -> bool:
+        if any(weight.views for weight in self.units[unit]):
+            return False
+        if unit in self.in_second_order_graphs and any(map(Weight.is_in_a_graph, self.units[unit])):
+            return False
+        self.in_second_order_graphs.discard(unit)
+        self._in_memory.discard(unit)
+        self._spares = {}
+        with no_transforms():
+            for weight in self.units[unit]:
+                weight.release(self._spares)
+        return True
 
     def set_readable(self, unit: int, readable: bool) -> None:
-        for weight in self._units[unit]:
-            if readable:
-                released.set_readable(weight.parameter, True)
+        for weight in self.units[unit]:
+            released.set_class(
+                weight.parameter, released.Sharded if readable else released.Released
+            )
+        with no_transforms():
+            for weight in self.units[unit] if readable else ():
                 weight.begin_use()
-                continue
-            if weight.end_use():
-                # Not an error of the gradient, so zero_grad must not clear it.
-                self._engine.defer_error(
-                    f"'{weight.name}' was changed during a forward or backward pass, and stage 3 "
-                    "has lost that change; change it inside `with opt.gathered():`, or use stage 2"
-                )
-            released.set_readable(weight.parameter, False)
 
-    def notice_views(self, unit: int, tensors: Iterable[torch.Tensor]) -> None:
-        """Spares the storages that any of `tensors`, which outlive the unit's forward, lie on."""
-        storages = {storage_id(t.untyped_storage()) for t in tensors if has_storage(t)}
-        for weight in self._units[unit]:
-            weight.is_shared |= storage_id(weight.storage) in storages
+    def edited(self, unit: int) -> list[int]:
+        with no_subclass_hooks(), no_transforms():
+            return [
+                n for n, weight in enumerate(self.units[unit]) if weight.collect_edits(self._engine)
+            ]
 
-    def accept_edits(self, unit: int) -> None:
-        """For a unit that the user has open, and may have kept views of."""
-        for weight in self._units[unit]:
-            weight.accept_edits()
-        for weight in self._units[unit]:
-            weight.adopt_assignment()
+    def mark_saved(self, unit: int, positions: Iterable[int]) -> None:
+        with no_subclass_hooks(), no_transforms():
+            for position in positions:
+                self.units[unit][position].mark_saved()
+
+    def with_views(self) -> list[Weight]:
+        return [weight for unit in self._in_memory for weight in self.units[unit] if weight.views]
+
+    def check_views_soon(self) -> None:
+        for weight in self.with_views():
+            weight.check_views_soon()
+
+    def note_outputs(self, unit: int, storages: set[int | None]) -> None:
+        """Tensors on these storages outlive the unit's forward."""
+        for weight in self.units[unit]:
+            weight.is_shared |= weight.storage_id in storages
+
+    def note_casts(self, units: list[int], nodes: set[Any], outputs: set[int | None]) -> None:
+        for parameter, cast in find_casts(nodes):
+            weight, key = released.weights.get(id(parameter)), storage.id_of(cast)
+            is_theirs = any(weight in self.units[unit] for unit in units)
+            if weight and is_theirs and key not in outputs and key not in weight.casts:
+                weight.casts[key] = AutocastCopy(cast)
+                self._with_casts.add(weight.unit)
+
+    def take_units_with_casts(self) -> list[int]:
+        units, self._with_casts = sorted(self._with_casts), set()
+        return [unit for unit in units if any(w.has_casts() for w in self.units[unit])]
+
+    def forget_casts(self, unit: int) -> None:
+        for weight in self.units[unit]:
+            weight.casts = {}
+
+    def set_open(self, unit: int, is_open: bool) -> None:
+        """In `gathered()` the weights are plain tensors, and what is taken there stays a copy."""
+        for weight in self.units[unit]:
+            released.set_class(weight.parameter, None if is_open else released.Sharded)
+            weight.is_shared = True
+
+    def adopt_assignments(self, unit: int) -> None:
+        for weight in self.units[unit]:
+            weight.adopt_assignment(self._engine)
+            weight.is_shared = True

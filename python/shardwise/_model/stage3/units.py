@@ -47,7 +47,7 @@ class Units:
         """
         needs = {unit.module: {number} for number, unit in enumerate(self.all)}
         for number, unit in enumerate(self.all):
-            for module in self._parts(unit.module):
+            for module in self.parts_of(unit.module):
                 used = {self.of[p] for p in module.parameters(recurse=False) if p in self.of}
                 needs[unit.module] |= used
                 if number == ROOT and self._reaches_root(module):
@@ -57,10 +57,10 @@ class Units:
     def _reaches_root(self, module: nn.Module) -> bool:
         return any(self.of.get(parameter) == ROOT for parameter in module.parameters())
 
-    def _parts(self, module: nn.Module) -> list[nn.Module]:
+    def parts_of(self, module: nn.Module) -> list[nn.Module]:
         """It, and what lies in it but in no further block."""
         inner = (child for child in module.children() if child not in self._numbers)
-        return [module, *(part for child in inner for part in self._parts(child))]
+        return [module, *(part for child in inner for part in self.parts_of(child))]
 
     def _visit(
         self, module: nn.Module, name: str, chain: list[int], chains: dict[torch.Tensor, list[int]]
@@ -120,6 +120,6 @@ def _listed(module: nn.Module) -> Iterable[nn.Module]:
 
 
 def _is_chain_of_blocks(module: nn.Module) -> bool:
-    """As a stage of a ResNet is. A ModuleList might be experts, of which a rank calls only some."""
+    """As a stage of a ResNet is."""
     blocks = list(filter(_has_weights, module.children()))
     return isinstance(module, nn.Sequential) and all(list(block.children()) for block in blocks)

@@ -1,38 +1,42 @@
-"""Module hooks that tell the engine when a unit's forward and backward begin and end."""
+"""Hooks stage 3 into a model, and gathers units when the user or a step asks for that."""
 
 import gc
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, is_dataclass
-from functools import partial
-from types import FrameType
-from typing import Any
+from functools import partial, update_wrapper
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from shardwise._base import torch_compat
-from shardwise._base.autograd import after_backward, current_backward
 from shardwise._base.errors import InvalidInput
+from shardwise._base.heap import return_free_heap
 from shardwise._base.native import core
 from shardwise._base.signals import uninterrupted, uninterrupted_context
-from shardwise._distributed.transport import deferring_errors
-from shardwise._model.released import Released, set_readable, unshardings, why_released
+from shardwise._model.stage3 import released
 from shardwise._model.stage3.memory import UnitMemory
+from shardwise._model.stage3.passes import Passes
 from shardwise._model.stage3.units import Units
+from shardwise._model.stage3.weight import Weight
 from shardwise._model.tensors import ModelTensor, ModelTensors
 
 Parameters = torch.Tensor | nn.Module | Iterable[torch.Tensor | nn.Module]
 
+# The key is a parameter's id.
+_unshardings: weakref.WeakValueDictionary[int, "Unsharding"] = weakref.WeakValueDictionary()
+
 
 class _Hook:
-    """Runs outside compiled graphs. In a copy of the model, which is not sharded, it is idle."""
+    """Keeps its `owner` alive with the model. In a copy of the model, it is idle."""
 
-    def __init__(self, call: Callable[..., None] | None = None) -> None:
-        self._call = torch.compiler.disable(call) if call else None
+    def __init__(self, owner: object = None, call: Callable[..., None] | None = None) -> None:
+        self._owner, self._call = owner, call
 
+    @torch_compat.outside_compile
     def __call__(self, *arguments: Any) -> None:
         if self._call is not None:
             self._call(*arguments)
@@ -41,51 +45,61 @@ class _Hook:
         return _Hook, ()
 
 
-@dataclass
-class _Forward:
-    """A call of a module. Torch runs no hook for one that ends in KeyboardInterrupt or SystemExit,
-    so only the stack can tell that it is over."""
+class _Generate:
+    """Stands in for a module's `generate`, in which ranks make unequally many calls."""
 
-    module: nn.Module
-    first_node: int
-    frame: FrameType | None
-    thread: int
-    entered: list[int] = field(default_factory=list)
+    def __init__(self, passes: Passes, module: nn.Module) -> None:
+        self._method: Any = module.generate
+        update_wrapper(self, cast(Any, self._method), updated=())
+        self._passes, self._module, self._was_set = passes, module, "generate" in vars(module)
+        vars(module)["generate"] = self
 
-    def is_over(self) -> bool:
-        is_here = self.thread == threading.get_ident()
-        frame = sys._getframe() if is_here else sys._current_frames().get(self.thread)
-        while frame is not self.frame and frame is not None:
-            frame = frame.f_back
-        return frame is not self.frame
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._passes.is_closed:
+            return self._method(*args, **kwargs)
+        with self._passes.as_one_forward():
+            return self._method(*args, **kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self._method,)
 
-def _frame_of_module_call() -> FrameType | None:
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code is not torch_compat.MODULE_CALL:
-        frame = frame.f_back
-    return frame
+    def remove(self) -> None:
+        if vars(self._module).get("generate") is self:
+            del vars(self._module)["generate"]
+            if self._was_set:
+                vars(self._module)["generate"] = self._method
 
 
 class Unsharding:
     def __init__(self, engine: core.Engine, tensors: ModelTensors, units: Units) -> None:
-        self._engine, self._unsharder = engine, engine.unsharder
-        self._units = units
-        entries = [[tensors.entry_of(p) for p in unit.parameters] for unit in units.all]
-        for entry in (entry for unit in entries for entry in unit):
-            entry.become_sharded()
-        self._memory = UnitMemory(engine, entries)
-        self._running: list[_Forward] = []
+        """Frees the full weights, of which the engine has taken its shards."""
+        self._unsharder, self._units = engine.unsharder, units
+        weights = [
+            [Weight(tensors.entry_of(p), tensors.index_of(p), number) for p in unit.parameters]
+            for number, unit in enumerate(units.all)
+        ]
+        return_free_heap()
+        self._weights = [weight for unit in weights for weight in unit]
+        self._memory = UnitMemory(engine, weights)
+        self._passes = passes = Passes(engine, self._memory, tensors.device)
+        for weight in self._weights:
+            weight.passes = weakref.ref(passes)
+            _unshardings[id(weight.parameter)] = self
         self._open: list[int] = []
-        self._backward: int | None = None
+        self._warns_of_views = core.place_of(engine).dp_size > 1
         self.is_abandoned = False
-        unshardings.update({id(parameter): self for parameter in units.of})
-        self._handles = []
+
+        self.handles: list[RemovableHandle | _Generate] = []
         for module, needed in units.units_by_module().items():
-            self._handles += [
-                module.register_forward_pre_hook(_Hook(partial(self._enter, needed)), prepend=True),
-                module.register_forward_hook(_Hook(self._leave), always_call=True),
+            before = _Hook(self, partial(passes.before_module, needed))
+            after = _Hook(self, partial(passes.after_module, units.parts_of(module)))
+            self.handles += [
+                module.register_forward_pre_hook(before, prepend=True),
+                module.register_forward_hook(after, always_call=True),
             ]
+        for module in tensors.model.modules():
+            if callable(getattr(type(module), "generate", None)):
+                self.handles.append(_Generate(passes, module))
 
     def units_of(self, chosen: Parameters | None) -> list[int]:
         if chosen is None:
@@ -93,131 +107,128 @@ class Unsharding:
         found = (self._units.of.get(parameter) for parameter in parameters_in(chosen))
         return sorted({unit for unit in found if unit is not None})
 
+    def tensors_not_run(self) -> set[int]:
+        """Returns the indices of the weights that nothing has used since the last backward pass."""
+        return {w.index for unit in self._passes.not_run for w in self._memory.units[unit]}
+
     @uninterrupted_context
     def opened(self, units: list[int]) -> Iterator[None]:
         """Collective, and so is leaving it."""
-        self._leave_interrupted()
-        self._unsharder.open(units, self._memory)
+        self._gather(units)
         self._open += units
         try:
             yield
         finally:
-            if self._handles:
+            if not self._passes.is_closed:
                 del self._open[len(self._open) - len(units) :]
                 try:
                     self._keep(units)
                 finally:
-                    self._unsharder.close(units, self._memory)
+                    for unit in set(units).difference(self._open):
+                        self._memory.set_open(unit, False)
+                    self._unsharder.close(units)
 
     def keep_edits(self) -> None:
-        """Collective. Brings the shards up to date with the units that are open."""
-        self._leave_interrupted()
+        """Collective. Brings the shards up to date with the units that are in memory."""
+        self._passes.leave_interrupted()
+        self._memory.check_views_soon()
+        self._unsharder.write_back_all()
         if self._open:
             self._keep(sorted(set(self._open)))
 
     @uninterrupted
-    def release_idle(self) -> None:
-        self._leave_interrupted()
-        self._backward = None
-        self._unsharder.release_idle(self._memory)
+    def before_writing(self) -> None:
+        """Call this before the engine changes the shards."""
+        self._memory.in_second_order_graphs.clear()
+        # Under autocast a graph may outlast a step, and then has the weights from before it.
+        for unit in self._memory.take_units_with_casts():
+            self._unsharder.enter(unit, on_demand=True)
+            self._memory.forget_casts(unit)
+            self._unsharder.leave(unit, stays=False)
+        self._passes.release_idle()
+
+    def after_writing(self) -> None:
+        """Collective."""
+        self._unsharder.refresh()
+        if self._warns_of_views and (viewed := self._memory.with_views()):
+            self._warns_of_views = False
+            warnings.warn(
+                f"a view of '{viewed[0].name}', such as one in a state_dict, keeps its unit "
+                "gathered from step to step. To free that memory, delete the view or keep a clone",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def before_filling(self) -> None:
+        """Collective. Call this before writing to the pieces."""
+        self._unsharder.agree_on_shard_edit("fill")
+
+    def pieces_of(self, parameter: torch.Tensor) -> list[core.WeightPiece]:
+        """Returns this rank's part of a weight that is in no use."""
+        pieces = self._unsharder.idle_pieces(released.weights[id(parameter)].index)
+        assert pieces is not None
+        return pieces
 
     @contextmanager
     def unguarded(self, entries: list[tuple[int, ModelTensor]]) -> Iterator[None]:
-        """For a block that points the parameters at other memory, and back again."""
-        guarded = [entry.tensor for _, entry in entries if isinstance(entry.tensor, Released)]
+        """Surrounds an optimizer's own code, for which the parameters point at other memory."""
+        guarded = [e.tensor for _, e in entries if isinstance(e.tensor, released.Released)]
         for parameter in guarded:
-            set_readable(parameter, True)
+            released.set_class(parameter, None)
+        self._passes.is_stepping = True
         try:
             yield
         finally:
+            self._passes.is_stepping = False
             for parameter in guarded:
-                set_readable(parameter, False)
+                released.set_class(parameter, released.Released)
 
-    def restore_weights(self) -> None:
-        """Collective. Makes all weights whole for good."""
+    def restore_weights(self, chosen: Parameters | None = None) -> None:
+        """Collective. Makes these weights, or all, whole for good."""
         self.keep_edits()
-        self._unsharder.open(self.units_of(None), self._memory)
+        self._gather(self.units_of(chosen))
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-        for parameter in self._units.of:
-            del unshardings[id(parameter)]
+        self._passes.is_closed = True
+        while self.handles:
+            self.handles.pop().remove()
+        for weight in self._weights:
+            del _unshardings[id(weight.parameter)], released.weights[id(weight.parameter)]
+            if weight.is_readable:
+                released.set_class(weight.parameter, None)
+                weight.let_aliases_go()
+
+    def _gather(self, units: list[int]) -> None:
+        self._passes.leave_interrupted()
+        self._memory.check_views_soon()
+        self._unsharder.open(units)
+        for unit in units:
+            self._memory.set_open(unit, True)
 
     def _keep(self, units: list[int]) -> None:
         for unit in units:
-            with deferring_errors(self._engine, InvalidInput):
-                self._memory.accept_edits(unit)
-        self._unsharder.keep(units, self._memory)
-
-    def _leave_interrupted(self) -> None:
-        while self._running and self._running[-1].is_over():
-            for unit in reversed(self._running.pop().entered):
-                self._unsharder.leave_forward(unit, False, self._memory)
-
-    @uninterrupted
-    def _enter(self, needed: list[int], module: nn.Module, _inputs: Any) -> None:
-        self._leave_interrupted()
-        recomputing = current_backward() is not None
-        if not recomputing and self._backward is not None:  # That pass ended in an error.
-            self.release_idle()
-        running = {unit for forward in self._running for unit in forward.entered}
-        first_node = torch_compat.next_sequence_number()
-        forward = _Forward(module, first_node, _frame_of_module_call(), threading.get_ident())
-        self._running.append(forward)
-        for unit in needed:
-            if unit not in running:
-                self._unsharder.enter_forward(unit, recomputing, self._memory)
-                forward.entered.append(unit)
-
-    @uninterrupted
-    def _leave(self, module: nn.Module, _inputs: Any, output: Any) -> None:
-        self._leave_interrupted()
-        # This also runs if another hook raised before ours ran.
-        if not self._running or self._running[-1].module is not module:
-            return
-        forward = self._running.pop()
-        entered, first_node = forward.entered, forward.first_node
-        if not entered:
-            return
-        outputs = list(_tensors_in(output))
-        nodes = _nodes_since(first_node, outputs)
-        for unit in reversed(entered):
-            self._memory.notice_views(unit, outputs)
-            enclosing = self._unsharder.leave_forward(unit, bool(nodes), self._memory)
-            for node in nodes:
-                # One node may end several nested forwards. The outer ones' backwards begin first.
-                if self not in node.metadata:
-                    entered = node.metadata.setdefault(self, [])
-                    node.register_prehook(partial(self._before_backward, entered))
-                node.metadata[self].insert(0, (unit, enclosing))
-
-    @uninterrupted
-    def _before_backward(self, entered: list[tuple[int, list[int]]], _gradients: Any) -> None:
-        if not self._handles:
-            return
-        if self._backward != (task := current_backward()):
-            self._backward = task
-            after_backward(self.release_idle)
-        for unit, enclosing in entered:
-            self._unsharder.enter_backward(unit, enclosing, self._memory)
+            self._memory.adopt_assignments(unit)
+        try:
+            self._unsharder.keep(units)
+        finally:
+            for unit in units:
+                self._memory.mark_saved(unit, range(len(self._memory.units[unit])))
 
 
 def unsharding_of(parameter: torch.Tensor) -> Unsharding | None:
-    """None unless it is sharded at stage 3."""
-    unsharding: Unsharding | None = unshardings.get(id(parameter))
-    return unsharding
+    """Returns None unless it is sharded at stage 3."""
+    return _unshardings.get(id(parameter))
 
 
 def abandoned_in(model: nn.Module) -> list[Unsharding]:
-    """Those that outlived their optimizers. Raises for any other weight that is not whole."""
+    """Returns those that outlived their optimizers. Raises for any other weight that is sharded."""
     if any(map(unsharding_of, model.parameters())):
         gc.collect()  # The optimizer may be unreachable, but part of a cycle with a scheduler.
     abandoned: dict[Unsharding, None] = {}
     for name, parameter in model.named_parameters():
         if (unsharding := unsharding_of(parameter)) is None:
-            if isinstance(parameter, Released):
-                raise InvalidInput(f"'{name}' cannot be sharded: {why_released(parameter)}")
+            if isinstance(parameter, released.Released):
+                raise InvalidInput(f"'{name}' cannot be sharded: {released.DISCARDED}")
         elif unsharding.is_abandoned:
             abandoned[unsharding] = None
         else:
@@ -236,34 +247,3 @@ def parameters_in(chosen: Parameters) -> list[torch.Tensor]:
             raise InvalidInput(f"gathered() takes parameters or modules, not {type(item).__name__}")
         parameters += item.parameters() if isinstance(item, nn.Module) else [item]
     return parameters
-
-
-def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
-    if isinstance(output, Released):
-        return
-    if isinstance(output, torch.Tensor):
-        yield output
-        return
-    items: Iterable[Any] = ()
-    if isinstance(output, Mapping):
-        items = output.values()
-    elif isinstance(output, list | tuple):
-        items = output
-    elif is_dataclass(output):
-        items = (getattr(output, member.name, None) for member in fields(output))
-    elif isinstance(output, torch.distributions.Distribution):
-        items = vars(output).values()
-    elif hasattr(output, "__dict__") and not isinstance(output, nn.Module):
-        items = (item for item in vars(output).values() if isinstance(item, torch.Tensor))
-    for item in items:
-        yield from _tensors_in(item)
-
-
-def _nodes_since(first: int, outputs: list[torch.Tensor]) -> set[Any]:
-    """Where the backward pass will enter the module. Inputs that it only passed on do not count.
-
-    A view that is later changed in place loses its node, and its base's takes over.
-    """
-    tensors = (*outputs, *map(torch_compat.base_of, outputs))
-    nodes = (t.grad_fn for t in tensors if t is not None and t.grad_fn is not None)
-    return {node for node in nodes if torch_compat.sequence_number_of(node) >= first}

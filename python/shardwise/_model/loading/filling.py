@@ -1,0 +1,40 @@
+"""Copies stored tensors into a model, or at stage 3 into this rank's shards."""
+
+from collections.abc import Iterator
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+from shardwise._model.loading.sources import Source
+from shardwise._model.stage3.unsharding import unsharding_of
+
+_ELEMENTS_PER_READ = 1 << 22
+
+
+def fill(sources: dict[torch.Tensor, Source], shows_progress: bool) -> None:
+    columns = ("shardwise: reading weights", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=Console(stderr=True))
+    bar.add_task("", total=sum(tensor.nbytes for tensor in sources))
+    if shows_progress:
+        bar.start()
+    try:
+        for tensor, source in sources.items():
+            for begin, target in _targets(tensor):
+                target.copy_(source.read(begin, target.numel()).view(target.shape))
+            torch.autograd.graph.increment_version(tensor)
+            bar.advance(bar.task_ids[0], tensor.nbytes)
+    finally:
+        if shows_progress:
+            bar.stop()
+
+
+def _targets(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+    """Yields the parts that this rank holds, each with the position of its first element."""
+    if unsharding := unsharding_of(tensor):
+        yield from ((piece.begin, piece.values) for piece in unsharding.pieces_of(tensor))
+    elif tensor.is_contiguous():
+        for begin in range(0, tensor.numel(), _ELEMENTS_PER_READ):
+            yield begin, tensor.detach().view(-1)[begin : begin + _ELEMENTS_PER_READ]
+    else:
+        yield 0, tensor.detach()

@@ -1,0 +1,162 @@
+"""The classes that a sharded parameter takes on. It keeps its identity, hooks and attributes."""
+
+import copy
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakValueDictionary
+
+import torch
+
+from shardwise._base import torch_compat
+from shardwise._base.errors import InvalidInput
+from shardwise._model.stage3 import on_demand, storage
+
+if TYPE_CHECKING:
+    from shardwise._model.stage3.weight import Weight
+
+DISCARDED = (
+    "its values were freed when its stage-3 optimizer was closed without keeping the weights. "
+    "Build the model anew, and load a checkpoint"
+)
+
+# The key is the parameter's id. That cannot be reused, since the value keeps the parameter alive.
+weights: "WeakValueDictionary[int, Weight]" = WeakValueDictionary()
+
+# These questions and this bookkeeping need no element.
+_HARMLESS = re.compile(
+    r"__dir__|__len__|dim|element_size|get_device|ndimension|nelement|numel|size|storage_offset"
+    r"|stride|(empty|full|ones|zeros)_like|new_(empty|full|ones|zeros)|requires_grad_"
+    r"|register_\w*hook|_?is_(?!nonzero|set_to)\w+|backward|grad"
+    f"|{torch_compat.SHALLOW_COPY_CHECK}"
+)
+_VIEWS = frozenset(["H", "T", "imag", "mH", "mT", "real", "__cuda_array_interface__"])
+_CONVERSIONS = frozenset(["bfloat16", "cpu", "cuda", "float", "half", "to"])
+_DATA: Any = torch.Tensor.data
+
+
+class Sharded:
+    """A weight has this class while its unit runs. Edits through `.data` would leave no trace
+    otherwise, since that has a version counter of its own."""
+
+    __slots__ = ()
+    plain_class: ClassVar[type[torch.Tensor]]
+
+    @property
+    def data(self: Any) -> Any:
+        return self.detach() if torch.compiler.is_compiling() else _alias(self, _DATA.__get__)
+
+    @data.setter
+    def data(self: Any, values: Any) -> None:
+        _assign(self, values)
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        made = torch_compat.make_subclass(
+            self.plain_class, self.detach().clone(), self.requires_grad
+        )
+        vars(made).update(vars(self))
+        vars(made).pop("sharded_weight", None)
+        return made
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copy.deepcopy(self).__reduce_ex__(protocol)
+
+
+class Released(Sharded):
+    """A weight has this class between its unit's uses, and its aliases always do. It has a shape
+    and a dtype, and an operator that needs its values gathers them."""
+
+    __slots__ = ()
+
+    @classmethod
+    @torch_compat.outside_compile
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = func.__name__, kwargs or {}
+        with torch_compat.no_subclass_hooks():
+            if name in ("__get__", "__set__", "__delete__"):
+                member = getattr(func, "__self__", None)
+                name = getattr(member, "fget", member).__name__  # type: ignore[union-attr]
+                if name not in _VIEWS:
+                    return func(*args, **kwargs)
+            elif _HARMLESS.fullmatch(name):
+                return func(*args, **kwargs)
+            elif name == "detach" and args and not torch_compat.is_saving_module():
+                return _alias(args[0], func)
+            elif name in _CONVERSIONS and args and _changes_nothing(func, args, kwargs):
+                if name != "cpu" or weights.get(id(args[0])):
+                    return args[0]
+                # On a GPU this copies, so a script counts on having the values from now on.
+                func, kwargs = torch.Tensor.detach, {}
+        return on_demand.run(name, func, args, kwargs, _operands)
+
+    def __repr__(self: Any) -> str:
+        return f"<{self.dtype} parameter of shape {list(self.shape)}, sharded by shardwise>"
+
+
+def _changes_nothing(conversion: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    probe = args[0].new_empty(0)
+    return conversion(probe, *args[1:], **kwargs) is probe
+
+
+def _weight_of(tensor: Any) -> "Weight":
+    weight: Weight | None = weights.get(id(tensor)) or vars(tensor).get("sharded_weight")
+    if weight is None:
+        raise InvalidInput(f"a sharded weight was used, but {DISCARDED}")
+    return weight
+
+
+def _operands(arguments: Any) -> list[tuple[torch.Tensor, "Weight"]]:
+    found: dict[int, Any] = {
+        id(t): t for t in torch_compat.tree_leaves(arguments) if isinstance(t, Released)
+    }
+    return [(tensor, _weight_of(tensor)) for tensor in found.values()]
+
+
+def _alias(tensor: torch.Tensor, make: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Gathers nothing yet, so that `ema.data.lerp_(p.data, 0.1)` can work on the shards."""
+    weight = _weight_of(tensor)
+    with torch_compat.no_subclass_hooks(), torch.inference_mode(False):
+        alias = make(tensor)
+        if storage.id_of(alias) != weight.storage_id:  # The running forward has assigned it.
+            return alias
+    vars(alias)["sharded_weight"] = weight
+    weight.aliases[id(alias)] = alias
+    set_class(alias, Released)
+    return alias
+
+
+@torch_compat.outside_compile
+def _assign(tensor: torch.Tensor, values: Any) -> None:
+    if values is tensor:
+        return
+    weight = _weight_of(tensor)
+    if isinstance(values, Sharded) and _weight_of(values) is not weight:
+        values = values.detach().clone()  # type: ignore[attr-defined]
+    if tensor is not weight.parameter:
+        make_plain(weight.aliases.pop(id(tensor)))
+        tensor.data = values
+    elif isinstance(tensor, Released):
+        weight.require_form_of(values)
+        on_demand.run("data", weight.assign, (tensor, values), {}, _operands)
+    else:
+        weight.assign(tensor, values)
+
+
+def make_plain(alias: torch.Tensor) -> None:
+    set_class(alias, None)
+    del vars(alias)["sharded_weight"]
+
+
+@cache
+def _class_for(state: type, plain: type) -> type:
+    members = {"plain_class": plain, "__slots__": ()}
+    return type(f"{state.__name__}{plain.__name__}", (state, plain), members)
+
+
+def set_class(tensor: torch.Tensor, state: type | None) -> None:
+    """The `state` is Sharded, Released, or None for the class that it came with."""
+    plain = getattr(type(tensor), "plain_class", type(tensor))
+    tensor.__class__ = plain if state is None else _class_for(state, plain)

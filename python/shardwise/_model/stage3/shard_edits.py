@@ -1,0 +1,91 @@
+"""Runs an elementwise edit, such as the update of a running average, on each rank's shards."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardwise._base import torch_compat
+from shardwise._base.native import digest_of
+
+if TYPE_CHECKING:
+    from shardwise._model.stage3.weight import Weight
+
+_ELEMENTWISE = frozenset(
+    [
+        "add_",
+        "addcdiv_",
+        "addcmul_",
+        "clamp_",
+        "clamp_max_",
+        "clamp_min_",
+        "copy_",
+        "div_",
+        "fill_",
+        "lerp_",
+        "mul_",
+        "sub_",
+        "zero_",
+    ]
+)
+
+
+def try_on_shards(
+    name: str, func: Callable[..., Any], args: Any, kwargs: Any, weights: dict[int, "Weight"]
+) -> bool:
+    """Returns whether it has made the call. `weights` has the released operands, by their ids."""
+    if name.removeprefix(torch_compat.FOREACH) not in _ELEMENTWISE or not args:
+        return False
+    operands = torch_compat.tree_leaves((args, kwargs))
+    target = operands[0]
+    tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    if id(target) not in weights or weights[id(target)].has_casts():
+        return False
+    if not all(tensor.is_contiguous() for tensor in tensors if id(tensor) in weights):
+        return False  # An alias has been transposed in place.
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return False
+    others = [tensor for tensor in tensors if id(tensor) not in weights]
+    if any(
+        tensor.shape != target.shape for tensor in tensors if tensor.dim() or id(tensor) in weights
+    ):
+        return False
+    if not all(torch_compat.has_storage(tensor) and not tensor.is_meta for tensor in others):
+        return False
+    if any(weight.values.shape != target.shape for weight in weights.values()):
+        return False
+    if (pieces := _equal_pieces(weights)) is None:
+        return False
+
+    # With the same operands on every rank, the result is what rank 0 would get by itself.
+    def describe(operand: Any) -> Any:
+        if id(operand) in weights:
+            return weights[id(operand)].name
+        return digest_of(operand) if isinstance(operand, torch.Tensor) else operand
+
+    unsharder = weights[id(target)].require_passes().unsharder
+    if not unsharder.agree_on_shard_edit(repr([name, *kwargs, *map(describe, operands)])):
+        return False
+
+    for number, piece in enumerate(pieces[id(target)]):
+        parts = {key: all_pieces[number].values for key, all_pieces in pieces.items()}
+        end = piece.begin + parts[id(target)].numel()
+        parts |= {id(t): t.reshape(-1)[piece.begin : end] if t.dim() else t for t in others}
+        _call_with(parts, func, args, kwargs)
+    torch.autograd.graph.increment_version(target)
+    return True
+
+
+def _call_with(parts: dict[int, Any], func: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    args, kwargs = torch_compat.tree_map_only(torch.Tensor, lambda t: parts[id(t)], (args, kwargs))
+    func(*args, **kwargs)
+
+
+def _equal_pieces(weights: dict[int, "Weight"]) -> dict[int, list[Any]] | None:
+    pieces = {}
+    for key, weight in weights.items():
+        if (found := weight.require_passes().unsharder.idle_pieces(weight.index)) is None:
+            return None
+        pieces[key] = found
+    cuts = {tuple((p.begin, p.values.numel()) for p in found) for found in pieces.values()}
+    return pieces if len(cuts) == 1 else None

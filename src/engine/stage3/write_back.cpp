@@ -1,0 +1,92 @@
+#include "engine/stage3/write_back.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "backend/host_values.h"
+#include "comm/messages.h"
+#include "util/lists.h"
+
+namespace shardwise {
+namespace {
+
+constexpr std::uint64_t kNotEdited = 0;
+
+void take_changes(const TensorView& merged, const TensorView& before, const TensorView& after) {
+  const std::int64_t width = item_size(merged.dtype);
+  for (std::int64_t at = 0; at < merged.bytes(); at += width) {
+    const std::byte* value = static_cast<const std::byte*>(after.data) + at;
+    if (std::memcmp(value, static_cast<const std::byte*>(before.data) + at, width) == 0) continue;
+    std::memcpy(static_cast<std::byte*>(merged.data) + at, value, width);
+  }
+}
+
+/// Collective. Merges the versions of a tensor that the `editors` have. This rank has `mine`.
+void merge(EngineContext& context, std::size_t tensor, const TensorView& mine,
+           const std::vector<int>& editors) {
+  Backend& backend = *context.backend;
+  const std::vector<WeightPiece> pieces = context.shards.pieces_of(tensor);
+  const auto copy_of = [&](const WeightPiece& piece) { return host_copy(backend, piece.values); };
+  const std::vector<TensorView> before = mapped(pieces, copy_of);
+  const std::vector<TensorView> merged = mapped(pieces, copy_of);
+  const TensorView& weight = context.table[tensor].weight;
+  const TensorView received = backend.allocate(weight.dtype, weight.size);
+  for (std::size_t turn = editors.size(); turn-- > 0;) {
+    const TensorView& theirs = editors[turn] == context.dp_group->rank() ? mine : received;
+    broadcast_tensors(*context.dp_group, {&theirs, 1}, {&editors[turn], 1});
+    for (std::size_t i = 0; i < pieces.size(); ++i) {
+      const TensorView part = theirs.slice(pieces[i].begin, pieces[i].values.size);
+      take_changes(merged[i], before[i], host_copy(backend, part));
+    }
+  }
+  for (std::size_t i = 0; i < pieces.size(); ++i) backend.copy_one(pieces[i].values, merged[i]);
+  context.shards.note_edit();
+}
+
+/// Returns the first rank with each version of a tensor, from each rank's digest of it.
+std::vector<int> distinct_editors(const std::vector<std::uint64_t>& digests) {
+  std::set<std::uint64_t> seen = {kNotEdited};
+  std::vector<int> editors;
+  for (std::size_t rank = 0; rank < digests.size(); ++rank) {
+    if (seen.insert(digests[rank]).second) editors.push_back(static_cast<int>(rank));
+  }
+  return editors;
+}
+
+}  // namespace
+
+WriteBack write_back(EngineContext& context, const UnitEdits& edits, std::optional<int> only_rank) {
+  const std::vector<std::size_t>& tensors = context.partition.units[edits.unit].tensors;
+  std::vector<std::uint64_t> mine(tensors.size(), kNotEdited);
+  for (const std::size_t position : edits.edited) {
+    mine[position] = digest_of(*context.backend, edits.full.at(tensors[position]));
+  }
+  const std::vector<std::uint64_t> all = gather_lists(*context.dp_group, mine);
+
+  WriteBack done;
+  FullTensors outdated;
+  for (std::size_t position = 0; position < tensors.size(); ++position) {
+    std::vector<std::uint64_t> digests;
+    for (std::size_t at = position; at < all.size(); at += tensors.size())
+      digests.push_back(all[at]);
+    std::vector<int> editors = distinct_editors(digests);
+    if (editors.empty() || (only_rank && digests[*only_rank] == kNotEdited)) continue;
+    done.positions.push_back(position);
+    done.was_on_all_ranks &= !contains(digests, kNotEdited);
+
+    const std::size_t tensor = tensors[position];
+    const TensorView full = edits.full.contains(tensor) ? edits.full.at(tensor) : TensorView{};
+    if (editors.size() == 1 && !contains(digests, kNotEdited)) {
+      context.shards.keep(edits.unit, {{tensor, full}});
+      continue;
+    }
+    if (only_rank) editors.resize(*only_rank == 0 ? 1 : 0);
+    merge(context, tensor, full, editors);
+    outdated[tensor] = full;
+  }
+  if (!outdated.empty()) context.shards.all_gather(edits.unit, outdated);
+  return done;
+}
+
+}  // namespace shardwise
