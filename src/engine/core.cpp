@@ -106,7 +106,7 @@ ControlExchange EngineCore::agree_on_gradient(Call call, std::int64_t micro_batc
   });
   const int pp_size = context_.partition.pp_size;
   const auto shared = pp_size > 1 ? updater_->shared_signature(groups_) : decltype(signature){};
-  const ControlExchange all =
+  ControlExchange all =
       context_.coordinator.rendezvous({.call = call,
                                        .state_dict_use = reported_.state_dict_use,
                                        .saw_backward = std::exchange(reported_.saw_backward, false),

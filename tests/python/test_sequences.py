@@ -48,6 +48,10 @@ def assert_same_reading(actual, expected, setup):
             assert not tensor.isfinite().all(), name
 
 
+def is_norms(reading):
+    return reading is None or reading[0] == "norms"
+
+
 def test_a_sequence_of_calls_matches_torch_or_is_refused(ranks):
     outcomes = []
 
@@ -67,6 +71,9 @@ def test_a_sequence_of_calls_matches_torch_or_is_refused(ranks):
         for seen, refusal in results:
             assert refusal is None or any(part in refusal for part in sequence.excuses), refusal
             assert refusal or len(seen) == len(expected)
+            # A rank may read alone, so no read can tell that the next step will refuse the sums.
+            while "different gradients" in (refusal or "") and seen and is_norms(seen[-1]):
+                seen.pop()
             for actual, plain in zip(seen, expected, strict=False):
                 if actual is not None:  # Another rank read this alone.
                     assert_same_reading(actual, plain, sequence.setup)

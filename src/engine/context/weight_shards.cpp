@@ -46,7 +46,7 @@ void WeightShards::lay_out(std::size_t unit) {
     frozen.push_back({tensor, table_[tensor].weight.size, table_.dtypes(tensor)});
   }
   const auto add_shard = [&](const Bucket& layout) {
-    const TensorView values = backend_.allocate_state(layout.dtypes.compute, mine(layout).size);
+    TensorView values = backend_.allocate_state(layout.dtypes.compute, mine(layout).size);
     shards_[unit].push_back({layout, values});
     return values;
   };

@@ -10,7 +10,7 @@
 namespace shardwise {
 
 std::vector<StateSpec> StateSpec::in_fp32(std::span<const std::string> names) {
-  return mapped(names, [](const std::string& name) { return StateSpec{name}; });
+  return mapped(names, [](const std::string& array) { return StateSpec{array}; });
 }
 
 void OptimizerState::note_edit(std::size_t tensor, std::string_view array,
