@@ -7,7 +7,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from shardwise import _core as core
 
-__all__ = ["FLOATING", "HALF", "core", "digest_of", "to_core", "to_core_for_call"]
+__all__ = ["FLOATING", "HALF", "core", "to_core", "to_core_for_call"]
 
 OLDEST_TORCH = (2, 8)
 
@@ -27,11 +27,6 @@ def to_core(tensor: torch.Tensor) -> Any:
     if tensor.dtype not in FLOATING:
         tensor = tensor.detach().reshape(-1).view(torch.uint8)
     return to_dlpack(tensor)
-
-
-def digest_of(tensor: torch.Tensor) -> int:
-    """Returns a hash of its bits."""
-    return core.digest_of(to_core(tensor.detach().cpu().contiguous()))
 
 
 def _current_stream(device: int) -> int:

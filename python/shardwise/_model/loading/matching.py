@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import digest_of
 from shardwise._base.text import printable
 from shardwise._model import libraries
 from shardwise._model.loading.conversions import converted
 from shardwise._model.loading.files import stored_tensors
 from shardwise._model.loading.sources import Source
+from shardwise._model.stage3.storage import digest_of
 from shardwise._model.tensors import persistent_tensors, plain_name
 
 _SAMPLE, _CHUNK = 64, 1 << 20

@@ -24,7 +24,8 @@ class AutocastCopy:
 
     def refill(self, weight: torch.Tensor) -> None:
         if storage.allocate(self._storage, self._values.nbytes):
-            self._values.copy_(weight)
+            with torch_compat.no_transforms():
+                self._values.copy_(weight)
 
 
 def find_casts(nodes: Iterable[Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from shardwise._base.native import digest_of
 from shardwise._base.torch_compat import version_of
+from shardwise._model.stage3.storage import digest_of
 
 
 @dataclass

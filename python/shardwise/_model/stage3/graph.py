@@ -11,12 +11,14 @@ from shardwise._base import torch_compat
 
 # These bound the search where an output or a module refers to something large.
 _MOST_NESTED_OBJECTS, _MOST_ITEMS_ON_MODULE = 4, 64
-_OPAQUE = (type(None), int, float, str, type, nn.Module, ModuleType, FunctionType)
+_OPAQUE = (type(None), bool, int, float, str, type, nn.Module, ModuleType, FunctionType)
 _MODULE_TABLES = frozenset(vars(nn.Module()))
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     """Looks into containers, and into the attributes and slots of objects."""
+    if type(value) is torch.Tensor:
+        return list(torch_compat.with_inner_levels(value))
     found: list[torch.Tensor] = []
     seen, waiting = {}, [(value, 0)]
     while waiting:
@@ -49,6 +51,8 @@ def tensors_kept_on(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
         attributes = vars(module)
         for name in attributes.keys() - _MODULE_TABLES:
             value = attributes[name]
+            if type(value) in _OPAQUE:
+                continue
             if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS_ON_MODULE:
                 items = value.values() if type(value) is dict else value
                 found += (item for item in items if isinstance(item, torch.Tensor))

@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
 from shardwise._base.native import core
-from shardwise._base.torch_compat import no_subclass_hooks, no_transforms
+from shardwise._base.torch_compat import no_subclass_hooks
 from shardwise._model.stage3 import released, storage
 from shardwise._model.stage3.casts import AutocastCopy, find_casts
 from shardwise._model.stage3.weight import Weight
@@ -25,7 +23,7 @@ class UnitMemory(core.UnitMemory):
     def memory(self, unit: int) -> list[Any]:
         self._in_memory.add(unit)
         spares, self._spares = self._spares, {}
-        with torch.inference_mode(False), no_subclass_hooks(), no_transforms():
+        with no_subclass_hooks():
             return [weight.memory(spares) for weight in self.units[unit]]
 
     def release(self, unit: int) -> bool:
@@ -36,28 +34,26 @@ class UnitMemory(core.UnitMemory):
         self.in_second_order_graphs.discard(unit)
         self._in_memory.discard(unit)
         self._spares = {}
-        with no_transforms():
+        with no_subclass_hooks():
             for weight in self.units[unit]:
                 weight.release(self._spares)
         return True
 
     def set_readable(self, unit: int, readable: bool) -> None:
+        state = released.Sharded if readable else released.Released
         for weight in self.units[unit]:
-            released.set_class(
-                weight.parameter, released.Sharded if readable else released.Released
-            )
-        with no_transforms():
-            for weight in self.units[unit] if readable else ():
-                weight.begin_use()
+            weight.parameter.__class__ = weight.classes[state]
+        for weight in self.units[unit] if readable else ():
+            weight.begin_use()
 
     def edited(self, unit: int) -> list[int]:
-        with no_subclass_hooks(), no_transforms():
+        with no_subclass_hooks():
             return [
                 n for n, weight in enumerate(self.units[unit]) if weight.collect_edits(self._engine)
             ]
 
     def mark_saved(self, unit: int, positions: Iterable[int]) -> None:
-        with no_subclass_hooks(), no_transforms():
+        with no_subclass_hooks():
             for position in positions:
                 self.units[unit][position].mark_saved()
 

@@ -192,7 +192,6 @@ class Passes:
             # One node may end several nested forwards. The outer ones' backwards begin first.
             node.metadata[self][:0] = needs
 
-    @torch_compat.outside_compile
     @uninterrupted
     def _before_node(self, needs: _Needs, _gradients: Any) -> None:
         if self.is_closed:

@@ -151,12 +151,12 @@ def make_plain(alias: torch.Tensor) -> None:
 
 
 @cache
-def _class_for(state: type, plain: type) -> type:
+def classes_for(plain: type) -> dict[type, type]:
     members = {"plain_class": plain, "__slots__": ()}
-    return type(f"{state.__name__}{plain.__name__}", (state, plain), members)
+    return {s: type(s.__name__ + plain.__name__, (s, plain), members) for s in (Sharded, Released)}
 
 
 def set_class(tensor: torch.Tensor, state: type | None) -> None:
     """The `state` is Sharded, Released, or None for the class that it came with."""
     plain = getattr(type(tensor), "plain_class", type(tensor))
-    tensor.__class__ = plain if state is None else _class_for(state, plain)
+    tensor.__class__ = plain if state is None else classes_for(plain)[state]

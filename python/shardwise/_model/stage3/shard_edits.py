@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardwise._base import torch_compat
-from shardwise._base.native import digest_of
+from shardwise._model.stage3.storage import digest_of
 
 if TYPE_CHECKING:
     from shardwise._model.stage3.weight import Weight

@@ -4,6 +4,7 @@ import torch
 
 from shardwise._base import torch_compat
 from shardwise._base.heap import ALWAYS_MAPPED
+from shardwise._base.native import core, to_core
 
 _UNFORESEEN = (
     "a sharded weight was read where stage 3 cannot see it: through a view that outlived its "
@@ -15,11 +16,12 @@ _UNFORESEEN = (
 # The CPU memory of the last unit goes to the next, by size. Back on the heap, activations
 # would cut it up, and the heap would grow with every unit.
 Spares = dict[int, list[torch.UntypedStorage]]
+_SMALL = 1 << 16
 
 
 def free(storage: torch.UntypedStorage, spares: Spares | None = None) -> None:
     size = storage.nbytes()
-    is_on_heap = storage.device.type == "cpu" and 0 < size < ALWAYS_MAPPED
+    is_on_heap = _SMALL < size < ALWAYS_MAPPED and storage.device.type == "cpu"
     if spares is not None and is_on_heap and torch_compat.swap_memory:
         spares.setdefault(size, []).append(torch.UntypedStorage(0, device="cpu"))
         torch_compat.swap_memory(spares[size][-1], storage)
@@ -46,3 +48,9 @@ def id_of(tensor: torch.Tensor) -> int | None:
 
 def count_owners(storage: torch.UntypedStorage) -> int:
     return torch_compat.storage_use_count(torch_compat.storage_id(storage))
+
+
+def digest_of(tensor: torch.Tensor) -> int:
+    """Returns a hash of its bits."""
+    with torch_compat.no_transforms():
+        return core.digest_of(to_core(tensor.detach().cpu().contiguous()))

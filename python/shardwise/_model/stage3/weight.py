@@ -9,7 +9,7 @@ import torch
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
-from shardwise._base.torch_compat import no_subclass_hooks, storage_id, use_count_of
+from shardwise._base.torch_compat import no_subclass_hooks, no_transforms, storage_id, use_count_of
 from shardwise._model.stage3 import released, storage
 from shardwise._model.stage3.casts import AutocastCopy
 from shardwise._model.stage3.edits import EditWatch, Views
@@ -33,6 +33,7 @@ class Weight:
         self.aliases: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self.casts: dict[int | None, AutocastCopy] = {}
         self.views: Views | None = None
+        self.classes = released.classes_for(type(self.parameter))
         self._edits, self._was_assigned = EditWatch(self.parameter), False
         self._move_out()
         storage.free(self._storage)
@@ -50,7 +51,7 @@ class Weight:
 
     def _move_out(self) -> None:
         """Leaves the old storage to whoever has a view of it."""
-        with no_subclass_hooks(), torch.inference_mode(False):
+        with no_subclass_hooks(), no_transforms(), torch.inference_mode(False):
             self.values = torch.empty_like(self.parameter, memory_format=torch.contiguous_format)
             _DATA.__set__(self.parameter, self.values)
             for alias in list(self.aliases.values()):
@@ -71,7 +72,6 @@ class Weight:
         if self.is_shared or not self._storage.resizable():
             self._move_out()
         storage.free(self._storage, spares)
-        self._edits.restart()
         if self.casts:
             self.casts = {key: cast for key, cast in self.casts.items() if cast.is_needed()}
             for cast in self.casts.values():
