@@ -38,7 +38,8 @@ quick_tests = awk '/^$(1)/ { print $$2 }' tests/quick.txt
 .PHONY: help demo test test-quick test-cpp test-sanitized test-python test-sequences test-deepspeed \
 	test-threads test-cross test-oldest test-gpu gpu-bundle lint lint-python lint-cpp \
 	format hooks docs bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu \
-	soak sweep fuzz clean gpu build-tools test-tools environment
+	soak sweep fuzz clean gpu build-tools test-tools \
+	lint-tools environment
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
@@ -121,13 +122,15 @@ lint-python: build-tools environment
 	cp build/python/bindings/_core.pyi python/shardwise/
 	$(PYTHON) -m mypy
 
-lint-cpp: test-tools environment
+lint-cpp: lint-tools
+	@clang-format --dry-run --Werror $(CPP_FILES)
+	@$(PYTHON) scripts/tidy.py --build build/lint --jobs $(JOBS) $(filter %.cpp,$(CPP_FILES))
+
+lint-tools: test-tools environment
 	@scripts/require-packages.sh clang-format clang-tidy libomp-dev
 	@$(PYTHON) -m pip install --quiet --disable-pip-version-check nanobind
-	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(CONFIGURE) -B build/lint -DSHARDWISE_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) \
 		-DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	@$(PYTHON) scripts/tidy.py --build build/lint --jobs $(JOBS) $(filter %.cpp,$(CPP_FILES))
 
 format: environment ## Format all code, and apply ruff's fixes
 	@scripts/require-packages.sh clang-format
