@@ -115,9 +115,9 @@ def test_training_goes_as_if_the_model_had_come_with_them(
         if rule is not ADAMW:
             pytest.skip("a custom optimizer's state cannot go to disk")
         options["offload_dir"] = tmp_path
-    expected = ranks.run(2, train_from, rule, "cpu", None, **options)[0][1]
+    expected = ranks.run(1, train_from, rule, "cpu", None, stage=0, param_dtype=param_dtype)[0][1]
     for device in ("meta", "cpu"):
-        start, end = ranks.run(2, train_from, rule, device, tower_file(tmp_path), **options)[1]
+        start, end = ranks.run(3, train_from, rule, device, tower_file(tmp_path), **options)[1]
         assert_same_bits(start, weights_of(Tower(seed=4)))
         assert_same_bits(end, expected)
 

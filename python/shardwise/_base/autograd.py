@@ -50,14 +50,12 @@ def _ended(callback: Callable[[], None]) -> None:
 def is_sole_owner(tensor: torch.Tensor) -> bool:
     """Whether nothing else leads to its memory. Autograd may hand on a view of anyone's tensor."""
     # Memory that came from outside torch is not resizable.
-    return _owners(tensor) == _OWNERS_OF_A_NEW_TENSOR and tensor.untyped_storage().resizable()
+    storage = tensor.untyped_storage()
+    return torch_compat.count_owners(storage) == _OWNERS_OF_A_NEW_TENSOR and storage.resizable()
 
 
-def _owners(tensor: torch.Tensor) -> int:
-    return torch_compat.storage_use_count(torch_compat.storage_id(tensor.untyped_storage()))
-
-
-_OWNERS_OF_A_NEW_TENSOR = _owners(torch.empty(1, device="cpu"))
+_NEW_TENSOR = torch.empty(1, device="cpu")
+_OWNERS_OF_A_NEW_TENSOR = torch_compat.count_owners(_NEW_TENSOR.untyped_storage())
 
 
 def will_reach(parameter: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Every private part of PyTorch that shardwise uses, so that a new release breaks one file at most.
 
 All of it is known to work on PyTorch 2.8 to 2.16, unless its comment gives other versions.
+What serves reads of `p.grad` and stage 3's gathers on demand has run on 2.16 only.
 """
 
 import ctypes
@@ -71,7 +72,6 @@ version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 use_count_of: Callable[[torch.Tensor], int] = methodcaller("_use_count")
 storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
-storage_use_count = torch._C._storage_Use_Count
 has_storage = torch._C._has_storage
 swap_tensor_impl = torch._C._swap_tensor_impl
 make_subclass = torch.Tensor._make_subclass
@@ -86,6 +86,10 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"
 flatten_wrapper: Callable[[Any], tuple[list[str], Any]] = methodcaller("__tensor_flatten__")
 unflatten_of: Callable[[type], Any] = attrgetter("__tensor_unflatten__")
+
+
+def count_owners(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage_id(storage))
 
 
 def with_inner_levels(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

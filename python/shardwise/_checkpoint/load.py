@@ -41,9 +41,9 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
     # The core calls these two in this order, and runs its own steps between them.
     def check(checkpoint: core.Checkpoint) -> None:
         nonlocal extra, module_states
-        left_out = checkpoint.manifest.left_out
+        left_out, unfilled = checkpoint.manifest.left_out, runtime.load_guard.unfilled()
         for entry in runtime.tensors.entries:
-            if entry.name in left_out and runtime.load_guard.awaits(entry.tensor):
+            if entry.name in left_out and entry.tensor in unfilled:
                 raise InvalidInput(
                     f"it leaves the frozen '{entry.name}' out, and the model has no values for "
                     "that; pass weights= to shard()"

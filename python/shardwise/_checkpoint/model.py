@@ -50,11 +50,9 @@ class CurrentModel:
         if pp_stage > 0:
             return
         # With this beside it, an exported Transformers model needs nothing else.
-        if to_text := getattr(getattr(self._model, "config", None), "to_json_string", None):
-            into.add_text(CONFIG, to_text())
-        generation = getattr(self._model, "generation_config", None)
-        if to_text := getattr(generation, "to_json_string", None):
-            into.add_text(GENERATION_CONFIG, to_text())
+        for file, attribute in ((CONFIG, "config"), (GENERATION_CONFIG, "generation_config")):
+            if to_text := getattr(getattr(self._model, attribute, None), "to_json_string", None):
+                into.add_text(file, to_text())
         if adapter := libraries.adapter_of(self._model):
             into.add_text(ADAPTER_CONFIG, adapter[0])
             into.add_document(ADAPTER_NAMES, list(adapter[1].items()))

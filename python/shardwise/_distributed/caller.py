@@ -16,9 +16,8 @@ def where(call_of_core: str) -> str:
     """Such as "step (train.py:12)". The core knows the unit, and the stack knows the rest."""
     call, line = "", ""
     for frame, number in traceback.walk_stack(sys._getframe(1)):
-        module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        package = module.partition(".")[0]
-        if package not in _LIBRARIES or f"{module}.".startswith(_PROGRAMS):
+        package, code = _library_of(frame), frame.f_code
+        if package is None:
             line = f" ({os.path.basename(code.co_filename)}:{number})"
             break
         if package == "shardwise" and code.co_name.isidentifier() and code.co_name[0] != "_":
@@ -34,12 +33,18 @@ def where_outside(innermost: FrameType) -> str | None:
     """Such as "barrier (train.py:40)", or None for a thread that is inside shardwise."""
     call = ""
     for frame, number in traceback.walk_stack(innermost):
-        module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        package = module.partition(".")[0]
-        if package not in _LIBRARIES or f"{module}.".startswith(_PROGRAMS):
+        package, code = _library_of(frame), frame.f_code
+        if package is None:
             return f"{call or code.co_name} ({os.path.basename(code.co_filename)}:{number})"
         if package == "shardwise":
             return None
         # The outermost are decorators.
         call = call if code.co_name in ("wrapper", "decorate_context") else code.co_name
     return None
+
+
+def _library_of(frame: FrameType) -> str | None:
+    """Returns None for a frame of the user's program."""
+    module: str = frame.f_globals.get("__name__", "")
+    package = module.partition(".")[0]
+    return package if package in _LIBRARIES and not f"{module}.".startswith(_PROGRAMS) else None

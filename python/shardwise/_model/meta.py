@@ -166,13 +166,12 @@ class LoadGuard:
         self._handles = [m.register_forward_pre_hook(self._check, prepend=True) for m in modules]
 
     def is_active(self) -> bool:
-        if all(torch_compat.version_of(tensor) != version for tensor, version in self._versions):
+        if not self.unfilled():
             self.disable()
         return bool(self._handles)
 
-    def awaits(self, tensor: torch.Tensor) -> bool:
-        version = torch_compat.version_of(tensor)
-        return any(other is tensor and first == version for other, first in self._versions)
+    def unfilled(self) -> set[torch.Tensor]:
+        return {t for t, version in self._versions if torch_compat.version_of(t) == version}
 
     def disable(self) -> None:
         self._versions.clear()
@@ -181,9 +180,8 @@ class LoadGuard:
 
     def close(self) -> None:
         """What was never filled must not pass for zeros once the guard is gone."""
-        for tensor, version in self._versions:
-            if torch_compat.version_of(tensor) == version:
-                _return_to_meta(tensor)
+        for tensor in self.unfilled():
+            _return_to_meta(tensor)
         self.disable()
 
     def _check(self, *_: Any) -> None:

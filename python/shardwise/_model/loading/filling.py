@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from shardwise._model.loading.sources import Source
 from shardwise._model.stage3.unsharding import unsharding_of
@@ -13,6 +11,10 @@ _ELEMENTS_PER_READ = 1 << 22
 
 
 def fill(sources: dict[torch.Tensor, Source], shows_progress: bool) -> None:
+    # Most programs never get here, and need not wait for this import.
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
     columns = ("shardwise: reading weights", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=Console(stderr=True))
     bar.add_task("", total=sum(tensor.nbytes for tensor in sources))

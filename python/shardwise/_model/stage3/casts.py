@@ -17,7 +17,7 @@ class AutocastCopy:
 
     def is_needed(self) -> bool:
         # Two of the owners are the members of this object.
-        return storage.count_owners(self._storage) > 2
+        return torch_compat.count_owners(self._storage) > 2
 
     def free(self) -> None:
         storage.free(self._storage)

@@ -33,7 +33,7 @@ _HARMLESS = re.compile(
 )
 _VIEWS = frozenset(["H", "T", "imag", "mH", "mT", "real", "__cuda_array_interface__"])
 _CONVERSIONS = frozenset(["bfloat16", "cpu", "cuda", "float", "half", "to"])
-_DATA: Any = torch.Tensor.data
+DATA: Any = torch.Tensor.data
 
 
 class Sharded:
@@ -45,7 +45,7 @@ class Sharded:
 
     @property
     def data(self: Any) -> Any:
-        return self.detach() if torch.compiler.is_compiling() else _alias(self, _DATA.__get__)
+        return self.detach() if torch.compiler.is_compiling() else _alias(self, DATA.__get__)
 
     @data.setter
     def data(self: Any, values: Any) -> None:

@@ -39,23 +39,11 @@ def try_on_shards(
     operands = torch_compat.tree_leaves((args, kwargs))
     target = operands[0]
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
-    if id(target) not in weights or weights[id(target)].has_casts():
-        return False
-    if not all(tensor.is_contiguous() for tensor in tensors if id(tensor) in weights):
-        return False  # An alias has been transposed in place.
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return False
-    others = [tensor for tensor in tensors if id(tensor) not in weights]
-    if any(
-        tensor.shape != target.shape for tensor in tensors if tensor.dim() or id(tensor) in weights
-    ):
-        return False
-    if not all(torch_compat.has_storage(tensor) and not tensor.is_meta for tensor in others):
-        return False
-    if any(weight.values.shape != target.shape for weight in weights.values()):
+    if not _can_run_on_pieces(target, tensors, weights):
         return False
     if (pieces := _equal_pieces(weights)) is None:
         return False
+    others = [tensor for tensor in tensors if id(tensor) not in weights]
 
     # With the same operands on every rank, the result is what rank 0 would get by itself.
     def describe(operand: Any) -> Any:
@@ -74,6 +62,24 @@ def try_on_shards(
         _call_with(parts, func, args, kwargs)
     torch.autograd.graph.increment_version(target)
     return True
+
+
+def _can_run_on_pieces(
+    target: Any, tensors: list[torch.Tensor], weights: dict[int, "Weight"]
+) -> bool:
+    if id(target) not in weights or weights[id(target)].has_casts():
+        return False
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return False
+
+    def fits(tensor: torch.Tensor) -> bool:
+        if (weight := weights.get(id(tensor))) is not None:
+            # An alias may have been transposed or reshaped in place.
+            return tensor.is_contiguous() and tensor.shape == weight.values.shape == target.shape
+        has_values = torch_compat.has_storage(tensor) and not tensor.is_meta
+        return has_values and (tensor.dim() == 0 or tensor.shape == target.shape)
+
+    return all(map(fits, tensors))
 
 
 def _call_with(parts: dict[int, Any], func: Callable[..., Any], args: Any, kwargs: Any) -> None:

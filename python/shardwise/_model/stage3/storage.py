@@ -46,10 +46,6 @@ def id_of(tensor: torch.Tensor) -> int | None:
     return torch_compat.storage_id(tensor.untyped_storage()) if has_one else None
 
 
-def count_owners(storage: torch.UntypedStorage) -> int:
-    return torch_compat.storage_use_count(torch_compat.storage_id(storage))
-
-
 def digest_of(tensor: torch.Tensor) -> int:
     """Returns a hash of its bits."""
     with torch_compat.no_transforms():

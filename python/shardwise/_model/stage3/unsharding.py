@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -79,10 +80,9 @@ class Unsharding:
             for number, unit in enumerate(units.all)
         ]
         return_free_heap()
-        self._weights = [weight for unit in weights for weight in unit]
         self._memory = UnitMemory(engine, weights)
         self._passes = passes = Passes(engine, self._memory, tensors.device)
-        for weight in self._weights:
+        for weight in chain.from_iterable(weights):
             weight.passes = weakref.ref(passes)
             _unshardings[id(weight.parameter)] = self
         self._open: list[int] = []
@@ -192,7 +192,7 @@ class Unsharding:
         self._passes.is_closed = True
         while self.handles:
             self.handles.pop().remove()
-        for weight in self._weights:
+        for weight in chain.from_iterable(self._memory.units):
             del _unshardings[id(weight.parameter)], released.weights[id(weight.parameter)]
             if weight.is_readable:
                 released.set_class(weight.parameter, None)

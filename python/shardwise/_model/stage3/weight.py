@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
 from shardwise._base.torch_compat import no_subclass_hooks, no_transforms, storage_id, use_count_of
@@ -17,8 +18,6 @@ from shardwise._model.tensors import ModelTensor
 
 if TYPE_CHECKING:
     from shardwise._model.stage3.passes import Passes
-
-_DATA: Any = torch.Tensor.data
 
 
 class Weight:
@@ -53,10 +52,10 @@ class Weight:
         """Leaves the old storage to whoever has a view of it."""
         with no_subclass_hooks(), no_transforms(), torch.inference_mode(False):
             self.values = torch.empty_like(self.parameter, memory_format=torch.contiguous_format)
-            _DATA.__set__(self.parameter, self.values)
+            released.DATA.__set__(self.parameter, self.values)
             for alias in list(self.aliases.values()):
                 place = (alias.shape, alias.stride(), alias.storage_offset())
-                _DATA.__set__(alias, self.values.as_strided(*place))
+                released.DATA.__set__(alias, self.values.as_strided(*place))
         self._storage = self.values.untyped_storage()
         self.storage_id = storage_id(self._storage)
         self._own_owners = self.count_owners()
@@ -97,7 +96,7 @@ class Weight:
             released.set_class(alias, released.Released)
 
     def count_owners(self) -> int:
-        return storage.count_owners(self._storage) - len(self.aliases)
+        return torch_compat.count_owners(self._storage) - len(self.aliases)
 
     def is_in_a_graph(self) -> bool:
         """Autograd saves the parameter itself, a view of it, or a cast."""
@@ -141,7 +140,7 @@ class Weight:
 
     def assign(self, _parameter: torch.Tensor, values: torch.Tensor) -> None:
         with no_subclass_hooks():
-            _DATA.__set__(self.parameter, values)
+            released.DATA.__set__(self.parameter, values)
         self._was_assigned = True
 
     def require_form_of(self, values: Any) -> None:
@@ -156,11 +155,11 @@ class Weight:
         self._was_assigned = False
         if self.parameter.is_set_to(self.values) and self.parameter.dtype == self.values.dtype:
             return False
-        assigned = _DATA.__get__(self.parameter)
+        assigned = released.DATA.__get__(self.parameter)
         try:
             self.require_form_of(assigned)
         except InvalidInput as error:
-            _DATA.__set__(self.parameter, self.values)
+            released.DATA.__set__(self.parameter, self.values)
             engine.defer_error(f"{error}. The change was undone")
             return False
         self.let_aliases_go()
