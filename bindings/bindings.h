@@ -24,6 +24,7 @@ void bind_ranks(nb::module_& module);
 void bind_options(nb::module_& module);
 void bind_rules(nb::module_& module);
 void bind_cuda(nb::module_& module);
+void bind_profiler(nb::module_& module);
 void bind_units(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_custom(nb::module_& module);

@@ -104,6 +104,10 @@ void bind_engine(nb::module_& module) {
       .def("apply_step", &EngineCore::apply_step, nb::arg("optimizer") = nb::none(), WithoutGil())
       .def("finish_step", &EngineCore::finish_step)
       .def_prop_ro("last_step", &EngineCore::last_step, nb::rv_policy::reference_internal)
+      .def("last_step_with_trust_ratios", &EngineCore::last_step_with_trust_ratios,
+           nb::rv_policy::reference_internal, WithoutGil())
+      .def("wait_for_weight", &EngineCore::wait_for_weight, WithoutGil())
+      .def("wait_for_weights", &EngineCore::wait_for_weights, WithoutGil())
       .def("full_parameters", &EngineCore::full_parameters, WithoutGil())
       .def("full_gradients", &EngineCore::full_gradients, WithoutGil())
       .def(

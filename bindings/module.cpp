@@ -12,6 +12,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro takes the module by value.
   bind_options(module);
   bind_rules(module);
   bind_cuda(module);
+  bind_profiler(module);
   bind_units(module);
   bind_engine(module);
   bind_custom(module);

@@ -30,6 +30,11 @@ void bind_options(nb::module_& module) {
       .value("cpu", Offload::kCpu)
       .value("disk", Offload::kDisk);
 
+  nb::enum_<ReshardAfter>(module, "ReshardAfter")
+      .value("forward", ReshardAfter::kForward)
+      .value("backward", ReshardAfter::kBackward)
+      .value("step", ReshardAfter::kStep);
+
   nb::class_<LossScale>(module, "LossScale")
       .def(nb::init<>())
       .def_rw("initial", &LossScale::initial)
@@ -49,7 +54,9 @@ void bind_options(nb::module_& module) {
       .def_rw("threads", &Options::threads)
       .def_rw("max_skipped_steps", &Options::max_skipped_steps)
       .def_rw("offload", &Options::offload)
-      .def_rw("offload_dir", &Options::offload_dir);
+      .def_rw("offload_dir", &Options::offload_dir)
+      .def_rw("overlap_step", &Options::overlap_step)
+      .def_rw("reshard_after", &Options::reshard_after);
 
   nb::class_<StepReport>(module, "StepReport")
       .def_ro("grad_norm", &StepReport::grad_norm)
@@ -59,7 +66,8 @@ void bind_options(nb::module_& module) {
       .def_ro("bytes_sent", &StepReport::bytes_sent)
       .def_ro("phase", &StepReport::phase)
       .def_ro("trust_ratios", &StepReport::trust_ratios)
-      .def_ro("warning", &StepReport::warning);
+      .def_ro("warning", &StepReport::warning)
+      .def_ro("wait_seconds", &StepReport::wait_seconds);
 
   nb::class_<MemoryUse>(module, "MemoryUse")
       .def_ro("weights", &MemoryUse::weights)

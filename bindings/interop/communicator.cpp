@@ -89,7 +89,8 @@ class PythonCommunicator final : public Communicator {
   explicit PythonCommunicator(const nb::object& transport)
       : transport_(keep(transport)),
         rank_(nb::cast<int>(transport.attr("rank"))),
-        size_(nb::cast<int>(transport.attr("size"))) {}
+        size_(nb::cast<int>(transport.attr("size"))),
+        has_nccl_(nb::cast<Flag>(transport.attr("has_nccl"))) {}
 
   // The name is not cached, since it changes with the first GPU buffer.
   [[nodiscard]] std::string name() const override {
@@ -111,6 +112,22 @@ class PythonCommunicator final : public Communicator {
     return start("all_to_all", {send, receive}, listed(send_counts), listed(receive_counts));
   }
 
+  Pending send_and_receive(std::span<const Pieces> send, std::span<const Pieces> receive) override {
+    Pieces pieces;
+    // Python gets all pieces in one list, and for each the rank that it is for or from.
+    const auto peers_of = [&](std::span<const Pieces> by_rank) {
+      std::vector<int> peers;
+      for (int peer = 0; peer < size_; ++peer) {
+        pieces.insert(pieces.end(), by_rank[peer].begin(), by_rank[peer].end());
+        peers.insert(peers.end(), by_rank[peer].size(), peer);
+      }
+      return peers;
+    };
+    const std::vector<int> targets = peers_of(send);
+    const std::vector<int> sources = peers_of(receive);
+    return start("send_and_receive", std::move(pieces), targets, sources);
+  }
+
   Pending all_gather(const TensorView& data) override { return start("all_gather", {data}); }
   Pending sum_integers(const TensorView& data) override { return start("sum_integers", {data}); }
 
@@ -122,23 +139,20 @@ class PythonCommunicator final : public Communicator {
     return start("broadcast", {data}, root);
   }
 
+  void require_intact() override {
+    if (*has_nccl_.is_set) in_transport([&] { transport_->attr("require_intact")(); });
+  }
+
   /// Collective. `self` must own this object.
   std::shared_ptr<Communicator> over_shared_memory(std::shared_ptr<Communicator> self,
                                                    double timeout_seconds) const {
-    const auto calling = [transport = transport_](const char* method) {
-      return [=] { in_transport([&] { transport->attr(method)(); }); };
-    };
     WaitPolicy policy = wait_policy(timeout_seconds);
-    policy.on_idle = calling("on_idle");
-    Job job;
-    in_transport([&] {
-      job.members = nb::cast<std::vector<int>>(transport_->attr("members"));
-      job.require_intact = [applies = nb::cast<Flag>(transport_->attr("has_nccl")),
-                            check = calling("require_intact")] {
-        if (*applies.is_set) check();
-      };
-    });
-    return with_shared_memory(std::move(self), policy, kSharedBytesPerRank, std::move(job));
+    policy.on_idle = [transport = transport_] {
+      in_transport([&] { transport->attr("on_idle")(); });
+    };
+    return with_shared_memory(std::move(self), policy, kSharedBytesPerRank, in_transport([&] {
+                                return nb::cast<std::vector<int>>(transport_->attr("members"));
+                              }));
   }
 
  private:
@@ -173,6 +187,7 @@ class PythonCommunicator final : public Communicator {
   PythonRef transport_;
   int rank_;
   int size_;
+  Flag has_nccl_;
 };
 
 std::shared_ptr<Communicator> with_shared_memory_for(std::shared_ptr<Communicator> ranks,

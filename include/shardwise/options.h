@@ -49,6 +49,9 @@ enum class Offload : std::uint8_t {
   kDisk,
 };
 
+/// This says when stage 3 frees the full weights of a unit that is being trained.
+enum class ReshardAfter : std::uint8_t { kForward, kBackward, kStep };
+
 struct LossScale {
   double initial = 65536;
   bool dynamic = true;
@@ -78,6 +81,9 @@ struct Options {
   std::int64_t max_skipped_steps = 50;
   Offload offload = Offload::kNone;
   std::filesystem::path offload_dir = {};
+  /// These two need the Python package, which sees when a weight is used.
+  bool overlap_step = false;
+  ReshardAfter reshard_after = ReshardAfter::kForward;
 };
 
 }  // namespace shardwise

@@ -6,8 +6,8 @@
 
 namespace shardwise {
 
-/// A step's report is the same on every rank, apart from `bytes_sent`. But where a compressed rule
-/// forms no mean gradient, each shard group has its own norm and clip factor.
+/// A step's report is the same on every rank, apart from `bytes_sent` and `wait_seconds`. But where
+/// a compressed rule forms no mean gradient, each shard group has its own norm and clip factor.
 struct StepReport {
   /// This is the norm of the unscaled mean gradient, before clipping.
   double grad_norm = 0;
@@ -24,6 +24,8 @@ struct StepReport {
   std::map<std::string, double> trust_ratios;
   /// Show this to the user unless it is empty.
   std::string warning;
+  /// This rank's CPU has spent this long on exchanges with other ranks since the step before.
+  double wait_seconds = 0;
 };
 
 /// These are bytes on this rank.

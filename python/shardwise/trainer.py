@@ -123,6 +123,7 @@ class Trainer(transformers.Trainer):
             "timeout": self.args.ddp_timeout,
             "broadcast_buffers": self.args.ddp_broadcast_buffers is not False,
             "clip_norm": self.args.max_grad_norm if self.args.max_grad_norm > 0 else None,
+            "overlap_step": "auto",
             **self._sharding,
         }
 
@@ -233,7 +234,7 @@ class Trainer(transformers.Trainer):
     def _maybe_log_save_evaluate(
         self, tr_loss: torch.Tensor, grad_norm: Any, *args: Any, **kwargs: Any
     ) -> None:
-        report = self._sharded and self._sharded.last_step
+        report = self._sharded and self._sharded._last_step
         super()._maybe_log_save_evaluate(tr_loss, report and report.grad_norm, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -329,5 +330,5 @@ class _ForAccelerate:
 
     @property
     def step_was_skipped(self) -> bool:
-        report = self._optimizer.last_step
+        report = self._optimizer._last_step
         return report is not None and report.skipped

@@ -30,6 +30,10 @@ Engine::Engine(std::string_view rule, const std::vector<Parameter>& parameters,
                std::vector<Hyperparameters> groups, const Options& options,
                const std::shared_ptr<Communicator>& ranks) {
   const CurrentCall call("Engine's constructor");
+  if (options.overlap_step) {
+    throw InvalidInput(
+        "overlap_step waits for each weight in PyTorch's hooks, so a C++ program cannot use it");
+  }
   core_ = std::make_unique<EngineCore>(built_in_updater(rule), parameters, std::move(groups),
                                        options, ranks ? ranks : single_rank());
 }
@@ -63,7 +67,8 @@ void Engine::set(std::size_t group, const std::string& setting, double value) {
 
 const StepReport& Engine::step(std::int64_t micro_batches) {
   const CurrentCall call("step");
-  return core_->step(micro_batches);
+  core_->step(micro_batches);
+  return core_->last_step_with_trust_ratios();
 }
 
 std::vector<TensorView> Engine::full_parameters() {

@@ -8,8 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "backend/exact_sum.h"
+#include "backend/layer_norms.h"
 #include "backend/norm_term.h"
+#include "comm/communicator.h"
 #include "rules/state_use.h"
 #include "shardwise/tensor.h"
 #include "util/lists.h"
@@ -68,6 +69,12 @@ struct NormPart {
   NormTerm term;
 };
 
+/// `*total` grows by the squares of `values`. Both are in the memory of the state.
+struct SquaresInto {
+  TensorView values;
+  ExactSum* total = nullptr;
+};
+
 /// Each bit of a byte view, from bit `first` on, stands for `scale` or `-scale`.
 struct Signs {
   TensorView bits;
@@ -101,7 +108,8 @@ struct UpdateSpan {
 
   RuleOrPass rule = {};
   float gradient_scale = 1;
-  float trust = 1;
+  /// This is in the memory of the state. Without it, the trust ratio is 1.
+  LayerNorms* norms = nullptr;
 };
 
 // These return the number of elements in a job.
@@ -113,9 +121,6 @@ inline std::int64_t size_of(const NormPart& part) { return part.values.size; }
 inline std::int64_t size_of(const Quantize& job) { return job.values.size; }
 inline std::int64_t size_of(const SignSum& sum) { return sum.total.size; }
 inline std::int64_t size_of(const UpdateSpan& span) { return span.weight.size; }
-
-/// These are the squares of a layer-wise rule's two norms.
-using NormSums = std::array<ExactSum, 2>;
 
 // These merge the results of two pieces of a job: sums add up, and a maximum stays the largest.
 inline void combine(ExactSum& total, const ExactSum& more) { total += more; }
@@ -164,6 +169,10 @@ class Backend {
   virtual void add(std::span<const Sum> sums) = 0;
   virtual void finish() {}
 
+  /// Returns what holds the caller's stream up until the device has done the work so far. The CPU
+  /// has done that already, and returns null.
+  virtual Pending mark() { return nullptr; }
+
   /// The views must be fp32.
   virtual void scale(std::span<const TensorView> views, float factor) = 0;
   virtual void clamp(std::span<const Clamp> jobs) = 0;
@@ -178,11 +187,16 @@ class Backend {
     return sum_over(squares(views), std::identity());
   }
 
+  /// Unlike squares(), this does not wait for a GPU.
+  virtual void add_squares(std::span<const SquaresInto> jobs) = 0;
+
   /// Makes fp32 masters (`to`) follow their 16-bit weights (`from`), as in UpdateSpan.
   virtual void refresh_masters(std::span<const Copy> masters) = 0;
 
-  /// Runs a layer-wise rule's first pass, and returns one result per span.
-  virtual std::vector<NormSums> measure(std::span<const UpdateSpan> spans) = 0;
+  /// These are a layer-wise rule's passes. The first adds to each span's `norms`. The second finds
+  /// the trust ratio from them, and takes one span for each tensor, with just its rule and norms.
+  virtual void measure(std::span<const UpdateSpan> spans) = 0;
+  virtual void find_trust(std::span<const UpdateSpan> tensors) = 0;
   virtual void apply(std::span<const UpdateSpan> spans) = 0;
 
   /// Returns for each span, the largest of 0 and of what its pass's candidate() gives.

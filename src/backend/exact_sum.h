@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 
 namespace shardwise {
 
@@ -32,12 +33,29 @@ class ExactSum {
     words_[shift / 32 + 1] += placed >> 32;
   }
 
-  ExactSum& operator+=(const ExactSum& other);
+  constexpr ExactSum& operator+=(const ExactSum& other) {
+    for (std::size_t i = 0; i < kNonFinite; ++i) words_[i] += other.words_[i];
+    words_[kNonFinite] |= other.words_[kNonFinite];
+    carry();
+    return *this;
+  }
 
   [[nodiscard]] constexpr std::uint64_t word(std::size_t index) const { return words_[index]; }
 
   /// The result is NaN or infinity if a term was.
-  [[nodiscard]] double value() const;
+  [[nodiscard]] constexpr double value() const {
+    if (words_[kNonFinite] >= kNan) return std::numeric_limits<double>::quiet_NaN();
+    if (words_[kNonFinite] != 0) return std::numeric_limits<double>::infinity();
+    // Equal sums must round alike, whichever carries they have put off.
+    ExactSum canonical = *this;
+    canonical.carry();
+    double total = 0;
+    double place = 0x1p-149;  // The smallest fp32.
+    for (std::size_t i = 0; i < kNonFinite; ++i, place *= 0x1p32) {
+      total += static_cast<double>(canonical.words_[i]) * place;
+    }
+    return total;
+  }
 
  private:
   static constexpr std::uint64_t kDigit = 0xFFFFFFFF;
@@ -45,7 +63,12 @@ class ExactSum {
   static constexpr std::uint64_t kInfinity = 1;
   static constexpr std::uint64_t kNan = std::uint64_t{1} << 32;
 
-  void carry();
+  constexpr void carry() {
+    for (std::size_t i = 0; i + 1 < kNonFinite; ++i) {
+      words_[i + 1] += words_[i] >> 32;
+      words_[i] &= kDigit;
+    }
+  }
 
   std::array<std::uint64_t, kWords> words_{};
 };

@@ -133,7 +133,7 @@ void load_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
   context.coordinator.rendezvous({.call = Call::kLoad, .fatal = !error.empty()}, error);
   engine.state().after_load();
   // The next step's report is to count its own traffic only.
-  *context.bytes_sent = 0;
+  *context.traffic = {};
 }
 
 }  // namespace

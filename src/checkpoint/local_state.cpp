@@ -110,10 +110,17 @@ void check_fits(Checkpointable& engine, const LocalState& saved) {
   const std::string cause =
       saved.signature.empty() ? "its parts differ" : what_is_missing(engine, saved);
   if (cause.empty()) return;
+  const Plan& plan = engine.context().plan;
+  const std::int64_t fixed_size = default_bucket_size(plan.mesh.dp_size());
+  const std::string upgrade =
+      plan.placement.device != Device::kCpu && plan.bucket_size > fixed_size
+          ? concat(". If it is from before buckets grew with the model, pass bucket_size=",
+                   fixed_size)
+          : "";
   throw InvalidInput(concat(
       "this state has another layout, and ", cause, ". It is of ", saved.layout, ", but this is ",
       layout, ". A state_dict is one rank's part: each rank must load its own, under the same ",
-      "options. save() and load() work on any number of ranks"));
+      "options. save() and load() work on any number of ranks", upgrade));
 }
 
 void check_edit(Checkpointable& engine, const StateEdit& edit) {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "shardwise/tensor.h"
 
@@ -31,6 +33,18 @@ Pending make_transfer(Finish finish) {
   return std::make_unique<Calling>(std::move(finish));
 }
 
+/// Returns a transfer whose wait() waits for `transfer`, if there is one, and then calls `finish`.
+template <class Finish>
+Pending followed_by(Pending transfer, Finish finish) {
+  return make_transfer([first = std::move(transfer), then = std::move(finish)] {
+    if (first) first->wait();
+    then();
+  });
+}
+
+/// These views travel to or from one rank, one after the other.
+using Pieces = std::vector<TensorView>;
+
 /// This is a process group. All ranks start the same collectives in the same order, and several may
 /// be under way at once. Any buffer may be empty. comm/conformance.h holds every transport to this.
 class Communicator {
@@ -49,24 +63,40 @@ class Communicator {
                              const TensorView& receive,
                              std::span<const std::int64_t> receive_counts) = 0;
 
+  /// This is an all-to-all of host memory that needs no packing. Both lists are indexed by rank.
+  /// The two ends must cut their bytes alike, no piece may be empty, and none is for this rank.
+  virtual Pending send_and_receive(std::span<const Pieces> send,
+                                   std::span<const Pieces> receive) = 0;
+
   /// This works in place: rank r contributes the r-th of size() equal shares of `data`.
   virtual Pending all_gather(const TensorView& data) = 0;
 
   /// Rank r receives the r-th share of the ranks' fp32 sum, added in any order. `send` is spoilt.
   virtual Pending reduce_scatter(const TensorView& send, const TensorView& receive) = 0;
 
-  /// All-reduces `data` in place. It must be host memory, and is added as 64-bit integers.
+  /// All-reduces `data` in place. It is added as 64-bit integers.
   virtual Pending sum_integers(const TensorView& data) = 0;
 
   virtual Pending broadcast(const TensorView& data, int root) = 0;
+
+  /// A collective on a GPU may fail after its wait() has returned, and leave any values behind.
+  /// This throws CommunicationError if one has, so call it before acting on what was read there.
+  virtual void require_intact() {}
 };
 
 /// Returns the communicator of a process that runs alone.
 std::shared_ptr<Communicator> single_rank();
 
-/// Adds to `bytes_sent` what `inner` and its subgroups send from this rank. Collectives count as
-/// their bandwidth-optimal algorithms would send them, without the transport's own framing.
+struct Traffic {
+  /// Collectives count as their bandwidth-optimal algorithms would send them, without the
+  /// transport's own framing.
+  std::int64_t bytes_sent = 0;
+  /// The caller has spent this long in starting collectives and in waiting for them.
+  std::chrono::duration<double> waited{0};
+};
+
+/// Adds to `traffic` what this rank does on `inner` and its subgroups.
 std::shared_ptr<Communicator> metered(std::shared_ptr<Communicator> inner,
-                                      std::shared_ptr<std::int64_t> bytes_sent);
+                                      std::shared_ptr<Traffic> traffic);
 
 }  // namespace shardwise

@@ -6,6 +6,7 @@
 
 #include "comm/messages.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -47,6 +48,29 @@ void uneven_all_to_all(Communicator& ranks) {
   require(contents<std::uint16_t>(incoming) == expected, "all_to_all misplaced data");
 }
 
+void pieces_arrive_in_order(Communicator& ranks) {
+  const auto pieces = [](int from, int to, bool filled) {
+    Pieces made;
+    for (int number = 0; from != to && number < (from + 2 * to) % 4; ++number) {
+      const auto label = static_cast<float>(100 * from + 10 * to + number);
+      made.push_back(owned(std::vector(1 + 50'000 * number, filled ? label : -1), DType::kFloat32));
+    }
+    return made;
+  };
+  std::vector<Pieces> outgoing;
+  std::vector<Pieces> incoming;
+  for (int peer = 0; peer < ranks.size(); ++peer) {
+    outgoing.push_back(pieces(ranks.rank(), peer, true));
+    incoming.push_back(pieces(peer, ranks.rank(), false));
+  }
+  ranks.send_and_receive(outgoing, incoming)->wait();
+  for (int peer = 0; peer < ranks.size(); ++peer) {
+    require(mapped(incoming[peer], contents<float>) ==
+                mapped(pieces(peer, ranks.rank(), true), contents<float>),
+            "send_and_receive misplaced data");
+  }
+}
+
 void all_gather_in_rank_order(Communicator& ranks) {
   std::vector<int> expected(ranks.size());
   std::iota(expected.begin(), expected.end(), 0);
@@ -85,6 +109,8 @@ void empty_buffers_pass(Communicator& ranks) {
   const TensorView nothing;
   const std::vector<std::int64_t> none(ranks.size());
   ranks.all_to_all(nothing, none, nothing, none)->wait();
+  const std::vector<Pieces> no_pieces(ranks.size());
+  ranks.send_and_receive(no_pieces, no_pieces)->wait();
   ranks.all_gather(nothing)->wait();
   ranks.reduce_scatter(nothing, nothing)->wait();
   ranks.sum_integers(nothing)->wait();
@@ -131,6 +157,7 @@ void subgroups_are_separate(Communicator& ranks) {
 std::span<const ConformanceCheck> conformance_checks() {
   static constexpr auto kChecks = std::to_array<ConformanceCheck>({
       {"uneven_all_to_all", uneven_all_to_all},
+      {"pieces_arrive_in_order", pieces_arrive_in_order},
       {"all_gather_in_rank_order", all_gather_in_rank_order},
       {"reduce_scatter_sums", reduce_scatter_sums},
       {"integers_sum_exactly", integers_sum_exactly},

@@ -13,14 +13,20 @@
 
 namespace shardwise {
 
-/// Runs `collective` on the bytes of `values`. If it fails, the transport may still write to them,
-/// so they belong to the view and not to the caller's stack.
+/// If a collective fails, the transport may still write to its values. So they belong to the view,
+/// and not to the caller's stack.
+template <class T>
+TensorView shared_bytes(const std::shared_ptr<std::vector<T>>& values) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  const auto bytes = static_cast<std::int64_t>(values->size() * sizeof(T));
+  return {values->data(), bytes, DType::kByte, Device::kCpu, values};
+}
+
+/// Runs `collective` on the bytes of `values`.
 template <class T, class Collective>
 std::vector<T> exchange_values(std::vector<T> values, const Collective& collective) {
-  static_assert(std::is_trivially_copyable_v<T>);
   const auto owned = std::make_shared<std::vector<T>>(std::move(values));
-  const auto bytes = static_cast<std::int64_t>(owned->size() * sizeof(T));
-  collective(TensorView{owned->data(), bytes, DType::kByte, Device::kCpu, owned})->wait();
+  collective(shared_bytes(owned))->wait();
   return std::move(*owned);
 }
 

@@ -140,6 +140,25 @@ class MpiCommunicator final : public Communicator {
     });
   }
 
+  // MPI keeps the messages between two ranks in order, so one tag serves all.
+  Pending send_and_receive(std::span<const Pieces> send, std::span<const Pieces> receive) override {
+    std::vector<Pending> parts;
+    const auto start_all = [&](std::string_view call, auto begin, std::span<const Pieces> by_rank) {
+      for (int peer = 0; peer < size_; ++peer) {
+        for (const TensorView& piece : by_rank[peer]) {
+          parts.push_back(start(call, {piece}, [&](Operands& o) {
+            return begin(piece.data, as_count(piece.bytes()), MPI_BYTE, peer, 0, comm_, &o.request);
+          }));
+        }
+      }
+    };
+    start_all("MPI_Irecv", MPI_Irecv, receive);
+    start_all("MPI_Isend", MPI_Isend, send);
+    return make_transfer([all = std::move(parts)] {
+      for (const Pending& part : all) part->wait();
+    });
+  }
+
   Pending all_gather(const TensorView& data) override {
     return start("MPI_Iallgather", {data}, [&](Operands& o) {
       return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, data.data, as_count(data.bytes() / size_),

@@ -77,7 +77,9 @@ Pipes::Ring& Pipes::ring_between(int from, int to) const {
                                   index * (sizeof(Ring) + capacity_));
 }
 
-bool Pipes::write_piece(int peer, TensorView& rest) {
+bool Pipes::write_piece(int peer, Runs& unsent) {
+  if (unsent.empty()) return false;
+  TensorView& rest = unsent.front();
   Ring& ring = ring_between(rank_, peer);
   const std::int64_t written = ring.written;
   const std::int64_t at = written % capacity_;
@@ -86,6 +88,7 @@ bool Pipes::write_piece(int peer, TensorView& rest) {
   if (count == 0) return false;
   std::memcpy(ring.bytes() + at, rest.data, count);
   rest = bytes_from(rest, count);
+  if (rest.size == 0) unsent.pop_front();
   ring.written = written + count;
   wake(peer);
   return true;
@@ -164,18 +167,24 @@ void Pipes::drive(const std::function<bool(int)>& is_awaited,
   }
 }
 
-Pipes::Ticket Pipes::post(const Runs& outgoing, const Runs& incoming) {
+Pipes::Ticket Pipes::post(std::span<const Pieces> outgoing, std::span<const Pieces> incoming) {
   Ticket ticket(ranks_);
+  std::vector<Runs> unsent(ranks_);
   for (int peer = 0; peer < ranks_; ++peer) {
-    if (peer == rank_ || incoming[peer].size == 0) continue;
-    inboxes_[peer].runs.push_back(incoming[peer]);
-    ticket[peer] = inboxes_[peer].expected += incoming[peer].bytes();
+    if (peer == rank_) continue;
+    for (const TensorView& piece : outgoing[peer]) {
+      if (piece.size > 0) unsent[peer].push_back(piece);
+    }
+    for (const TensorView& piece : incoming[peer]) {
+      if (piece.size == 0) continue;
+      inboxes_[peer].runs.push_back(piece);
+      ticket[peer] = inboxes_[peer].expected += piece.bytes();
+    }
   }
-  Runs unsent = outgoing;
   drive(
       [&](int peer) {
         const Inbox& inbox = inboxes_[peer];
-        return unsent[peer].size > 0 || inbox.expected - inbox.received > capacity_;
+        return !unsent[peer].empty() || inbox.expected - inbox.received > capacity_;
       },
       // Reading as late as possible leaves the bytes in the cache for whoever waits for them.
       [&](int peer) { return write_piece(peer, unsent[peer]) || read_piece(peer); });

@@ -19,8 +19,6 @@ namespace shardwise {
 /// between.
 class Pipes {
  public:
-  /// There is one view of host memory for each peer. This rank's entry is ignored.
-  using Runs = std::vector<TensorView>;
   /// A ticket says how far each peer's stream must have been read.
   using Ticket = std::vector<std::int64_t>;
 
@@ -34,16 +32,19 @@ class Pipes {
         std::int64_t capacity, WaitPolicy policy);
 
   /// Returns once all of `outgoing` is written, and the peers have room for all of `incoming`.
-  Ticket post(const Runs& outgoing, const Runs& incoming);
+  /// Both are host memory, by rank. This rank's entries are ignored.
+  Ticket post(std::span<const Pieces> outgoing, std::span<const Pieces> incoming);
   void wait(const Ticket& ticket);
 
  private:
   struct Doorbell;
   struct Ring;
 
+  /// This is what is left of each view that has been posted.
+  using Runs = std::deque<TensorView>;
+
   struct Inbox {
-    /// What is left of each run that has been posted.
-    std::deque<TensorView> runs;
+    Runs runs;
     std::int64_t expected = 0;
     std::int64_t received = 0;
   };
@@ -52,7 +53,7 @@ class Pipes {
   [[nodiscard]] Ring& ring_between(int from, int to) const;
 
   // Each moves one piece if it can, and says whether it did.
-  bool write_piece(int peer, TensorView& rest);
+  bool write_piece(int peer, Runs& unsent);
   bool read_piece(int peer);
 
   void wake(int rank) const;

@@ -26,6 +26,11 @@ class SingleRank final : public Communicator {
     return finished();
   }
 
+  Pending send_and_receive(std::span<const Pieces> /*send*/,
+                           std::span<const Pieces> /*receive*/) override {
+    return finished();
+  }
+
   Pending all_gather(const TensorView& /*data*/) override { return finished(); }
   Pending sum_integers(const TensorView& /*data*/) override { return finished(); }
   Pending broadcast(const TensorView& /*data*/, int /*root*/) override { return finished(); }

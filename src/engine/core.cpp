@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "comm/messages.h"
+#include "comm/wait.h"
 #include "engine/describe.h"
 #include "engine/update/full_weights.h"
 #include "util/digest.h"
@@ -30,7 +31,7 @@ void EngineCore::allocate_state() {
   grads_.sums().grow();
   updater_->prepare(groups_);
   reserve_on_all_ranks(context_, updater_->state());
-  *context_.bytes_sent = 0;
+  *context_.traffic = {};
 }
 
 void EngineCore::register_parameters(std::vector<Hyperparameters> groups,
@@ -92,6 +93,7 @@ void EngineCore::report_scaling(bool saw_backward, bool scaled) {
 }
 
 ControlExchange EngineCore::agree_on_gradient(Call call, std::int64_t micro_batches, double loss) {
+  context_.pending_weights.wait_for_all();
   grads_.flush();
   std::vector<std::string> signature;
   const std::string error = error_from([&] {
@@ -114,7 +116,8 @@ ControlExchange EngineCore::agree_on_gradient(Call call, std::int64_t micro_batc
                                        .micro_batches = micro_batches,
                                        .loss = loss,
                                        .settings = digest(join(signature)),
-                                       .shared_settings = digest(join(shared))},
+                                       .shared_settings = digest(join(shared)),
+                                       .present = digest_of_flags(grads_.present())},
                                       error);
   if (!all.all_equal(&ControlMessage::settings, pp_size)) {
     context_.coordinator.require_agreement_by_pp_stage(signature);
@@ -147,6 +150,11 @@ void EngineCore::share_tied_presence() {
   for (const std::size_t tensor : where(wanted)) grads_.add_zero(tensor);
 }
 
+std::vector<bool> EngineCore::present_anywhere(const ControlExchange& exchange) const {
+  const bool is_shared = exchange.all_equal(&ControlMessage::present, context_.partition.pp_size);
+  return is_shared ? grads_.present() : any_of_ranks(*context_.dp_group, grads_.present());
+}
+
 double EngineCore::divisor(const ControlExchange& exchange) const {
   return static_cast<double>(exchange.total_micro_batches(context_.partition.pp_size)) *
          guard_.scale();
@@ -161,7 +169,7 @@ const StepReport& EngineCore::step(std::int64_t micro_batches) {
 GradStatus EngineCore::begin_step(Call call, std::int64_t micro_batches, double loss) {
   return errors().guarded([&] {
     const ControlExchange all = agree_on_gradient(call, micro_batches, loss);
-    Step& step = step_.emplace(context_, grads_, *updater_, divisor(all));
+    Step& step = step_.emplace(context_, grads_, *updater_, divisor(all), present_anywhere(all));
     step.reduce(groups_);
     const bool finite = std::isfinite(step.grad_norm());
     if (const std::optional<double> limit = context_.plan.clip_norm; finite && limit) {
@@ -179,6 +187,7 @@ void EngineCore::apply_step(std::optional<std::size_t> optimizer) {
 void EngineCore::finish_step() {
   errors().require_intact();
   report_ = current_step().finish();
+  has_unread_trust_ratios_ = std::isfinite(report_.grad_norm);
   reported_.state_dict_use = StateDictUse::kNone;
   if (std::isfinite(report_.grad_norm)) {
     guard_.record_clean_step();
@@ -194,6 +203,21 @@ void EngineCore::finish_step() {
   }
 }
 
+const StepReport& EngineCore::last_step_with_trust_ratios() {
+  if (std::exchange(has_unread_trust_ratios_, false)) updater_->read_trust_ratios(report_);
+  return report_;
+}
+
+void EngineCore::wait_for_weight(std::size_t tensor) {
+  const CurrentCall call(name_of(Call::kStep));
+  errors().guarded([&] { context_.pending_weights.wait_for(context_.table.buckets_of(tensor)); });
+}
+
+void EngineCore::wait_for_weights() {
+  const CurrentCall call(name_of(Call::kStep));
+  errors().guarded([&] { context_.pending_weights.wait_for_all(); });
+}
+
 std::vector<TensorView> EngineCore::full_parameters() {
   return errors().guarded([&] {
     context_.coordinator.rendezvous({.call = Call::kFullParameters});
@@ -207,7 +231,7 @@ std::vector<TensorView> EngineCore::full_gradients(std::int64_t micro_batches) {
   return errors().guarded([&] {
     const ControlExchange all = agree_on_gradient(Call::kFullGradients, micro_batches);
     grads_.commit();
-    auto full = context_.allocate_full(any_of_ranks(*context_.dp_group, grads_.present()));
+    auto full = context_.allocate_full(present_anywhere(all));
     grads_.sums().gather_mean(full, static_cast<float>(1 / divisor(all)));
     return full;
   });

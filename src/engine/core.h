@@ -59,7 +59,15 @@ class EngineCore final : public Checkpointable {
 
   /// This is begin_step(), then apply_step() if the gradient is finite, then finish_step().
   const StepReport& step(std::int64_t micro_batches);
+
+  /// The first of these may lack the trust ratios, for which the second waits for a GPU.
   [[nodiscard]] const StepReport& last_step() const { return report_; }
+  const StepReport& last_step_with_trust_ratios();
+
+  /// With `overlap_step`, one of these must come between a step and any use of a weight, a save
+  /// and a load included. They hold up the caller's stream on a GPU, and need no other rank.
+  void wait_for_weight(std::size_t tensor);
+  void wait_for_weights();
 
   /// A frontend that runs the optimizer itself calls these one by one. The gradient stays until
   /// finish_step(), and after more backward passes the step may begin anew.
@@ -94,6 +102,7 @@ class EngineCore final : public Checkpointable {
   /// Ends all reduction rounds, and throws on all ranks unless they can form one mean gradient.
   ControlExchange agree_on_gradient(Call call, std::int64_t micro_batches, double loss = 0);
   void share_tied_presence();
+  [[nodiscard]] std::vector<bool> present_anywhere(const ControlExchange& exchange) const;
   [[nodiscard]] double divisor(const ControlExchange& exchange) const;
 
   EngineContext context_;
@@ -110,6 +119,7 @@ class EngineCore final : public Checkpointable {
   std::vector<std::size_t> lone_savers_;
   std::optional<Step> step_;
   StepReport report_;
+  bool has_unread_trust_ratios_ = false;
 };
 
 }  // namespace shardwise

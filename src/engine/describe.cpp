@@ -66,6 +66,10 @@ std::string describe_plan(const EngineContext& context, const Updater& updater,
   row("offload", plan.placement.describe_offload());
   row("sharding", sharding_text(plan.stage, plan.mesh, *context.dp_group));
   if (plan.stage == 3) row("units", units_text(context.partition.units, context.table));
+  if (plan.reshard_after != ReshardAfter::kForward) {
+    row("reshard", "units stay gathered until after " + plan.reshard_after_text());
+  }
+  if (plan.overlap_step) row("overlap", "step() returns before the new weights have arrived");
   if (context.is_pipelined()) {
     row("pipeline",
         concat("pipeline stage ", context.pp_group->rank() + 1, " of ", context.partition.pp_size,

@@ -8,10 +8,12 @@
 
 #include "comm/messages.h"
 #include "util/lists.h"
+#include "util/profiler.h"
 
 namespace shardwise {
 
 void Step::reduce(std::span<const Hyperparameters> groups) {
+  const ProfilerRange range("grad_norm");
   is_mean_ = updater_.wants_mean(groups) || context_.plan.mesh.replicate_size == 1;
   const GradEdits& edits = grads_.edits();
   const bool may_fold = is_mean_ && !context_.is_pipelined() && edits.only_scale();
@@ -34,26 +36,9 @@ void Step::reduce(std::span<const Hyperparameters> groups) {
 void Step::measure() {
   Reducer& sums = grads_.sums();
   sums.complete(is_mean_);
-  std::optional<std::vector<ExactSum>>& known = sums.known().squares;
-  std::vector<ExactSum> squares;
-  if (is_mean_ && !known) squares = sums.own_squares(/*across_replicas=*/true);
-
-  // One all-reduce carries the squares and the flags of this pipeline stage's tensors.
-  const std::span bytes = std::as_writable_bytes(std::span(squares));
-  std::vector<std::int64_t> words(bytes.size() / sizeof(std::int64_t));
-  std::ranges::copy(bytes, reinterpret_cast<std::byte*>(words.data()));
-  words.insert(words.end(), grads_.present().begin(), grads_.present().end());
-  words.push_back(grads_.had_overflow() ? 1 : 0);
-  words = sum_values(context_.group(kDp), std::move(words));
-  ExactSum total;
-  if (words.back() > 0) total.add(std::numeric_limits<float>::infinity());
-  words.pop_back();
-  present_.assign(words.end() - std::ssize(grads_.present()), words.end());
-  std::copy_n(reinterpret_cast<const std::byte*>(words.data()), bytes.size(), bytes.data());
   if (!is_mean_) return;
-
-  if (!known) known = std::move(squares);
-  total += sum_over(*known, std::identity());
+  ExactSum total = sum_over(sums.all_squares(), std::identity());
+  if (grads_.had_overflow()) total.add(std::numeric_limits<float>::infinity());
   squares_ = sum_values(context_.group(kPp), std::vector{total})[0];
 }
 
@@ -79,6 +64,7 @@ ReducedGradient Step::gradient() const {
 }
 
 void Step::apply(std::span<const Hyperparameters> groups, std::optional<std::size_t> optimizer) {
+  const ProfilerRange range("update");
   if (is_mean_) grads_.sums().all_gather_replicas();
   updater_.prepare(groups);
   reserve_on_all_ranks(context_, updater_.state());
@@ -114,7 +100,9 @@ void Step::discard(std::size_t tensor) {
 StepReport Step::finish() {
   grads_.reset(present_, report_.clip_factor / divisor_);
   updater_.state().note_step();
-  report_.bytes_sent = std::exchange(*context_.bytes_sent, 0);
+  const Traffic traffic = std::exchange(*context_.traffic, {});
+  report_.bytes_sent = traffic.bytes_sent;
+  report_.wait_seconds = traffic.waited.count();
   return std::move(report_);
 }
 

@@ -14,11 +14,17 @@ namespace shardwise {
 /// makes it invalid, and another Step then starts from the sums so far.
 class Step {
  public:
-  /// The mean gradient is the sum of all gradients over `divisor`.
-  Step(EngineContext& context, GradBucketer& grads, Updater& updater, double divisor)
-      : context_(context), grads_(grads), updater_(updater), divisor_(divisor) {}
+  /// The mean gradient is the sum of all gradients over `divisor`. The `present` tensors have a
+  /// gradient on some rank.
+  Step(EngineContext& context, GradBucketer& grads, Updater& updater, double divisor,
+       std::vector<bool> present)
+      : context_(context),
+        grads_(grads),
+        updater_(updater),
+        divisor_(divisor),
+        present_(std::move(present)) {}
 
-  /// Collective. Completes the sums, and finds their norm and which tensors have a gradient.
+  /// Collective. Completes the sums, and finds their norm.
   void reduce(std::span<const Hyperparameters> groups);
 
   /// This is the square of the sums' norm, not the gradient's. Several of them add up exactly.

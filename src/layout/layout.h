@@ -46,8 +46,6 @@ struct Bucket {
   std::vector<Segment> segments;
   /// Its gradient is summed over these axes.
   Axes grad_axes = kDp;
-  /// Each of its tensors is sharded over these axes, so a layer-wise norm is summed over them.
-  Axes norm_axes = kDpShard;
 
   /// Returns the `index`-th of `count` equal ranges.
   [[nodiscard]] Range share(int index, int count) const {
@@ -67,6 +65,9 @@ struct TensorExtent {
 };
 
 std::int64_t default_bucket_size(int ranks);
+
+/// Returns the default for a model of this many `elements` on GPUs.
+std::int64_t default_gpu_bucket_size(int ranks, std::int64_t elements);
 
 /// Packs `tensors`, given in the order in which their gradients are expected, into buckets of about
 /// `bucket_size` elements. The buckets come in the order in which they will be complete.

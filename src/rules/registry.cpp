@@ -76,13 +76,4 @@ bool syncs(const AnyRule& rule) {
       rule);
 }
 
-double trust_ratio(const AnyRule& rule, double first_norm, double second_norm) {
-  return std::visit(
-      [&]<class R>(const R& known) {
-        if constexpr (LayerwiseRule<R>) return known.trust_ratio(first_norm, second_norm);
-        return 1.0;
-      },
-      rule);
-}
-
 }  // namespace shardwise

@@ -50,6 +50,4 @@ bool adapts(const AnyRule& rule);
 /// Returns whether this update synchronises slow weights.
 bool syncs(const AnyRule& rule);
 
-double trust_ratio(const AnyRule& rule, double first_norm, double second_norm);
-
 }  // namespace shardwise

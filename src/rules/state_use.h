@@ -11,8 +11,9 @@ namespace shardwise {
 
 using RuleOrPass = std::variant<const AnyRule*, const AnyPass*>;
 
-/// A phase is the function of a rule that a kernel runs: measure(), apply() or candidate().
-enum class Phase : std::uint8_t { kMeasure, kApply, kMaximum };
+/// A phase is the function of a rule that a kernel runs: measure(), trust_ratio(), apply() or
+/// candidate().
+enum class Phase : std::uint8_t { kMeasure, kTrust, kApply, kMaximum };
 
 struct StateUse {
   /// These arrays are read or written.

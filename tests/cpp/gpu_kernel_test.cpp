@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "backend/device_array.h"
 #include "backend/gpu/gpu_backend.h"
 #include "support/gpu_test.h"
 #include "support/numbers.h"
@@ -185,12 +186,20 @@ TEST_P(GpuKernels, RefreshOnlyTheMastersThatDoNotRoundToTheirWeights) {
 void run_rules(Bench& b, std::span<const AnyRule> rules, std::vector<UpdateSpan> spans) {
   std::ranges::reverse(spans);  // So that every rule gets a large one.
   for (std::size_t i = 0; i < spans.size(); ++i) spans[i].rule = &rules[i % rules.size()];
-  std::vector<UpdateSpan> adapting = spans;
-  std::erase_if(adapting, [](const UpdateSpan& s) { return !adapts(*std::get<0>(s.rule)); });
-  for (const NormSums& sums : b->measure(adapting)) {
-    for (const ExactSum& sum : sums) b.record(sum.value());
+  const DeviceArray<LayerNorms> norms(*b.operator->(), spans.size());
+  std::vector<UpdateSpan> adapting;
+  for (UpdateSpan& span : spans) {
+    if (!adapts(*std::get<0>(span.rule))) continue;
+    span.norms = norms.at(adapting.size());
+    adapting.push_back(span);
   }
+  b->measure(adapting);
+  b->find_trust(adapting);
   b->apply(spans);
+  for (const LayerNorms& found : norms.read()) {
+    for (const ExactSum& sum : found.squares) b.record(sum.value());
+    b.record(found.trust);
+  }
 }
 
 TEST_P(GpuKernels, RunEveryRuleInOneCall) {
@@ -205,8 +214,7 @@ TEST_P(GpuKernels, RunEveryRuleInOneCall) {
     run_rules(b, some, jobs_of([&](auto size, DType dtype, int misalignment) {
                 UpdateSpan span{.weight = b.tensor(size, dtype, misalignment),
                                 .gradient = b.state(size),
-                                .gradient_scale = 0.7F,
-                                .trust = 1.3F};
+                                .gradient_scale = 0.7F};
                 if (dtype != DType::kFloat32) span.master = static_cast<float*>(b.state(size).data);
                 for (std::size_t i = 0; i < 4; ++i)
                   span.state[i] = static_cast<float*>(b.state(size).data);

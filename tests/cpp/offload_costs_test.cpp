@@ -29,11 +29,11 @@ TEST_F(SimulatedOffload, HoldsNoStateOnTheDeviceAndMovesSixteenBits) {
   engine.step();
 
   const SimulatedUse end = simulated_use();
-  EXPECT_LE(end.device_bytes - start.device_bytes, 16);  // An empty message.
+  EXPECT_EQ(end.device_bytes, start.device_bytes);
   EXPECT_EQ(end.pinned_bytes - start.pinned_bytes, 32 << 20);
   EXPECT_EQ(end.downloaded - start.downloaded, 2 * kSize + 2 * kSize);  // Gradients and weights.
   EXPECT_EQ(end.uploaded - start.uploaded, 2 * kSize);
-  EXPECT_EQ(end.launches, start.launches + 1);  // Which clears that message.
+  EXPECT_EQ(end.launches, start.launches);
 }
 
 TEST_F(SimulatedOffload, TheHostWaitsNeitherForAGradientNorForTheLastWeights) {

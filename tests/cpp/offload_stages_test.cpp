@@ -108,7 +108,7 @@ class Job final : private UnitMemory {
     }
     unsharder.leave(0, true);
     unsharder.end_forward(true);
-    unsharder.begin_backward();
+    unsharder.begin_backward(/*reached=*/0);
     for (const std::size_t unit : {0, 2, 1}) {
       unsharder.enter_backward(unit, {0});
       if (unit > 0) deliver(units_[unit]);

@@ -60,10 +60,11 @@ std::vector<TensorView> solve(const Problem& problem, const std::vector<AnyRule>
   for (int step = 0; step < kSteps; ++step) {
     span.gradient = make_tensor(problem.gradients[step], DType::kFloat32, misalignment);
     span.rule = &rules[step];
+    LayerNorms norms;
+    span.norms = adapts(rules[step]) ? &norms : nullptr;
     if (adapts(rules[step])) {
-      const auto [first, second] = backend->measure({&span, 1}).front();
-      span.trust = static_cast<float>(
-          trust_ratio(rules[step], std::sqrt(first.value()), std::sqrt(second.value())));
+      backend->measure({&span, 1});
+      backend->find_trust({&span, 1});
     }
     backend->apply({&span, 1});
   }

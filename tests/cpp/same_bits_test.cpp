@@ -34,6 +34,11 @@ TEST_P(SameBits, AcrossRanksStagesAndBucketSizes) {
     placements.push_back({.ranks = 7, .options = {}});  // Two of them get no micro-batch.
     for (Placement& placement : placements) {
       placement.options.bucket_size = random.pick<std::int64_t>({1, 300, 1000, 1 << 22});
+      placement.options.overlap_step = random.one_in(2);
+      if (placement.options.stage == 3) {
+        placement.options.reshard_after =
+            random.pick({ReshardAfter::kForward, ReshardAfter::kBackward, ReshardAfter::kStep});
+      }
       SCOPED_TRACE(precision.name + ", " + placement.text());
       for (const Outcome& outcome : train(training, placement)) {
         ASSERT_NO_FATAL_FAILURE(expect_same_bits(outcome, expected));

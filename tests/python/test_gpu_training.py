@@ -9,7 +9,7 @@ from support.checks import FREED, assert_close, assert_matches, message_of, refe
 from support.gpu import DEVICE, LanguageModel, train_language_model
 from support.optimizers import Layerwise, Own
 from support.pool import Rank
-from support.training import Run
+from support.training import LAMB, Run
 
 ADAMW = Own(torch.optim.AdamW, lr=0.02, weight_decay=0.1)
 SGD = Own(torch.optim.SGD, lr=0.5, momentum=0.9)
@@ -51,6 +51,14 @@ def test_activation_checkpointing(stage, reentrant):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_three_ranks(ranks, stage):
     assert_matches(ranks, 3, train_language_model, SGD, stage=stage)
+
+
+@pytest.mark.parametrize("offload", [None, "cpu"])
+@pytest.mark.parametrize("rule", [SGD, LAMB], ids=str)
+def test_overlap_step(ranks, rule, offload):
+    """On a GPU the update runs on a second stream, and LAMB's norms never leave the device."""
+    assert_matches_alone(rule, overlap_step=True, offload=offload)
+    assert_matches(ranks, 3, train_language_model, rule, overlap_step=True, offload=offload)
 
 
 def test_a_view_of_a_released_weight_raises_and_training_goes_on():

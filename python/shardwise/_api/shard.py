@@ -32,6 +32,7 @@ from shardwise._model.stage3.units import BlockClasses, Units
 from shardwise._model.stage3.unsharding import abandoned_in
 from shardwise._model.tensors import as_one_module
 from shardwise._probe.probe import NEEDS, Needs, probe
+from shardwise._runtime.pending_weights import obstacle_in
 from shardwise._updates.custom import CustomUpdate
 from shardwise._updates.fused import CompressedUpdate, FusedUpdate, NoUpdate
 from shardwise._updates.list_update import ListUpdate
@@ -52,6 +53,7 @@ def shard(
     loss_scale: Literal["dynamic"] | DynamicLossScale | float | None = None,
     param_dtype: torch.dtype | None = None,
     broadcast_buffers: bool = False,
+    overlap_step: bool | Literal["auto"] = False,
     offload: Literal["cpu", "disk"] | None = None,
     offload_dir: str | os.PathLike[str] | None = None,
     reduce: Literal["auto", "ordered", "native"] = "auto",
@@ -61,6 +63,7 @@ def shard(
     model_group: "dist.ProcessGroup | None" = None,
     tied: Tied | None = None,
     units: BlockClasses | None = None,
+    reshard_after: Literal["forward", "backward", "step"] = "forward",
     weights: str | os.PathLike[str] | None = None,
     init_fn: InitFn | None = None,
     bucket_size: int | None = None,
@@ -98,6 +101,10 @@ def shard(
             become the fp32 masters. Buffers and batch-norm layers stay as they are.
         broadcast_buffers: Whether every step ends by copying rank 0's buffers, such as batch-norm
             statistics, to all ranks.
+        overlap_step: Whether `step` may return while the new weights are still on their way. Each
+            weight's first use then waits for it. It is for the built-in uncompressed rules, and
+            stage 3 has no need of it. `"auto"` turns it on where it is safe and has ranks to gather
+            from.
         offload: `"cpu"` keeps the fp32 master weights and the optimizer's state in CPU memory, and
             `"disk"` keeps them in scratch files.
         offload_dir: The folder for the files of `offload="disk"`.
@@ -122,13 +129,17 @@ def shard(
         units: At stage 3, the module classes whose weights are gathered together. By default
             these are a Transformers model's own block classes, or else the children of module
             lists.
+        reshard_after: At stage 3, when a unit's full weights are freed. `"backward"` saves the
+            backward pass its all-gathers, and `"step"` gathers once for all micro-batches. With
+            either, a rank needs memory for all weights at once.
         weights: A safetensors file, or the folder of a Hugging Face model, that fills the model.
             At stage 3 a rank reads only its shards, so build the model on the meta device.
         init_fn: Fills a model that was built on the meta device. It is called on every module, as
             by `model.apply`, or beside `weights` on those with a tensor that the files lack.
             Without either, such a model must be filled by `ShardedOptimizer.load`.
         bucket_size: Elements per message. By default it is 4,194,304, or 32,768 per rank if that
-            is more. It changes speed and memory, never the result.
+            is more. On GPUs it grows to a 32nd of the model, up to 268,435,456. It changes speed
+            and memory, never the result.
         threads: CPU threads for the step. By default it is this rank's share of the cores, or
             without a launcher `torch.get_num_threads()`.
         shared_memory: Whether the ranks of one node exchange CPU tensors through shared memory.
@@ -175,6 +186,7 @@ def shard(
             offload=offload,
             offload_dir=offload_dir,
             reduce=reduce,
+            reshard_after=reshard_after,
             shard_group_size=shard_group_size,
             bucket_size=bucket_size,
             threads=threads,
@@ -220,6 +232,9 @@ def shard(
                 instance = instance_of(optimizer, module.parameters())
                 meta.require_no_state(instance)
                 update = _choose_update(instance, needs)
+            options.overlap_step = _overlaps(
+                overlap_step, options, update, module, ranks.size // pp_size
+            )
             if not is_filled_first:
                 meta.allocate(blocks)
                 if blocks is None:
@@ -244,6 +259,24 @@ def _require_no_training(stage: int, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise InvalidInput(f"{name} is for an optimizer, but there is none")
+
+
+def _overlaps(
+    wanted: object, options: core.Options, update: Update, model: nn.Module, ranks: int
+) -> bool:
+    if wanted not in (True, False, "auto"):
+        raise InvalidInput(f"overlap_step must be True, False or 'auto', but is {wanted!r}")
+    if not wanted or options.stage == 3:
+        return False
+    obstacle = obstacle_in(model)
+    if any(member.is_custom or isinstance(member, CompressedUpdate) for member in update.members):
+        obstacle = "it needs a built-in rule that does not compress"
+    if wanted == "auto":
+        gathers = options.stage > 0 and (options.shard_group_size or ranks) > 1
+        return gathers and not obstacle
+    if obstacle:
+        raise InvalidInput(f"overlap_step cannot be used here: {obstacle}; leave it off")
+    return True
 
 
 def _connect(

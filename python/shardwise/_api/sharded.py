@@ -13,6 +13,7 @@ import torch
 from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import core
+from shardwise._base.profiler import profiler_range
 from shardwise._base.reports import MemoryUse, StepReport, copy_report
 from shardwise._base.signals import interruptible, uninterrupted, uninterrupted_context
 from shardwise._checkpoint.load import load
@@ -168,7 +169,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         self._watch.send_changes()
         closure = closure and partial(watched, interruptible(closure))
-        loss = self._update.step(self._runtime, closure, micro_batches)
+        with profiler_range("step"):
+            loss = self._update.step(self._runtime, closure, micro_batches)
         for member in self._update.members:
             torch_compat.note_step_for_schedulers(member.optimizer)
         return loss
@@ -473,9 +475,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
             >>> round(opt.last_step.grad_norm, 2)
             1.58
         """
-        return (
-            copy_report(StepReport, self._engine.last_step) if self._runtime.has_stepped else None
-        )
+        if not self._runtime.has_stepped:
+            return None
+        return copy_report(StepReport, self._engine.last_step_with_trust_ratios())
+
+    @property
+    def _last_step(self) -> core.StepReport | None:
+        """This lacks the trust ratios, and so does not wait for a GPU."""
+        return self._engine.last_step if self._runtime.has_stepped else None
 
     @property
     def memory(self) -> MemoryUse:
@@ -507,6 +514,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             notes.append(f"'{idle[0]}'{more} trainable but in no group, so not kept in step here")
         if self._runtime.buffers.broadcasts:
             notes.append("rank 0's buffers go to all ranks after each step")
+        if self._runtime.pending and self._runtime.pending.is_compiled:
+            notes.append("the model is compiled, so step() waits for the weights after all")
         return self._engine.describe(notes)
 
     @uninterrupted
@@ -528,6 +537,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         runtime, unsharding, full = self._runtime, self._runtime.unsharding, None
         has_values = self._abandon.alive and not runtime.load_guard.is_active()
         try:
+            if keep_weights:
+                runtime.wait_for_step()
             if keep_weights and has_values and runtime.masters.has_cast_weights:
                 full = runtime.full_weights()
             if unsharding and keep_weights:

@@ -51,17 +51,18 @@ def is_sole_owner(tensor: torch.Tensor) -> bool:
     """Whether nothing else leads to its memory. Autograd may hand on a view of anyone's tensor."""
     # Memory that came from outside torch is not resizable.
     storage = tensor.untyped_storage()
-    return torch_compat.count_owners(storage) == _OWNERS_OF_A_NEW_TENSOR and storage.resizable()
+    return torch_compat.count_owners(storage) == OWNERS_OF_A_NEW_TENSOR and storage.resizable()
 
 
 _NEW_TENSOR = torch.empty(1, device="cpu")
-_OWNERS_OF_A_NEW_TENSOR = torch_compat.count_owners(_NEW_TENSOR.untyped_storage())
+OWNERS_OF_A_NEW_TENSOR = torch_compat.count_owners(_NEW_TENSOR.untyped_storage())
 
 
-def will_reach(parameter: torch.Tensor) -> bool:
+def will_reach(parameter: torch.Tensor, *, if_asked_for: bool = True) -> bool:
+    """`if_asked_for` is the answer for an input of `autograd.grad`, which accumulates nothing."""
     with torch_compat.no_subclass_hooks():  # The weight may be released.
         node = torch.autograd.graph.get_gradient_edge(parameter).node
     try:
         return torch_compat.will_execute(node)
-    except RuntimeError:  # Under autograd.grad, which accumulates nothing.
-        return True
+    except RuntimeError:
+        return if_asked_for

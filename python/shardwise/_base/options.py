@@ -12,7 +12,13 @@ from shardwise._base.native import core
 
 
 def make_options(
-    *, loss_scale: Any, reduce: Any, offload: Any, offload_dir: Any, **numbers: Any
+    *,
+    loss_scale: Any,
+    reduce: Any,
+    offload: Any,
+    offload_dir: Any,
+    reshard_after: Any,
+    **numbers: Any,
 ) -> core.Options:
     options = core.Options()
     for name, value in numbers.items():
@@ -28,6 +34,11 @@ def make_options(
         if not isinstance(offload_dir, str | os.PathLike):
             raise InvalidInput(f"offload_dir must be a path, but is {offload_dir!r}")
         options.offload_dir = offload_dir
+    if reshard_after not in ("forward", "backward", "step"):
+        raise InvalidInput(
+            f"reshard_after must be 'forward', 'backward' or 'step', but is {reshard_after!r}"
+        )
+    options.reshard_after = core.ReshardAfter[reshard_after]
     return options
 
 

@@ -1,6 +1,6 @@
 """What a sharded optimizer tells about itself."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
 
@@ -8,8 +8,9 @@ from typing import TypeVar
 class StepReport:
     """What a step did, from `ShardedOptimizer.last_step`.
 
-    It is the same on every rank, apart from `bytes_sent`. In a compressed or local step there is
-    no mean gradient, so each shard group also has its own `grad_norm` and `clip_factor`.
+    It is the same on every rank, apart from `bytes_sent` and `wait_seconds`. In a compressed or
+    local step there is no mean gradient, so each shard group also has its own `grad_norm` and
+    `clip_factor`.
 
     Attributes:
         grad_norm: The global norm of the unscaled mean gradient, before clipping.
@@ -21,6 +22,9 @@ class StepReport:
             `"compressed"` (one bit per element), `"local"` (each shard group stepped alone) and
             `"frozen"` (it would have compressed, but there is one shard group).
         trust_ratios: The trust ratios of a built-in layer-wise rule, by parameter name.
+        wait_seconds: How long this rank's CPU spent on exchanges with other ranks since the step
+            before. The rank with the least is the one that the others wait for. What a GPU waits
+            for NCCL is not in it, but shows in `torch.profiler`.
 
     Examples:
         >>> import torch
@@ -40,6 +44,7 @@ class StepReport:
     bytes_sent: int
     phase: str
     trust_ratios: dict[str, float]
+    wait_seconds: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -71,4 +76,4 @@ Report = TypeVar("Report", StepReport, MemoryUse)
 
 
 def copy_report(kind: type[Report], native: object) -> Report:
-    return kind(*(getattr(native, field.name) for field in fields(kind)))
+    return kind(*(getattr(native, member.name) for member in fields(kind)))

@@ -66,6 +66,15 @@ def outside_compile(function: Function) -> Function:
     return cast(Function, torch._compile._disable_dynamo(function))
 
 
+def run_while_compiling(function: Function) -> Function:
+    """This is `torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+is_profiling = torch._C._autograd._profiler_enabled
+
+
 # Tensors.
 FOREACH = "_foreach_"
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")

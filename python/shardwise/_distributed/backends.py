@@ -48,6 +48,9 @@ class TorchBackend:
     def reduce_scatter(self, send: torch.Tensor, receive: torch.Tensor) -> Works:
         return self._start(reduce_scatter_of(self.backend), receive, send) if send.numel() else []
 
+    def sum_integers(self, data: torch.Tensor) -> Works:
+        return self._start(self.backend.allreduce, [data.view(torch.int64)]) if data.numel() else []
+
     def broadcast(self, data: torch.Tensor, root: int) -> Works:
         return self._start(self.backend.broadcast, data, root) if data.numel() else []
 
@@ -112,6 +115,10 @@ class ThroughHost:
         staged = torch.empty_like(receive, device="cpu")
         works = self._host.reduce_scatter(_on_host(send), staged)
         return [*works, Work(partial(receive.copy_, staged))]
+
+    def sum_integers(self, data: torch.Tensor) -> Works:
+        staged = _on_host(data)
+        return [*self._host.sum_integers(staged), Work(partial(data.copy_, staged))]
 
     def broadcast(self, data: torch.Tensor, root: int) -> Works:
         staged = _on_host(data)

@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -26,13 +26,16 @@ _SLACK = timedelta(minutes=1)
 
 # Blocks for at most a POLL_INTERVAL, and says whether the work is done. Raises if it has failed.
 Poll = Callable[[], bool]
+# These are tensors, each with the rank that it goes to or comes from.
+Addressed = Iterable[tuple[torch.Tensor, int]]
 
 
 class GlooBackend(TorchBackend):
     def __init__(self, peers: Peers, health: Health) -> None:
         self._peers = peers
         self._health = health
-        self._others = [rank for rank in range(peers.size) if rank != peers.rank]
+        # Each rank starts with its neighbour, so that not all send to the same one at once.
+        self._others = [(peers.rank + step) % peers.size for step in range(1, peers.size)]
         self._started = 0
         self._waiter: _Waiter | None = None
         peers.exchange("started", "0")
@@ -40,9 +43,6 @@ class GlooBackend(TorchBackend):
             dist.ProcessGroupGloo, peers.store, peers.rank, peers.size, peers.timeout + _SLACK
         )
         super().__init__("Gloo", peers.connect(connect))
-
-    def sum_integers(self, data: torch.Tensor) -> Works:
-        return self._start(self.backend.allreduce, [data.view(torch.int64)]) if data.numel() else []
 
     def all_gather(self, data: torch.Tensor) -> Works:
         # Gloo's own all-gather allocates a second buffer, and copies everything twice.
@@ -52,13 +52,19 @@ class GlooBackend(TorchBackend):
         shares = data.chunk(size)
         if shares[rank].nbytes <= _SMALL_SHARE:
             return self.all_to_all(torch.cat([shares[rank]] * size), data, [], [])
+        return self.send_and_receive(
+            [(shares[rank], peer) for peer in self._others],
+            [(shares[peer], peer) for peer in self._others],
+        )
+
+    def send_and_receive(self, sends: Addressed, receives: Addressed) -> Works:
         self._started += 1
         tag = self._started % _UNUSED_TAG
-        peers = [(rank + step) % size for step in range(1, size)]
         try:
+            # Gloo matches the messages of one tag in the order in which they were started.
             works = [
-                *(self.backend.recv([shares[peer]], peer, tag) for peer in peers),
-                *(self.backend.send([shares[rank]], peer, tag) for peer in peers),
+                *(self.backend.recv([piece], peer, tag) for piece, peer in receives),
+                *(self.backend.send([piece], peer, tag) for piece, peer in sends),
             ]
         except RuntimeError as error:
             raise self._explain(error, self._started) from error
@@ -109,7 +115,7 @@ class GlooBackend(TorchBackend):
             self._health.require_nobody_gave_up()
             if "imed out" in str(error) or "timeout" in str(error):  # It was started long ago.
                 waiting.check(float("inf"), partial(self._missing, number))
-            if gone := [self._peers.members[rank] for rank in self._others if self._is_cut(rank)]:
+            if gone := sorted(self._peers.members[r] for r in self._others if self._is_cut(r)):
                 waiting.fail_for_gone(gone)
             waiting.fail(f"Gloo failed: {error}")
         except CommunicationError as failure:

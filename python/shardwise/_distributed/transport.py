@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -56,6 +57,13 @@ class Transport:
     def all_to_all(self, send: torch.Tensor, receive: torch.Tensor, *counts: list[int]) -> Works:
         return self._backend_for(send).all_to_all(send, receive, *counts)
 
+    def send_and_receive(self, *arguments: Any) -> Works:
+        """Takes the pieces to send and those to fill, and then their targets and their sources."""
+        *pieces, targets, sources = arguments
+        self.require_intact()
+        sends = zip(pieces, targets, strict=False)
+        return self._host.send_and_receive(sends, zip(pieces[len(targets) :], sources, strict=True))
+
     def all_gather(self, data: torch.Tensor) -> Works:
         return self._backend_for(data).all_gather(data)
 
@@ -63,8 +71,7 @@ class Transport:
         return self._backend_for(send).reduce_scatter(send, receive)
 
     def sum_integers(self, data: torch.Tensor) -> Works:
-        self.require_intact()
-        return self._host.sum_integers(data)
+        return self._backend_for(data).sum_integers(data)
 
     def broadcast(self, data: torch.Tensor, root: int) -> Works:
         return self._backend_for(data).broadcast(data, root)

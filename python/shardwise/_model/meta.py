@@ -12,6 +12,7 @@ from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.optimizer_introspection import state_tensors
 from shardwise._model import libraries
+from shardwise._model.interception import set_class
 from shardwise._model.stage3 import released
 from shardwise._model.stage3.units import Units
 from shardwise._model.tensors import plain_name
@@ -196,7 +197,7 @@ def _mark_unfilled(tensors: list[torch.Tensor]) -> None:
 
 
 def _return_to_meta(tensor: torch.Tensor) -> None:
-    released.set_class(tensor, None)
+    set_class(tensor, None)
     blank = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
     # swap_tensors refuses while anything refers to the memory, as a traceback does.
     torch_compat.swap_tensor_impl(tensor, blank)

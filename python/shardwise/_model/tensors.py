@@ -200,7 +200,7 @@ def wrapper_of(module: nn.Module) -> str | None:
 
 def own_weight(module: nn.Module) -> torch.Tensor | None:
     """Reading `module.weight` may run a parametrization, or any property of a subclass."""
-    return torch_compat.own_parameters(module).get("weight")
+    return dict(torch_compat.own_parameters(module).items()).get("weight")
 
 
 def persistent_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -12,6 +12,7 @@ from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.tensors import ModelTensor, ModelTensors, rebind
 from shardwise._runtime.buffers import Buffers
 from shardwise._runtime.masters import Masters
+from shardwise._runtime.pending_weights import PendingWeights
 
 
 class Runtime:
@@ -27,8 +28,9 @@ class Runtime:
         *,
         masters: Masters,
         buffers: Buffers,
+        pending: PendingWeights | None,
     ) -> None:
-        self.masters, self.buffers = masters, buffers
+        self.masters, self.buffers, self.pending = masters, buffers, pending
         hooks = GradientHooks(engine, unsharding.tensors_not_run if unsharding else set)
         self._open: tuple[core.Engine, GradientHooks] | None = (engine, hooks)
         self.module_hooks = lower_tied_peaks(tensors.model)
@@ -65,8 +67,14 @@ class Runtime:
     def follow_weights(self) -> None:
         rebind(self.engine, self.trained)
 
+    def wait_for_step(self) -> None:
+        """With `overlap_step`, the last step may still be writing weights and state."""
+        if self.pending:
+            self.pending.wait_for_all()
+
     def before_reading(self) -> None:
         """Collective. Brings the engine up to date with edits that are under way."""
+        self.wait_for_step()
         self.hooks.notice_edits()
         self.masters.send_loaded()
         if self.unsharding:
@@ -82,6 +90,7 @@ class Runtime:
         return full
 
     def before_writing(self) -> None:
+        self.wait_for_step()
         self.masters.send_loaded()
         self.follow_weights()
         if self.unsharding:
@@ -98,6 +107,8 @@ class Runtime:
 
     def close(self) -> None:
         if self._open is not None:
+            if self.pending:
+                self.pending.close()
             self.hooks.remove()
             self.masters.close()
             self.load_guard.close()
@@ -106,4 +117,4 @@ class Runtime:
             for _, entry in self.trained:
                 param_registry.unregister(entry)
             del param_registry.open_optimizers[self]
-            self._open = self.unsharding = None
+            self._open = self.unsharding = self.pending = None

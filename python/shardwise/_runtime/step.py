@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import SupportsIndex
 
 from shardwise._base.native import core
@@ -16,9 +16,12 @@ def take_step(
 ) -> None:
     """Reduces the gradient, lets `apply` update the weights if it is finite, and consumes it."""
     status = begin_step(runtime, core.Call.step, micro_batches, loss)
+    if runtime.pending:  # Behind the weights, the buffers would wait for all of them.
+        runtime.buffers.broadcast(runtime.engine)
     if status.finite:
         apply(status)
-    runtime.buffers.broadcast(runtime.engine)
+    if not runtime.pending:
+        runtime.buffers.broadcast(runtime.engine)
     runtime.hooks.finish_step()
     runtime.has_stepped, runtime.loss_was_scaled = True, False
     runtime.engine.finish_step()
@@ -52,7 +55,8 @@ def writing_weights(runtime: Runtime) -> Iterator[None]:
     """A frozen weight may be part of a graph that outlasts the step, so its version stays, unless
     it was frozen only after it got a gradient."""
     present = runtime.engine.present()
-    yield
+    with runtime.pending.updating(runtime.trained) if runtime.pending else nullcontext():
+        yield
     stepped = [e for index, e in runtime.trained if present[index] or e.tensor.requires_grad]
     if len(stepped) < len(runtime.trained):
         for _, entry in runtime.trained:

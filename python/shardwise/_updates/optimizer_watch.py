@@ -132,6 +132,7 @@ class OptimizerWatch:
 
     def _pack(self) -> dict[str, Any]:
         engine = self._runtime.engine
+        self._runtime.wait_for_step()
         self._send_state()
         engine.report_state_dict(core.StateDictUse.taken)
         part = _state_dict.pack(engine, partial(_report_pickling, weakref.ref(self._runtime)))

@@ -73,7 +73,7 @@ def _as_config_problem(config: Config, section: str) -> Iterator[None]:
 def shard_keywords(
     config: Config, optimizer: torch.optim.Optimizer, more: dict[str, Any] | None
 ) -> dict[str, Any]:
-    keywords = config.sharding(more)
+    keywords = {"overlap_step": "auto", **config.sharding(more)}
     if isinstance(optimizer, DeepSpeedCPUAdam) and keywords["offload"] is None:
         keywords["offload"] = "cpu"
     if folder := keywords["offload_dir"]:

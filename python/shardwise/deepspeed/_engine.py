@@ -182,8 +182,8 @@ class DeepSpeedEngine(nn.Module):
         optimizer.step(micro_batches=self._divisor)
         optimizer.zero_grad()
         self._begin_window()
-        assert optimizer.last_step is not None
-        self._step_applied = not optimizer.last_step.skipped
+        assert optimizer._last_step is not None
+        self._step_applied = not optimizer._last_step.skipped
         if not self._step_applied:
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:
@@ -298,7 +298,7 @@ class DeepSpeedEngine(nn.Module):
             >>> round(engine.get_global_grad_norm(), 2)
             1.58
         """
-        report = self._sharded.last_step
+        report = self._sharded._last_step
         return report.grad_norm if report else None
 
     def get_lr(self) -> list[float]:

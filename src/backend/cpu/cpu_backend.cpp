@@ -56,8 +56,23 @@ class CpuBackend final : public Backend {
     return collect(parts, cpu::kernels().largest_key);
   }
 
-  std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {
-    return collect(spans, cpu::kernels().measure);
+  void add_squares(std::span<const SquaresInto> jobs) override {
+    const std::vector<ExactSum> found = squares(mapped(jobs, &SquaresInto::values));
+    for (std::size_t i = 0; i < jobs.size(); ++i) *jobs[i].total += found[i];
+  }
+
+  void measure(std::span<const UpdateSpan> spans) override {
+    const std::vector<NormSums> found = collect(spans, cpu::kernels().measure);
+    for (std::size_t i = 0; i < spans.size(); ++i) combine(spans[i].norms->squares, found[i]);
+  }
+
+  void find_trust(std::span<const UpdateSpan> tensors) override {
+    for (const UpdateSpan& tensor : tensors) {
+      with_known_rule(tensor.rule, [&]<class R>(const R& rule) {
+        if constexpr (LayerwiseRule<R>)
+          tensor.norms->trust = trust_from(rule, tensor.norms->squares);
+      });
+    }
   }
 
   std::vector<float> maxima(std::span<const UpdateSpan> spans) override {

@@ -40,7 +40,7 @@ struct Arrays {
         master(span.master),
         state(span.state),
         gradient_scale(span.gradient_scale),
-        trust(span.trust) {}
+        trust(span.norms == nullptr ? 1 : span.norms->trust) {}
 };
 
 /// One vector's worth of a tensor, as rules/base/rule.h describes it.

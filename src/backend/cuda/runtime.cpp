@@ -111,6 +111,20 @@ void free_in_stream_order(int device, void* memory) noexcept {
   }
 }
 
+void order_streams(int device, cudaStream_t later, cudaStream_t earlier) noexcept {
+  try {
+    const OnDevice current(device);
+    Event(earlier).hold_up(later);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    // A device that is lost runs nothing more.
+  }
+}
+
+cudaStream_t frontend_stream(int device) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return frontend().stream ? reinterpret_cast<cudaStream_t>(frontend().stream(device)) : nullptr;
+}
+
 class CudaAccelerator final : public gpu::Accelerator {
  public:
   explicit CudaAccelerator(int device) : device_(device) {}
@@ -128,7 +142,7 @@ class CudaAccelerator final : public gpu::Accelerator {
   }
 
   std::shared_ptr<void> allocate(std::int64_t bytes) override {
-    if (frontend().allocate) return frontend().allocate(device_, bytes);
+    if (frontend().allocate) return allocate_in_frontend(bytes);
     const OnDevice current(device_);
     void* memory = nullptr;
     check(cudaMallocAsync(&memory, bytes, nullptr), concat("allocating ", bytes_text(bytes)));
@@ -172,7 +186,21 @@ class CudaAccelerator final : public gpu::Accelerator {
     return std::make_unique<Event>(stream_of(queue));
   }
 
+  void wait_for(gpu::Mark& mark) override {
+    const OnDevice current(device_);
+    dynamic_cast<Event&>(mark).hold_up(frontend_stream(device_));
+  }
+
  private:
+  /// The frontend reuses memory in the order of the stream that it was allocated on.
+  std::shared_ptr<void> allocate_in_frontend(std::int64_t bytes) {
+    const std::shared_ptr<void> memory = frontend().allocate(device_, bytes);
+    return {memory.get(), [memory, device = device_, own = frontend_stream(device_),
+                           work = work_](void* /*data*/) {
+              if (*work && **work != own) order_streams(device, own, **work);
+            }};
+  }
+
   cudaStream_t stream_of(Queue queue) {
     if (queue == Queue::kWork) return callers_stream();
     cudaStream_t& stream = queue == Queue::kDownload ? download_ : upload_;
@@ -185,16 +213,16 @@ class CudaAccelerator final : public gpu::Accelerator {
 
   /// kWork stays one sequence when the caller moves to another stream.
   cudaStream_t callers_stream() {
-    if (!frontend().stream) return nullptr;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    auto* stream = reinterpret_cast<cudaStream_t>(frontend().stream(device_));
-    if (work_ && *work_ != stream) Event(*work_).hold_up(stream);
-    work_ = stream;
+    cudaStream_t stream = frontend_stream(device_);
+    if (*work_ && **work_ != stream) Event(**work_).hold_up(stream);
+    *work_ = stream;
     return stream;
   }
 
   int device_;
-  std::optional<cudaStream_t> work_;
+  /// This is the stream that kWork was last on. Memory may outlive the accelerator, and shares it.
+  std::shared_ptr<std::optional<cudaStream_t>> work_ =
+      std::make_shared<std::optional<cudaStream_t>>();
   cudaStream_t download_ = nullptr;
   cudaStream_t upload_ = nullptr;
 };

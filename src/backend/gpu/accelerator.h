@@ -49,6 +49,10 @@ class Accelerator {
   virtual void follow(Queue later, Queue earlier) = 0;
 
   virtual std::unique_ptr<Mark> mark(Queue queue) = 0;
+
+  /// Holds the caller's stream up until `mark`. If kWork has been on another stream since, any
+  /// other call would hold it up for all of that.
+  virtual void wait_for(Mark& mark) = 0;
 };
 
 /// The GPUs of this process. Throws InvalidInput if they cannot be used.

@@ -41,6 +41,11 @@ class GpuBackend final : public Backend {
     abandoning_on_error([&] { pipeline_.finish(); });
   }
 
+  Pending mark() override {
+    return make_transfer(
+        [this, mark = accelerator_->mark(Queue::kWork)] { accelerator_->wait_for(*mark); });
+  }
+
   void copy(std::span<const Copy> copies) override {
     route(copies, Operands<Copy>{}, &Backend::copy);
   }
@@ -81,21 +86,29 @@ class GpuBackend final : public Backend {
     return collect_by_side(parts, &Backend::largest_keys);
   }
 
-  std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {
-    if (!offload_) return device_->measure(spans);
-    return collect_on_host(spans, Phase::kMeasure, &Backend::measure);
+  void add_squares(std::span<const SquaresInto> jobs) override { state_side().add_squares(jobs); }
+
+  void measure(std::span<const UpdateSpan> spans) override {
+    run_rules(spans, Phase::kMeasure, &Backend::measure);
+  }
+
+  void find_trust(std::span<const UpdateSpan> tensors) override {
+    state_side().find_trust(tensors);
+  }
+
+  void apply(std::span<const UpdateSpan> spans) override {
+    run_rules(spans, Phase::kApply, &Backend::apply);
   }
 
   std::vector<float> maxima(std::span<const UpdateSpan> spans) override {
     if (!offload_) return device_->maxima(spans);
-    return collect_on_host(spans, Phase::kMaximum, &Backend::maxima);
-  }
-
-  void apply(std::span<const UpdateSpan> spans) override {
-    if (!offload_) return device_->apply(spans);
-    run_on_host(spans, Operands<UpdateSpan>{Phase::kApply},
-                [this](auto pieces, auto /*origins*/) { host_->apply(pieces); });
+    std::vector<float> results(spans.size());
+    run_on_host(spans, Operands<UpdateSpan>{Phase::kMaximum}, [&](auto pieces, auto origins) {
+      const std::vector<float> found = host_->maxima(pieces);
+      for (std::size_t i = 0; i < found.size(); ++i) combine(results[origins[i]], found[i]);
+    });
     finish();
+    return results;
   }
 
   // Signs are computed from state, and their messages are on the same side as it.
@@ -178,17 +191,12 @@ class GpuBackend final : public Backend {
     (*device_.*call)(on_device);
   }
 
-  template <class Result>
-  std::vector<Result> collect_on_host(
-      std::span<const UpdateSpan> spans, Phase phase,
-      std::vector<Result> (Backend::*call)(std::span<const UpdateSpan>)) {
-    std::vector<Result> results(spans.size());
-    run_on_host(spans, Operands<UpdateSpan>{phase}, [&](auto pieces, auto origins) {
-      const std::vector<Result> found = (*host_.*call)(pieces);
-      for (std::size_t i = 0; i < found.size(); ++i) combine(results[origins[i]], found[i]);
-    });
+  void run_rules(std::span<const UpdateSpan> spans, Phase phase,
+                 void (Backend::*call)(std::span<const UpdateSpan>)) {
+    if (!offload_) return (*device_.*call)(spans);
+    run_on_host(spans, Operands<UpdateSpan>{phase},
+                [&](auto pieces, auto /*origins*/) { (*host_.*call)(pieces); });
     finish();
-    return results;
   }
 
   /// Cuts jobs at block boundaries into batches for the pinned pipeline. By finish(), `work(pieces,

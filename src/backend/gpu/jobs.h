@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "backend/layer_norms.h"
 #include "backend/norm_term.h"
 #include "layout/block.h"
 #include "rules/state_use.h"
@@ -128,9 +129,9 @@ struct RuleJob {
   float* master = nullptr;
   std::array<float*, kMaxState> state = {};
   float gradient_scale = 1;
-  float trust = 1;
-  /// Two sums of squares, or the largest candidate.
-  void* result = nullptr;
+  LayerNorms* norms = nullptr;
+  /// The largest candidate goes here.
+  float* largest = nullptr;
   /// An object of the type that the launch names.
   alignas(AnyRule) std::array<std::byte, std::max(sizeof(AnyRule), sizeof(AnyPass))> rule = {};
 };

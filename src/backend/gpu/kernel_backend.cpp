@@ -46,14 +46,15 @@ MoveJob move_of(const Copy& copy) {
           copy.from.data, bytes};
 }
 
-RuleJob job_of(const UpdateSpan& span, Phase phase, void* result) {
+RuleJob job_of(const UpdateSpan& span, Phase phase, float* largest) {
   RuleJob job{.weight = array_of(span.weight),
               .gradient = array_of(span.gradient),
               .master = span.master,
               .gradient_scale = span.gradient_scale,
-              .trust = span.trust,
-              .result = result};
-  job.extent = extent_of(span.weight.size, {job.weight, job.gradient, {job.master}});
+              .norms = span.norms,
+              .largest = largest};
+  job.extent = extent_of(phase == Phase::kTrust ? 1 : span.weight.size,
+                         {job.weight, job.gradient, {job.master}});
   const StateMask touched = state_use(span.rule, phase).touched;
   for (std::size_t i = 0; i < kMaxState; ++i) {
     if (touched[i]) job.state[i] = span.state[i];
@@ -160,14 +161,13 @@ class KernelBackend final : public Backend {
     launch(mapped(masters, job_between<RefreshJob>));
   }
 
-  std::vector<NormSums> measure(std::span<const UpdateSpan> spans) override {
-    return with_carries_done(results<NormSums>(
-        spans.size(), [&](NormSums* sums) { run_rules(spans, Phase::kMeasure, sums); }));
+  void add_squares(std::span<const SquaresInto> jobs) override {
+    launch(mapped(jobs, [](const auto& job) { return job_on<SquaresJob>(job.values, job.total); }));
   }
 
-  void apply(std::span<const UpdateSpan> spans) override {
-    run_rules<float>(spans, Phase::kApply, nullptr);
-  }
+  void measure(std::span<const UpdateSpan> spans) override { run_rules(spans, Phase::kMeasure); }
+  void find_trust(std::span<const UpdateSpan> spans) override { run_rules(spans, Phase::kTrust); }
+  void apply(std::span<const UpdateSpan> spans) override { run_rules(spans, Phase::kApply); }
 
   std::vector<float> maxima(std::span<const UpdateSpan> spans) override {
     return results<float>(spans.size(),
@@ -194,9 +194,8 @@ class KernelBackend final : public Backend {
 
  private:
   /// Teams add words without carrying, which would leave too little room for a sum over ranks.
-  template <class Sums>
-  static std::vector<Sums> with_carries_done(std::vector<Sums> all) {
-    for (Sums& sums : all) combine(sums, Sums{});
+  static std::vector<ExactSum> with_carries_done(std::vector<ExactSum> all) {
+    for (ExactSum& sum : all) sum += ExactSum{};
     return all;
   }
 
@@ -220,14 +219,13 @@ class KernelBackend final : public Backend {
     });
   }
 
-  template <class Result>
-  void run_rules(std::span<const UpdateSpan> spans, Phase phase, Result* first_result) {
+  void run_rules(std::span<const UpdateSpan> spans, Phase phase, float* maxima = nullptr) {
     std::map<std::pair<std::size_t, std::size_t>, std::pair<RuleOrPass, std::vector<RuleJob>>>
         types;
     for (std::size_t i = 0; i < spans.size(); ++i) {
       auto& [example, jobs] = types[type_of(spans[i].rule)];
       example = spans[i].rule;
-      jobs.push_back(job_of(spans[i], phase, first_result == nullptr ? nullptr : first_result + i));
+      jobs.push_back(job_of(spans[i], phase, maxima == nullptr ? nullptr : maxima + i));
     }
     for (const auto& [type, alike] : types) {
       launch(alike.second, [&, example = alike.first](const Batch<RuleJob>& batch) {

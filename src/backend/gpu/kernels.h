@@ -44,6 +44,9 @@ void start_rule_kernel(const Gpu& gpu, const RuleBatch& launch) {
   if constexpr (requires(const R rule, Sample e) { rule.measure(e); }) {
     if (launch.phase == Phase::kMeasure) gpu.template start<Measure<R>>(launch.batch);
   }
+  if constexpr (LayerwiseRule<R>) {
+    if (launch.phase == Phase::kTrust) gpu.template start<Trust<R>>(launch.batch);
+  }
   if constexpr (requires(const R rule, Sample e) { rule.candidate(e); }) {
     if (launch.phase == Phase::kMaximum) gpu.template start<Maximum<R>>(launch.batch);
   }

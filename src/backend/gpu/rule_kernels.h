@@ -26,7 +26,9 @@ class Element {
   SHARDWISE_MATH Number gradient() const { return (gradient_ + 0.0F) * job_.gradient_scale; }
   SHARDWISE_MATH Number weight() const { return weight_; }
   SHARDWISE_MATH Number state(std::size_t index) const { return state_[index]; }
-  SHARDWISE_MATH float trust() const { return job_.trust; }
+  SHARDWISE_MATH float trust() const {
+    return job_.norms == nullptr ? 1 : Gpu::template load<float>(&job_.norms->trust);
+  }
 
   SHARDWISE_MATH void set_weight(const Number& value) { weight_ = value; }
   SHARDWISE_MATH void set_gradient(const Number& value) {
@@ -85,10 +87,24 @@ struct Measure {
   template <class Gpu>
   static SHARDWISE_MATH void run(const RuleJob& job, Range range) {
     const R rule = rule_of<R>(job);
-    Squares<2>::add_up<Gpu>(job.extent, range, job.result, [&](auto place, const auto& put) {
+    Squares<2>::add_up<Gpu>(job.extent, range, job.norms, [&](auto place, const auto& put) {
       Element element(job, place);
       rule.measure(element);
       element.put_measures(put);
+    });
+  }
+};
+
+template <class R>
+struct Trust {
+  template <class Gpu>
+  static SHARDWISE_MATH void run(const RuleJob& job, Range /*range*/) {
+    Gpu::each([&](int thread) {
+      if (thread != 0) return;
+      const auto* stored = reinterpret_cast<const std::uint64_t*>(job.norms);
+      std::array<std::uint64_t, 2 * ExactSum::kWords> words{};
+      for (std::uint64_t& word : words) word = Gpu::template load<std::uint64_t>(stored++);
+      Gpu::store(&job.norms->trust, trust_from(rule_of<R>(job), std::bit_cast<NormSums>(words)));
     });
   }
 };
@@ -112,7 +128,8 @@ struct Maximum {
       float most = 0;
       for (const float value : by_thread.at) most = value > most ? value : most;
       // Floats that are not negative are in the order of their bits.
-      Gpu::atomic_max(static_cast<std::uint32_t*>(job.result), std::bit_cast<std::uint32_t>(most));
+      Gpu::atomic_max(reinterpret_cast<std::uint32_t*>(job.largest),
+                      std::bit_cast<std::uint32_t>(most));
     });
   }
 };

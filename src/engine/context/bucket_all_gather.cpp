@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "util/profiler.h"
+
 namespace shardwise {
 
 std::vector<Copy> unpacking(const Bucket& bucket, Range range, const TensorView& flat,
@@ -15,27 +17,57 @@ std::vector<Copy> unpacking(const Bucket& bucket, Range range, const TensorView&
   return copies;
 }
 
-BucketAllGather::Message BucketAllGather::start(const Bucket& bucket, const TensorView& shard) {
+BucketAllGather::Message BucketAllGather::start(const Bucket& bucket,
+                                                const TensorView& shard) const {
   if (shard_group_.size() == 1) return {bucket, shard, nullptr};
   const TensorView buffer = buffers_.take(shard.dtype, bucket.size);
   backend_.copy_one(buffer.slice(own(bucket).begin, shard.size), shard);
   return {bucket, buffer, shard_group_.all_gather(buffer)};
 }
 
-std::size_t BucketAllGather::receive(Message message, const FullTensorOf& full) {
+Pending BucketAllGather::receive(Message message, const FullTensorOf& full) const {
   auto copies = unpacking(message.bucket, {0, message.bucket.size}, message.buffer, full);
   return unpack_later(std::move(message.transfer), std::move(copies));
 }
 
-std::size_t BucketAllGather::complete(const Bucket& bucket, std::span<const TensorView> full) {
+Pending BucketAllGather::complete(const Bucket& bucket, std::span<const TensorView> full) const {
   const auto is_wanted = [&](const Segment& s) { return full[s.tensor].data != nullptr; };
   const auto first = std::ranges::find_if(bucket.segments, is_wanted);
-  if (shard_group_.size() == 1 || first == bucket.segments.end()) return 0;
+  if (shard_group_.size() == 1 || first == bucket.segments.end()) return nullptr;
+  const ProfilerRange range("all_gather");
+  const TensorView& like = full[first->tensor];
+  const auto full_of = [&](std::size_t tensor) { return full[tensor]; };
+  return like.device == Device::kCpu ? complete_in_place(bucket, like.dtype, full_of)
+                                     : complete_in_buffer(bucket, like.dtype, full_of);
+}
 
-  const TensorView buffer = buffers_.take(full[first->tensor].dtype, bucket.size);
+Pending BucketAllGather::complete_in_place(const Bucket& bucket, DType dtype,
+                                           const FullTensorOf& full) const {
+  const int ranks = shard_group_.size();
+  std::vector<Pieces> outgoing(ranks);
+  std::vector<Pieces> incoming(ranks);
+  std::vector<Copy> arrived;
+  for (int rank = 0; rank < ranks; ++rank) {
+    std::vector<Segment> segments = bucket.segments_in(bucket.share(rank, ranks));
+    std::erase_if(segments, [&](const Segment& s) { return full(s.tensor).data == nullptr; });
+    const HostMessage message(segments, dtype, full, buffers_);
+    if (rank == shard_group_.rank()) {
+      backend_.copy(message.packing);
+      outgoing.assign(ranks, message.pieces);
+      outgoing[rank].clear();
+    } else {
+      incoming[rank] = message.pieces;
+      std::ranges::move(reversed(message.packing), std::back_inserter(arrived));
+    }
+  }
+  return unpack_later(shard_group_.send_and_receive(outgoing, incoming), std::move(arrived));
+}
+
+Pending BucketAllGather::complete_in_buffer(const Bucket& bucket, DType dtype,
+                                            const FullTensorOf& full) const {
+  const TensorView buffer = buffers_.take(dtype, bucket.size);
   const auto copies_of = [&](std::int64_t begin, std::int64_t end) {
-    return unpacking(bucket, {begin, end - begin}, buffer.slice(begin, end - begin),
-                     [&](std::size_t tensor) { return full[tensor]; });
+    return unpacking(bucket, {begin, end - begin}, buffer.slice(begin, end - begin), full);
   };
   const auto [begin, size] = own(bucket);
   backend_.copy(reversed(copies_of(begin, begin + size)));
@@ -44,8 +76,9 @@ std::size_t BucketAllGather::complete(const Bucket& bucket, std::span<const Tens
   return unpack_later(shard_group_.all_gather(buffer), std::move(others));
 }
 
-std::size_t BucketAllGather::unpack_later(Pending transfer, std::vector<Copy> copies) {
-  return window_.push(std::move(transfer), [this, all = std::move(copies)] { backend_.copy(all); });
+Pending BucketAllGather::unpack_later(Pending transfer, std::vector<Copy> copies) const {
+  return followed_by(std::move(transfer),
+                     [&backend = backend_, all = std::move(copies)] { backend.copy(all); });
 }
 
 void broadcast_tensors(Communicator& ranks, std::span<const TensorView> tensors,

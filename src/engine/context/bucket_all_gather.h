@@ -1,24 +1,18 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 #include <span>
 #include <vector>
 
-#include "engine/context/buffer_pool.h"
-#include "layout/layout.h"
+#include "engine/context/host_message.h"
 
 namespace shardwise {
-
-/// Gives the full tensor of an index, or a view without data for one that this rank does not want.
-using FullTensorOf = std::function<TensorView(std::size_t tensor)>;
 
 /// Returns the copies from `flat`, which holds just `range` of a bucket, to the full tensors.
 std::vector<Copy> unpacking(const Bucket& bucket, Range range, const TensorView& flat,
                             const FullTensorOf& full);
 
-/// All-gathers buckets within a shard group. A few are in flight at a time, so that the next ones
-/// can be computed meanwhile. Starting one is collective.
+/// All-gathers buckets within a shard group. Starting one is collective.
 class BucketAllGather {
  public:
   /// A message is a bucket whose all-gather is in flight.
@@ -32,28 +26,29 @@ class BucketAllGather {
       : backend_(backend), buffers_(buffers), shard_group_(shard_group) {}
 
   /// Starts from a flat shard, so the full tensors need no memory yet.
-  [[nodiscard]] Message start(const Bucket& bucket, const TensorView& shard);
+  [[nodiscard]] Message start(const Bucket& bucket, const TensorView& shard) const;
 
-  /// Returns a number for wait(), after which the full tensors are filled.
-  std::size_t receive(Message message, const FullTensorOf& full);
+  /// The full tensors are filled once the result has been waited for.
+  [[nodiscard]] Pending receive(Message message, const FullTensorOf& full) const;
 
   /// Does start() and receive() in one, where this rank's shard is already in `full`, which is
-  /// indexed by tensor. All ranks must leave out the same tensors.
-  std::size_t complete(const Bucket& bucket, std::span<const TensorView> full);
-
-  void wait(std::size_t number) { window_.wait(number); }
-  void wait_for_all() { window_.drain(); }
+  /// indexed by tensor. All ranks must leave out the same tensors. The result is null if nothing
+  /// has to travel. Until its wait it holds a buffer on a GPU, and next to no memory on the host.
+  [[nodiscard]] Pending complete(const Bucket& bucket, std::span<const TensorView> full) const;
 
  private:
   [[nodiscard]] Range own(const Bucket& bucket) const {
     return bucket.share(shard_group_.rank(), shard_group_.size());
   }
-  std::size_t unpack_later(Pending transfer, std::vector<Copy> copies);
+  [[nodiscard]] Pending complete_in_place(const Bucket& bucket, DType dtype,
+                                          const FullTensorOf& full) const;
+  [[nodiscard]] Pending complete_in_buffer(const Bucket& bucket, DType dtype,
+                                           const FullTensorOf& full) const;
+  [[nodiscard]] Pending unpack_later(Pending transfer, std::vector<Copy> copies) const;
 
   Backend& backend_;
   BufferPool& buffers_;
   Communicator& shard_group_;
-  TransferWindow window_;
 };
 
 /// Collective. Overwrites each of `tensors` on every rank with its root's; by default, rank 0's.

@@ -31,19 +31,20 @@ std::int64_t BufferPool::bytes() const {
   return sum_over(free_, &TensorView::size) + sum_over(offloaded_, &TensorView::size);
 }
 
-std::size_t TransferWindow::push(Pending transfer, std::function<void()> on_arrival) {
+void TransferWindow::push(Pending transfer, std::function<void()> on_arrival) {
   entries_.push_back({std::move(transfer), std::move(on_arrival)});
-  if (++pushed_ > kDepth) wait(pushed_ - kDepth);
-  return pushed_;
+  if (entries_.size() > kDepth) finish_oldest();
 }
 
-void TransferWindow::wait(std::size_t number) {
-  while (pushed_ - entries_.size() < number) {
-    const Entry oldest = std::move(entries_.front());
-    entries_.pop_front();
-    if (oldest.transfer) oldest.transfer->wait();
-    if (oldest.on_arrival) oldest.on_arrival();
-  }
+void TransferWindow::drain() {
+  while (!entries_.empty()) finish_oldest();
+}
+
+void TransferWindow::finish_oldest() {
+  const Entry oldest = std::move(entries_.front());
+  entries_.pop_front();
+  if (oldest.transfer) oldest.transfer->wait();
+  if (oldest.on_arrival) oldest.on_arrival();
 }
 
 }  // namespace shardwise

@@ -36,12 +36,9 @@ class BufferPool {
 /// flight at once, which bounds their memory.
 class TransferWindow {
  public:
-  /// Returns a number above 0 for wait(). A null `transfer` has arrived already.
-  std::size_t push(Pending transfer, std::function<void()> on_arrival = {});
-
-  /// Completes that transfer, and all before it.
-  void wait(std::size_t number);
-  void drain() { wait(pushed_); }
+  /// A null `transfer` has arrived already.
+  void push(Pending transfer, std::function<void()> on_arrival = {});
+  void drain();
 
  private:
   static constexpr std::size_t kDepth = 2;
@@ -51,8 +48,9 @@ class TransferWindow {
     std::function<void()> on_arrival;
   };
 
+  void finish_oldest();
+
   std::deque<Entry> entries_;
-  std::size_t pushed_ = 0;
 };
 
 }  // namespace shardwise

@@ -10,6 +10,8 @@ namespace shardwise {
 
 std::uint32_t ControlChannel::join(Coordinator& member, std::shared_ptr<Communicator> ranks) {
   joined_ = std::ranges::max(gather_values(*ranks, joined_)) + 1;
+  replay = {};
+  unanswered.reset();
   const std::scoped_lock lock(mutex_);
   ranks_.swap(ranks);
   // What is still under way ended in an error, and other ranks may have dropped that engine.

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
-#include "comm/communicator.h"
+#include "engine/context/replay.h"
 
 namespace shardwise {
 
@@ -34,6 +36,15 @@ class ControlChannel {
   /// A pass has made an exchange, so other ranks may be in it too, and need this one until it ends.
   bool has_open_pass = false;
   bool has_run_pass = false;
+
+  Replay replay;
+
+  /// This rank has gone on without the result of this exchange, and has yet to do its part.
+  struct Unanswered {
+    std::uint32_t engine = 0;
+    std::function<ControlExchange()> wait;
+  };
+  std::optional<Unanswered> unanswered;
 
  private:
   struct Member {

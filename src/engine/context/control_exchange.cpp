@@ -5,6 +5,7 @@
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "shardwise/error.h"
+#include "util/profiler.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -59,6 +60,19 @@ bool continues_pass(const ControlMessage& message) {
   return urgency >= Urgency::kForward && urgency <= Urgency::kRound;
 }
 
+template <class Work>
+auto naming_call(int rank, Call call, const Work& work) {
+  const CurrentCall current(name_of(call));
+  try {
+    return work();
+  } catch (const FailedWait&) {
+    throw;
+  } catch (const CommunicationError& error) {
+    throw CommunicationError(concat("rank ", rank, " could not reach the other ranks in ",
+                                    name_of(call), ", which every rank must call. ", error.what()));
+  }
+}
+
 }  // namespace
 
 std::string_view name_of(Call call) {
@@ -105,20 +119,21 @@ std::string_view name_of(Call call) {
   return "an unknown function";
 }
 
-ControlExchange::ControlExchange(Communicator& ranks, const ControlMessage& mine) {
-  const CurrentCall call(name_of(mine.call));
-  try {
-    messages_ = gather_values(ranks, mine);
-  } catch (const FailedWait&) {
-    throw;
-  } catch (const CommunicationError& error) {
-    throw CommunicationError(concat("rank ", ranks.rank(), " could not reach the other ranks in ",
-                                    name_of(mine.call), ", which every rank must call. ",
-                                    error.what()));
-  }
-  has_passes_ = any(continues_pass);
-  turn_ = choose_turn();
+std::function<ControlExchange()> ControlExchange::start(Communicator& ranks,
+                                                        const ControlMessage& mine) {
+  const auto all = std::make_shared<std::vector<ControlMessage>>(ranks.size());
+  (*all)[ranks.rank()] = mine;
+  const std::shared_ptr<Transfer> transfer =
+      naming_call(ranks.rank(), mine.call, [&] { return ranks.all_gather(shared_bytes(all)); });
+  return [all, transfer, rank = ranks.rank(), call = mine.call] {
+    const ProfilerRange range("control");
+    naming_call(rank, call, [&] { transfer->wait(); });
+    return ControlExchange(std::move(*all));
+  };
 }
+
+ControlExchange::ControlExchange(std::vector<ControlMessage> messages)
+    : messages_(std::move(messages)), has_passes_(any(continues_pass)), turn_(choose_turn()) {}
 
 std::size_t ControlExchange::choose_turn() const {
   // A rank that serves stays for the next exchange, and one whose pass is over must not: the rank

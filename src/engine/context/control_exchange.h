@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -80,6 +81,12 @@ struct ControlMessage {
   bool has_run_pass = false;
   /// This rank is at the end of one pass, and will be back for a backward pass.
   bool expects_backward = false;
+  /// This rank's backward pass needs nothing after this turn.
+  bool ends_backward = false;
+  /// This rank has gradients of a round that has not ended.
+  bool is_in_round = false;
+  /// This rank has wanted something else than the pass that was just replayed.
+  bool left_replay = false;
   /// This rank has full weights that must follow a change of the shards.
   bool has_full_weights = false;
   /// This round carries local fp32 sums, so every rank must send fp32.
@@ -116,10 +123,12 @@ struct ControlMessage {
   /// This rank's closure returned this loss.
   double loss = 0;
   /// These are digests of the call's arguments and settings, of the settings that all pipeline
-  /// stages share, and of what was done to the gradients since the last step.
+  /// stages share, of what was done to the gradients since the last step, and of which tensors have
+  /// one. In a backward pass, the settings stand for its graph.
   std::uint64_t settings = 0;
   std::uint64_t shared_settings = 0;
   std::uint64_t edits = 0;
+  std::uint64_t present = 0;
   Read read = {};
 
   [[nodiscard]] bool is_at_unit() const {
@@ -136,8 +145,15 @@ std::string_view name_of(Call call);
 /// This holds every rank's message of one exchange.
 class ControlExchange {
  public:
+  /// Collective. Starts the exchange, and returns a function that waits for it.
+  static std::function<ControlExchange()> start(Communicator& ranks, const ControlMessage& mine);
+
   /// Collective.
-  ControlExchange(Communicator& ranks, const ControlMessage& mine);
+  ControlExchange(Communicator& ranks, const ControlMessage& mine)
+      : ControlExchange(start(ranks, mine)()) {}
+
+  /// If all ranks have sent the same, one message can stand for them.
+  explicit ControlExchange(std::vector<ControlMessage> messages);
 
   [[nodiscard]] bool any(auto test) const { return std::ranges::any_of(messages_, test); }
   [[nodiscard]] bool all(auto test) const { return std::ranges::all_of(messages_, test); }

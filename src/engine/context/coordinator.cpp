@@ -19,50 +19,115 @@ void require_open_everywhere(const ControlExchange& exchange) {
 }  // namespace
 
 Coordinator::Coordinator(Communicator& world, std::shared_ptr<Communicator> dp_group,
-                         std::shared_ptr<ControlChannel> channel,
-                         std::shared_ptr<std::int64_t> bytes_sent)
+                         std::shared_ptr<ControlChannel> channel, std::shared_ptr<Traffic> traffic)
     : world_(world),
-      dp_group_(metered(dp_group, bytes_sent)),
+      dp_group_(metered(dp_group, traffic)),
       channel_(channel ? std::move(channel) : std::make_shared<ControlChannel>()),
-      bytes_sent_(std::move(bytes_sent)),
+      traffic_(std::move(traffic)),
       engine_(channel_->join(*this, std::move(dp_group))) {}
 
-ControlExchange Coordinator::exchange(ControlMessage& message) {
+void Coordinator::complete(ControlMessage& message) {
   message.engine = engine_;
   weights_->before_exchange(message);
   gradients_->before_exchange(message);
-  return {*metered(channel_->ranks(), bytes_sent_), message};
 }
 
-ControlExchange Coordinator::wait_for_turn(ControlMessage message) {
+std::function<ControlExchange()> Coordinator::start_exchange(const ControlMessage& message) {
+  return [wait = ControlExchange::start(*metered(channel_->ranks(), traffic_), message),
+          &replay = channel_->replay] {
+    ControlExchange all = wait();
+    replay.record(all);
+    return all;
+  };
+}
+
+ControlExchange Coordinator::exchange(ControlMessage& message) {
+  complete(message);
+  ControlExchange all = start_exchange(message)();
+  message.left_replay = false;
+  return all;
+}
+
+void Coordinator::catch_up(ControlMessage& message) {
   for (Coordinator* other : channel_->members_in(Activity::kRound)) {
     if (other->errors_.is_intact()) other->gradients_->cut_round_short();
   }
   channel_->has_open_pass |= message.in_pass;
   message.has_run_pass = channel_->has_run_pass |= message.in_pass;
-  while (true) {
-    ControlExchange all = exchange(message);
-    const ControlMessage turn = all.turn();
-    const bool needs_all = turn.is_at_unit() || turn.call == Call::kRound ||
-                           turn.call == Call::kEdit || turn.call == Call::kRead;
-    if (needs_all && !all.is_of_one_engine()) {
-      if (turn.engine != engine_) {
-        serve_engine(turn.engine, message.in_pass);
-        continue;
-      }
-      all = exchange(message);
-    }
-    if (serve(all, message)) return all;
+  if (const auto unanswered = std::exchange(channel_->unanswered, std::nullopt)) {
+    ControlExchange all = unanswered->wait();
+    ControlMessage nothing{.call = Call::kElsewhere, .in_pass = true};
+    if (Coordinator* asker = channel_->member(unanswered->engine)) asker->take_turn(all, nothing);
   }
+}
+
+ControlExchange Coordinator::wait_for_turn(ControlMessage message) {
+  catch_up(message);
+  while (true) {
+    if (const std::optional<ControlMessage> recorded = channel_->replay.next()) {
+      ControlExchange all({*recorded});
+      if (replay_turn(all, message)) return all;
+      message.left_replay = true;
+    } else if (ControlExchange all = exchange(message); take_turn(all, message)) {
+      return all;
+    }
+  }
+}
+
+void Coordinator::ask_for_unit(ControlMessage message) {
+  catch_up(message);
+  complete(message);
+  // A backward pass begins with units that the forward pass has left in memory. Their compute can
+  // be queued while the ranks agree to replay the rest.
+  const bool needs_others =
+      message.wants_unit || message.prefetch != kNoUnit || message.ready_buckets > 0;
+  if (message.call == Call::kBackward && !needs_others && channel_->replay.would_start(message)) {
+    channel_->unanswered = {engine_, start_exchange(message)};
+  } else {
+    wait_for_turn(message);
+  }
+}
+
+bool Coordinator::take_turn(ControlExchange& all, ControlMessage& mine) {
+  const ControlMessage turn = all.turn();
+  const bool needs_all = turn.is_at_unit() || turn.call == Call::kRound ||
+                         turn.call == Call::kEdit || turn.call == Call::kRead;
+  if (needs_all && !all.is_of_one_engine()) {
+    if (turn.engine != engine_) {
+      serve_engine(turn.engine, mine.in_pass);
+      return false;
+    }
+    all = exchange(mine);
+  }
+  return serve(all, mine);
+}
+
+bool Coordinator::replay_turn(const ControlExchange& recorded, ControlMessage& mine) {
+  const ControlMessage& turn = recorded.turn();
+  complete(mine);
+  const bool lacks_unit = mine.unit == turn.unit && mine.wants_unit && !turn.wants_unit;
+  if (turn.engine == engine_ && !lacks_unit) return serve_unit(recorded, mine);
+  if (Coordinator* other = channel_->member(turn.engine)) {
+    other->serve_unit(recorded, {.call = Call::kElsewhere});
+  }
+  return false;
 }
 
 void Coordinator::serve_engine(std::uint32_t engine, bool in_pass) {
   Coordinator* other = channel_->member(engine);
   if (other == nullptr) {
-    return require_open_everywhere({*channel_->ranks(), {.call = Call::kClosed, .engine = engine}});
+    return require_open_everywhere(start_exchange({.call = Call::kClosed, .engine = engine})());
   }
   ControlMessage message{.call = Call::kElsewhere, .in_pass = in_pass};
   other->serve(other->exchange(message), message);
+}
+
+bool Coordinator::serve_unit(const ControlExchange& exchange, const ControlMessage& mine) {
+  const ControlMessage& turn = exchange.turn();
+  weights_->serve_unit(exchange, mine);
+  if (turn.in_pass) gradients_->send_buckets_before(exchange.ready_buckets());
+  // A use outside a pass may be an edit, which a pass must not overtake.
+  return mine.is_at_unit() && mine.unit == turn.unit && mine.in_pass == turn.in_pass;
 }
 
 bool Coordinator::serve(const ControlExchange& exchange, const ControlMessage& mine) {
@@ -70,12 +135,7 @@ bool Coordinator::serve(const ControlExchange& exchange, const ControlMessage& m
   if (exchange.is_of_one_engine()) gradients_->after_exchange(exchange);
   const ControlMessage& turn = exchange.turn();
   if (turn.is_at_end()) return exchange.ends(mine);
-  if (turn.is_at_unit()) {
-    weights_->serve_unit(exchange, mine);
-    if (turn.in_pass) gradients_->send_buckets_before(exchange.ready_buckets());
-    // A use outside a pass may be an edit, which a pass must not overtake.
-    return mine.is_at_unit() && mine.unit == turn.unit && mine.in_pass == turn.in_pass;
-  }
+  if (turn.is_at_unit()) return serve_unit(exchange, mine);
   const bool is_mine = mine.call == turn.call;
   switch (turn.call) {
     case Call::kRead: {
@@ -103,11 +163,22 @@ bool Coordinator::ask(const Read& read) {
   return all.all([](const ControlMessage& message) { return message.call == Call::kRead; });
 }
 
-ControlExchange Coordinator::end_backward(bool unsynced) {
+ControlExchange Coordinator::ask_for_round(bool is_last) {
+  const bool is_alone = channel_->members_in(Activity::kBackward) == std::vector{this};
+  return wait_for_turn({.call = Call::kRound, .ends_backward = is_last && is_alone});
+}
+
+ControlExchange Coordinator::end_backward(bool unsynced,
+                                          const std::optional<ControlExchange>& last_round) {
   set(Activity::kBackward, false);
   channel_->has_open_pass = false;
+  const auto ends_alike = [&](const ControlMessage& m) {
+    return m.call == Call::kRound && m.ends_backward && m.unsynced == unsynced;
+  };
+  if (last_round && last_round->all(ends_alike)) return *last_round;
   return wait_for_turn({.call = Call::kEndOfBackward,
                         .expects_backward = is_in(Activity::kBackward),
+                        .ends_backward = true,
                         .unsynced = unsynced});
 }
 

@@ -10,6 +10,8 @@
 //
 // If the messages are for different engines, the ranks repeat the exchange for the engine whose
 // turn it is, since each must say how its own part of that engine stands.
+//
+// Most exchanges of a pass at stage 3 need no message. See [Note: replaying a pass].
 #pragma once
 
 #include <functional>
@@ -57,9 +59,9 @@ class Coordinator {
   /// Every rank runs this for a read by the rank `asker`. It is `wanted` where it was asked for.
   using Server = std::function<void(const Read& read, int asker, bool wanted)>;
 
-  /// Collective. The `channel` may be null. The traffic on `dp_group` is added to `bytes_sent`.
+  /// Collective. The `channel` may be null. What it sends is added to `traffic`.
   Coordinator(Communicator& world, std::shared_ptr<Communicator> dp_group,
-              std::shared_ptr<ControlChannel> channel, std::shared_ptr<std::int64_t> bytes_sent);
+              std::shared_ptr<ControlChannel> channel, std::shared_ptr<Traffic> traffic);
   Coordinator(const Coordinator&) = delete;
   Coordinator& operator=(const Coordinator&) = delete;
   ~Coordinator() { channel_->leave(engine_); }
@@ -76,15 +78,22 @@ class Coordinator {
   }
 
   /// Collective. Serves the other ranks until `message` has had its turn, and returns that
-  /// exchange. A rank that asks for a round must then send it.
+  /// exchange.
   ControlExchange wait_for_turn(ControlMessage message);
+
+  /// This is wait_for_turn(), but may leave the wait to the next call if the unit is in memory.
+  void ask_for_unit(ControlMessage message);
+
+  /// This is wait_for_turn() for a round, which this rank must then send.
+  ControlExchange ask_for_round(bool is_last);
 
   /// Waits until the other ranks have served `read`. Returns whether all were reading too.
   bool ask(const Read& read);
 
   /// These return once no rank needs this one for its pass any more. Without that, this rank could
-  /// enter a collective of the user's, and wait there for a rank that waits for it here.
-  ControlExchange end_backward(bool unsynced);
+  /// enter a collective of the user's, and wait there for a rank that waits for it here. No
+  /// exchange is needed after a round that was every rank's last.
+  ControlExchange end_backward(bool unsynced, const std::optional<ControlExchange>& last_round);
   void end_pass(bool expects_backward);
 
   /// Every collective call starts here. It throws on all ranks if any has an `error` or a deferred
@@ -101,16 +110,25 @@ class Coordinator {
   void fail_if_any(const std::string& failure);
 
  private:
+  /// Adds how this rank's weights and gradients stand.
+  void complete(ControlMessage& message);
+  std::function<ControlExchange()> start_exchange(const ControlMessage& message);
   ControlExchange exchange(ControlMessage& message);
-  /// Returns whether `mine` has had its turn.
+  /// Finishes what must come before the next exchange.
+  void catch_up(ControlMessage& message);
+
+  /// These do this rank's part of an exchange, and return whether `mine` has had its turn.
+  bool take_turn(ControlExchange& all, ControlMessage& mine);
+  bool replay_turn(const ControlExchange& recorded, ControlMessage& mine);
   bool serve(const ControlExchange& exchange, const ControlMessage& mine);
+  bool serve_unit(const ControlExchange& exchange, const ControlMessage& mine);
   void serve_engine(std::uint32_t engine, bool in_pass);
   [[nodiscard]] bool is_pipelined() const { return world_.size() > dp_group_->size(); }
 
   Communicator& world_;
   std::shared_ptr<Communicator> dp_group_;
   std::shared_ptr<ControlChannel> channel_;
-  std::shared_ptr<std::int64_t> bytes_sent_;
+  std::shared_ptr<Traffic> traffic_;
   std::uint32_t engine_;
   Gradients* gradients_ = nullptr;
   Weights* weights_ = nullptr;

@@ -35,6 +35,9 @@ Plan agree_on_plan(const Options& options, bool compressed, std::span<const Para
     plan.mesh.pp_size = partition.pp_size;
     plan.require_fit(partition);
   });
+  // The default depends on the model, of which each pipeline stage has another part.
+  const std::int64_t largest = std::ranges::max(gather_values(world, plan.bucket_size));
+  if (!options.bucket_size && plan.placement.device != Device::kCpu) plan.bucket_size = largest;
   require_agreement(world, plan.signature());
   return plan;
 }
@@ -56,14 +59,14 @@ EngineContext::EngineContext(const Options& options, bool compressed,
                              const std::shared_ptr<Communicator>& ranks,
                              std::shared_ptr<ControlChannel> channel)
     : partition(std::move(model_partition)),
-      world(metered(ranks, bytes_sent)),
+      world(metered(ranks, traffic)),
       control_group(subgroup(ranks, pipeline_mesh(*world, partition.pp_size).group(kDp))),
       pp_group(subgroup(world, pipeline_mesh(*world, partition.pp_size).group(kPp))),
       plan(agree_on_plan(options, compressed, parameters, partition, *world, *dp_group)),
       shard_group(subgroup(dp_group, plan.mesh.group(kDpShard))),
       replicate_group(subgroup(dp_group, plan.mesh.group(kDpReplicate))),
       ties(ties_of(partition, *pp_group)),
-      coordinator(*world, control_group, std::move(channel), bytes_sent) {}
+      coordinator(*world, control_group, std::move(channel), traffic) {}
 
 Communicator& EngineContext::group(Axes axes) const {
   if (axes == kDpShard) return *shard_group;
@@ -75,9 +78,10 @@ Communicator& EngineContext::group(Axes axes) const {
 }
 
 void EngineContext::all_gather(std::span<const TensorView> full) {
-  BucketAllGather all_gather(*backend, buffers, *shard_group);
-  for (const Bucket& bucket : table.buckets()) all_gather.complete(bucket, full);
-  all_gather.wait_for_all();
+  const BucketAllGather all_gather(*backend, buffers, *shard_group);
+  TransferWindow window;
+  for (const Bucket& bucket : table.buckets()) window.push(all_gather.complete(bucket, full));
+  window.drain();
 }
 
 void EngineContext::complete(std::size_t tensor, const TensorView& full, Axes axes) const {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/context/coordinator.h"
+#include "engine/context/pending_weights.h"
 #include "engine/context/weight_shards.h"
 
 namespace shardwise {
@@ -62,11 +63,11 @@ struct EngineContext {
   [[nodiscard]] bool is_pipelined() const { return partition.pp_size > 1; }
 
   const Partition partition;
-  const std::shared_ptr<std::int64_t> bytes_sent = std::make_shared<std::int64_t>();
+  const std::shared_ptr<Traffic> traffic = std::make_shared<Traffic>();
   const std::shared_ptr<Communicator> world;
   /// Other engines may send over this too, so it is not metered.
   const std::shared_ptr<Communicator> control_group;
-  const std::shared_ptr<Communicator> dp_group = metered(control_group, bytes_sent);
+  const std::shared_ptr<Communicator> dp_group = metered(control_group, traffic);
   const std::shared_ptr<Communicator> pp_group;
   const Plan plan;
   const std::shared_ptr<Communicator> shard_group;
@@ -76,6 +77,7 @@ struct EngineContext {
   BufferPool buffers{*backend};
   TensorTable table{plan, partition};
   WeightShards shards{table, *backend, buffers, *shard_group, partition.units, plan};
+  PendingWeights pending_weights;
   Coordinator coordinator;
 };
 

@@ -83,23 +83,20 @@ std::vector<Bucket> WeightShards::layouts() const {
 }
 
 void WeightShards::all_gather(std::size_t unit, const FullTensors& full) {
-  BucketAllGather all_gather(backend_, buffers_, shard_group_);
-  for (const Shard& shard : shards_[unit]) {
-    all_gather.receive(all_gather.start(shard.layout, shard.values), lookup_in(full));
+  TransferWindow window;
+  for (const Shard& s : shards_[unit]) {
+    window.push(all_gather_.receive(all_gather_.start(s.layout, s.values), lookup_in(full)));
   }
-  all_gather.wait_for_all();
+  window.drain();
 }
 
 WeightShards::Messages WeightShards::start_all_gather(std::size_t unit) {
-  BucketAllGather all_gather(backend_, buffers_, shard_group_);
   return mapped(shards_[unit],
-                [&](const Shard& s) { return all_gather.start(s.layout, s.values); });
+                [&](const Shard& s) { return all_gather_.start(s.layout, s.values); });
 }
 
 void WeightShards::finish_all_gather(Messages& messages, const FullTensors& full) {
-  BucketAllGather all_gather(backend_, buffers_, shard_group_);
-  for (auto& message : messages) all_gather.receive(std::move(message), lookup_in(full));
-  all_gather.wait_for_all();
+  for (auto& message : messages) all_gather_.receive(std::move(message), lookup_in(full))->wait();
 }
 
 void WeightShards::keep(std::size_t unit, const FullTensors& full) {

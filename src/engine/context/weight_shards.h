@@ -33,7 +33,7 @@ class WeightShards {
                std::span<const Unit> units, const Plan& plan)
       : table_(table),
         backend_(backend),
-        buffers_(buffers),
+        all_gather_(backend, buffers, shard_group),
         shard_group_(shard_group),
         units_(units),
         plan_(plan) {}
@@ -84,7 +84,7 @@ class WeightShards {
 
   TensorTable& table_;
   Backend& backend_;
-  BufferPool& buffers_;
+  BucketAllGather all_gather_;
   Communicator& shard_group_;
   std::span<const Unit> units_;
   const Plan& plan_;

@@ -149,9 +149,15 @@ void GradBucketer::commit() {
 // A clamp makes an infinite sum finite, and the loss scale would then never fall.
 void GradBucketer::note_overflow() {
   const std::vector<ExactSum> squares = reducer_.own_squares(/*across_replicas=*/false);
+  bool has_overflow = false;
   for (std::size_t tensor = 0; tensor < squares.size(); ++tensor) {
-    had_overflow_ |= !edits_[tensor].is_zero && !std::isfinite(squares[tensor].value());
+    has_overflow |= !edits_[tensor].is_zero && !std::isfinite(squares[tensor].value());
   }
+  hidden_overflow_ = has_overflow || hidden_overflow_.value_or(false);
+}
+
+bool GradBucketer::had_overflow() const {
+  return hidden_overflow_ && any_of_ranks(*context_.dp_group, {*hidden_overflow_})[0];
 }
 
 void GradBucketer::note_sums_written() {
@@ -164,8 +170,8 @@ void GradBucketer::before_exchange(ControlMessage& message) {
   message.edits = digest_of_edits();
   message.clamps = has_sums_ && edits_.clamps();
   message.unsynced = is_unsynced_;
-  message.has_all_gradients =
-      message.call == Call::kEndOfBackward && present_ == context_.table.placed();
+  message.has_all_gradients = message.ends_backward && present_ == context_.table.placed();
+  message.is_in_round = open_ || message.call == Call::kRound;
   message.unfreezing = has_unfrozen_;
   message.sends_fp32 = holds_local_sum_ || (message.call == Call::kRound && has_local_sums());
   const bool expects_more = (open_ || message.in_pass) && message.call != Call::kRound;
@@ -174,6 +180,8 @@ void GradBucketer::before_exchange(ControlMessage& message) {
 
 void GradBucketer::after_exchange(const ControlExchange& exchange) {
   some_rank_clamps_ = exchange.any(&ControlMessage::clamps);
+  // A replay has sent zeros for a backward pass that ended without any gradient.
+  if (next_bucket_ > 0 && !exchange.any(&ControlMessage::is_in_round)) forget_round();
   if (!exchange.any(&ControlMessage::unfreezing)) return;
   context_.place(any_of_ranks(*context_.dp_group, unfrozen_));
   unfrozen_.assign(unfrozen_.size(), false);
@@ -183,7 +191,7 @@ void GradBucketer::after_exchange(const ControlExchange& exchange) {
 
 void GradBucketer::open_round(std::optional<std::size_t> first) {
   if (!announces_at_end_) {
-    announce_round();
+    announce_round(/*is_last=*/false);
     context_.coordinator.set(Coordinator::Activity::kRound, true);
   }
   open_ = true;
@@ -192,8 +200,10 @@ void GradBucketer::open_round(std::optional<std::size_t> first) {
   }
 }
 
-void GradBucketer::announce_round() {
-  count_round(context_.coordinator.wait_for_turn({.call = Call::kRound}));
+ControlExchange GradBucketer::announce_round(bool is_last) {
+  ControlExchange exchange = context_.coordinator.ask_for_round(is_last);
+  count_round(exchange);
+  return exchange;
 }
 
 void GradBucketer::cut_round_short() {
@@ -236,30 +246,32 @@ void GradBucketer::forget_round() {
   held_.assign(held_.size(), {});
 }
 
-void GradBucketer::finish_round() {
+std::optional<ControlExchange> GradBucketer::finish_round(bool is_last) {
   unused_.clear();
-  if (!std::exchange(open_, false)) return;
-  if (announces_at_end_) announce_round();
+  std::optional<ControlExchange> announcement;
+  if (!std::exchange(open_, false)) return announcement;
+  if (announces_at_end_) announcement = announce_round(is_last);
   for (std::size_t tensor = 0; tensor < local_.size(); ++tensor) {
     if (local_[tensor].in_use) hold(tensor, {local_[tensor].values});
   }
   send_buckets_before(context_.table.buckets().size());
   forget_round();
+  return announcement;
 }
 
 void GradBucketer::finish_backward() {
   errors().guarded([&] {
-    finish_round();
+    const std::optional<ControlExchange> last_round = finish_round(/*is_last=*/in_backward_);
     was_cut_short_ = false;
     if (!std::exchange(in_backward_, false)) return;
-    share_presence(context_.coordinator.end_backward(is_unsynced_));
+    share_presence(context_.coordinator.end_backward(is_unsynced_, last_round));
   });
 }
 
 // A parameter that no rank has used must have no gradient, as under DDP.
 void GradBucketer::share_presence(const ControlExchange& exchange) {
   is_presence_shared_ = exchange.is_of_one_engine() && exchange.all([&](const ControlMessage& m) {
-    return m.call == Call::kEndOfBackward && !m.unsynced &&
+    return m.call == exchange.turn().call && m.ends_backward && !m.unsynced &&
            m.expects_backward == exchange.turn().expects_backward;
   });
   if (!is_presence_shared_) return;
@@ -339,7 +351,8 @@ void GradBucketer::clear() {
   present_.assign(present_.size(), false);
   for (LocalSum& local : local_) local.in_use = false;
   context_.coordinator.set(Coordinator::Activity::kBackward, false);
-  in_backward_ = has_sums_ = had_overflow_ = is_unsynced_ = some_rank_clamps_ = false;
+  in_backward_ = has_sums_ = is_unsynced_ = some_rank_clamps_ = false;
+  hidden_overflow_.reset();
   is_presence_shared_ = true;
   last_step_scale_.reset();
   rounds_ = 0;

@@ -63,8 +63,9 @@ class GradBucketer final : private Coordinator::Gradients {
   /// Call this after commit() if the sums were written without a round.
   void note_sums_written();
 
-  /// Returns whether this rank's part of the sums overflowed before an edit hid that.
-  [[nodiscard]] bool had_overflow() const { return had_overflow_; }
+  /// Collective, once the ranks have compared their edits. Returns whether the sums overflowed
+  /// before an edit hid that.
+  [[nodiscard]] bool had_overflow() const;
   [[nodiscard]] bool is_unsynced() const { return is_unsynced_; }
 
   /// Returns whether the sums count. If not, they may still be those of the last step.
@@ -115,9 +116,10 @@ class GradBucketer final : private Coordinator::Gradients {
   void abandon() override;
 
   void open_round(std::optional<std::size_t> first);
-  void announce_round();
+  ControlExchange announce_round(bool is_last);
   void count_round(const ControlExchange& exchange);
-  void finish_round();
+  /// Returns the exchange that announced the round, if that comes at its end.
+  std::optional<ControlExchange> finish_round(bool is_last = false);
   void forget_round();
   void share_presence(const ControlExchange& exchange);
   void note_overflow();
@@ -144,7 +146,8 @@ class GradBucketer final : private Coordinator::Gradients {
   /// This is a digest of the edits that were committed, and of the discarding of all gradients.
   std::uint64_t history_ = 0;
   bool has_sums_ = false;
-  bool had_overflow_ = false;
+  /// This is about this rank's part, and is empty until an edit could have hidden an overflow.
+  std::optional<bool> hidden_overflow_;
   bool is_presence_shared_ = true;
   bool is_unsynced_ = false;
   std::optional<double> last_step_scale_;

@@ -128,7 +128,7 @@ std::vector<double> GradReader::measure(Communicator& ranks,
 
 void GradReader::serve_squares() {
   sums_.complete_in_pp_stage(/*across_replicas=*/true);
-  sums_.known().squares = sum_values(*context_.dp_group, sums_.own_squares(true));
+  sums_.all_squares();
 }
 
 void GradReader::serve_norms(float order, int asker) {

@@ -3,17 +3,11 @@
 #include <array>
 #include <utility>
 
+#include "backend/device_array.h"
+#include "engine/grads/gradient_exchange.h"
+#include "util/profiler.h"
+
 namespace shardwise {
-namespace {
-
-void pack(const Bucket& bucket, Range range, std::span<const Gradient> gradients,
-          const TensorView& into, std::vector<Copy>& copies) {
-  for (const Segment& s : bucket.segments_in(range)) {
-    copies.push_back({place_of(into, s), elements_of(gradients[s.tensor].view, s)});
-  }
-}
-
-}  // namespace
 
 void Reducer::grow() {
   const TensorTable& table = context_.table;
@@ -37,6 +31,7 @@ bool Reducer::can_alias() const {
 }
 
 void Reducer::reduce(std::size_t bucket, DType wire, std::span<const Gradient> gradients) {
+  const ProfilerRange range("reduce");
   clear_copies();
   known_ = {};
   is_complete_ = false;
@@ -57,44 +52,29 @@ void Reducer::reduce(std::size_t bucket, DType wire, std::span<const Gradient> g
 
 void Reducer::reduce_ordered(Communicator& ranks, const Bucket& layout, DType wire,
                              std::span<const Gradient> gradients, const Sum& target) {
-  const int me = ranks.rank();
-  const Range mine = layout.share(me, ranks.size());
-
-  // This rank's own share stays out of the message, and is added from where it lies.
-  const TensorView incoming = context_.buffers.take(wire, layout.size - mine.size);
+  IncomingGradients incoming = exchange_gradients(context_, ranks, layout, wire, gradients);
   std::vector<Sum> sums;
-  for (const Segment& segment : layout.segments_in(mine)) {
-    Sum& sum = sums.emplace_back(Sum{place_of(target.total, segment), {}, target.restart});
+  for (const Segment& segment : layout.segments_in(layout.share(ranks.rank(), ranks.size()))) {
+    Sum sum{place_of(target.total, segment), {}, target.restart};
     for (int rank = 0; rank < ranks.size(); ++rank) {
-      if (rank != me) {
-        const std::int64_t run = (rank < me ? rank : rank - 1) * mine.size;
-        sum.terms.push_back(incoming.slice(run + segment.offset, segment.size()));
+      if (rank != ranks.rank()) {
+        sum.terms.push_back(incoming.terms[rank][sums.size()]);
       } else if (const TensorView& own = gradients[segment.tensor].view; own.data != nullptr) {
+        // This rank's own share stays out of the message, and is added from where it lies.
         sum.terms.push_back(elements_of(own, segment));
       }
     }
+    sums.push_back(std::move(sum));
   }
   if (ranks.size() == 1) return context_.backend->add(sums);
-
-  const TensorView outgoing = context_.buffers.take(wire, incoming.size);
-  const Range after{mine.begin + mine.size, outgoing.size - mine.begin};
-  std::vector<Copy> copies;
-  pack(layout, {0, mine.begin}, gradients, outgoing, copies);
-  pack(layout, after, gradients, outgoing.slice(mine.begin, after.size), copies);
-  context_.backend->copy(copies);
-
-  std::vector<std::int64_t> counts(ranks.size(), mine.size);
-  counts[me] = 0;
-  window_.push(ranks.all_to_all(outgoing, counts, incoming, counts),
+  window_.push(std::move(incoming.transfer),
                [this, sums = std::move(sums)] { context_.backend->add(sums); });
 }
 
 void Reducer::reduce_native(Communicator& ranks, const Bucket& layout,
                             std::span<const Gradient> gradients, const Sum& target) {
   const TensorView outgoing = context_.buffers.take(DType::kFloat32, layout.size);
-  std::vector<Copy> copies;
-  pack(layout, {0, layout.size}, gradients, outgoing, copies);
-  context_.backend->copy(copies);
+  context_.backend->copy(packing(layout, {0, layout.size}, gradients, outgoing));
 
   const TensorView incoming = context_.buffers.take(DType::kFloat32, target.total.size);
   std::vector<Sum> sums;
@@ -106,6 +86,7 @@ void Reducer::reduce_native(Communicator& ranks, const Bucket& layout,
 }
 
 void Reducer::finish_round() {
+  const ProfilerRange range("reduce");
   window_.drain();
   context_.backend->finish();
 }
@@ -210,6 +191,19 @@ std::vector<ExactSum> Reducer::own_squares(bool across_replicas) const {
   std::vector<ExactSum> squares(context_.table.size());
   for (std::size_t i = 0; i < own.size(); ++i) squares[own[i].tensor] += found[i];
   return squares;
+}
+
+const std::vector<ExactSum>& Reducer::all_squares() {
+  if (known_.squares) return *known_.squares;
+  // The ranks add these up where they lie, so that the host waits for a GPU only once.
+  const DeviceArray<ExactSum> squares(*context_.backend, context_.table.size());
+  context_.backend->add_squares(mapped(pieces(/*across_replicas=*/true), [&](const Piece& piece) {
+    return SquaresInto{piece.values, squares.at(piece.tensor)};
+  }));
+  context_.dp_group->sum_integers(squares.bytes())->wait();
+  std::vector<ExactSum> found = squares.read();
+  context_.dp_group->require_intact();
+  return known_.squares.emplace(std::move(found));
 }
 
 void Reducer::all_gather_replicas() {

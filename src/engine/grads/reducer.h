@@ -51,6 +51,10 @@ class Reducer {
   /// Returns each tensor's squares among those pieces.
   [[nodiscard]] std::vector<ExactSum> own_squares(bool across_replicas) const;
 
+  /// Collective in this pipeline stage, unless it is known. Returns each tensor's squares over all
+  /// ranks, once the sums are complete across the replicas.
+  const std::vector<ExactSum>& all_squares();
+
   /// This keeps what others have worked out from the sums. It is forgotten when they change, which
   /// happens on all ranks at once.
   struct Known {

@@ -1,6 +1,7 @@
 #include "engine/plan/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "layout/layout.h"
@@ -65,6 +66,19 @@ std::optional<LossScale> loss_scale_of(const Options& options,
   return trains_fp16 ? std::optional(LossScale{}) : std::nullopt;
 }
 
+std::int64_t bucket_size_of(const Options& options, bool compressed,
+                            std::span<const Parameter> parameters, int ranks) {
+  if (options.bucket_size) return *options.bucket_size;
+  const bool is_on_gpu = !parameters.empty() && parameters.front().weight.device != Device::kCpu;
+  // A compressed rule's saved state follows the buckets, so their size must stay as it is.
+  if (!is_on_gpu || compressed) return default_bucket_size(ranks);
+  const auto elements_sent = [&](const Parameter& p) {
+    const bool is_trained = p.trainable && p.group != Parameter::kNoGroup;
+    return is_trained || options.stage == 3 ? p.weight.size : 0;
+  };
+  return default_gpu_bucket_size(ranks, sum_over(parameters, elements_sent));
+}
+
 }  // namespace
 
 Plan Plan::resolve(const Options& options, bool compressed, std::span<const Parameter> parameters,
@@ -77,12 +91,17 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
       .compressed = compressed,
       .ordered = options.reduction == Reduction::kAuto ? !crowded_nodes
                                                        : options.reduction == Reduction::kOrdered,
-      .bucket_size = options.bucket_size.value_or(default_bucket_size(ranks)),
+      .bucket_size = bucket_size_of(options, compressed, parameters, ranks),
       .clip_norm = options.clip_norm,
       .loss_scale = loss_scale_of(options, parameters),
       .max_skipped_steps = options.max_skipped_steps,
       .placement = Placement::resolve(options, parameters, nodes),
+      .overlap_step = options.overlap_step && options.stage != 3,
+      .reshard_after = options.reshard_after,
   };
+  if (options.reshard_after != ReshardAfter::kForward && options.stage != 3) {
+    throw InvalidInput(concat("reshard_after is for stage 3, but stage is ", options.stage));
+  }
   if (plan.clip_norm) require_positive("clip_norm", *plan.clip_norm);
   require_positive("bucket_size", plan.bucket_size);
   require_positive("max_skipped_steps", plan.max_skipped_steps);
@@ -125,6 +144,11 @@ std::string Plan::loss_scale_text() const {
                 ", hysteresis ", loss_scale->hysteresis, ", minimum ", loss_scale->minimum, ")");
 }
 
+std::string Plan::reshard_after_text() const {
+  constexpr std::array kNames = {"forward", "backward", "step"};
+  return kNames.at(static_cast<std::size_t>(reshard_after));
+}
+
 std::vector<std::string> Plan::signature() const {
   return {
       concat("stage=", stage),
@@ -136,6 +160,8 @@ std::vector<std::string> Plan::signature() const {
       concat("loss_scale=", loss_scale_text()),
       concat("max_skipped_steps=", max_skipped_steps),
       placement.signature(),
+      concat("overlap_step=", overlap_step ? "True" : "False"),
+      concat("reshard_after=", reshard_after_text()),
   };
 }
 

@@ -26,6 +26,9 @@ struct Plan {
   std::optional<LossScale> loss_scale;
   std::int64_t max_skipped_steps = 0;
   Placement placement;
+  /// Stage 3 gathers nothing in its step, so there this is false.
+  bool overlap_step = false;
+  ReshardAfter reshard_after = ReshardAfter::kForward;
 
   /// Plans one pipeline stage of `ranks`. Throws InvalidInput for options that cannot be honoured.
   static Plan resolve(const Options& options, bool compressed,
@@ -48,6 +51,7 @@ struct Plan {
 
   [[nodiscard]] std::string clip_norm_text() const;
   [[nodiscard]] std::string loss_scale_text() const;
+  [[nodiscard]] std::string reshard_after_text() const;
 };
 
 }  // namespace shardwise

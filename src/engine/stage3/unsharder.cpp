@@ -8,6 +8,7 @@
 #include "engine/stage3/write_back.h"
 #include "util/digest.h"
 #include "util/lists.h"
+#include "util/profiler.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -57,8 +58,13 @@ void Unsharder::end_forward(bool expects_backward) {
   errors().guarded([&] { context_.coordinator.end_pass(expects_backward); });
 }
 
+void Unsharder::begin_backward(std::uint64_t reached) {
+  is_in_backward_ = true;
+  graph_ ^= reached;
+}
+
 void Unsharder::end_backward() {
-  release_idle();
+  release_all(/*spares_kept=*/context_.plan.reshard_after == ReshardAfter::kStep);
   // An engine that has got gradients ends the pass itself.
   if (context_.coordinator.is_in(Activity::kBackward)) return;
   errors().guarded([&] { context_.coordinator.end_pass(/*expects_backward=*/false); });
@@ -76,6 +82,11 @@ Unsharder::Units Unsharder::leave(std::size_t unit, bool stays) {
   entered_.extract(unit);
   update_access(unit);
   save_edits(unit, is_in_pass());
+  if (!is_in_backward_) {
+    if (stays) graph_ = digest(std::to_string(unit), graph_);
+    states_[unit].is_kept =
+        stays && is_in_pass() && context_.plan.reshard_after != ReshardAfter::kForward;
+  }
   if (!stays) release_if_idle(unit);
   return {entered_.begin(), entered_.end()};
 }
@@ -92,6 +103,7 @@ void Unsharder::enter_backward(std::size_t unit, const Units& enclosing) {
 
 void Unsharder::leave_backward(std::size_t unit) {
   in_backward_.erase(unit);
+  states_[unit].is_kept = context_.plan.reshard_after == ReshardAfter::kStep;
   update_access(unit);
   save_edits(unit, /*in_pass=*/true);
 }
@@ -104,8 +116,9 @@ void Unsharder::unshard(std::size_t unit, bool on_demand, bool begins_backward) 
                             described.name);
   errors().guarded([&] {
     if (is_in_use(unit)) return;
+    const ProfilerRange range("unshard", described.name);
     for (const std::size_t other : std::set(in_memory_)) {
-      if (is_in_use(other)) continue;
+      if (is_in_use(other) || states_[other].is_kept) continue;
       save_edits(other, /*in_pass=*/false);
       if (!encloses(other, unit) && !encloses(unit, other)) release_if_idle(other);
     }
@@ -118,11 +131,12 @@ void Unsharder::unshard(std::size_t unit, bool on_demand, bool begins_backward) 
     const std::size_t order = begins_backward ? states_.size() - states_[unit].last_inner : unit;
     const auto next = on_demand ? std::nullopt : predict_after({unit, is_in_backward_});
     // The exchange comes even if the unit is here, since another rank may lack it.
-    context_.coordinator.wait_for_turn({.call = call,
-                                        .in_pass = in_pass,
-                                        .order = static_cast<std::uint32_t>(order),
-                                        .unit = unit,
-                                        .prefetch = next.value_or(kNoUnit)});
+    context_.coordinator.ask_for_unit({.call = call,
+                                       .in_pass = in_pass,
+                                       .order = static_cast<std::uint32_t>(order),
+                                       .unit = unit,
+                                       .prefetch = next.value_or(kNoUnit),
+                                       .settings = is_in_backward_ ? graph_ : 0});
   });
 }
 
@@ -236,9 +250,8 @@ void Unsharder::write_back_all() {
 }
 
 void Unsharder::release_if_idle(std::size_t unit) {
-  if (!is_in_use(unit) && in_memory_.contains(unit) && memory_->release(unit)) {
-    in_memory_.erase(unit);
-  }
+  if (is_in_use(unit) || states_[unit].is_kept || !in_memory_.contains(unit)) return;
+  if (memory_->release(unit)) in_memory_.erase(unit);
 }
 
 void Unsharder::drop_prefetch() {
@@ -246,11 +259,17 @@ void Unsharder::drop_prefetch() {
   context_.shards.finish_all_gather(std::exchange(prefetch_, std::nullopt)->messages, {});
 }
 
-void Unsharder::release_idle() {
+void Unsharder::release_idle() { release_all(/*spares_kept=*/false); }
+
+void Unsharder::release_all(bool spares_kept) {
   is_in_backward_ = false;
+  graph_ = 0;
   for (const std::size_t unit : std::set(in_backward_)) leave_backward(unit);
   write_back_all();
-  for (const std::size_t unit : std::set(in_memory_)) release_if_idle(unit);
+  for (const std::size_t unit : std::set(in_memory_)) {
+    states_[unit].is_kept &= spares_kept;
+    release_if_idle(unit);
+  }
   drop_prefetch();
   if (last_pass_) successors_.erase(*std::exchange(last_pass_, std::nullopt));
 }
@@ -273,6 +292,7 @@ std::optional<std::vector<WeightPiece>> Unsharder::idle_pieces(std::size_t tenso
   const std::size_t unit = context_.table.unit_of(tensor).value();
   if (is_in_pass() || is_in_use(unit)) return std::nullopt;
   if (in_memory_.contains(unit)) save_edits(unit, /*in_pass=*/false);
+  states_[unit].is_kept = false;
   release_if_idle(unit);
   if (in_memory_.contains(unit)) return std::nullopt;
   return context_.shards.pieces_of(tensor);

@@ -34,8 +34,9 @@ class Unsharder final : private Coordinator::Weights {
   void end_forward(bool expects_backward);
   void abandon_forward();
 
-  /// These surround all that a backward pass does with the units, recomputation included.
-  void begin_backward() { is_in_backward_ = true; }
+  /// These surround all that a backward pass does with the units, recomputation included. `reached`
+  /// is a digest of the units that the pass will give gradients.
+  void begin_backward(std::uint64_t reached);
   void end_backward();
 
   /// A use is `on_demand` if no hook has foreseen it. It then plays no part in prefetching.
@@ -83,6 +84,8 @@ class Unsharder final : private Coordinator::Weights {
     int entered = 0;
     int opened = 0;
     bool readable = false;
+    /// `reshard_after` keeps it in memory for now.
+    bool is_kept = false;
     /// This is the last of the units that this one encloses, itself included.
     std::size_t last_inner = 0;
   };
@@ -111,6 +114,7 @@ class Unsharder final : private Coordinator::Weights {
   void save_edits(std::size_t unit, bool in_pass);
   void leave_backward(std::size_t unit);
   void release_if_idle(std::size_t unit);
+  void release_all(bool spares_kept);
   void drop_prefetch();
   ErrorState& errors() { return context_.coordinator.errors(); }
 
@@ -119,6 +123,8 @@ class Unsharder final : private Coordinator::Weights {
   std::vector<State> states_;
   int forwards_ = 0;
   bool is_in_backward_ = false;
+  /// This is a digest of the uses that the backward pass may go through, and of what it reaches.
+  std::uint64_t graph_ = 0;
   /// Another rank has run a pass while this one waited to make an edit.
   bool was_overtaken_ = false;
   // These hold a few units each, so the cost of entering one does not grow with the model.

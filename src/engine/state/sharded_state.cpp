@@ -119,13 +119,15 @@ void ShardedState::prefetch(std::size_t bucket, const StateUse& use) {
 }
 
 void ShardedState::for_each_bucket(const StateUse& use,
-                                   const std::function<void(std::size_t)>& work, Access writing) {
+                                   const std::function<void(std::size_t)>& work, Access writing,
+                                   Order order) {
   constexpr std::size_t kBucketsAhead = 2;
-  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
-    for (std::size_t ahead = 0; writing != Access::kOverwrite && ahead <= kBucketsAhead; ++ahead) {
-      prefetch(bucket + ahead, use);
-    }
-    work(bucket);
+  const std::size_t count = context_.table.buckets().size();
+  const auto bucket = [&](std::size_t i) { return order == Order::kBackward ? i : count - 1 - i; };
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::size_t end = writing == Access::kOverwrite ? i : i + 1 + kBucketsAhead;
+    for (std::size_t next = i; next < std::min(end, count); ++next) prefetch(bucket(next), use);
+    work(bucket(i));
   }
   store_->flush();
 }

@@ -24,6 +24,9 @@ class ShardedState : public OptimizerState {
     std::array<TensorView, kMaxState> state;
   };
 
+  /// Buckets are numbered in the order of the backward pass.
+  enum class Order : std::uint8_t { kBackward, kForward };
+
   ShardedState(EngineContext& context, std::vector<StateSpec> specs);
 
   /// From now on the tensor, which must be placed, has these arrays, and its master if any.
@@ -32,7 +35,7 @@ class ShardedState : public OptimizerState {
   /// Calls `work` for each bucket, while the store fetches the arrays that `use` touches in the
   /// next. A failure of the store does not end this; it shows in failure(), and leaves no spans().
   void for_each_bucket(const StateUse& use, const std::function<void(std::size_t)>& work,
-                       Access writing = Access::kUpdate);
+                       Access writing = Access::kUpdate, Order order = Order::kBackward);
 
   /// Returns the bucket's arrays that `use` touches.
   Arrays open(std::size_t bucket, const StateUse& use, Access writing = Access::kUpdate);

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "engine/update/pass_driver.h"
+#include "engine/update/rule_step.h"
 #include "util/lists.h"
 #include "util/text.h"
 
@@ -31,7 +32,7 @@ class FusedUpdater final : public Updater {
     }
   }
 
-  void update(const ReducedGradient& gradient, StepReport& report) override {
+  void update(const ReducedGradient& gradient, StepReport& /*report*/) override {
     const TensorTable& table = context_.table;
     RuleStep step(kind_, settings_, table.size());
     const std::vector<bool> present = table.of_optimizer(optimizer_, gradient.present);
@@ -42,19 +43,27 @@ class FusedUpdater final : public Updater {
       if (present[tensor]) step.include(tensor, table.group_in_optimizer(tensor), counts);
     }
 
-    const auto rule_for = [&](std::size_t tensor) { return step.coefficients(tensor); };
+    updated_ = present;
+    adaptive_ = step.adaptive();
+    const auto rule_for = [&](std::size_t tensor) {
+      return PassDriver::PlainRule{step.rule(tensor),
+                                   adaptive_[tensor] ? norms_->at(tensor) : nullptr};
+    };
     const auto driver_of = [&](const std::vector<bool>& tensors) {
       return PassDriver(context_, state_, &gradient.sums, tensors, gradient.scale);
     };
-    if (contains(step.adaptive(), true)) {
-      const auto norms = driver_of(step.adaptive()).norms(rule_for);
-      for (const std::size_t tensor : where(step.adaptive())) step.set_norms(tensor, norms[tensor]);
+    norms_.reset();
+    if (contains(adaptive_, true)) {
+      driver_of(adaptive_).find_trust(rule_for, norms_.emplace(*context_.backend, table.size()));
     }
     driver_of(present).apply_and_all_gather(rule_for);
+  }
 
+  void read_trust_ratios(StepReport& report) const override {
     if (!kind_.layerwise) return;
-    for (const std::size_t tensor : where(present)) {
-      report.trust_ratios[table[tensor].name] = rule_for(tensor).trust;
+    const std::vector<LayerNorms> norms = norms_ ? norms_->read() : std::vector<LayerNorms>{};
+    for (const std::size_t t : where(updated_)) {
+      report.trust_ratios[context_.table[t].name] = adaptive_[t] ? norms[t].trust : 1;
     }
   }
 
@@ -84,6 +93,10 @@ class FusedUpdater final : public Updater {
   std::size_t optimizer_;
   std::vector<Settings> settings_;
   ShardedState state_;
+  /// These are of the latest update. Only the tensors that were `adaptive_` have norms.
+  std::vector<bool> updated_;
+  std::vector<bool> adaptive_;
+  std::optional<DeviceArray<LayerNorms>> norms_;
 };
 
 }  // namespace

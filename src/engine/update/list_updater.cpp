@@ -38,6 +38,10 @@ class ListUpdater final : public Updater {
     for (const auto& member : members_) member->update(gradient, report);
   }
 
+  void read_trust_ratios(StepReport& report) const override {
+    for (const auto& member : members_) member->read_trust_ratios(report);
+  }
+
   void gather_masters(const std::vector<TensorView>& full) override {
     const auto wanted = mapped(full, [](const TensorView& view) { return view.data != nullptr; });
     for (std::size_t i = 0; i < members_.size(); ++i) {

@@ -1,10 +1,11 @@
 #include "engine/update/pass_driver.h"
 
-#include <map>
+#include <cmath>
 #include <set>
 
 #include "comm/messages.h"
 #include "util/lists.h"
+#include "util/profiler.h"
 
 namespace shardwise {
 
@@ -33,9 +34,9 @@ void PassDriver::run(const Pass& pass, std::size_t bucket, const Kernel& kernel)
   for (UpdateSpan& span : spans) {
     span.gradient_scale = gradient_scale_;
     const TensorRule& rule = pass.rules[span.tensor].value();
-    if (const auto* plain = std::get_if<RuleStep::Coefficients>(&rule)) {
+    if (const auto* plain = std::get_if<PlainRule>(&rule)) {
       span.rule = plain->rule;
-      span.trust = plain->trust;
+      span.norms = plain->norms;
       continue;
     }
     span.rule = &std::get<AnyPass>(rule);
@@ -49,71 +50,74 @@ void PassDriver::run(const Pass& pass, std::size_t bucket, const Kernel& kernel)
   kernel(spans);
 }
 
-template <class Result>
-std::vector<Result> PassDriver::collect(
-    const Pass& pass, std::vector<Result> (Backend::*kernel)(std::span<const UpdateSpan>)) const {
-  std::vector<Result> totals(context_.table.size());
-  state_.for_each_bucket(pass.use, [&](std::size_t bucket) {
-    run(pass, bucket, [&](std::span<const UpdateSpan> spans) {
-      const std::vector<Result> found = (*context_.backend.*kernel)(spans);
-      for (std::size_t i = 0; i < spans.size(); ++i) combine(totals[spans[i].tensor], found[i]);
-    });
+void PassDriver::run_all(const Pass& pass, const Kernel& kernel) const {
+  state_.for_each_bucket(pass.use, [&](std::size_t bucket) { run(pass, bucket, kernel); });
+}
+
+void PassDriver::measure_into(const RuleFor& rule_for, const DeviceArray<LayerNorms>& norms) const {
+  run_all(prepare(rule_for, Phase::kMeasure), [&](std::span<UpdateSpan> spans) {
+    for (UpdateSpan& span : spans) span.norms = norms.at(span.tensor);
+    context_.backend->measure(spans);
   });
-  return totals;
 }
 
 std::vector<NormSums> PassDriver::measure(const RuleFor& rule_for) const {
-  return collect(prepare(rule_for, Phase::kMeasure), &Backend::measure);
+  const DeviceArray<LayerNorms> norms(*context_.backend, chosen_.size());
+  measure_into(rule_for, norms);
+  return mapped(norms.read(), &LayerNorms::squares);
 }
 
 std::vector<std::array<double, 2>> PassDriver::norms(const RuleFor& rule_for) const {
-  const TensorTable& table = context_.table;
-  const std::vector<NormSums> own = measure(rule_for);
-  std::map<Axes, std::vector<std::size_t>> tensors_by_axes;
-  for (const std::size_t tensor : where(chosen_)) {
-    if (table.buckets_of(tensor).empty()) continue;
-    tensors_by_axes[table.buckets()[table.buckets_of(tensor)[0]].norm_axes].push_back(tensor);
-  }
-  std::vector<std::array<double, 2>> norms(table.size());
-  for (const auto& [axes, tensors] : tensors_by_axes) {
-    const std::vector<NormSums> sums =
-        sum_values(context_.group(axes), mapped(tensors, [&](std::size_t t) { return own[t]; }));
-    for (std::size_t i = 0; i < tensors.size(); ++i) norms[tensors[i]] = roots_of(sums[i]);
-  }
-  return norms;
+  return mapped(sum_values(*context_.shard_group, measure(rule_for)), [](const NormSums& squares) {
+    return std::array{std::sqrt(squares[0].value()), std::sqrt(squares[1].value())};
+  });
+}
+
+void PassDriver::find_trust(const RuleFor& rule_for, const DeviceArray<LayerNorms>& norms) const {
+  const ProfilerRange range("trust_ratios");
+  measure_into(rule_for, norms);
+  context_.shard_group->sum_integers(norms.bytes())->wait();
+  context_.backend->find_trust(mapped(where(chosen_), [&](std::size_t tensor) {
+    const AnyRule* rule = std::get<PlainRule>(rule_for(tensor)).rule;
+    return UpdateSpan{.weight = {}, .gradient = {}, .rule = rule, .norms = norms.at(tensor)};
+  }));
 }
 
 std::vector<float> PassDriver::maxima(const RuleFor& rule_for) const {
-  std::vector<float> largest = collect(prepare(rule_for, Phase::kMaximum), &Backend::maxima);
+  std::vector<float> largest(chosen_.size());
+  run_all(prepare(rule_for, Phase::kMaximum), [&](std::span<UpdateSpan> spans) {
+    const std::vector<float> found = context_.backend->maxima(spans);
+    for (std::size_t i = 0; i < spans.size(); ++i) combine(largest[spans[i].tensor], found[i]);
+  });
   const std::vector<float> all = gather_lists(*context_.shard_group, largest);
   for (std::size_t i = 0; i < all.size(); ++i) combine(largest[i % largest.size()], all[i]);
   return largest;
 }
 
 void PassDriver::apply(const RuleFor& rule_for) const {
-  const Pass pass = prepare(rule_for, Phase::kApply);
-  state_.for_each_bucket(pass.use, [&](std::size_t bucket) {
-    run(pass, bucket, [&](auto spans) { context_.backend->apply(spans); });
-  });
+  run_all(prepare(rule_for, Phase::kApply), [&](auto spans) { context_.backend->apply(spans); });
 }
 
 void PassDriver::apply_and_all_gather(const RuleFor& rule_for) const {
-  Update update(*this, rule_for);
-  state_.for_each_bucket(update.pass_.use, [&](std::size_t bucket) { update.apply(bucket); });
-  for (std::size_t bucket = 0; bucket < update.numbers_.size(); ++bucket) update.wait(bucket);
-}
-
-PassDriver::Update::Update(const PassDriver& driver, const RuleFor& rule_for)
-    : driver_(driver),
-      pass_(driver.prepare(rule_for, Phase::kApply)),
-      weights_(driver.context_.table.weights(driver.chosen_)),
-      all_gather_(*driver.context_.backend, driver.context_.buffers, *driver.context_.shard_group),
-      numbers_(driver.context_.table.buckets().size()) {}
-
-void PassDriver::Update::apply(std::size_t bucket) {
-  EngineContext& context = driver_.context_;
-  driver_.run(pass_, bucket, [&](auto spans) { context.backend->apply(spans); });
-  numbers_[bucket] = all_gather_.complete(context.table.buckets()[bucket], weights_);
+  const Pass pass = prepare(rule_for, Phase::kApply);
+  const std::vector<TensorView> weights = context_.table.weights(chosen_);
+  Backend& backend = *context_.backend;
+  const BucketAllGather all_gather(backend, context_.buffers, *context_.shard_group);
+  TransferWindow window;
+  const auto update = [&](std::size_t bucket) {
+    run(pass, bucket, [&](auto spans) { backend.apply(spans); });
+    Pending gather = all_gather.complete(context_.table.buckets()[bucket], weights);
+    if (!context_.plan.overlap_step) {
+      window.push(std::move(gather));
+    } else if (context_.plan.placement.device == Device::kCpu) {
+      context_.pending_weights.add(bucket, std::move(gather));
+    } else {
+      window.push(std::move(gather),
+                  [&, bucket] { context_.pending_weights.add(bucket, backend.mark()); });
+    }
+  };
+  state_.for_each_bucket(pass.use, update, Access::kUpdate, ShardedState::Order::kForward);
+  window.drain();
 }
 
 }  // namespace shardwise

@@ -6,8 +6,8 @@
 #include <variant>
 #include <vector>
 
+#include "backend/device_array.h"
 #include "engine/state/sharded_state.h"
-#include "engine/update/rule_step.h"
 
 namespace shardwise {
 
@@ -15,35 +15,13 @@ namespace shardwise {
 /// This is the only loop that takes buckets to the kernels.
 class PassDriver {
  public:
-  using TensorRule = std::variant<RuleStep::Coefficients, AnyPass>;
+  /// A plain rule has `norms` where it has a trust ratio.
+  struct PlainRule {
+    const AnyRule* rule = nullptr;
+    LayerNorms* norms = nullptr;
+  };
+  using TensorRule = std::variant<PlainRule, AnyPass>;
   using RuleFor = std::function<TensorRule(std::size_t tensor)>;
-
-  /// A pass has each tensor's rule, and the state arrays that those rules touch.
-  struct Pass {
-    std::vector<std::optional<TensorRule>> rules;
-    StateUse use;
-  };
-
-  /// This pass writes the weights. The caller picks the order of the buckets, which must be the
-  /// same on all ranks of the shard group.
-  class Update {
-   public:
-    Update(const PassDriver& driver, const RuleFor& rule_for);
-
-    /// Updates this rank's shard of the bucket, and starts to all-gather the new weights.
-    void apply(std::size_t bucket);
-
-    /// Returns once this rank has the new weights of that bucket, and of those applied before it.
-    void wait(std::size_t bucket) { all_gather_.wait(numbers_[bucket]); }
-
-   private:
-    friend PassDriver;
-    const PassDriver& driver_;
-    Pass pass_;
-    std::vector<TensorView> weights_;
-    BucketAllGather all_gather_;
-    std::vector<std::size_t> numbers_;
-  };
 
   /// Without `gradients`, rules must not use any.
   PassDriver(EngineContext& context, ShardedState& state, const Reducer* gradients,
@@ -64,24 +42,32 @@ class PassDriver {
   [[nodiscard]] std::vector<std::array<double, 2>> norms(const RuleFor& rule_for) const;
   [[nodiscard]] std::vector<float> maxima(const RuleFor& rule_for) const;
 
+  /// Collective in the shard group. Fills `norms`, which are indexed by tensor, up to the trust
+  /// ratios of plain rules. It does not wait for a GPU.
+  void find_trust(const RuleFor& rule_for, const DeviceArray<LayerNorms>& norms) const;
+
   /// This skips the all-gather, for a pass whose weights another pass will replace.
   void apply(const RuleFor& rule_for) const;
 
-  /// Collective in the shard group. Runs an Update to its end, in the order of the gradients.
+  /// Collective in the shard group. Updates and all-gathers the buckets, in the order in which a
+  /// forward pass needs them. With `overlap_step`, it leaves them among the PendingWeights.
   void apply_and_all_gather(const RuleFor& rule_for) const;
 
   [[nodiscard]] const std::vector<bool>& chosen() const { return chosen_; }
   [[nodiscard]] const Reducer& gradients() const { return *gradients_; }
 
  private:
-  using Kernel = std::function<void(std::span<const UpdateSpan>)>;
+  /// A pass has each tensor's rule, and the state arrays that those rules touch.
+  struct Pass {
+    std::vector<std::optional<TensorRule>> rules;
+    StateUse use;
+  };
+
+  using Kernel = std::function<void(std::span<UpdateSpan>)>;
   [[nodiscard]] Pass prepare(const RuleFor& rule_for, Phase phase) const;
   void run(const Pass& pass, std::size_t bucket, const Kernel& kernel) const;
-
-  /// Runs a kernel that gives a result for each span, and combines the results of each tensor.
-  template <class Result>
-  std::vector<Result> collect(
-      const Pass& pass, std::vector<Result> (Backend::*kernel)(std::span<const UpdateSpan>)) const;
+  void run_all(const Pass& pass, const Kernel& kernel) const;
+  void measure_into(const RuleFor& rule_for, const DeviceArray<LayerNorms>& norms) const;
 
   EngineContext& context_;
   ShardedState& state_;

@@ -13,13 +13,8 @@ void RuleStep::include(std::size_t tensor, std::size_t group, StepCounts& counts
     found = prepared_.emplace(std::pair(group, counts), fresh).first;
   }
   counts = found->second.after;
-  tensors_[tensor].rule = &found->second.rule;
+  rules_[tensor] = &found->second.rule;
   adaptive_[tensor] = adapts(found->second.rule);
-}
-
-void RuleStep::set_norms(std::size_t tensor, std::array<double, 2> norms) {
-  Coefficients& own = tensors_[tensor];
-  own.trust = static_cast<float>(trust_ratio(*own.rule, norms[0], norms[1]));
 }
 
 }  // namespace shardwise

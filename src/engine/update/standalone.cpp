@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/device_array.h"
 #include "engine/plan/placement.h"
 #include "engine/update/rule_step.h"
 #include "layout/dtypes.h"
@@ -52,22 +53,25 @@ UpdateSpan span_of(const RuleKind& kind, StateMask in_use, const StandaloneTenso
   return span;
 }
 
-void step_tensors(Backend& backend, RuleStep& step, std::span<UpdateSpan> spans) {
+void step_tensors(Backend& backend, const RuleStep& step, std::span<UpdateSpan> spans) {
+  const auto is_adaptive = [&](const UpdateSpan& span) { return step.adaptive()[span.tensor]; };
+  for (UpdateSpan& span : spans) span.rule = step.rule(span.tensor);
+  const std::vector<std::size_t> positions = where(spans, is_adaptive);
+  if (positions.empty()) return backend.apply(spans);
+
+  const DeviceArray<LayerNorms> norms(backend, positions.size());
   std::vector<UpdateSpan> adaptive;
-  for (UpdateSpan& span : spans) {
-    span.rule = step.coefficients(span.tensor).rule;
-    if (step.adaptive()[span.tensor]) adaptive.push_back(span);
+  for (const std::size_t position : positions) {
+    spans[position].norms = norms.at(adaptive.size());
+    adaptive.push_back(spans[position]);
   }
-  const auto sums = adaptive.empty() ? std::vector<NormSums>{} : backend.measure(adaptive);
-  for (std::size_t i = 0; i < sums.size(); ++i) {
-    step.set_norms(adaptive[i].tensor, roots_of(sums[i]));
-  }
-  for (UpdateSpan& span : spans) span.trust = step.coefficients(span.tensor).trust;
+  backend.measure(adaptive);
+  backend.find_trust(adaptive);
   backend.apply(spans);
 }
 
 /// A CPU takes a few tensors at a time, so that the second pass finds them in the cache.
-void step_device(DeviceTensors& device, RuleStep& step) {
+void step_device(DeviceTensors& device, const RuleStep& step) {
   const bool is_batched =
       contains(step.adaptive(), true) && device.placement.device == Device::kCpu;
   for (auto first = device.spans.begin(), end = first; first != device.spans.end(); first = end) {

@@ -52,6 +52,9 @@ class Updater {
   /// run.
   virtual void update(const ReducedGradient& gradient, StepReport& report) = 0;
 
+  /// Adds the latest update's trust ratios, if it has left them where a GPU found them.
+  virtual void read_trust_ratios(StepReport& /*report*/) const {}
+
   /// Collective. Fills those of `full` that have data with their 16-bit weights' masters.
   virtual void gather_masters(const std::vector<TensorView>& full) = 0;
 

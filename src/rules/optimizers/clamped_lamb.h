@@ -47,7 +47,7 @@ class ClampedLamb {
     e.measure(e.weight(), direction(e));
   }
 
-  [[nodiscard]] double trust_ratio(double weight_norm, double direction_norm) const {
+  [[nodiscard]] SHARDWISE_MATH double trust_ratio(double weight_norm, double direction_norm) const {
     if (weight_norm == 0 || direction_norm == 0) return 1;
     return std::clamp(weight_norm / direction_norm, least_trust_, most_trust_);
   }

@@ -53,7 +53,7 @@ class Lamb {
     e.measure(decay_.shrink(e.weight()), direction(e));
   }
 
-  [[nodiscard]] double trust_ratio(double weight_norm, double direction_norm) const {
+  [[nodiscard]] SHARDWISE_MATH double trust_ratio(double weight_norm, double direction_norm) const {
     if (weight_norm == 0 || direction_norm == 0) return 1;
     const double ratio = weight_norm / direction_norm;
     return trust_clip_ ? std::min(ratio, 1.0) : ratio;

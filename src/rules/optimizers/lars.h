@@ -43,7 +43,7 @@ class Lars {
     e.measure(e.weight(), e.gradient());
   }
 
-  [[nodiscard]] double trust_ratio(double weight_norm, double gradient_norm) const {
+  [[nodiscard]] SHARDWISE_MATH double trust_ratio(double weight_norm, double gradient_norm) const {
     double ratio = 1;
     if (weight_norm > 0 && gradient_norm > 0) {
       ratio = trust_coeff_ * weight_norm / (gradient_norm + decay_.added * weight_norm + eps_);

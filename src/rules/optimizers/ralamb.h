@@ -40,7 +40,7 @@ class Ralamb {
     e.measure(weight, weight - rate_ * rectified_.direction(e));
   }
 
-  static double trust_ratio(double weight_norm, double candidate_norm) {
+  static SHARDWISE_MATH double trust_ratio(double weight_norm, double candidate_norm) {
     if (weight_norm == 0 || candidate_norm == 0) return 1;
     return std::min(weight_norm, 10.0) / candidate_norm;
   }

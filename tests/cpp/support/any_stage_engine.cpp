@@ -70,7 +70,7 @@ void AnyStageEngine::backward(std::int64_t micro_batch) {
   }
   unsharder.leave(0, /*stays=*/true);
   unsharder.end_forward(/*expects_backward=*/true);
-  unsharder.begin_backward();
+  unsharder.begin_backward(/*reached=*/0);
   unsharder.enter_backward(0, {});
   for (std::size_t unit = units_.size(); unit-- > 0;) {
     unsharder.enter_backward(unit, {0});
@@ -82,7 +82,9 @@ void AnyStageEngine::backward(std::int64_t micro_batch) {
 }
 
 const StepReport& AnyStageEngine::step(std::int64_t micro_batches) {
+  core().unsharder().release_idle();
   const StepReport& report = Engine::step(micro_batches);
+  core().wait_for_weights();
   show_weights();
   return report;
 }

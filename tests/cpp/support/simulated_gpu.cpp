@@ -142,6 +142,9 @@ class SimulatedAccelerator final : public gpu::Accelerator {
     return std::make_unique<SimulatedMark>(queue_of(queue));
   }
 
+  // All work is in one queue, and so comes after every mark.
+  void wait_for(gpu::Mark& /*mark*/) override {}
+
  private:
   static void reset_in_turn(std::int64_t offset, std::int64_t bytes, bool allocated) {
     machine().use.device_bytes += allocated ? bytes : -bytes;

@@ -48,7 +48,34 @@ struct Message {
   Bytes bytes;
   /// For all_to_all: where each rank's run starts, and where the last one ends.
   std::vector<std::int64_t> offsets = {};
+
+  [[nodiscard]] std::span<const std::byte> run_for(std::size_t rank) const {
+    return std::span(bytes).subspan(offsets[rank], offsets[rank + 1] - offsets[rank]);
+  }
 };
+
+Bytes with_sizes(const Pieces& pieces) {
+  Bytes bytes;
+  for (const TensorView& piece : pieces) {
+    if (piece.device != Device::kCpu || piece.size == 0) throw Error("a piece is not allowed");
+    const std::int64_t size = piece.bytes();
+    std::ranges::copy(std::as_bytes(std::span(&size, 1)), std::back_inserter(bytes));
+    const Bytes values = bytes_of(piece);
+    bytes.insert(bytes.end(), values.begin(), values.end());
+  }
+  return bytes;
+}
+
+void write_pieces(std::span<const std::byte> run, const Pieces& pieces) {
+  for (const TensorView& piece : pieces) {
+    std::int64_t size = 0;
+    if (run.empty()) throw Error("fewer pieces were sent than are expected");
+    std::memcpy(&size, run.data(), sizeof(size));
+    write(run.subspan(sizeof(size), size), piece);
+    run = run.subspan(sizeof(size) + size);
+  }
+  if (!run.empty()) throw Error("more pieces were sent than are expected");
+}
 
 /// By rank.
 using Messages = std::vector<std::optional<Message>>;
@@ -165,13 +192,33 @@ class ThreadCommunicator final : public Communicator {
                              const Messages& messages) {
       std::int64_t at = 0;
       for (std::size_t peer = 0; peer < messages.size(); at += counts[peer++]) {
-        const Message& from = *messages[peer];
-        const std::int64_t length = from.offsets[me + 1] - from.offsets[me];
-        write(std::span(from.bytes).subspan(from.offsets[me], length),
-              receive.slice(at, counts[peer]));
+        write(messages[peer]->run_for(me), receive.slice(at, counts[peer]));
       }
     };
     return start(concat("all_to_all of ", dtype_name(send.dtype)), send, deliver, offsets);
+  }
+
+  // An all-to-all carries the pieces, each behind its size, so that both ends must cut alike.
+  Pending send_and_receive(std::span<const Pieces> send, std::span<const Pieces> receive) override {
+    const auto packed = std::make_shared<Bytes>();
+    std::vector<std::int64_t> offsets = {0};
+    for (const Pieces& pieces : send) {
+      std::ranges::copy(with_sizes(pieces), std::back_inserter(*packed));
+      offsets.push_back(std::ssize(*packed));
+    }
+    for (const Pieces& pieces : receive) std::ranges::for_each(pieces, spoil);
+    const auto deliver = [sent = std::vector(send.begin(), send.end()),
+                          wanted = std::vector(receive.begin(), receive.end()),
+                          me = rank_](const Messages& messages) {
+      for (std::size_t peer = 0; peer < messages.size(); ++peer) {
+        if (!std::ranges::equal(with_sizes(sent[peer]), messages[me]->run_for(peer))) {
+          throw Error("a piece of send_and_receive changed before the wait");
+        }
+        write_pieces(messages[peer]->run_for(me), wanted[peer]);
+      }
+    };
+    const TensorView all{packed->data(), std::ssize(*packed), DType::kByte, Device::kCpu, packed};
+    return start("send_and_receive", all, deliver, offsets);
   }
 
   Pending all_gather(const TensorView& data) override {

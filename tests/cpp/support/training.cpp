@@ -27,6 +27,8 @@ std::string Placement::text() const {
   if (options.shard_group_size) text += concat(" in groups of ", *options.shard_group_size);
   if (options.reduction == Reduction::kNative) text += ", native";
   if (options.bucket_size) text += concat(", buckets of ", *options.bucket_size);
+  if (options.overlap_step) text += ", overlapped";
+  if (options.reshard_after != ReshardAfter::kForward) text += ", resharded late";
   if (options.threads) text += concat(", ", *options.threads, " threads");
   return text;
 }

@@ -44,8 +44,11 @@ class Sequence:
 @st.composite
 def options(draw, optimizer):
     offloads = [None, None, "cpu", "disk"] if optimizer in BUILT_IN else [None, None, "cpu"]
+    stage = draw(choice([0, 1, 2, 3]))
     return {
-        "stage": draw(choice([0, 1, 2, 3])),
+        "stage": stage,
+        "overlap_step": draw(choice([False, "auto"])),
+        "reshard_after": draw(choice(["forward", "backward", "step"][: 3 if stage == 3 else 1])),
         "offload": draw(choice(offloads)),
         "bucket_size": draw(choice([384, 100_000])),
         "shared_memory": not draw(rarely()),
@@ -143,6 +146,16 @@ class Script:
             use()
         self.draw_step()
         self.draw_zero_grad()
+
+    def draw_steady_loop(self):
+        """Stage 3 replays its passes after this, so whatever comes next departs from a record."""
+        like = Batch(0, reentrant=self.draw(choice([None, None, True, False])))
+        for _ in range(3):
+            self.seed += self.setup.ranks
+            seeds = range(self.seed - self.setup.ranks + 1, self.seed + 1)
+            self.add(calls.ZeroGrad("model", set_to_none=True))
+            self.add(calls.Backward(tuple((replace(like, seed=seed),) for seed in seeds)))
+            self.add(calls.Step((1,) * self.setup.ranks))
 
     def log_norms(self):
         self.add(calls.LogNorms(on_rank_0_only=self.draw(st.booleans())))

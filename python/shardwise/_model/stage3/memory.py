@@ -5,6 +5,7 @@ from typing import Any
 
 from shardwise._base.native import core
 from shardwise._base.torch_compat import no_subclass_hooks
+from shardwise._model.interception import set_class
 from shardwise._model.stage3 import released, storage
 from shardwise._model.stage3.casts import AutocastCopy, find_casts
 from shardwise._model.stage3.weight import Weight
@@ -88,7 +89,7 @@ class UnitMemory(core.UnitMemory):
     def set_open(self, unit: int, is_open: bool) -> None:
         """In `gathered()` the weights are plain tensors, and what is taken there stays a copy."""
         for weight in self.units[unit]:
-            released.set_class(weight.parameter, None if is_open else released.Sharded)
+            set_class(weight.parameter, None if is_open else released.Sharded)
             weight.is_shared = True
 
     def adopt_assignments(self, unit: int) -> None:

@@ -3,6 +3,7 @@
 import sys
 import threading
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ import torch
 from torch import nn
 
 from shardwise._base import torch_compat
-from shardwise._base.autograd import after_backward, current_backward
+from shardwise._base.autograd import after_backward, current_backward, will_reach
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._base.signals import uninterrupted, uninterrupted_context
@@ -212,9 +213,24 @@ class Passes:
         if task is None and self._backward is not None:  # That pass ended in an error.
             self.release_idle()
         elif task != self._backward:
+            # Each segment of reentrant checkpointing is a task of its own, within the same pass.
+            if self._backward is None:
+                self.unsharder.begin_backward(self._units_reached())
             self._backward = task
-            self.unsharder.begin_backward()
             after_backward(self._after_backward)
+
+    def _units_reached(self) -> int:
+        """Returns a digest of the units that the backward pass under way will give gradients."""
+        with torch_compat.no_subclass_hooks():
+            reached = bytes(
+                any(
+                    weight.parameter.requires_grad
+                    and will_reach(weight.parameter, if_asked_for=False)
+                    for weight in unit
+                )
+                for unit in self._memory.units
+            )
+        return zlib.crc32(reached)
 
     @uninterrupted
     def _after_backward(self) -> None:

@@ -1,9 +1,7 @@
 """The classes that a sharded parameter takes on. It keeps its identity, hooks and attributes."""
 
 import copy
-import re
 from collections.abc import Callable
-from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -11,6 +9,7 @@ import torch
 
 from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
+from shardwise._model.interception import name_if_it_needs_values, set_class
 from shardwise._model.stage3 import on_demand, storage
 
 if TYPE_CHECKING:
@@ -24,14 +23,6 @@ DISCARDED = (
 # The key is the parameter's id. That cannot be reused, since the value keeps the parameter alive.
 weights: "WeakValueDictionary[int, Weight]" = WeakValueDictionary()
 
-# These questions and this bookkeeping need no element.
-_HARMLESS = re.compile(
-    r"__dir__|__len__|dim|element_size|get_device|ndimension|nelement|numel|size|storage_offset"
-    r"|stride|(empty|full|ones|zeros)_like|new_(empty|full|ones|zeros)|requires_grad_"
-    r"|register_\w*hook|_?is_(?!nonzero|set_to)\w+|backward|grad"
-    f"|{torch_compat.SHALLOW_COPY_CHECK}"
-)
-_VIEWS = frozenset(["H", "T", "imag", "mH", "mT", "real", "__cuda_array_interface__"])
 _CONVERSIONS = frozenset(["bfloat16", "cpu", "cuda", "float", "half", "to"])
 DATA: Any = torch.Tensor.data
 
@@ -74,18 +65,13 @@ class Released(Sharded):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
+        name, kwargs = name_if_it_needs_values(func), kwargs or {}
         with torch_compat.no_subclass_hooks():
-            if name in ("__get__", "__set__", "__delete__"):
-                member = getattr(func, "__self__", None)
-                name = getattr(member, "fget", member).__name__  # type: ignore[union-attr]
-                if name not in _VIEWS:
-                    return func(*args, **kwargs)
-            elif _HARMLESS.fullmatch(name):
+            if name is None or name == "data":  # The property of `Sharded` has seen to that one.
                 return func(*args, **kwargs)
-            elif name == "detach" and args and not torch_compat.is_saving_module():
+            if name == "detach" and args and not torch_compat.is_saving_module():
                 return _alias(args[0], func)
-            elif name in _CONVERSIONS and args and _changes_nothing(func, args, kwargs):
+            if name in _CONVERSIONS and args and _changes_nothing(func, args, kwargs):
                 if name != "cpu" or weights.get(id(args[0])):
                     return args[0]
                 # On a GPU this copies, so a script counts on having the values from now on.
@@ -148,15 +134,3 @@ def _assign(tensor: torch.Tensor, values: Any) -> None:
 def make_plain(alias: torch.Tensor) -> None:
     set_class(alias, None)
     del vars(alias)["sharded_weight"]
-
-
-@cache
-def classes_for(plain: type) -> dict[type, type]:
-    members = {"plain_class": plain, "__slots__": ()}
-    return {s: type(s.__name__ + plain.__name__, (s, plain), members) for s in (Sharded, Released)}
-
-
-def set_class(tensor: torch.Tensor, state: type | None) -> None:
-    """The `state` is Sharded, Released, or None for the class that it came with."""
-    plain = getattr(type(tensor), "plain_class", type(tensor))
-    tensor.__class__ = plain if state is None else classes_for(plain)[state]

@@ -18,6 +18,7 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.heap import return_free_heap
 from shardwise._base.native import core
 from shardwise._base.signals import uninterrupted, uninterrupted_context
+from shardwise._model.interception import set_class
 from shardwise._model.stage3 import released
 from shardwise._model.stage3.memory import UnitMemory
 from shardwise._model.stage3.passes import Passes
@@ -174,14 +175,14 @@ class Unsharding:
         """Surrounds an optimizer's own code, for which the parameters point at other memory."""
         guarded = [e.tensor for _, e in entries if isinstance(e.tensor, released.Released)]
         for parameter in guarded:
-            released.set_class(parameter, None)
+            set_class(parameter, None)
         self._passes.is_stepping = True
         try:
             yield
         finally:
             self._passes.is_stepping = False
             for parameter in guarded:
-                released.set_class(parameter, released.Released)
+                set_class(parameter, released.Released)
 
     def restore_weights(self, chosen: Parameters | None = None) -> None:
         """Collective. Makes these weights, or all, whole for good."""
@@ -195,7 +196,7 @@ class Unsharding:
         for weight in chain.from_iterable(self._memory.units):
             del _unshardings[id(weight.parameter)], released.weights[id(weight.parameter)]
             if weight.is_readable:
-                released.set_class(weight.parameter, None)
+                set_class(weight.parameter, None)
                 weight.let_aliases_go()
 
     def _gather(self, units: list[int]) -> None:

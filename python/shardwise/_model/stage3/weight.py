@@ -11,6 +11,7 @@ from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
 from shardwise._base.torch_compat import no_subclass_hooks, no_transforms, storage_id, use_count_of
+from shardwise._model.interception import set_class, subclass_of
 from shardwise._model.stage3 import released, storage
 from shardwise._model.stage3.casts import AutocastCopy
 from shardwise._model.stage3.edits import EditWatch, Views
@@ -32,11 +33,14 @@ class Weight:
         self.aliases: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self.casts: dict[int | None, AutocastCopy] = {}
         self.views: Views | None = None
-        self.classes = released.classes_for(type(self.parameter))
+        self.classes = {
+            state: subclass_of(type(self.parameter), state)
+            for state in (released.Sharded, released.Released)
+        }
         self._edits, self._was_assigned = EditWatch(self.parameter), False
         self._move_out()
         storage.free(self._storage)
-        released.set_class(self.parameter, released.Released)
+        set_class(self.parameter, released.Released)
         released.weights[id(self.parameter)] = self
 
     def require_passes(self) -> "Passes":
@@ -88,12 +92,12 @@ class Weight:
     @contextmanager
     def exposing(self, alias: torch.Tensor) -> Iterator[None]:
         """Surrounds an operator on an alias. A view that it returns may be edited later."""
-        released.set_class(alias, None)
+        set_class(alias, None)
         self._edits.watch_alias(alias)
         try:
             yield
         finally:
-            released.set_class(alias, released.Released)
+            set_class(alias, released.Released)
 
     def count_owners(self) -> int:
         return torch_compat.count_owners(self._storage) - len(self.aliases)
