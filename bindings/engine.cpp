@@ -107,6 +107,7 @@ void bind_engine(nb::module_& module) {
       .def("last_step_with_trust_ratios", &EngineCore::last_step_with_trust_ratios,
            nb::rv_policy::reference_internal, WithoutGil())
       .def("wait_for_weight", &EngineCore::wait_for_weight, WithoutGil())
+      .def("update_weight", &EngineCore::update_weight, WithoutGil())
       .def("wait_for_weights", &EngineCore::wait_for_weights, WithoutGil())
       .def("full_parameters", &EngineCore::full_parameters, WithoutGil())
       .def("full_gradients", &EngineCore::full_gradients, WithoutGil())

@@ -213,6 +213,10 @@ void EngineCore::wait_for_weight(std::size_t tensor) {
   errors().guarded([&] { context_.pending_weights.wait_for(context_.table.buckets_of(tensor)); });
 }
 
+void EngineCore::update_weight(std::size_t tensor) {
+  errors().guarded([&] { context_.pending_weights.update(context_.table.buckets_of(tensor)); });
+}
+
 void EngineCore::wait_for_weights() {
   const CurrentCall call(name_of(Call::kStep));
   errors().guarded([&] { context_.pending_weights.wait_for_all(); });

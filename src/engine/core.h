@@ -69,6 +69,10 @@ class EngineCore final : public Checkpointable {
   void wait_for_weight(std::size_t tensor);
   void wait_for_weights();
 
+  /// Runs what the step has put off for this weight. If that is on another stream than the
+  /// model's, its copies do not wait for the compute that is queued there.
+  void update_weight(std::size_t tensor);
+
   /// A frontend that runs the optimizer itself calls these one by one. The gradient stays until
   /// finish_step(), and after more backward passes the step may begin anew.
   GradStatus begin_step(Call call, std::int64_t micro_batches, double loss = 0);
@@ -87,7 +91,10 @@ class EngineCore final : public Checkpointable {
   EngineContext& context() override { return context_; }
 
  private:
-  OptimizerState& state() override { return updater_->state(); }
+  OptimizerState& state() override {
+    context_.pending_weights.update_all();
+    return updater_->state();
+  }
   OverflowGuard& guard() override { return guard_; }
   [[nodiscard]] std::string optimizer_name() const override { return updater_->name(); }
   void check(std::span<const Hyperparameters> groups) const override {

@@ -1,6 +1,7 @@
 // What offload holds and moves, and what happens when a device or a disk fails.
 #include <gmock/gmock.h>
 
+#include "api/built_in.h"
 #include "backend/cuda/cuda.h"
 #include "support/devices.h"
 #include "support/scratch_files.h"
@@ -50,6 +51,28 @@ TEST_F(SimulatedOffload, TheHostWaitsNeitherForAGradientNorForTheLastWeights) {
   EXPECT_EQ(simulated_use().outstanding, 0);
   engine.step();
   EXPECT_GT(simulated_use().outstanding, 0);
+}
+
+TEST_F(SimulatedOffload, WithOverlapTheCpuUpdatesABucketWhenItsWeightsAreNeeded) {
+  const ToyTensors tensors = {{"first", 128}, {"second", 128}};
+  const ToyModel plain(tensors);
+  Engine at_once("sgd", plain.parameters(), {{}});
+  plain.backward(at_once, 0);
+  at_once.step();
+
+  const ToyModel model(tensors);
+  EngineCore engine(built_in_updater("sgd"), model.parameters(), {{}},
+                    {.bucket_size = 128, .offload = Offload::kCpu, .overlap_step = true},
+                    single_rank());
+  for (const std::size_t tensor : {1, 0}) engine.grads().add(tensor, {model.gradient(tensor, 0)});
+  const std::int64_t before = simulated_use().uploaded;
+  engine.step(1);
+  engine.grads().discard_all(/*keep_zeros=*/false);
+  EXPECT_EQ(simulated_use().uploaded, before);
+  engine.wait_for_weight(0);
+  EXPECT_EQ(simulated_use().uploaded, before + model.weights()[0].bytes());
+  engine.wait_for_weights();
+  EXPECT_EQ(bits_of(model.weights()), bits_of(plain.weights()));
 }
 
 TEST_F(SimulatedOffload, ManyTensorsShareALaunch) {

@@ -209,6 +209,36 @@ def test_saving_loading_and_closing_right_after_the_step(ranks, tmp_path, route)
         assert_same_bits(weights, alone.weights)
 
 
+def use_state_and_gradients_after_step(ctx, **options):
+    """The last weight is in no forward pass, so nothing but these calls asks for its update."""
+    run, seen = Run(ctx, Bag(SHAPES), ADAMW, **options), []
+    last = run.model.p[2]
+    for use in (
+        lambda: seen.append(run.opt.state[last]["exp_avg"].clone()),
+        lambda: run.opt.state[last]["exp_avg"].zero_(),
+        lambda: seen.append(last.grad.clone()),
+        lambda: run.opt.param_groups[0].update(lr=0.5),
+        lambda: None,
+    ):
+        run.opt.step(micro_batches=run.backward())
+        use()
+        run.opt.zero_grad()
+        run.model.loss_for({"p.1": run.ctx.rank == 0}).backward()
+    return run.outcome(notes=dict(enumerate(seen)))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_an_offloaded_update_that_is_put_off_gives_the_same_bits(ranks, count):
+    options = {"stage": 0, "offload": "cpu"}
+    plain = ranks.run(count, use_state_and_gradients_after_step, **options)[0]
+    for outcome in ranks.run(
+        count, use_state_and_gradients_after_step, overlap_step=True, **options
+    ):
+        assert_same_bits(outcome.weights, plain.weights)
+        assert_same_bits(outcome.notes, plain.notes)
+    assert_matches(ranks, count, train, Tower(), LAMB, overlap_step=True, **options)
+
+
 def order_of_events(ctx):
     """Rank 1 holds its new weights back until rank 0 has returned from the step."""
     from shardwise._distributed.gloo import GlooBackend
@@ -269,6 +299,7 @@ def is_on_by_itself(ctx, case=None, **options):
 def test_auto_turns_it_on_where_it_is_safe_and_useful(ranks):
     assert ranks.run(2, is_on_by_itself) == [True, True]
     assert ranks.run(1, is_on_by_itself) == [False]
+    assert ranks.run(1, is_on_by_itself, offload="cpu") == [True]
     for stage in (0, 3):
         assert ranks.run(2, is_on_by_itself, stage=stage) == [False, False]
     for case in UNSAFE:

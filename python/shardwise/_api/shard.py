@@ -103,8 +103,8 @@ def shard(
             statistics, to all ranks.
         overlap_step: Whether `step` may return while the new weights are still on their way. Each
             weight's first use then waits for it. It is for the built-in uncompressed rules, and
-            stage 3 has no need of it. `"auto"` turns it on where it is safe and has ranks to gather
-            from.
+            stage 3 has no need of it. `"auto"` turns it on where it is safe, if there is an
+            all-gather or an offloaded update to overlap.
         offload: `"cpu"` keeps the fp32 master weights and the optimizer's state in CPU memory, and
             `"disk"` keeps them in scratch files.
         offload_dir: The folder for the files of `offload="disk"`.
@@ -273,7 +273,7 @@ def _overlaps(
         obstacle = "it needs a built-in rule that does not compress"
     if wanted == "auto":
         gathers = options.stage > 0 and (options.shard_group_size or ranks) > 1
-        return gathers and not obstacle
+        return (gathers or options.offload == core.Offload.cpu) and not obstacle
     if obstacle:
         raise InvalidInput(f"overlap_step cannot be used here: {obstacle}; leave it off")
     return True

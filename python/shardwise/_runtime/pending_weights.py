@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -54,6 +54,7 @@ class Pending:
 class PendingWeights:
     def __init__(self, engine: core.Engine, tensors: ModelTensors) -> None:
         self._engine, self._tensors = engine, tensors
+        self._offloads = core.offloads(engine)
         self._pending: dict[int, torch.Tensor] = {}
         self._fewest_owners: dict[int, int] = {}
         self.is_compiled = False
@@ -71,12 +72,10 @@ class PendingWeights:
     @contextmanager
     def updating(self, trained: list[tuple[int, ModelTensor]]) -> Iterator[None]:
         """Surrounds the engine's update, which on a GPU goes to a stream of its own."""
-        if self._stream is None:
-            yield
-        else:
+        if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-            with torch.cuda.stream(self._stream):
-                yield
+        with self._on_own_stream():
+            yield
         for index, entry in trained:
             if not self.is_compiled and self._can_guard(index, entry.tensor):
                 self._pending[index] = entry.tensor
@@ -84,6 +83,9 @@ class PendingWeights:
                 set_class(entry.tensor, Pending)
             else:
                 self._engine.wait_for_weight(index)
+
+    def _on_own_stream(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
     def _can_guard(self, index: int, parameter: torch.Tensor) -> bool:
         """A view would show half-arrived values, and the engine has a copy of a strided weight."""
@@ -97,6 +99,9 @@ class PendingWeights:
 
     def wait_for(self, parameter: torch.Tensor) -> None:
         index = self._tensors.index_of(parameter)
+        if self._offloads:
+            with self._on_own_stream():
+                self._engine.update_weight(index)
         self._engine.wait_for_weight(index)
         self._let_go(index)
 

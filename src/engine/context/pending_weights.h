@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <span>
 #include <utility>
@@ -11,8 +13,8 @@ namespace shardwise {
 
 /// With `overlap_step`, these are the buckets whose new weights may not have arrived yet.
 ///
-/// The step has started every all-gather, so a wait here needs no more of any other rank. One rank
-/// may read a weight alone, whatever the others do meanwhile.
+/// The step has started every all-gather, and puts an update off only if none follows it. So a
+/// wait here needs no more of any other rank, and one rank may read a weight alone.
 class PendingWeights {
  public:
   /// A null `arrival` has happened already.
@@ -20,20 +22,37 @@ class PendingWeights {
     if (arrival) arrivals_.emplace(bucket, std::move(arrival));
   }
 
-  [[nodiscard]] bool empty() const { return arrivals_.empty(); }
+  /// `update` runs when the bucket is needed, and returns its arrival.
+  void defer(std::size_t bucket, std::function<Pending()> update) {
+    updates_.emplace(bucket, std::move(update));
+  }
+
+  void update(std::span<const std::size_t> buckets) {
+    for (const std::size_t bucket : buckets) {
+      while (const auto found = updates_.extract(bucket)) add(bucket, found.mapped()());
+    }
+  }
+
+  /// Call this before the state is used, or the gradients' sums change.
+  void update_all() {
+    while (!updates_.empty()) update(std::array{updates_.begin()->first});
+  }
 
   void wait_for(std::span<const std::size_t> buckets) {
+    update(buckets);
     for (const std::size_t bucket : buckets) {
       while (const auto found = arrivals_.extract(bucket)) found.mapped()->wait();
     }
   }
 
   void wait_for_all() {
-    while (!empty()) arrivals_.extract(arrivals_.begin()).mapped()->wait();
+    update_all();
+    while (!arrivals_.empty()) wait_for(std::array{arrivals_.begin()->first});
   }
 
  private:
-  /// Each optimizer of a list passes over all buckets.
+  // Each optimizer of a list passes over all buckets.
+  std::multimap<std::size_t, std::function<Pending()>> updates_;
   std::multimap<std::size_t, Pending> arrivals_;
 };
 

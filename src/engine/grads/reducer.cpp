@@ -27,12 +27,12 @@ TensorView Reducer::subshard(std::size_t bucket) const {
 bool Reducer::can_alias() const {
   const Plan& plan = context_.plan;
   return plan.mesh.dp_size() == 1 && plan.placement.device == Device::kCpu && !plan.compressed &&
-         context_.ties.empty();
+         context_.ties.empty() && !plan.defers_update();
 }
 
 void Reducer::reduce(std::size_t bucket, DType wire, std::span<const Gradient> gradients) {
   const ProfilerRange range("reduce");
-  clear_copies();
+  prepare_to_write();
   known_ = {};
   is_complete_ = false;
   BucketSum& sum = sums_[bucket];
@@ -97,7 +97,7 @@ void Reducer::complete(bool across_replicas) {
 }
 
 void Reducer::complete_in_pp_stage(bool across_replicas) {
-  clear_copies();
+  prepare_to_write();
   if (std::exchange(is_complete_, across_replicas)) return;
   const Plan& plan = context_.plan;
   const bool adds =
@@ -227,9 +227,10 @@ void Reducer::gather(const std::vector<TensorView>& full, float scale) const {
   context_.backend->scale(full, scale);
 }
 
-// Reading the gradient copied it to other ranks. Before more is added to it, each element must be
-// left on one rank only.
-void Reducer::clear_copies() {
+void Reducer::prepare_to_write() {
+  context_.pending_weights.update_all();
+  // Reading the gradient copied it to other ranks. Before more is added to it, each element must be
+  // left on one rank only.
   if (std::exchange(has_ties_sums_, false)) {
     for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
       if (counts_in_another_pp_stage(bucket)) context_.backend->zero(shard(bucket));
@@ -261,7 +262,7 @@ void Reducer::stop_aliasing() {
 
 void Reducer::apply(std::span<const GradEdit> edits) {
   stop_aliasing();
-  clear_copies();
+  prepare_to_write();
   known_ = {};
   std::vector<Copy> cleared;
   std::map<float, std::vector<TensorView>> scaled;

@@ -100,7 +100,7 @@ class Reducer {
   void add_across_pp_stages();
   [[nodiscard]] bool counts_in_another_pp_stage(std::size_t bucket) const;
   void clear_other_subshards(std::size_t bucket);
-  void clear_copies();
+  void prepare_to_write();
 
   EngineContext& context_;
   std::vector<BucketSum> sums_;

@@ -44,6 +44,12 @@ struct Plan {
   /// Returns whether each reduction round goes across the replicas. See Reducer.
   [[nodiscard]] bool rounds_cross_replicas() const { return mesh.shard_size == 1 && !compressed; }
 
+  /// Returns whether the CPU updates each bucket only when its weights are needed, while the GPU
+  /// computes with those before it. With an all-gather behind it, all ranks would have to agree.
+  [[nodiscard]] bool defers_update() const {
+    return overlap_step && placement.offload == Offload::kCpu && mesh.shard_size == 1;
+  }
+
   /// Returns whether gradients may pile up on a rank instead of being sent.
   [[nodiscard]] bool may_accumulate_locally() const {
     return stage < 2 && (rounds_cross_replicas() ? mesh.dp_size() : mesh.shard_size) > 1;

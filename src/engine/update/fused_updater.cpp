@@ -34,19 +34,19 @@ class FusedUpdater final : public Updater {
 
   void update(const ReducedGradient& gradient, StepReport& /*report*/) override {
     const TensorTable& table = context_.table;
-    RuleStep step(kind_, settings_, table.size());
+    const auto step = std::make_shared<RuleStep>(kind_, settings_, table.size());
     const std::vector<bool> present = table.of_optimizer(optimizer_, gradient.present);
     const std::vector<bool> all(table.size(), true);
     for (const std::size_t tensor : where(table.of_optimizer(optimizer_, all))) {
       StepCounts& counts = state_.counts(tensor);
       ++counts.steps;
-      if (present[tensor]) step.include(tensor, table.group_in_optimizer(tensor), counts);
+      if (present[tensor]) step->include(tensor, table.group_in_optimizer(tensor), counts);
     }
 
     updated_ = present;
-    adaptive_ = step.adaptive();
+    adaptive_ = step->adaptive();
     const auto rule_for = [&](std::size_t tensor) {
-      return PassDriver::PlainRule{step.rule(tensor),
+      return PassDriver::PlainRule{step->rule(tensor),
                                    adaptive_[tensor] ? norms_->at(tensor) : nullptr};
     };
     const auto driver_of = [&](const std::vector<bool>& tensors) {
@@ -56,6 +56,7 @@ class FusedUpdater final : public Updater {
     if (contains(adaptive_, true)) {
       driver_of(adaptive_).find_trust(rule_for, norms_.emplace(*context_.backend, table.size()));
     }
+    if (context_.plan.defers_update()) return driver_of(present).apply_when_needed(rule_for, step);
     driver_of(present).apply_and_all_gather(rule_for);
   }
 

@@ -98,6 +98,20 @@ void PassDriver::apply(const RuleFor& rule_for) const {
   run_all(prepare(rule_for, Phase::kApply), [&](auto spans) { context_.backend->apply(spans); });
 }
 
+void PassDriver::apply_when_needed(const RuleFor& rule_for,
+                                   const std::shared_ptr<const void>& owner) const {
+  const auto driver = std::make_shared<const PassDriver>(*this);
+  const auto pass = std::make_shared<const Pass>(prepare(rule_for, Phase::kApply));
+  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
+    context_.pending_weights.defer(bucket, [driver, pass, owner, bucket] {
+      const ProfilerRange range("update");
+      Backend& backend = *driver->context_.backend;
+      driver->run(*pass, bucket, [&](auto spans) { backend.apply(spans); });
+      return backend.mark();
+    });
+  }
+}
+
 void PassDriver::apply_and_all_gather(const RuleFor& rule_for) const {
   const Pass pass = prepare(rule_for, Phase::kApply);
   const std::vector<TensorView> weights = context_.table.weights(chosen_);

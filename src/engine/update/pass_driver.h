@@ -53,6 +53,9 @@ class PassDriver {
   /// forward pass needs them. With `overlap_step`, it leaves them among the PendingWeights.
   void apply_and_all_gather(const RuleFor& rule_for) const;
 
+  /// Leaves each bucket's update to the PendingWeights. The rules live as long as their `owner`.
+  void apply_when_needed(const RuleFor& rule_for, const std::shared_ptr<const void>& owner) const;
+
   [[nodiscard]] const std::vector<bool>& chosen() const { return chosen_; }
   [[nodiscard]] const Reducer& gradients() const { return *gradients_; }
 
