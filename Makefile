@@ -149,6 +149,7 @@ docs: build-tools environment ## Build the manual into build/site; any warning i
 	$(PYTHON) -m mkdocs build --strict
 
 bench: build-tools environment ## Measure speed and memory next to torch, timm and DeepSpeed
+	@scripts/require-packages.sh iproute2
 	@$(call install,bench)
 	$(PYTHON) -m benchmarks $(ARGS)
 

@@ -48,8 +48,9 @@ def main() -> None:
         comparisons = []
         for comparison in BENCHMARKS[name].run(args):
             print_comparison(console, comparison)
-            comparisons.append(comparison)
-        if args.draw and name in CHARTED:
+            if comparison.is_charted:
+                comparisons.append(comparison)
+        if args.draw and name in CHARTED and comparisons:
             draw_comparisons(comparisons, name.replace("_", "-"))
 
 

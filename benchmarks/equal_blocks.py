@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from benchmarks.machine import confine_to_one_core, peak_resident_bytes, reset_peak, resident_bytes
 from benchmarks.report import Comparison, Target
-from benchmarks.trainers import TRAINERS, Trainer
+from benchmarks.trainers import TRAINERS, Job, Trainer
 from shardwise._distributed.launch import run_on_ranks
 
 STAGE_2, STAGE_3, FSDP2 = CONTENDERS = ("shardwise", "shardwise-3", "fsdp2")
@@ -47,7 +47,7 @@ def _peak(trainer: Trainer, shape: dict[str, int]) -> float:
     reset_peak()
     idle = resident_bytes()
     config = GPT2Config(vocab_size=1024, n_positions=TOKENS, use_cache=False, **shape)
-    step = trainer.wrap(GPT2LMHeadModel(config))
+    step = trainer.wrap(GPT2LMHeadModel(config), Job())
     for _ in range(STEPS):
         step(torch.randint(config.vocab_size, (1, TOKENS)))
     return (peak_resident_bytes() - idle) / 2**20

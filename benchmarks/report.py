@@ -35,6 +35,7 @@ class Comparison:
     unit: str
     samples: Samples
     targets: Sequence[Target] = ()
+    is_charted: bool = True
 
 
 def share(times: Samples, ours: str, other: str, at_most: float) -> Target:

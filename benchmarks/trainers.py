@@ -5,6 +5,7 @@ import logging
 import os
 import sysconfig
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -14,17 +15,27 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwise as sw
 
-Step = Callable[[Tensor], Tensor]  # trains on one batch of tokens and returns its loss
+# A step trains on a row of tokens for each micro-batch, and returns the last one's loss.
+Step = Callable[[Tensor], Tensor]
+NoSync = Callable[[], AbstractContextManager[object]]
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 CLIP_NORM = 1.0
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all contenders of one table have in common."""
+
+    micro_batches: int = 1
+    shared_memory: bool = True
 
 
 class Trainer(Protocol):
     def load(self) -> None:
         """Start the library, whose own size does not count as training memory."""
 
-    def wrap(self, model: nn.Module) -> Step:
+    def wrap(self, model: nn.Module, job: Job) -> Step:
         """Prepare a Hugging Face language model for training."""
 
 
@@ -32,24 +43,41 @@ class Trainer(Protocol):
 class Shardwise:
     stage: int
     clips_in_loop: bool = False
+    overlap_step: bool = False
 
     def load(self) -> None:
         _ = sw.optim, sw.shard  # imported on first use
 
-    def wrap(self, model: nn.Module) -> Step:
+    def wrap(self, model: nn.Module, job: Job) -> Step:
         adamw = sw.optim.AdamW(model.parameters(), **ADAMW)
-        clip_norm = None if self.clips_in_loop else CLIP_NORM
+        options: dict[str, Any] = {"overlap_step": True} if self.overlap_step else {}
         optimizer = sw.shard(
-            model, adamw, stage=self.stage, clip_norm=clip_norm, threads=1, verbose=False
+            model,
+            adamw,
+            stage=self.stage,
+            clip_norm=None if self.clips_in_loop else CLIP_NORM,
+            shared_memory=job.shared_memory,
+            threads=1,
+            verbose=False,
+            **options,
         )
-        if self.clips_in_loop:
-            return _plain_step(model, optimizer)
+        # A silent fallback to Gloo would make the table's title untrue.
+        if job.shared_memory and "and shared memory" not in optimizer.describe():
+            raise RuntimeError(f"the ranks got no shared memory:\n{optimizer.describe()}")
+        return _plain_step(model, optimizer, clips=self.clips_in_loop)
 
+
+@dataclass(frozen=True)
+class ForwardAndBackward:
+    """No rank talks to another and no weight changes, so no way to train can be faster."""
+
+    def load(self) -> None:
+        pass
+
+    def wrap(self, model: nn.Module, job: Job) -> Step:
         def step(tokens: Tensor) -> Tensor:
-            loss = _loss(model, tokens)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            loss = _accumulate(model, tokens)
+            model.zero_grad()
             return loss
 
         return step
@@ -60,9 +88,10 @@ class Ddp:
     def load(self) -> None:
         pass
 
-    def wrap(self, model: nn.Module) -> Step:
+    def wrap(self, model: nn.Module, job: Job) -> Step:
         replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        return _plain_step(replica, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW))
+        adamw = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+        return _plain_step(replica, adamw, no_sync=replica.no_sync)
 
 
 @dataclass(frozen=True)
@@ -70,10 +99,11 @@ class Fsdp2:
     def load(self) -> None:
         importlib.import_module("torch.distributed.fsdp")
 
-    def wrap(self, model: nn.Module) -> Step:
+    def wrap(self, model: nn.Module, job: Job) -> Step:
         from torch.distributed.fsdp import fully_shard
 
-        for block in model.get_submodule("transformer.h").children():
+        blocks = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+        for block in blocks:
             fully_shard(block)
         fully_shard(model)
         return _plain_step(model, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW))
@@ -116,28 +146,43 @@ class DeepSpeed:
         )
         return engine
 
-    def wrap(self, model: nn.Module) -> Step:
-        engine = self.engine_for(model)
+    def wrap(self, model: nn.Module, job: Job) -> Step:
+        engine = self.engine_for(model, gradient_accumulation_steps=job.micro_batches)
 
         def step(tokens: Tensor) -> Tensor:
-            loss = _loss(engine, tokens)
-            engine.backward(loss)
-            engine.step()
+            for row in tokens.split(1):
+                loss = _loss(engine, row)
+                engine.backward(loss)
+                engine.step()
             return loss
 
         return step
 
 
-def _plain_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
+def _plain_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    clips: bool = True,
+    no_sync: NoSync = nullcontext,
+) -> Step:
     def step(tokens: Tensor) -> Tensor:
-        loss = _loss(model, tokens)
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
+        loss = _accumulate(model, tokens, no_sync)
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
         optimizer.step()
         optimizer.zero_grad()
         return loss
 
     return step
+
+
+def _accumulate(model: nn.Module, tokens: Tensor, no_sync: NoSync = nullcontext) -> Tensor:
+    rows = tokens.split(1)
+    for row in rows:
+        with nullcontext() if row is rows[-1] else no_sync():
+            loss = _loss(model, row)
+            (loss / len(rows)).backward()
+    return loss
 
 
 def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
@@ -148,6 +193,7 @@ def _loss(model: nn.Module, tokens: Tensor) -> Tensor:
 TRAINERS: dict[str, Trainer] = {
     "shardwise": Shardwise(stage=2),
     "shardwise-clip_grad_norm_": Shardwise(stage=2, clips_in_loop=True),
+    "shardwise-overlap_step": Shardwise(stage=2, overlap_step=True),
     "ddp": Ddp(),
     "shardwise-3": Shardwise(stage=3),
     "fsdp2": Fsdp2(),
@@ -156,4 +202,5 @@ TRAINERS: dict[str, Trainer] = {
         for stage in (1, 2, 3)
         for adam in ("torch", "fused", "offload")
     },
+    "forward-backward": ForwardAndBackward(),
 }

@@ -1,41 +1,82 @@
-"""A whole training step of GPT-2 small on 2 ranks, against DDP, FSDP2 and DeepSpeed's ZeRO."""
+"""A whole training step on 2 ranks, by model and link, against DDP, FSDP2 and DeepSpeed's ZeRO."""
 
 import argparse
 import math
 import os
 import sys
 import time
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise, product
+from statistics import fmean
 
 import torch
 import torch.distributed as dist
 
+from benchmarks.links import LINKS, RANKS
 from benchmarks.machine import confine_to_one_core, peak_resident_bytes, resident_bytes
+from benchmarks.models import MODELS, Model
 from benchmarks.report import Comparison, Samples, Target, share, speedup
 from benchmarks.timing import take_turns
-from benchmarks.trainers import TRAINERS, DeepSpeed, Trainer
-from shardwise._distributed.launch import run_on_ranks
+from benchmarks.trainers import TRAINERS, DeepSpeed, Job, Trainer
 from shardwise.cli.arguments import whole_number
 
-RANKS = 2
-TOKENS = 64  # per rank
-WARM_UP_STEPS = 2  # DDP rebuilds its buckets in the second
+TOKENS = 64  # per rank and micro-batch
+WARM_UP_STEPS = 4  # stage 3 takes this long to reach its steady state
 OURS = "shardwise"
 OURS_AT_3 = "shardwise-3"
 OURS_CLIPPING = "shardwise-clip_grad_norm_"
-DEFAULT_CONTENDERS = (
-    OURS,
-    OURS_CLIPPING,
-    "ddp",
-    "shardwise-3",
-    "fsdp2",
-    "deepspeed-1-torch",
-    "deepspeed-2-torch",
-    "deepspeed-2-fused",
-    "deepspeed-3-torch",
-)
+OURS_OVERLAPPING = "shardwise-overlap_step"
+DDP = "ddp"
+ALONE = "forward-backward"
+
+
+@dataclass(frozen=True)
+class Case:
+    """What one table of times is about."""
+
+    model: str
+    link: str
+    micro_batches: int = 1
+
+    @property
+    def title(self) -> str:
+        batches = f"{self.micro_batches} micro-batches of " if self.micro_batches > 1 else ""
+        return (
+            f"{MODELS[self.model].title}, fp32, AdamW with clipping, {RANKS} ranks of one core, "
+            f"{batches}{TOKENS} tokens each; {LINKS[self.link].title}"
+        )
+
+
+HEADLINE = Case("gpt2", "shared-memory")
+USUAL_CONTENDERS = (OURS, OURS_OVERLAPPING, DDP, OURS_AT_3, ALONE)
+DEFAULT_CASES: dict[Case, Sequence[str]] = {
+    HEADLINE: (
+        OURS,
+        OURS_CLIPPING,
+        DDP,
+        OURS_AT_3,
+        "fsdp2",
+        "deepspeed-1-torch",
+        "deepspeed-2-torch",
+        "deepspeed-2-fused",
+        "deepspeed-3-torch",
+        ALONE,
+    ),
+    Case("llama", "shared-memory"): USUAL_CONTENDERS,
+    Case("llama", "shared-memory", micro_batches=4): (OURS, DDP),
+    Case("llama", "gloo"): (OURS, DDP, OURS_AT_3),
+    Case("llama", "1gbit"): (OURS, OURS_OVERLAPPING, DDP),
+    Case("overhead", "gloo"): (OURS, DDP, OURS_AT_3, ALONE),
+}
+# In each of these cases, one contender may take at most this multiple of DDP's time.
+TARGETS_AGAINST_DDP = {
+    HEADLINE: (OURS, 0.85),
+    Case("llama", "shared-memory"): (OURS, 0.85),
+    Case("llama", "1gbit"): (OURS_OVERLAPPING, 0.9),
+    Case("overhead", "gloo"): (OURS_AT_3, 2.0),
+}
 
 
 @dataclass(frozen=True)
@@ -49,12 +90,26 @@ class Measurement:
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
+        "--model",
+        nargs="+",
+        choices=MODELS,
+        help="with this, --link or --micro-batches, every combination runs in place of the "
+        f"default tables, and what is left out is {HEADLINE.model}, {HEADLINE.link} and 1",
+    )
+    group.add_argument("--link", nargs="+", choices=LINKS, help="1gbit needs root and iproute2")
+    group.add_argument(
+        "--micro-batches",
+        nargs="+",
+        type=whole_number(1),
+        metavar="N",
+        help="backward passes per step, of which DDP runs all but the last under no_sync",
+    )
+    group.add_argument(
         "--contenders",
         nargs="+",
         choices=[*TRAINERS, "all"],
-        default=DEFAULT_CONTENDERS,
         metavar="NAME",
-        help=f"'all', or any of {', '.join(TRAINERS)} (default: {' '.join(DEFAULT_CONTENDERS)})",
+        help=f"'all', or any of {', '.join(TRAINERS)} (default: a few for each table)",
     )
     group.add_argument(
         "--launches",
@@ -66,39 +121,74 @@ def add_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--steps",
         type=whole_number(1),
-        default=3,
         metavar="N",
-        help="timed steps in each launch (default: %(default)s)",
+        help="timed steps in each launch (default: 3 to 30, by model)",
     )
 
 
 def run(args: argparse.Namespace) -> Iterator[Comparison]:
-    names = [name for name in TRAINERS if name in args.contenders or "all" in args.contenders]
+    for case, usual in _cases(args).items():
+        if not LINKS[case.link].is_available():
+            print(f"\nSkipped, since its link needs root and iproute2: {case.title}")
+            continue
+        wanted = args.contenders or usual
+        names = [name for name in TRAINERS if name in wanted or "all" in wanted]
+        yield from _compare(case, names, args.launches, args.steps)
+
+
+def _cases(args: argparse.Namespace) -> Mapping[Case, Sequence[str]]:
+    if not (args.model or args.link or args.micro_batches):
+        return DEFAULT_CASES
+    chosen = product(
+        args.model or [HEADLINE.model], args.link or [HEADLINE.link], args.micro_batches or [1]
+    )
+    return {Case(*fields): USUAL_CONTENDERS for fields in chosen}
+
+
+def _compare(
+    case: Case, names: list[str], launches: int, steps: int | None
+) -> Iterator[Comparison]:
+    model, link = MODELS[case.model], LINKS[case.link]
+    job = Job(case.micro_batches, link.shared_memory)
     times: dict[str, list[float]] = {name: [] for name in names}
     peaks: dict[str, list[float]] = {name: [] for name in names}
     losses: dict[str, float] = {}
     # Whole launches take turns: a peak needs fresh processes, and all at once would not fit.
-    for name in take_turns(names, args.launches):
+    for name in take_turns(names, launches):
         print(f"running {name}", file=sys.stderr)
-        ranks = run_on_ranks(partial(_measure, TRAINERS[name], args.steps), RANKS)
-        times[name] += map(max, zip(*(rank.milliseconds for rank in ranks), strict=True))
+        ranks = link.run(partial(_measure, TRAINERS[name], model, job, steps or model.timed_steps))
+        # A rank that ends one step late has a short next one, so the longest would count it twice.
+        times[name] += map(fmean, zip(*(rank.milliseconds for rank in ranks), strict=True))
         peaks[name].append(max(rank.peak_bytes_per_parameter for rank in ranks))
-        losses[name] = ranks[0].last_loss
+        if name != ALONE:
+            losses[name] = ranks[0].last_loss
     _warn_unless_equal(losses)
 
+    is_headline = case == HEADLINE
     yield Comparison(
-        f"Training step: GPT-2 small, fp32, AdamW with clipping, {RANKS} ranks of one core, "
-        f"{TOKENS} tokens each",
+        f"Training step: {case.title}",
         "ms per step",
         times,
-        list(_speed_targets(times)),
+        [*_target_against_ddp(case, times), *(_speed_targets(times) if is_headline else ())],
+        is_charted=is_headline,
     )
-    yield Comparison(
-        "Peak resident memory of the fuller rank above the idle process, set-up included",
-        "bytes per parameter",
-        peaks,
-        list(_memory_targets(peaks)),
-    )
+    if case.model != "overhead":  # Its weights are lost among the libraries' own allocations.
+        yield Comparison(
+            "Peak resident memory of the fuller rank above the idle process, set-up included: "
+            + case.title,
+            "bytes per parameter",
+            peaks,
+            list(_memory_targets(peaks)) if is_headline else [],
+            is_charted=is_headline,
+        )
+
+
+def _target_against_ddp(case: Case, times: Samples) -> Iterator[Target]:
+    if case in TARGETS_AGAINST_DDP:
+        ours, bound = TARGETS_AGAINST_DDP[case]
+        if ours in times and DDP in times:
+            target = share(times, ours, DDP, at_most=bound)
+            yield replace(target, label=f"{ours}: {target.label}")
 
 
 def _deepspeeds(names: Iterable[str], stages: Container[int]) -> list[str]:
@@ -107,8 +197,6 @@ def _deepspeeds(names: Iterable[str], stages: Container[int]) -> list[str]:
 
 
 def _speed_targets(times: Samples) -> Iterator[Target]:
-    if OURS in times and "ddp" in times:
-        yield share(times, OURS, "ddp", at_most=0.9)
     if OURS in times and OURS_CLIPPING in times:
         target = share(times, OURS_CLIPPING, OURS, at_most=1.03)
         yield replace(target, label=f"With clip_grad_norm_: {target.label}")
@@ -129,37 +217,34 @@ def _memory_targets(peaks: Samples) -> Iterator[Target]:
         yield Target("Stage 3: Highest peak", max(peaks[OURS_AT_3]), bound, " B", at_most=True)
 
 
-def _measure(trainer: Trainer, steps: int) -> Measurement:
+def _measure(trainer: Trainer, model: Model, job: Job, steps: int) -> Measurement:
     """Runs on each rank."""
-    from transformers import GPT2Config, GPT2LMHeadModel, logging
-
-    logging.set_verbosity_error()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # keep libraries' chatter out of the tables
+    model.load()
     trainer.load()
     confine_to_one_core(dist.get_rank())
     idle = resident_bytes()
 
     torch.manual_seed(0)
-    config = GPT2Config(use_cache=False)
-    model = GPT2LMHeadModel(config)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    step = trainer.wrap(model)
+    module = model.build()
+    parameters = sum(parameter.numel() for parameter in module.parameters())
+    step = trainer.wrap(module, job)
 
     torch.manual_seed(dist.get_rank())
-    tokens = torch.randint(config.vocab_size, (1, TOKENS))
-    milliseconds = []
+    tokens = torch.randint(module.config.vocab_size, (job.micro_batches, TOKENS))
+    # With overlap_step, weights still travel when a step returns. So the clock never stops, and
+    # each step pays for what the one before it left, the first timed step included.
+    dist.barrier()
+    ends = []
     for _ in range(WARM_UP_STEPS + steps):
-        dist.barrier()
-        start = time.perf_counter()
         loss = step(tokens).item()
-        milliseconds.append((time.perf_counter() - start) * 1e3)
-    peak = peak_resident_bytes() - idle
-    return Measurement(milliseconds[WARM_UP_STEPS:], peak / parameters, loss)
+        ends.append(time.perf_counter())
+    milliseconds = [(end - start) * 1e3 for start, end in pairwise(ends[WARM_UP_STEPS - 1 :])]
+    return Measurement(milliseconds, (peak_resident_bytes() - idle) / parameters, loss)
 
 
 def _warn_unless_equal(losses: Mapping[str, float]) -> None:
     """All start from the same weights and tokens, so another loss means other work was timed."""
-    (first, expected), *others = losses.items()
-    for name, loss in others:
+    for (first, expected), (name, loss) in pairwise(losses.items()):
         if not math.isclose(loss, expected, rel_tol=1e-3):
             print(f"warning: {name} ended at loss {loss:.4f}, but {first} at {expected:.4f}")

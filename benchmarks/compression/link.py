@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.optim import Optimizer
 
-from benchmarks.compression.hosts import run_on_two_hosts
 from benchmarks.compression.training import CONTENDERS, Curve, Loss, train
+from benchmarks.hosts import run_on_two_hosts
 from shardwise.demo.settings import CLIP_NORM
 
 # A sixth of the demo's batch. Compression can only save the time that goes into communication, and

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from benchmarks.compression.hosts import bytes_transmitted, run_on_two_hosts
+from benchmarks.hosts import bytes_transmitted, run_on_two_hosts
 from shardwise.demo.model import ByteGPT
 
 _STEPS = 10
