@@ -38,7 +38,7 @@ quick_tests = awk '/^$(1)/ { print $$2 }' tests/quick.txt
 .PHONY: help demo test test-quick test-cpp test-sanitized test-python test-sequences test-deepspeed \
 	test-threads test-cross test-oldest test-gpu gpu-bundle lint lint-python lint-cpp \
 	format hooks docs bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu \
-	soak sweep fuzz clean gpu build-tools test-tools \
+	bench-schedule soak sweep fuzz clean gpu build-tools test-tools \
 	lint-tools environment
 
 help: ## Show this list
@@ -178,6 +178,11 @@ bench-gpu: export SHARDWISE_CUDA := ON
 bench-gpu: gpu build-tools environment ## Measure the kernels and training steps on a GPU
 	@$(call install)
 	$(GPU_CHECK) bench $(ARGS)
+
+bench-schedule: test-tools ## Count a step's collectives for large models, and predict its time
+	$(CONFIGURE) -B build/release -DCMAKE_BUILD_TYPE=Release
+	cmake --build build/release --target bench_schedule
+	build/release/benchmarks/schedule/bench_schedule $(ARGS)
 
 sweep: build-tools environment ## Shard every optimizer of torch, timm and pytorch-optimizer
 	@$(call install,sweep)

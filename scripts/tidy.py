@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-INCLUDE_PATH = [ROOT / "include", ROOT / "src", ROOT / "tests/cpp"]
+INCLUDE_PATH = [ROOT / "include", ROOT / "src", ROOT / "tests/cpp", ROOT / "benchmarks"]
 # Keyed by content and kept outside the checkout, so that a fresh clone gains from it too.
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardwise/tidy"
 

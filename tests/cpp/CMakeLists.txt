@@ -47,6 +47,8 @@ if(SHARDWISE_HAS_CUDA)
     -P ${CMAKE_CURRENT_SOURCE_DIR}/ptx_test.cmake)
 endif()
 
+add_subdirectory(schedule)
+
 if(SHARDWISE_MPI)
   add_subdirectory(mpi)
 endif()
