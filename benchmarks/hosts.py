@@ -39,7 +39,7 @@ def run_on_two_hosts(function: Callable[[], Result], rate: str | None = None) ->
                 sys.executable,
                 "-m",
                 __name__,
-                folder,
+                str(folder),
                 str(rank),
             ]
             ranks.append(cleanup.enter_context(subprocess.Popen(command)))

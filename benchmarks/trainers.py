@@ -50,16 +50,15 @@ class Shardwise:
 
     def wrap(self, model: nn.Module, job: Job) -> Step:
         adamw = sw.optim.AdamW(model.parameters(), **ADAMW)
-        options: dict[str, Any] = {"overlap_step": True} if self.overlap_step else {}
         optimizer = sw.shard(
             model,
             adamw,
             stage=self.stage,
             clip_norm=None if self.clips_in_loop else CLIP_NORM,
+            overlap_step=self.overlap_step,
             shared_memory=job.shared_memory,
             threads=1,
             verbose=False,
-            **options,
         )
         # A silent fallback to Gloo would make the table's title untrue.
         if job.shared_memory and "and shared memory" not in optimizer.describe():

@@ -202,7 +202,7 @@ def _speed_targets(times: Samples) -> Iterator[Target]:
         yield replace(target, label=f"With clip_grad_norm_: {target.label}")
     if OURS in times and (rivals := _deepspeeds(times, (1, 2, 3))):
         yield speedup(times, OURS, rivals, at_least=1.8)
-    for rivals, bound in ((times.keys() & {"fsdp2"}, 1.4), (_deepspeeds(times, (3,)), 1.8)):
+    for rivals, bound in (([*times.keys() & {"fsdp2"}], 1.4), (_deepspeeds(times, (3,)), 1.8)):
         if OURS_AT_3 in times and rivals:
             target = speedup(times, OURS_AT_3, rivals, bound)
             yield replace(target, label=f"Stage 3: {target.label}")

@@ -1,5 +1,5 @@
-// The calls here follow python/shardwise/_model/stage3/passes.py, _grads/hooks.py and
-// _runtime/step.py. A change to what those ask of the engine belongs here too.
+// The calls here follow python/shardwise/_model/stage3/passes.py, _grads/hooks.py,
+// _runtime/step.py and _runtime/pending_weights.py. A change to their calls belongs here too.
 #include "schedule/training.h"
 
 #include <algorithm>
@@ -60,10 +60,16 @@ class Training final : private UnitMemory {
  private:
   [[nodiscard]] bool is_stage3() const { return job_.options.stage == 3; }
 
+  /// Stage 3 gathers in the forward anyway, so shard() turns `overlap_step` off there.
+  [[nodiscard]] bool has_pending_weights() const {
+    return job_.options.overlap_step && !is_stage3();
+  }
+
   [[nodiscard]] Options options() const {
     Options options = job_.options;
     options.clip_norm = 1;
     options.threads = 1;
+    options.overlap_step = has_pending_weights();
     return options;
   }
 
@@ -114,7 +120,7 @@ class Training final : private UnitMemory {
   void forward_through(std::optional<std::size_t> unit, const Model::Positions& tensors) {
     call_module(unit, [&] {
       for (const std::size_t tensor : tensors) {
-        if (job_.options.overlap_step) engine_.wait_for_weight(tensor);
+        if (has_pending_weights()) engine_.wait_for_weight(tensor);
         compute(tensor, 1);
       }
     });
@@ -154,7 +160,7 @@ class Training final : private UnitMemory {
   }
 
   void apply_step() {
-    if (job_.options.overlap_step) {
+    if (has_pending_weights()) {
       trace_.wait_stream(Stream::kSide, Stream::kCompute);
       trace_.current_stream = Stream::kSide;
     }
@@ -163,6 +169,7 @@ class Training final : private UnitMemory {
   }
 
   void step() {
+    if (has_pending_weights()) engine_.wait_for_weights();
     if (is_stage3()) unsharder_.release_idle();
     engine_.report_scaling(/*saw_backward=*/true, /*scaled=*/false);
     const GradStatus status = engine_.begin_step(Call::kStep, job_.micro_batches);
