@@ -73,6 +73,7 @@ nav:
       - reference/glossary.md
   - Results:
       - results/benchmarks.md
+      - results/schedule.md
       - results/optimizer-sweep.md
   - Develop:
       - develop/architecture.md
