@@ -30,14 +30,6 @@ std::int64_t default_bucket_size(int ranks) {
   return std::max(kUsual, kLeastPerRank * ranks);
 }
 
-std::int64_t default_gpu_bucket_size(int ranks, std::int64_t elements) {
-  // The first and the last bucket of a pass overlap nothing, so each must be a small share of the
-  // model. Beyond the limit a message gains no speed, and only takes memory.
-  constexpr std::int64_t kBuckets = 32;
-  constexpr std::int64_t kLargest = 1 << 28;
-  return std::max(default_bucket_size(ranks), std::min(elements / kBuckets, kLargest));
-}
-
 std::vector<Bucket> plan_buckets(std::span<const TensorExtent> tensors, int ranks,
                                  std::int64_t bucket_size) {
   const std::int64_t unit = kBlock * ranks;

@@ -66,9 +66,6 @@ struct TensorExtent {
 
 std::int64_t default_bucket_size(int ranks);
 
-/// Returns the default for a model of this many `elements` on GPUs.
-std::int64_t default_gpu_bucket_size(int ranks, std::int64_t elements);
-
 /// Packs `tensors`, given in the order in which their gradients are expected, into buckets of about
 /// `bucket_size` elements. The buckets come in the order in which they will be complete.
 std::vector<Bucket> plan_buckets(std::span<const TensorExtent> tensors, int ranks,

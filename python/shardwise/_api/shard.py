@@ -138,8 +138,8 @@ def shard(
             by `model.apply`, or beside `weights` on those with a tensor that the files lack.
             Without either, such a model must be filled by `ShardedOptimizer.load`.
         bucket_size: Elements per message. By default it is 4,194,304, or 32,768 per rank if that
-            is more. On GPUs it grows to a 32nd of the model, up to 268,435,456. It changes speed
-            and memory, never the result.
+            is more. On GPUs it grows to a 32nd of the model, and at stage 3 to a whole unit. It
+            changes speed and memory, never the result.
         threads: CPU threads for the step. By default it is this rank's share of the cores, or
             without a launcher `torch.get_num_threads()`.
         shared_memory: Whether the ranks of one node exchange CPU tensors through shared memory.

@@ -33,7 +33,7 @@ std::int64_t BufferPool::bytes() const {
 
 void TransferWindow::push(Pending transfer, std::function<void()> on_arrival) {
   entries_.push_back({std::move(transfer), std::move(on_arrival)});
-  if (entries_.size() > kDepth) finish_oldest();
+  if (entries_.size() > depth_) finish_oldest();
 }
 
 void TransferWindow::drain() {

@@ -36,13 +36,14 @@ class BufferPool {
 /// flight at once, which bounds their memory.
 class TransferWindow {
  public:
+  /// This many stay in flight, besides the one that is being started.
+  explicit TransferWindow(std::size_t depth = 2) : depth_(depth) {}
+
   /// A null `transfer` has arrived already.
   void push(Pending transfer, std::function<void()> on_arrival = {});
   void drain();
 
  private:
-  static constexpr std::size_t kDepth = 2;
-
   struct Entry {
     Pending transfer;
     std::function<void()> on_arrival;
@@ -50,6 +51,7 @@ class TransferWindow {
 
   void finish_oldest();
 
+  std::size_t depth_;
   std::deque<Entry> entries_;
 };
 

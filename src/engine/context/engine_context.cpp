@@ -31,7 +31,8 @@ Plan agree_on_plan(const Options& options, bool compressed, std::span<const Para
   if (partition.pp_size > 1) nodes.cores_for_this_rank = survey_nodes(world).cores_for_this_rank;
   Plan plan;
   try_on_all_ranks(world, [&] {
-    plan = Plan::resolve(options, compressed, parameters, world.rank(), dp_group.size(), nodes);
+    plan = Plan::resolve(options, compressed, parameters, world.rank(), dp_group.size(), nodes,
+                         partition.units);
     plan.mesh.pp_size = partition.pp_size;
     plan.require_fit(partition);
   });
@@ -79,7 +80,7 @@ Communicator& EngineContext::group(Axes axes) const {
 
 void EngineContext::all_gather(std::span<const TensorView> full) {
   const BucketAllGather all_gather(*backend, buffers, *shard_group);
-  TransferWindow window;
+  TransferWindow window(plan.buckets_in_flight());
   for (const Bucket& bucket : table.buckets()) window.push(all_gather.complete(bucket, full));
   window.drain();
 }

@@ -108,7 +108,7 @@ class Reducer {
   bool is_complete_ = false;
   bool has_replicas_sums_ = false;
   bool has_ties_sums_ = false;
-  TransferWindow window_;
+  TransferWindow window_{context_.plan.buckets_in_flight()};
 };
 
 }  // namespace shardwise

@@ -66,23 +66,28 @@ std::optional<LossScale> loss_scale_of(const Options& options,
   return trains_fp16 ? std::optional(LossScale{}) : std::nullopt;
 }
 
-std::int64_t bucket_size_of(const Options& options, bool compressed,
-                            std::span<const Parameter> parameters, int ranks) {
-  if (options.bucket_size) return *options.bucket_size;
-  const bool is_on_gpu = !parameters.empty() && parameters.front().weight.device != Device::kCpu;
-  // A compressed rule's saved state follows the buckets, so their size must stay as it is.
-  if (!is_on_gpu || compressed) return default_bucket_size(ranks);
+/// A GPU's messages are as large as they can be while they still overlap compute.
+std::int64_t gpu_bucket_size(int stage, std::span<const Parameter> parameters,
+                             std::span<const Unit> units) {
+  // The first and the last bucket of a pass overlap nothing, so each is a small share of the model.
+  constexpr std::int64_t kBuckets = 32;
   const auto elements_sent = [&](const Parameter& p) {
     const bool is_trained = p.trainable && p.group != Parameter::kNoGroup;
-    return is_trained || options.stage == 3 ? p.weight.size : 0;
+    return is_trained || stage == 3 ? p.weight.size : 0;
   };
-  return default_gpu_bucket_size(ranks, sum_over(parameters, elements_sent));
+  std::int64_t size = sum_over(parameters, elements_sent) / kBuckets;
+  // A unit's buckets leave together, so all but one would hold up the backward pass.
+  const auto padded = [&](std::size_t t) { return round_up(parameters[t].weight.size, kBlock); };
+  for (const Unit& unit : units) {
+    if (unit.parent) size = std::max(size, sum_over(unit.tensors, padded));
+  }
+  return size;
 }
 
 }  // namespace
 
 Plan Plan::resolve(const Options& options, bool compressed, std::span<const Parameter> parameters,
-                   int rank, int ranks, const Nodes& nodes) {
+                   int rank, int ranks, const Nodes& nodes, std::span<const Unit> units) {
   const bool crowded_nodes = nodes.count > 1 && nodes.most_ranks_on_one > 1;
   const int shard_size = shard_size_of(options, compressed, ranks, nodes);
   Plan plan{
@@ -91,7 +96,7 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
       .compressed = compressed,
       .ordered = options.reduction == Reduction::kAuto ? !crowded_nodes
                                                        : options.reduction == Reduction::kOrdered,
-      .bucket_size = bucket_size_of(options, compressed, parameters, ranks),
+      .bucket_size = options.bucket_size.value_or(default_bucket_size(ranks)),
       .clip_norm = options.clip_norm,
       .loss_scale = loss_scale_of(options, parameters),
       .max_skipped_steps = options.max_skipped_steps,
@@ -99,6 +104,10 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
       .overlap_step = options.overlap_step && options.stage != 3,
       .reshard_after = options.reshard_after,
   };
+  // A compressed rule's saved state follows the buckets, so their size must stay as it is.
+  if (!options.bucket_size && plan.placement.device != Device::kCpu && !compressed) {
+    plan.bucket_size = std::max(plan.bucket_size, gpu_bucket_size(plan.stage, parameters, units));
+  }
   if (options.reshard_after != ReshardAfter::kForward && options.stage != 3) {
     throw InvalidInput(concat("reshard_after is for stage 3, but stage is ", options.stage));
   }

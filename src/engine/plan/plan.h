@@ -33,7 +33,7 @@ struct Plan {
   /// Plans one pipeline stage of `ranks`. Throws InvalidInput for options that cannot be honoured.
   static Plan resolve(const Options& options, bool compressed,
                       std::span<const Parameter> parameters, int rank, int ranks,
-                      const Nodes& nodes);
+                      const Nodes& nodes, std::span<const Unit> units = {});
 
   /// Throws InvalidInput for a combination that cannot work.
   void require_fit(const Partition& partition) const;
@@ -48,6 +48,12 @@ struct Plan {
   /// computes with those before it. With an all-gather behind it, all ranks would have to agree.
   [[nodiscard]] bool defers_update() const {
     return overlap_step && placement.offload == Offload::kCpu && mesh.shard_size == 1;
+  }
+
+  /// Returns how many buckets may travel while the next is packed. A GPU's are large, and each has
+  /// about a block's compute to arrive in.
+  [[nodiscard]] std::size_t buckets_in_flight() const {
+    return placement.device == Device::kCpu ? 2 : 1;
   }
 
   /// Returns whether gradients may pile up on a rank instead of being sent.

@@ -117,7 +117,7 @@ void PassDriver::apply_and_all_gather(const RuleFor& rule_for) const {
   const std::vector<TensorView> weights = context_.table.weights(chosen_);
   Backend& backend = *context_.backend;
   const BucketAllGather all_gather(backend, context_.buffers, *context_.shard_group);
-  TransferWindow window;
+  TransferWindow window(context_.plan.buckets_in_flight());
   const auto update = [&](std::size_t bucket) {
     run(pass, bucket, [&](auto spans) { backend.apply(spans); });
     Pending gather = all_gather.complete(context_.table.buckets()[bucket], weights);
