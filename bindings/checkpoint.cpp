@@ -4,8 +4,11 @@
 #include <nanobind/stl/set.h>
 
 #include <cmath>
+#include <cstdio>
+#include <cstdlib>
 
 #include "bindings.h"
+#include "checkpoint/background.h"
 #include "checkpoint/export.h"
 #include "checkpoint/format/safetensors.h"
 #include "checkpoint/inspect.h"
@@ -109,6 +112,36 @@ void bind_safetensors(nb::module_& module) {
   });
 }
 
+/// An exception in one of Python's exit handlers would leave the status at 0.
+void exit_on_unraised_errors(int status, void* /*argument*/) {
+  if (status != 0) return;
+  const std::vector<std::string> errors = BackgroundSave::unraised_errors();
+  if (errors.empty()) return;
+  std::fputs(concat("shardwise: exiting with status 1, as ", errors.front(), "\n").c_str(), stderr);
+  std::fflush(nullptr);
+  std::_Exit(1);
+}
+
+void wait_interruptibly(BackgroundSave& save) {
+  while (!save.ends_within(std::chrono::milliseconds(100))) {
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+  save.wait();
+}
+
+void bind_background(nb::module_& module) {
+  nb::class_<BackgroundGroups>(module, "BackgroundGroups")
+      .def(nb::init<std::function<int()>, BackgroundGroups::Connect>())
+      .def("disconnect", &BackgroundGroups::disconnect);
+  nb::class_<BackgroundSave>(module, "BackgroundSave")
+      .def("run", &BackgroundSave::run, WithoutGil())
+      .def("wait", &wait_interruptibly, WithoutGil())
+      .def("close", &BackgroundSave::close, WithoutGil());
+  module.def("start_save", &start_save, WithoutGil());
+  ::on_exit(&exit_on_unraised_errors, nullptr);
+}
+
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
@@ -132,6 +165,7 @@ void bind_checkpoint(nb::module_& module) {
 
   module.def("resume_loss_scale", &resume_loss_scale);
   module.def("save", &save, WithoutGil());
+  bind_background(module);
   module.def(
       "load",
       [](Checkpointable& engine, const Path& folder, const Model& model, const Callback& check,

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from shardwise._api.sharded import ShardedOptimizer
     from shardwise._check import check
     from shardwise._check.report import CheckReport
+    from shardwise._checkpoint.background import SaveHandle
 
 __version__ = "0.1.0"
 
@@ -47,6 +48,7 @@ __all__ = [
     "InvalidInput",
     "MemoryUse",
     "NonFiniteError",
+    "SaveHandle",
     "ShardedOptimizer",
     "StepReport",
     "check",
@@ -57,6 +59,7 @@ __all__ = [
 # Importing torch takes seconds, which the command line should not pay for nothing.
 _HOMES = {
     "CheckReport": "_check.report",
+    "SaveHandle": "_checkpoint.background",
     "ShardedOptimizer": "_api.sharded",
     "check": "_check",
     "shard": "_api.shard",

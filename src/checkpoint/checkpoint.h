@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -36,6 +37,16 @@ struct Model {
 /// checkpoint that was in `folder` stays there.
 void save(Checkpointable& engine, const Path& folder, const Model& model,
           const std::vector<FrontendArray>& attachments);
+
+class BackgroundGroups;
+class BackgroundSave;
+
+/// Does what save() does up to the point where this rank's share has been copied to host memory,
+/// and returns the rest. Nothing that is passed here has to outlast the call.
+std::shared_ptr<BackgroundSave> start_save(Checkpointable& engine, const Path& folder,
+                                           const Model& model,
+                                           const std::vector<FrontendArray>& attachments,
+                                           BackgroundGroups& groups);
 
 /// The frontend takes part in a load through these. Each returns this rank's error, if any.
 struct FrontendLoad {

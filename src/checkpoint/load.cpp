@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "checkpoint/background.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/fit.h"
 #include "comm/messages.h"
@@ -105,7 +106,7 @@ void load_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
                        const FrontendLoad& frontend) {
   EngineContext& context = engine.context();
   Communicator& world = *context.world;
-  context.coordinator.rendezvous({.call = Call::kLoad});
+  BackgroundSave::rendezvous_after(context, folder, {.call = Call::kLoad});
 
   // One rank reads the manifest, so that all load the same save.
   std::optional<Reader> reader;

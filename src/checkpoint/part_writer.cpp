@@ -1,10 +1,30 @@
 #include "checkpoint/part_writer.h"
 
+#include <sys/mman.h>
+
+#include <utility>
+
 #include "shardwise/error.h"
 #include "util/digest.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
+namespace {
+
+TensorView allocate_copy(std::int64_t bytes) {
+  void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) {
+    throw InvalidInput(concat("out of host memory: a save with wait=False needs ",
+                              bytes_text(bytes), " for its copy; save with wait=True"));
+  }
+  ::madvise(pages, bytes, MADV_HUGEPAGE);
+  // A DataLoader's workers that are forked during the save would keep the copy for their epoch.
+  ::madvise(pages, bytes, MADV_DONTFORK);
+  const std::shared_ptr<void> owner(pages, [bytes](void* start) { ::munmap(start, bytes); });
+  return {pages, bytes, DType::kByte, Device::kCpu, owner};
+}
+
+}  // namespace
 
 void PartWriter::add(const std::string& key, std::int64_t begin, const TensorView& values) {
   if (values.size == 0) return;
@@ -23,14 +43,29 @@ void PartWriter::announce(const std::string& key, Range elements) {
   values_.emplace_back();
 }
 
-void PartWriter::open(const Path& path) {
+void PartWriter::open(const Path& path, Writing writing) {
   layout_.emplace(path.filename().string(), rank_, std::move(arrays_), runs_);
   if (layout_->header().empty()) return;
   path_ = path;
-  file_ = File::create(path);
-  file_->reserve(layout_->bytes());
-  file_->append(layout_->header());
+  if (writing == Writing::kFromCopy) {
+    copy_ = allocate_copy(layout_->bytes());
+  } else {
+    create_file();
+  }
   write_ready();
+}
+
+void PartWriter::create_file() {
+  const PartLayout& layout = layout_.value();
+  file_ = File::create(path_);
+  file_->reserve(layout.bytes());
+  file_->append(layout.header());
+}
+
+void PartWriter::append(PartLayout::Slot& slot, const TensorView& host) {
+  const std::string_view bytes(static_cast<const char*>(host.data), host.size);
+  slot.record.checksum = digest(bytes);
+  file_.value().append(bytes);
 }
 
 void PartWriter::write_ready() {
@@ -39,12 +74,16 @@ void PartWriter::write_ready() {
     PartLayout::Slot& slot = slots[next_slot_];
     const std::optional<TensorView>& values = values_[slot.run];
     if (!values) return;
-    if (std::ssize(buffer_) < slot.bytes) buffer_.resize(slot.bytes);
-    backend_.copy_one({buffer_.data(), slot.bytes, DType::kByte},
-                      bytes_of(*values).slice(slot.from, slot.bytes));
-    const std::string_view bytes(buffer_.data(), slot.bytes);
-    slot.record.checksum = digest(bytes);
-    file_.value().append(bytes);
+    const TensorView bytes = bytes_of(*values);
+    if (!copy_) {
+      if (std::ssize(buffer_) < slot.bytes) buffer_.resize(slot.bytes);
+      const TensorView host{buffer_.data(), slot.bytes, DType::kByte};
+      backend_.copy_one(host, bytes.slice(slot.from, slot.bytes));
+      append(slot, host);
+    } else if (slot.from == 0) {
+      // A run's pieces are adjacent, and one large copy can use all threads.
+      backend_.copy_one(copy_->slice(slot.record.offset, bytes.size), bytes);
+    }
   }
 }
 
@@ -60,10 +99,21 @@ void PartWriter::write(const std::string& key, std::int64_t begin, const TensorV
   values_[run].reset();
 }
 
+void PartWriter::release() {
+  const std::vector<PartLayout::Slot>& slots = layout_.value().slots();
+  if (next_slot_ < slots.size()) {
+    throw Error(concat("'", runs_[slots[next_slot_].run].key, "' was not written"));
+  }
+  values_.clear();
+}
+
 Contents PartWriter::finish() {
   PartLayout& layout = layout_.value();
-  if (next_slot_ < layout.slots().size()) {
-    throw Error(concat("'", runs_[layout.slots()[next_slot_].run].key, "' was not written"));
+  if (const std::optional<TensorView> copy = std::exchange(copy_, std::nullopt)) {
+    create_file();
+    for (PartLayout::Slot& slot : layout.slots()) {
+      append(slot, copy->slice(slot.record.offset, slot.bytes));
+    }
   }
   if (file_) {
     file_->append(layout.index());

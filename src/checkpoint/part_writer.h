@@ -12,8 +12,16 @@
 
 namespace shardwise::checkpoint {
 
-/// Writes one rank's file from its start to its end, through one small buffer. The header comes
-/// first, so all elements are announced before any are written.
+/// Says when values go to the file.
+enum class Writing : std::uint8_t {
+  /// They pass through one small buffer as they come.
+  kAtOnce,
+  /// They are copied to host memory, and only finish() touches the disk.
+  kFromCopy,
+};
+
+/// Writes one rank's file from its start to its end. The header comes first, so all elements are
+/// announced before any are written.
 class PartWriter {
  public:
   /// `rank` counts over all pipeline stages, as those in stripes do.
@@ -23,7 +31,7 @@ class PartWriter {
   void describe(const std::string& key, Array array) { arrays_[key] = std::move(array); }
 
   /// Adds elements of a described array from `begin` on. `values` may be a view of their bytes, and
-  /// must last until finish().
+  /// must last until release().
   void add(const std::string& key, std::int64_t begin, const TensorView& values);
 
   /// Describes and adds an array that this rank has in full.
@@ -34,10 +42,13 @@ class PartWriter {
   void announce(const std::string& key, Range elements);
 
   /// Makes no file if there is nothing to write.
-  void open(const Path& path);
+  void open(const Path& path, Writing writing);
 
   /// The announced elements must be written in the order in which they were announced.
   void write(const std::string& key, std::int64_t begin, const TensorView& values);
+
+  /// Call this once all is written. From then on, neither the values nor the back end are used.
+  void release();
 
   /// Returns this rank's share of the manifest, once the file is on the disk.
   Contents finish();
@@ -45,6 +56,8 @@ class PartWriter {
  private:
   /// Writes up to the first piece whose values are not available yet.
   void write_ready();
+  void create_file();
+  void append(PartLayout::Slot& slot, const TensorView& host);
 
   Backend& backend_;
   int rank_;
@@ -57,6 +70,8 @@ class PartWriter {
   Path path_;
   std::optional<File> file_;
   std::vector<char> buffer_;
+  /// Each value has the offset here that it will have in the file.
+  std::optional<TensorView> copy_;
 };
 
 }  // namespace shardwise::checkpoint

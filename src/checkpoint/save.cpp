@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "checkpoint/background.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/format/folder.h"
 #include "checkpoint/pipeline.h"
@@ -110,19 +111,19 @@ class StateShare {
   OptimizerState& state_;
 };
 
-Contents write_part(Checkpointable& engine, const Path& path, const MeshRanks& ranks,
-                    const Weights& weights, const std::vector<FrontendArray>& attachments) {
+void write_part(Checkpointable& engine, PartWriter& writer, const Path& path, Writing writing,
+                const MeshRanks& ranks, const Weights& weights,
+                const std::vector<FrontendArray>& attachments) {
   const auto shares = mapped(engine.state().members(),
                              [&](OptimizerState* state) { return StateShare(engine, *state); });
-  PartWriter writer(*engine.context().backend, ranks.mine());
   for (const FrontendArray& array : attachments) {
     writer.add_full(attachment_key(array.name), checked_type(array), array.shape, array.memory);
   }
   weights.add_to(writer, ranks.by_shard(1));
   for (const StateShare& share : shares) share.announce(writer, ranks);
-  writer.open(path);
+  writer.open(path, writing);
   for (const StateShare& share : shares) share.write(writer);
-  return writer.finish();
+  writer.release();
 }
 
 Contents merged(const std::vector<std::string>& shares) {
@@ -148,8 +149,8 @@ SavedTensor describe(Checkpointable& engine, const Model& model, const Weights::
   return saved;
 }
 
-Manifest describe(Checkpointable& engine, const Model& model, const Weights& weights,
-                  Contents contents) {
+/// Leaves the contents empty, since they are known only once the parts are written.
+Manifest describe(Checkpointable& engine, const Model& model, const Weights& weights) {
   const Plan& plan = engine.context().plan;
   std::vector<SavedTensor> tensors;
   for (const auto& weight : weights.all()) {
@@ -165,77 +166,147 @@ Manifest describe(Checkpointable& engine, const Model& model, const Weights& wei
       .scalars = engine.state().scalars(),
       .tensors = std::move(tensors),
       .left_out = model.left_out,
-      .contents = std::move(contents),
+      .contents = {},
   };
 }
 
-void save_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& model,
-                       const std::vector<FrontendArray>& attachments) {
-  EngineContext& context = engine.context();
-  Communicator& world = *context.world;
-  const auto on_all_ranks = [&](const auto& work) {
-    try_on_all_ranks<std::exception>(world, work);
-  };
+/// Every save has these two halves. The first takes all that it needs from the engine, so that the
+/// second can run beside training.
+class Save {
+ public:
+  /// Collective.
+  Save(Checkpointable& engine, Path folder, const Model& model,
+       const std::vector<FrontendArray>& attachments, Writing writing)
+      : folder_(std::move(folder)), is_pipelined_(engine.context().is_pipelined()) {
+    EngineContext& context = engine.context();
+    Communicator& world = *context.world;
+    const Weights weights = agree(engine, model, attachments, writing);
 
-  std::optional<Weights> weights;
-  const std::string error = error_from<std::exception>([&] {
-    weights.emplace(context, model);
-    for (const FrontendArray& array : attachments) checked_type(array);
-    // Settings that a step would refuse would be refused by a load too.
-    engine.check(engine.groups());
-  });
-  const ControlExchange all = context.coordinator.rendezvous(
-      {.call = Call::kSave, .settings = digest(join(model.left_out))}, error);
-  if (!all.all_equal(&ControlMessage::settings, context.plan.mesh.pp_size)) {
-    throw InvalidInput("the ranks differ in `frozen`, or in which of their weights are frozen");
-  }
+    try_on_all_ranks<std::exception>(world, [&] {
+      // The program may change its working directory while the files are written.
+      if (writing == Writing::kFromCopy) folder_ = std::filesystem::absolute(folder_);
+      if (world.rank() == 0) replacement_.emplace(folder_);
+    });
+    const std::int64_t generation =
+        gather_values(world, replacement_ ? replacement_->generation() : 0).front();
+    part_ = folder_ / part_name(generation, world.rank());
+    const MeshRanks ranks(context.plan.mesh, *context.dp_group);
 
-  std::optional<Replacement> replacement;  // Only rank 0 has one.
-  on_all_ranks([&] {
-    if (world.rank() == 0) replacement.emplace(folder);
-  });
-  const std::int64_t generation =
-      gather_values(world, replacement ? replacement->generation() : 0).front();
-  const Path part = folder / part_name(generation, world.rank());
-  const MeshRanks ranks(context.plan.mesh, *context.dp_group);
-
-  try {
-    std::string share;
-    on_all_ranks([&] {
-      if (!std::filesystem::is_directory(folder)) {
-        throw InvalidInput(concat(in_quotes(folder), " does not exist here, although rank 0 has ",
+    on_all_ranks_or_undo(world, [&] {
+      if (!std::filesystem::is_directory(folder_)) {
+        throw InvalidInput(concat(in_quotes(folder_), " does not exist here, although rank 0 has ",
                                   "made its folder; all ranks must save to one shared folder"));
       }
-      share = contents_text(write_part(engine, part, ranks, *weights, attachments));
+      PartWriter& writer = writer_.emplace(*context.backend, ranks.mine());
+      write_part(engine, writer, part_, writing, ranks, weights, attachments);
+      if (context.dp_group->rank() == 0) manifest_ = describe(engine, model, weights);
     });
-    const std::vector<std::string> shares = gather_texts_on_first(*context.dp_group, share);
-    std::optional<Manifest> manifest;  // Each pipeline stage's first rank makes one.
-    on_all_ranks([&] {
-      if (!shares.empty()) manifest = describe(engine, model, *weights, merged(shares));
-    });
-    const bool must_join = manifest && context.is_pipelined();
-    const auto texts =
-        gather_texts_on_first(*context.pp_group, must_join ? manifest_text(*manifest) : "");
-    on_all_ranks([&] {
-      if (replacement) replacement->propose(must_join ? join_pp_stages(folder, texts) : *manifest);
-    });
-  } catch (const InvalidInput&) {
-    // All ranks are here. After a CommunicationError, rank 0 may have gone on to commit this part.
-    remove_quietly(part);
-    if (replacement) replacement->withdraw();
-    throw;
   }
-  on_all_ranks([&] {
-    if (replacement) replacement->commit();
-    replacement.reset();
-  });
-}
+
+  [[nodiscard]] const Path& folder() const { return folder_; }
+
+  /// Collective, on `groups` alone.
+  void finish(const SaveGroups& groups) {
+    Communicator& world = *groups.world;
+    std::string share;
+    on_all_ranks_or_undo(world, [&] { share = contents_text(writer_.value().finish()); });
+    const std::vector<std::string> shares = gather_texts_on_first(*groups.dp_group, share);
+    on_all_ranks_or_undo(world, [&] {
+      if (manifest_) manifest_->contents = merged(shares);
+    });
+    const bool must_join = manifest_ && is_pipelined_;
+    const auto texts =
+        gather_texts_on_first(*groups.pp_group, must_join ? manifest_text(*manifest_) : "");
+    on_all_ranks_or_undo(world, [&] {
+      if (!replacement_) return;
+      replacement_->propose(must_join ? join_pp_stages(folder_, texts) : manifest_.value());
+    });
+    try_on_all_ranks<std::exception>(world, [&] {
+      if (replacement_) replacement_->commit();
+      replacement_.reset();
+    });
+  }
+
+ private:
+  /// Collective. Returns the weights to save, once all ranks have come for the same save.
+  [[nodiscard]] Weights agree(Checkpointable& engine, const Model& model,
+                              const std::vector<FrontendArray>& attachments,
+                              Writing writing) const {
+    EngineContext& context = engine.context();
+    std::optional<Weights> weights;
+    const std::string error = error_from<std::exception>([&] {
+      weights.emplace(context, model);
+      for (const FrontendArray& array : attachments) checked_type(array);
+      // Settings that a step would refuse would be refused by a load too.
+      engine.check(engine.groups());
+    });
+    const ControlMessage message{.call = Call::kSave,
+                                 .settings = digest(join(model.left_out)),
+                                 .shared_settings = static_cast<std::uint64_t>(writing)};
+    const ControlExchange all = BackgroundSave::rendezvous_after(context, folder_, message, error);
+    if (!all.all_equal(&ControlMessage::settings, context.plan.mesh.pp_size)) {
+      throw InvalidInput("the ranks differ in `frozen`, or in which of their weights are frozen");
+    }
+    if (!all.all_equal(&ControlMessage::shared_settings)) {
+      throw InvalidInput("the ranks differ in `wait`; pass the same to save() on every rank");
+    }
+    return std::move(weights).value();
+  }
+
+  void on_all_ranks_or_undo(Communicator& world, const std::function<void()>& work) {
+    try {
+      try_on_all_ranks<std::exception>(world, work);
+    } catch (const InvalidInput&) {
+      // All ranks are here. After a CommunicationError, rank 0 may have gone on to commit this
+      // part.
+      writer_.reset();
+      remove_quietly(part_);
+      if (replacement_) replacement_->withdraw();
+      throw;
+    }
+  }
+
+  Path folder_;
+  bool is_pipelined_;
+  /// Only rank 0 has one.
+  std::optional<Replacement> replacement_;
+  Path part_;
+  std::optional<PartWriter> writer_;
+  /// Each pipeline stage's first rank has one.
+  std::optional<Manifest> manifest_;
+};
 
 }  // namespace
 
 void save(Checkpointable& engine, const Path& folder, const Model& model,
           const std::vector<FrontendArray>& attachments) {
-  engine.errors().guarded([&] { save_on_all_ranks(engine, folder, model, attachments); });
+  const EngineContext& context = engine.context();
+  engine.errors().guarded([&] {
+    Save(engine, folder, model, attachments, Writing::kAtOnce)
+        .finish({context.world, context.dp_group, context.pp_group});
+  });
+}
+
+std::shared_ptr<BackgroundSave> start_save(Checkpointable& engine, const Path& folder,
+                                           const Model& model,
+                                           const std::vector<FrontendArray>& attachments,
+                                           BackgroundGroups& groups) {
+  return engine.errors().guarded([&] {
+    const auto begun =
+        std::make_shared<Save>(engine, folder, model, attachments, Writing::kFromCopy);
+    const auto rest = [begun, own = groups.connected(engine.context())] {
+      try {
+        begun->finish(*own);
+      } catch (const InvalidInput&) {
+        throw;
+      } catch (const std::exception&) {
+        // The ranks are out of step on these connections.
+        *own = {};
+        throw;
+      }
+    };
+    return BackgroundSave::start(engine.context(), begun->folder(), rest);
+  });
 }
 
 }  // namespace shardwise::checkpoint

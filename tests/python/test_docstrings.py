@@ -28,7 +28,7 @@ MODULES = [
     "shardwise.deepspeed.zero",
 ]
 # Users get these from a call, so their constructors are not public.
-RETURNED = {"ShardedOptimizer", "DeepSpeedEngine"}
+RETURNED = {"ShardedOptimizer", "SaveHandle", "DeepSpeedEngine"}
 # These examples start two more ranks.
 SKIPPED = {"check", "CheckReport"}
 

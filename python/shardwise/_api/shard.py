@@ -247,7 +247,7 @@ def shard(
         )
         runtime = attach(setup, update, options, ranks, pipeline, channel)
     converter.originals.clear()
-    sharded = ShardedOptimizer(update, runtime)
+    sharded = ShardedOptimizer(update, runtime, patience)
     if verbose and ranks.rank == 0:
         print(sharded.describe(), file=sys.stderr, flush=True)
     return sharded

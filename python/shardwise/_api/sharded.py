@@ -5,8 +5,9 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial, wraps
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, overload
 
 import torch
 
@@ -16,6 +17,7 @@ from shardwise._base.native import core
 from shardwise._base.profiler import profiler_range
 from shardwise._base.reports import MemoryUse, StepReport, copy_report
 from shardwise._base.signals import interruptible, uninterrupted, uninterrupted_context
+from shardwise._checkpoint.background import Background, SaveHandle
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.save import save
 from shardwise._distributed.transport import deferring_errors
@@ -74,9 +76,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
         >>> opt.zero_grad()
     """
 
-    def __init__(self, update: Update, runtime: Runtime) -> None:
+    def __init__(self, update: Update, runtime: Runtime, timeout: timedelta) -> None:
         self._update = update
         self._runtime = runtime
+        self._background = Background(timeout)
         self._syncing = True
         optimizers = [member.optimizer for member in update.members]
         step_hooks = _take_step_hooks(optimizers)
@@ -358,8 +361,35 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for after in torch_compat.hooks_of(self, "load_state_dict_post").values():
             after(self)
 
+    @overload
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        extra: Any = None,
+        *,
+        wait: Literal[False],
+        frozen: bool = True,
+    ) -> SaveHandle: ...
+
+    @overload
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        extra: Any = None,
+        *,
+        wait: bool = True,
+        frozen: bool = True,
+    ) -> SaveHandle | None: ...
+
     @uninterrupted
-    def save(self, path: str | os.PathLike[str], extra: Any = None, *, frozen: bool = True) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        extra: Any = None,
+        *,
+        wait: bool = True,
+        frozen: bool = True,
+    ) -> SaveHandle | None:
         """Writes a checkpoint of the model and the optimizer. Every rank must call it.
 
         It loads on any number of ranks and at any stage. A checkpoint that is already in the
@@ -370,19 +400,29 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 system.
             extra: Tensors and plain Python data to store too, such as the step number and a
                 scheduler's `state_dict()`. Rank 0's is stored.
+            wait: With `False`, the call returns once each rank has copied its share of the
+                checkpoint to host memory, and the files are written while training goes on. The
+                next `save`, `load` or `close` waits for that, as does the end of the program.
             frozen: With `False`, weights that have been frozen since `shard` are left out, as the
                 base under LoRA is. `load` then leaves those as they are.
 
+        Returns:
+            With `wait=False` a `SaveHandle`, and otherwise `None`.
+
         Raises:
-            InvalidInput: `extra` holds a type that cannot be stored, or a rank could not write.
-                The old checkpoint stays, and training can go on.
+            InvalidInput: `extra` holds a type that cannot be stored, a rank could not write, or
+                an earlier save with `wait=False` failed. The old checkpoint stays, and training
+                can go on.
 
         Examples:
             >>> opt.save("runs/latest", extra={"step": 1})
+            >>> handle = opt.save("runs/latest", extra={"step": 2}, wait=False)
+            >>> handle.wait()
         """
         self._runtime.before_reading()
         self._watch.send_changes()
-        save(self._update, self._runtime, path, extra, frozen)
+        background = None if wait else self._background
+        return save(self._update, self._runtime, path, extra, frozen, background)
 
     @uninterrupted
     def load(self, path: str | os.PathLike[str]) -> Any:
@@ -399,8 +439,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             The `extra` that was given to `save`, on every rank.
 
         Raises:
-            InvalidInput: The checkpoint is damaged, or is of another model or optimizer. Nothing
-                has changed.
+            InvalidInput: The checkpoint is damaged, or is of another model or optimizer, or an
+                earlier save with `wait=False` failed. Nothing has changed.
 
         Examples:
             >>> opt.save("runs/latest", extra={"step": 1})
@@ -523,12 +563,15 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Removes the hooks from the model and frees the state.
 
         Call it before sharding the same parameters again. At stage 3, or with `param_dtype`, every
-        rank must call it.
+        rank must call it. It waits for a save with `wait=False`.
 
         Args:
             keep_weights: Whether to gather the weights back into the model: at stage 3, and with
                 `param_dtype` in the dtype that they came in. Pass `False` if the model does not
                 fit on one rank, or is not needed any more.
+
+        Raises:
+            InvalidInput: That save failed. The optimizer is closed all the same.
 
         Examples:
             >>> opt.close()
@@ -555,6 +598,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         runtime.close()
         if full is not None:
             runtime.masters.restore_model(full)
+        self._background.close()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

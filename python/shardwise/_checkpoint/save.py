@@ -7,6 +7,7 @@ from typing import Any
 from shardwise._base.files import as_folder
 from shardwise._base.native import core
 from shardwise._checkpoint import custom, groups
+from shardwise._checkpoint.background import Background, SaveHandle
 from shardwise._checkpoint.encoding.attachments import Attachments
 from shardwise._checkpoint.encoding.codec import Encoder
 from shardwise._checkpoint.model import CurrentModel
@@ -18,8 +19,13 @@ EXTRA = "extra"
 
 
 def save(
-    update: Update, runtime: Runtime, path: str | os.PathLike[str], extra: Any, frozen: bool
-) -> None:
+    update: Update,
+    runtime: Runtime,
+    path: str | os.PathLike[str],
+    extra: Any,
+    frozen: bool,
+    background: Background | None,
+) -> SaveHandle | None:
     engine = runtime.engine
     folder, model, attachments = Path(), core.Model([], {}, set()), Attachments()
     with deferring_errors(engine):
@@ -34,7 +40,10 @@ def save(
             now.attach(attachments, place.pp_stage)
         if place.is_first:
             attachments.add_document(EXTRA, Encoder(attachments, EXTRA).encode(extra, EXTRA))
+    if background:
+        return background.save(engine, folder, model, attachments.arrays)
     core.save(engine, folder, model, attachments.arrays)
+    return None
 
 
 def _never_trained(runtime: Runtime) -> set[str]:
