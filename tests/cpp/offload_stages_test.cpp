@@ -1,6 +1,9 @@
 // Stage 3, pipelines and a custom optimizer give the CPU's bits on any device, with any offload.
 #include <gmock/gmock.h>
 
+#include <thread>
+
+#include "checkpoint/background.h"
 #include "checkpoint/checkpoint.h"
 #include "custom/custom_updater.h"
 #include "engine/update/fused_updater.h"
@@ -58,6 +61,13 @@ class Job final : private UnitMemory {
   }
 
   void save(const ScratchFolder& folder) { checkpoint::save(engine_, folder.path(), {}, {}); }
+
+  std::shared_ptr<checkpoint::BackgroundSave> start_save(const ScratchFolder& folder,
+                                                         const Ranks& ranks) {
+    checkpoint::BackgroundGroups groups(
+        [&] { return rank_; }, [&](const std::vector<int>& all) { return ranks->split(all); });
+    return checkpoint::start_save(engine_, folder.path(), {}, {}, groups);
+  }
 
   void load(const ScratchFolder& folder) {
     const auto fine = [](checkpoint::Reader& /*reader*/) { return ""; };
@@ -203,6 +213,37 @@ TEST_P(OffloadingStages, PipelinesWithATiedWeightKeepTheirBits) {
     for (const int ranks : {2, 4}) {
       expect_cpus_bits({.ranks = ranks, .stage = 1, .custom = custom, .parts = 2});
     }
+  }
+}
+
+std::map<std::string, std::string> files_in(const ScratchFolder& folder) {
+  std::map<std::string, std::string> files;
+  for (const auto& entry : std::filesystem::directory_iterator(folder.path())) {
+    files[entry.path().filename()] = read_file(entry);
+  }
+  return files;
+}
+
+TEST_P(OffloadingStages, ASaveInTheBackgroundWritesTheSameBytesAndNeedsNoEngine) {
+  for (const Offload offload : {Offload::kNone, Offload::kCpu, Offload::kDisk}) {
+    const ScratchFolder scratch;
+    const ScratchFolder waited;
+    const ScratchFolder background;
+    const auto save_both_ways = [&](const Ranks& ranks) {
+      auto job = std::make_unique<Job>(Arrangement{3}, offload, scratch, ranks);
+      job->step(0);
+      job->save(waited);
+      const auto save = job->start_save(background, ranks);
+      job->step(1);
+      const std::jthread writer([&] { save->run(); });
+      Bits last = job->step(2);
+      job.reset();
+      save->wait();
+      return last;
+    };
+    on_gpu([&] { return run_on_ranks(3, save_both_ways); });
+    EXPECT_EQ(files_in(waited).size(), 4);
+    EXPECT_TRUE(files_in(background) == files_in(waited)) << static_cast<int>(offload);
   }
 }
 

@@ -107,7 +107,7 @@ def large_run(ctx):
     return Run(ctx, Bag([(700, 1000), (5,)]), ADAMW, bucket_size=None)
 
 
-def save_until_killed(ctx, path, victims, fraction):
+def save_until_killed(ctx, path, victims, fraction, wait):
     run = large_run(ctx).train(1, window=2)
     start = time.perf_counter()
     run.opt.save(path, 1)
@@ -116,16 +116,18 @@ def save_until_killed(ctx, path, victims, fraction):
     if ctx.rank in victims:
         threading.Timer(fraction * duration, os.kill, (os.getpid(), signal.SIGKILL)).start()
     while True:
-        run.opt.save(path, 2)
+        run.opt.save(path, 2, wait=wait)
 
 
-def test_after_sigkill_the_old_or_the_new_checkpoint_loads(tmp_path):
+@pytest.mark.parametrize("wait", [True, False])
+def test_after_sigkill_the_old_or_the_new_checkpoint_loads(tmp_path, wait):
     with Rank() as ctx, Pool(2) as pool:
         run = large_run(ctx)
         expected = {step: run.train(1, window=2).outcome().masters for step in (1, 2, 3)}
         for seed in range(int(os.environ.get("SHARDWISE_KILLS", "2"))):
             victims = [(0,), (1,), (0, 1)][seed % 3]
-            ends = pool.wreck(2, save_until_killed, tmp_path, victims, random.Random(seed).random())
+            fraction = random.Random(seed).random()
+            ends = pool.wreck(2, save_until_killed, tmp_path, victims, fraction, wait)
             assert Failure(f"died with code -{signal.SIGKILL:d}") in ends, ends
 
             step = run.opt.load(tmp_path)

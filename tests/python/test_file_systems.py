@@ -99,8 +99,8 @@ def mixed():
 
 def saved_twice_and_resumed(ctx, path, rule, **options):
     run = Run(ctx, mixed(), rule, **options)
-    for _ in range(2):
-        run.train(2).opt.save(path, run.dealt)
+    for wait in (True, False):
+        run.train(2).opt.save(path, run.dealt, wait=wait)
     resumed = Run(ctx, fill(mixed(), seed=3), rule, **options)
     resumed.dealt = resumed.opt.load(path)
     assert_same_bits(resumed.train(1).outcome().masters, run.train(1).outcome().masters)

@@ -285,6 +285,25 @@ def test_checkpoints_move_between_pipelines_and_the_unsplit_model(four_ranks, tm
     assert len(state) == len(weights_of(Part()))
 
 
+def save_both_ways(ctx, root, stages):
+    run = Piped(ctx, ADAMW, stages).train(1)
+    run.opt.save(root / "waited")
+    handle = run.opt.save(root / "background", wait=False)
+    run.train(1)
+    handle.wait()
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_a_save_in_the_background_writes_the_same_bytes(four_ranks, tmp_path, stages):
+    four_ranks.run(4, save_both_ways, tmp_path, stages)
+    waited, background = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
+        for name in ("waited", "background")
+    )
+    assert len(waited) == 5
+    assert background == waited
+
+
 def same_names(ctx, folder):
     """As with two Sequentials that both count from 0."""
     group, line = grid(ctx.size, 2)

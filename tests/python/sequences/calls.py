@@ -213,8 +213,10 @@ class ReadWeights:
 
 @call
 class Save:
+    wait: bool = True
+
     def __call__(self, job):
-        job.save()
+        job.save(self.wait)
 
 
 @call

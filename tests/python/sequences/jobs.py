@@ -172,7 +172,7 @@ class Plain(Job):
     def masters(self):
         return {name: p.detach().clone() for name, p in self.model.named_parameters()}
 
-    def save(self):
+    def save(self, wait):
         self._saved = copy.deepcopy((self.model.state_dict(), self.opt.state_dict()))
 
     def load(self):
@@ -219,8 +219,8 @@ class Sharded(Job):
     def masters(self):
         return self.opt.full_parameters()
 
-    def save(self):
-        self.opt.save(self.folder / "kept")
+    def save(self, wait):
+        self.opt.save(self.folder / "kept", wait=wait)
 
     def load(self):
         self.opt.load(self.folder / "kept")

@@ -221,7 +221,8 @@ class Script:
         self.add(calls.Evaluate(Batch(self.seed)))
 
     def draw_save_or_load(self):
-        self.add(calls.Load() if self.can_load and not self.draw(rarely(3)) else calls.Save())
+        loads = self.can_load and not self.draw(rarely(3))
+        self.add(calls.Load() if loads else calls.Save(wait=len(self.sequence.calls) % 2 == 0))
         self.can_load = True
 
     def draw_restart(self):
