@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ RANKS = 2
 OURS = "shardwise"
 RIVALS = {"DCP, state sharded": False, "DCP, weights sharded too": True}
 SAVE = "Saving into a new folder, synced to the disk"
+BLOCKED = "Saving in the background, until the call returns"
 WARM_LOAD = "Loading from the page cache"
 COLD_LOAD = "Loading after the files have left the page cache"
 
@@ -32,6 +34,7 @@ COLD_LOAD = "Loading after the files have left the page cache"
 class Contender:
     save: Callable[[Path], object]
     load: Callable[[Path], object]
+    start_save: Callable[[Path], Callable[[], object]]  # returns what waits for the end
 
 
 @dataclass(frozen=True)
@@ -66,12 +69,13 @@ def run(args: argparse.Namespace) -> Iterator[Comparison]:
 
     names = [OURS, *RIVALS]
     extra: dict[str, list[float]] = {name: [] for name in names}
-    for operation in (SAVE, WARM_LOAD, COLD_LOAD):
-        times = {}
+    copies: dict[str, list[float]] = {name: [] for name in names}
+    for operation in (SAVE, BLOCKED, WARM_LOAD, COLD_LOAD):
+        times, peaks = {}, copies if operation == BLOCKED else extra
         for name in names:
             turns = list(zip(*(rank[operation, name] for rank in ranks), strict=True))
             times[name] = [max(m.milliseconds for m in turn) for turn in turns]
-            extra[name] += [max(m.extra_bytes for m in turn) / 1e6 for turn in turns]
+            peaks[name] += [max(m.extra_bytes for m in turn) / 1e6 for turn in turns]
         yield Comparison(
             f"{operation}: GPT-2 small, fp32, AdamW, {RANKS} ranks of one core",
             "ms",
@@ -84,6 +88,7 @@ def run(args: argparse.Namespace) -> Iterator[Comparison]:
         extra,
         [Target("Highest peak", max(extra[OURS]), 256, " MB", at_most=True)],
     )
+    yield Comparison("The same for the call that saves in the background", "MB", copies)
 
 
 def _measure(folder: Path, turns: int) -> Measurements:
@@ -104,10 +109,26 @@ def _measure(folder: Path, turns: int) -> Measurements:
         measurements[WARM_LOAD, name].append(_observe(partial(contender.load, path)))
         _evict(path)
         measurements[COLD_LOAD, name].append(_observe(partial(contender.load, path)))
-        if dist.get_rank() == 0:
-            shutil.rmtree(path)
-            os.sync()
+        _remove(path)
+    # These come last, so that the heap that their copies leave behind hides no peak above.
+    for name in take_turns(list(contenders), turns):
+        measurements[BLOCKED, name].append(_observe_start(contenders[name], path))
+        _remove(path)
     return measurements
+
+
+def _observe_start(contender: Contender, path: Path) -> Measurement:
+    waits = []
+    measurement = _observe(lambda: waits.append(contender.start_save(path)))
+    waits[0]()
+    return measurement
+
+
+def _remove(folder: Path) -> None:
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder)
+        os.sync()
 
 
 def _our_contender(model: torch.nn.Module) -> Contender:
@@ -115,7 +136,9 @@ def _our_contender(model: torch.nn.Module) -> Contender:
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer.step()
-    return Contender(optimizer.save, optimizer.load)
+    return Contender(
+        optimizer.save, optimizer.load, lambda path: optimizer.save(path, wait=False).wait
+    )
 
 
 def _torch_contender(model: torch.nn.Module, shard_weights: bool) -> Contender:
@@ -136,9 +159,18 @@ def _torch_contender(model: torch.nn.Module, shard_weights: bool) -> Contender:
         }
         for name, p in model.named_parameters()
     }
+    background = dist.new_group()  # Its thread must not share a group with the barriers here.
+
+    def start_save(path: Path) -> Callable[[], object]:
+        writer = dcp.FileSystemWriter(path, sync_files=True)
+        future = dcp.async_save(state, storage_writer=writer, process_group=background)
+        assert isinstance(future, Future)
+        return future.result
+
     return Contender(
         lambda path: dcp.save(state, storage_writer=dcp.FileSystemWriter(path, sync_files=True)),
         lambda path: dcp.load(state, storage_reader=dcp.FileSystemReader(path)),
+        start_save,
     )
 
 
