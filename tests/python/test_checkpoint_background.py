@@ -104,6 +104,7 @@ CASES = {
     "stage 2, cpu": (ADAMW, torch.bfloat16, {"offload": "cpu"}),
     "stage 3, disk": (ADAMW, torch.bfloat16, {"stage": 3, "offload": "disk"}),
     "param_dtype": (ADAMW, torch.float32, {"stage": 3, "param_dtype": torch.bfloat16}),
+    "overlap_step": (ADAMW, torch.bfloat16, {"overlap_step": True}),
     "not frozen": (ADAMW, torch.float32, {"frozen": False, "shared_memory": False}),
     "custom": (Own(Shampoo, lr=0.02), torch.float32, {}),
     "compressed": (
