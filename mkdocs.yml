@@ -57,6 +57,7 @@ nav:
       - guides/offload.md
       - guides/gpu-check.md
       - guides/multi-node.md
+      - guides/speed.md
       - guides/pipelines.md
       - guides/optimizers.md
       - guides/custom-optimizers.md

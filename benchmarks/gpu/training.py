@@ -92,6 +92,8 @@ def compare_stages(args: argparse.Namespace) -> Iterator[Comparison]:
 
 def compare_offload(args: argparse.Namespace) -> Iterator[Comparison]:
     contenders = {"PyTorch, autocast": PLAIN} | _offloaded(offload="cpu")
+    overlapping = Contender(options={"offload": "cpu", "overlap_step": True})
+    contenders["shardwise, stage 2, overlap_step"] = overlapping
     yield from _tables("one rank, with state in host memory", args, _measure_all(contenders, args))
 
 
@@ -179,7 +181,9 @@ def _measure(contender: Contender, args: argparse.Namespace, cleanup: ExitStack)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-        torch.get_device_module(args.device).synchronize()
+        # With overlap_step, the next step pays for what this one has left on its own stream.
+        if on_gpu:
+            torch.cuda.current_stream().synchronize()
 
     for _ in range(WARM_UP_STEPS):
         step()

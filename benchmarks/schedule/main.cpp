@@ -77,7 +77,6 @@ std::vector<Job> jobs() {
   const Options stage3 = {.stage = 3};
   const Options until_backward = {.stage = 3, .reshard_after = ReshardAfter::kBackward};
   const Options until_step = {.stage = 3, .reshard_after = ReshardAfter::kStep};
-  const Options whole_blocks = {.stage = 3, .bucket_size = 2'000'000'000};
   std::vector<Job> all;
   for (const int ranks : {8, 512}) {
     all.push_back({kLlama7B, ranks, stage2});
@@ -90,7 +89,6 @@ std::vector<Job> jobs() {
   all.push_back({kLlama7B, 1024, stage3});
   for (const Architecture& architecture : {kLlama70B, kMixtral}) {
     for (const int ranks : {64, 512, 1024}) all.push_back({architecture, ranks, stage3});
-    all.push_back({architecture, 512, whole_blocks});
   }
   return all;
 }
@@ -100,7 +98,6 @@ std::string setup_of(const Job& job) {
   if (job.options.overlap_step) text += ", overlap_step";
   if (job.options.reshard_after == ReshardAfter::kBackward) text += ", reshard after backward";
   if (job.options.reshard_after == ReshardAfter::kStep) text += ", reshard after step";
-  if (job.options.bucket_size) text += ", a bucket per block";
   if (job.rule == "lamb") text += ", LAMB";
   if (job.micro_batches > 1) text += concat(", ", job.micro_batches, " micro-batches");
   return text;

@@ -210,7 +210,7 @@ class Model(nn.Module):
 # The snippets of the other pages need a GPU, a pipeline, a process group or a download.
 RUNNABLE = [
     ROOT / "README.md",
-    *map(path_of, ["choosing-a-stage", "training", "mixed-precision", "checkpoints"]),
+    *map(path_of, ["choosing-a-stage", "training", "mixed-precision", "checkpoints", "speed"]),
     *map(path_of, ["optimizers", "custom-optimizers", "compression"]),
 ]
 

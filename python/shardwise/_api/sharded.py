@@ -14,7 +14,6 @@ import torch
 from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import core
-from shardwise._base.profiler import profiler_range
 from shardwise._base.reports import MemoryUse, StepReport, copy_report
 from shardwise._base.signals import interruptible, uninterrupted, uninterrupted_context
 from shardwise._checkpoint.background import Background, SaveHandle
@@ -26,6 +25,7 @@ from shardwise._model import param_registry
 from shardwise._model.overlap import require_disjoint
 from shardwise._model.stage3.unsharding import Parameters, parameters_in
 from shardwise._model.tensors import ModelTensor, note_overwritten, plain_name
+from shardwise._runtime.profiler import profiler_range
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step import count_of
 from shardwise._updates.optimizer_list import join
