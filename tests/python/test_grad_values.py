@@ -517,3 +517,16 @@ def test_the_plain_optimizer_cannot_step_by_itself(optimizer):
         loop = Loop(ctx, optimizer)
         loop.backward()
         assert "what shard() returned" in message_of(sw.InvalidInput, loop.plain.step)
+
+
+def without_gradient_after_no_sync(ctx, stage):
+    run = Run(ctx, Branching(used_in=()), stage=stage)
+    with run.opt.no_sync():
+        run.backward()
+    run.backward()
+    return [name for name, p in run.model.named_parameters() if p.grad is None]
+
+
+def test_an_unused_parameter_has_no_gradient_after_a_pass_under_no_sync(ranks, stage):
+    expected = ["extra.weight", "extra.bias"]
+    assert ranks.run(3, without_gradient_after_no_sync, stage) == [expected] * 3

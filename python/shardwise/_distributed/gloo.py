@@ -1,5 +1,6 @@
 """Collectives on host memory, whose waits can report, time out and be interrupted."""
 
+import os
 import threading
 import time
 import weakref
@@ -39,10 +40,7 @@ class GlooBackend(TorchBackend):
         self._started = 0
         self._waiter: _Waiter | None = None
         peers.exchange("started", "0")
-        connect = partial(
-            dist.ProcessGroupGloo, peers.store, peers.rank, peers.size, peers.timeout + _SLACK
-        )
-        super().__init__("Gloo", peers.connect(connect))
+        super().__init__("Gloo", peers.connect(partial(_connect, peers)))
 
     def all_gather(self, data: torch.Tensor) -> Works:
         # Gloo's own all-gather allocates a second buffer, and copies everything twice.
@@ -138,6 +136,18 @@ class GlooBackend(TorchBackend):
             with suppress(RuntimeError):
                 receive = self.backend.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG)
                 receive.wait(timedelta(milliseconds=1))
+
+
+def _connect(peers: Peers) -> Any:
+    """Runs in a thread of its own, whose scheduling Gloo's threads inherit.
+
+    Gloo's thread spins while another holds a connection's lock. If its wake-up could take the core
+    from that other thread, a small message on a busy node would cost a whole time slice.
+    """
+    with suppress(OSError):  # A sandbox may forbid it, which costs only speed.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return dist.ProcessGroupGloo(peers.store, peers.rank, peers.size, peers.timeout + _SLACK)
 
 
 def _poll(work: Any) -> bool:

@@ -358,7 +358,17 @@ class GradientHooks:
             self._idle, self._reached = self._watched.keys() - self._reached, set()
             self._take_assigned_zeros()
         self._grads.finish_backward()
+        self._drop_placeholders_of_unused()
         self._set_placeholders_if_any()
+
+    def _drop_placeholders_of_unused(self) -> None:
+        """After a pass under `no_sync`, it was not yet known which tensors other ranks had used."""
+        maybe_present = self._grads.maybe_present()
+        for index in [i for i in self._with_placeholder if not maybe_present[i]]:
+            if self.status_of(self._placeholders[index]) is Status.SUM:
+                self._watched[index].tensor.grad = None
+                self._with_placeholder.remove(index)
+                del self._placeholders[index]
 
     def _take_assigned_zeros(self) -> None:
         """A tensor that `zero_grad` left in `p.grad` would hide what other ranks have added."""
