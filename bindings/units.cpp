@@ -76,6 +76,7 @@ void bind_units(nb::module_& module) {
       .def("end_forward", &Unsharder::end_forward, nb::arg("expects_backward"), WithoutGil())
       .def("abandon_forward", &Unsharder::abandon_forward)
       .def("begin_backward", &Unsharder::begin_backward)
+      .def("note_own_collectives", &Unsharder::note_own_collectives)
       .def("end_backward", &Unsharder::end_backward, WithoutGil())
       .def("enter", &Unsharder::enter, nb::arg("unit"), nb::arg("on_demand"), WithoutGil())
       .def("leave", &Unsharder::leave, nb::arg("unit"), nb::arg("stays"), WithoutGil())

@@ -1,5 +1,5 @@
 // The calls here follow python/shardwise/_model/stage3/passes.py, _grads/hooks.py,
-// _runtime/step.py and _runtime/pending_weights.py. A change to their calls belongs here too.
+// _runtime/step.py and _runtime/step_overlap.py. A change to their calls belongs here too.
 #include "schedule/training.h"
 
 #include <algorithm>

@@ -149,6 +149,13 @@ class Trainer(transformers.Trainer):
         self.callback_handler.train_dataloader = train_dataloader
         return self.model_wrapped, train_dataloader
 
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """What comes after training finds plain weights, also with `overlap_step`."""
+        result = super()._inner_training_loop(*args, **kwargs)
+        if self._sharded:
+            self._sharded._runtime.wait_for_step()
+        return result
+
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """`shard` gives memory to a model that has none."""
         if not _is_meta(model):

@@ -2,8 +2,10 @@
 
 import copy
 import io
+import os
 import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from support.checks import assert_matches, assert_same_bits, message_of
+from shardwise._base import torch_compat
+from support.checks import FREED, assert_matches, assert_same_bits, message_of
 from support.models import Bag, Tower, fill, randn
 from support.optimizers import Layerwise, Own
 from support.pool import Rank
@@ -21,6 +24,17 @@ from support.training import ADAMW, LAMB, SGD, Rule, Run, train, weights_of
 # The first of these travels from and to the weight itself, and the others through a buffer.
 SHAPES = ((400, 1000), (5,), (300,))
 LARGE = {"bucket_size": None}
+
+
+def forget_compiled_graphs(_ctx):
+    if torch_compat.has_compiled():
+        torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled(ranks):
+    """The ranks outlive a test, and one that has compiled would overlap nothing."""
+    ranks.run(3, forget_compiled_graphs)
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
@@ -106,6 +120,48 @@ def test_one_rank_may_read_right_after_the_step(ranks, read, shared_memory):
     assert_same_bits({"p.0": seen}, {"p.0": alone.weights["p.0"]})
 
 
+def read_unseen(ctx):
+    weight = Run(ctx, Bag(SHAPES), SGD, overlap_step=True, **LARGE).train().model.p[0]
+    reads = [torch.tensor, torch.zeros(1).new_tensor, torch.vmap(torch.sum)]
+    return [message_of(RuntimeError, read, weight) for read in reads], weight.detach().clone()
+
+
+def test_a_read_that_is_no_operator_raises_and_loses_nothing(ranks):
+    (alone,) = ranks.run(1, train, Bag(SHAPES), SGD, steps=1)
+    for messages, weight in ranks.run(2, read_unseen):
+        assert all(FREED.replace("gathered()", "overlap_step=False") in text for text in messages)
+        assert torch.equal(weight, alone.weights["p.0"])
+
+
+def read_elsewhere(ctx, where):
+    run = Run(ctx, Bag(SHAPES), SGD, overlap_step=True, **LARGE).train()
+    start = Bag(SHAPES)
+    expected = start.p[0] - SGD.options["lr"] * start.exact_mean(6)["p.0"].float()
+
+    def is_new(_=None):
+        return torch.allclose(run.model.p[0].detach(), expected, atol=1e-6)
+
+    if where == "threads":
+        with ThreadPoolExecutor(4) as pool:
+            return all(pool.map(is_new, range(4)))
+    if (child := os.fork()) == 0:
+        os._exit(int(not is_new()))
+    return os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("where", ["threads", "a child"])
+def test_reads_from_other_threads_and_processes(ranks, where):
+    assert ranks.run(2, read_elsewhere, where) == [True, True]
+
+
+def pickled_after_step(ctx):
+    return pickle.dumps(Run(ctx, Tower(), SGD, overlap_step=True).train().model.blocks)
+
+
+def test_a_pickled_model_needs_no_shardwise(ranks):
+    assert b"shardwise" not in ranks.run(2, pickled_after_step)[0]
+
+
 def edit_after_step(ctx, **options):
     run = Run(ctx, Bag(SHAPES), SGD, **LARGE, **options)
     for _ in range(2):
@@ -168,7 +224,6 @@ def test_a_module_waits_for_its_own_weights(ranks):
 def train_compiled(ctx, eager_steps, **options):
     model = fill(nn.Sequential(nn.Linear(24, 48), nn.Tanh(), nn.Linear(48, 8)))
     run = Run(ctx, model, SGD, **options)
-    torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=eager_steps == 0)
     for step in range(4):
         batches = run.deal()
@@ -183,7 +238,7 @@ def train_compiled(ctx, eager_steps, **options):
 @pytest.mark.parametrize("eager_steps", [0, 2])
 def test_a_compiled_model_keeps_its_graph_whole(ranks, eager_steps):
     outcomes = assert_matches(ranks, 2, train_compiled, eager_steps, overlap_step=True)
-    assert "the model is compiled" in outcomes[0].notes
+    assert "torch.compile is in use" in outcomes[0].notes
 
 
 def resume(ctx, folder, route, **options):
@@ -293,14 +348,14 @@ def test_what_it_cannot_serve_is_refused(case):
 
 def is_on_by_itself(ctx, case=None, **options):
     make, rule, _ = UNSAFE.get(case, (Tower, SGD, ""))
-    return "overlap" in Run(ctx, make(), rule, overlap_step="auto", **options).opt.describe()
+    options = {"overlap_step": "auto", "shared_memory": False} | options
+    return "overlap" in Run(ctx, make(), rule, **options).opt.describe()
 
 
 def test_auto_turns_it_on_where_it_is_safe_and_useful(ranks):
     assert ranks.run(2, is_on_by_itself) == [True, True]
     assert ranks.run(1, is_on_by_itself) == [False]
-    assert ranks.run(1, is_on_by_itself, offload="cpu") == [True]
-    for stage in (0, 3):
-        assert ranks.run(2, is_on_by_itself, stage=stage) == [False, False]
+    for options in ({"stage": 0}, {"stage": 3}, {"shared_memory": True}):
+        assert ranks.run(2, is_on_by_itself, **options) == [False, False]
     for case in UNSAFE:
         assert ranks.run(2, is_on_by_itself, case) == [False, False]

@@ -115,6 +115,51 @@ def test_reentrant_checkpointing_on_one_rank(ranks, usual):
     assert_bits_of_one_rank(ranks, train_with_barriers, model)
 
 
+def train_with_all_forwards_first(ctx, model, **options):
+    run = Run(ctx, model, SGD, **options)
+    for _ in range(STEPS):
+        losses = [run.model(batch) for batch in run.deal()]
+        for loss in losses:
+            loss.backward()
+        run.opt.step(micro_batches=len(losses))
+        run.opt.zero_grad()
+    return run.outcome()
+
+
+@pytest.mark.parametrize("change", ["reorders", "repeats"])
+def test_a_change_in_a_forward_pass_before_the_last_backward_pass(ranks, change):
+    model = Changing(Path(), {CHANGED[4] + WINDOW: CHANGES[change][1]})
+    assert_bits_of_one_rank(ranks, train_with_all_forwards_first, model)
+
+
+def train_with_collectives_in_the_model(ctx, where, **options):
+    """Rank 0 reads a weight between its passes, and rank 1 later runs more units."""
+    model = Changing(Path(blocks=(0, 3)), {CHANGED[4]: Path()})
+
+    def synchronise(_module, _inputs, output):
+        barrier(ctx) if where == "forward" else output.register_hook(lambda _: barrier(ctx))
+
+    # As the head is in the root, it runs before any rank asks for a block in the backward pass.
+    watched = model.head if where == "backward" else model.blocks[3].up
+    watched.register_forward_hook(synchronise)
+    run = Run(ctx, model, SGD, **options)
+    for step in range(STEPS):
+        batches = run.deal()
+        for batch in batches:
+            loss = run.model(batch)
+            if step == STEPS - 1:
+                reads_a_weight_alone(run, loss)
+            loss.backward()
+        run.opt.step(micro_batches=len(batches))
+        run.opt.zero_grad()
+    return run.outcome()
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_model_with_collectives_of_its_own_is_not_replayed(ranks, where):
+    assert_bits_of_one_rank(ranks, train_with_collectives_in_the_model, where)
+
+
 def reads_a_weight_alone(run, _loss):
     if run.ctx.rank == 0:
         run.model.blocks[1].up.weight.detach().norm().item()

@@ -123,10 +123,11 @@ def stock(tmp_path_factory):
     "arguments",
     [
         {"extra": {"sharding": {"stage": 1}}},
+        {"extra": {"sharding": {"shared_memory": False}}},
         {"extra": {"sharding": {"stage": 3}}},
         {"kind": "config", "deepspeed": CONFIG},
     ],
-    ids=["stage 1", "stage 3", "config"],
+    ids=["stage 1", "an overlapped step", "stage 3", "config"],
 )
 def test_it_trains_evaluates_saves_and_resumes_on_1_rank(arguments, ranks, stock, tmp_path):
     results = ranks.run(3, on_ranks, tmp_path, **arguments)

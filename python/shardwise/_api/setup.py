@@ -26,8 +26,8 @@ from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.tensors import ModelTensor, ModelTensors, note_overwritten
 from shardwise._runtime.buffers import Buffers
 from shardwise._runtime.masters import Masters
-from shardwise._runtime.pending_weights import PendingWeights
 from shardwise._runtime.runtime import Runtime
+from shardwise._runtime.step_overlap import StepOverlap
 from shardwise._updates.update import Update
 from shardwise.optim import _state_dict
 
@@ -132,7 +132,7 @@ def attach(
             shared_channel,
             masters=masters,
             buffers=buffers,
-            pending=PendingWeights(engine, tensors) if options.overlap_step and not units else None,
+            overlap=StepOverlap(engine, tensors) if options.overlap_step and not units else None,
         )
         on_error.callback(runtime.close)
         # At stage 3 the model still runs once its optimizer is dropped.

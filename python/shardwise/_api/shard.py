@@ -21,6 +21,7 @@ from shardwise._distributed.transport import (
     connect,
     connect_members,
     control_channel,
+    device_of,
     is_launched,
     raise_on_all_ranks,
 )
@@ -32,7 +33,7 @@ from shardwise._model.stage3.units import BlockClasses, Units
 from shardwise._model.stage3.unsharding import abandoned_in
 from shardwise._model.tensors import as_one_module
 from shardwise._probe.probe import NEEDS, Needs, probe
-from shardwise._runtime.pending_weights import obstacle_in
+from shardwise._runtime.step_overlap import obstacle_in
 from shardwise._updates.custom import CustomUpdate
 from shardwise._updates.fused import CompressedUpdate, FusedUpdate, NoUpdate
 from shardwise._updates.list_update import ListUpdate
@@ -103,8 +104,7 @@ def shard(
             statistics, to all ranks.
         overlap_step: Whether `step` may return while the new weights are still on their way. Each
             weight's first use then waits for it. It is for the built-in uncompressed rules, and
-            stage 3 has no need of it. `"auto"` turns it on where it is safe, if there is an
-            all-gather or an offloaded update to overlap.
+            stage 3 has no need of it. `"auto"` turns it on where it is safe and gains time.
         offload: `"cpu"` keeps the fp32 master weights and the optimizer's state in CPU memory, and
             `"disk"` keeps them in scratch files.
         offload_dir: The folder for the files of `offload="disk"`.
@@ -232,9 +232,8 @@ def shard(
                 instance = instance_of(optimizer, module.parameters())
                 meta.require_no_state(instance)
                 update = _choose_update(instance, needs)
-            options.overlap_step = _overlaps(
-                overlap_step, options, update, module, ranks.size // pp_size
-            )
+            if _wants_overlap(overlap_step, options, module, ranks, pp_size):
+                options.overlap_step = _can_overlap(update, module, must=overlap_step != "auto")
             if not is_filled_first:
                 meta.allocate(blocks)
                 if blocks is None:
@@ -261,22 +260,27 @@ def _require_no_training(stage: int, **options: object) -> None:
             raise InvalidInput(f"{name} is for an optimizer, but there is none")
 
 
-def _overlaps(
-    wanted: object, options: core.Options, update: Update, model: nn.Module, ranks: int
+def _wants_overlap(
+    wanted: object, options: core.Options, model: nn.Module, ranks: core.Communicator, pp_size: int
 ) -> bool:
     if wanted not in (True, False, "auto"):
         raise InvalidInput(f"overlap_step must be True, False or 'auto', but is {wanted!r}")
-    if not wanted or options.stage == 3:
-        return False
+    if options.stage == 3 or wanted != "auto":
+        return options.stage < 3 and bool(wanted)
+    gathers = options.stage > 0 and (options.shard_group_size or ranks.size // pp_size) > 1
+    if device_of(model).type == "cuda":
+        return gathers or options.offload == core.Offload.cpu
+    # Over shared memory, the cores that would compute are the ones that copy.
+    return gathers and not ranks.name.endswith("and shared memory")
+
+
+def _can_overlap(update: Update, model: nn.Module, *, must: bool) -> bool:
     obstacle = obstacle_in(model)
     if any(member.is_custom or isinstance(member, CompressedUpdate) for member in update.members):
         obstacle = "it needs a built-in rule that does not compress"
-    if wanted == "auto":
-        gathers = options.stage > 0 and (options.shard_group_size or ranks) > 1
-        return (gathers or options.offload == core.Offload.cpu) and not obstacle
-    if obstacle:
+    if obstacle and must:
         raise InvalidInput(f"overlap_step cannot be used here: {obstacle}; leave it off")
-    return True
+    return not obstacle
 
 
 def _connect(

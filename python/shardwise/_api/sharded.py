@@ -554,8 +554,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             notes.append(f"'{idle[0]}'{more} trainable but in no group, so not kept in step here")
         if self._runtime.buffers.broadcasts:
             notes.append("rank 0's buffers go to all ranks after each step")
-        if self._runtime.pending and self._runtime.pending.is_compiled:
-            notes.append("the model is compiled, so step() waits for the weights after all")
+        if self._runtime.overlap and torch_compat.has_compiled():
+            notes.append("torch.compile is in use, so step() waits for the weights after all")
         return self._engine.describe(notes)
 
     @uninterrupted

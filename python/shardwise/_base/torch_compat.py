@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from itertools import islice
@@ -66,10 +67,9 @@ def outside_compile(function: Function) -> Function:
     return cast(Function, torch._compile._disable_dynamo(function))
 
 
-def run_while_compiling(function: Function) -> Function:
-    """This is `torch.compiler.assume_constant_result`, which would import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+def has_compiled() -> bool:
+    """Returns whether `torch.compile` has traced anything in this process."""
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0) > 0
 
 
 is_profiling = torch._C._autograd._profiler_enabled
@@ -203,6 +203,17 @@ reduce_scatter_of: Callable[[Any], Any] = attrgetter("_reduce_scatter_base")
 default_store = dist.distributed_c10d._get_default_store
 
 
+def count_collectives() -> int:
+    """Returns how many this process has started, in all groups that torch.distributed knows."""
+    count = 0
+    for group in dist.distributed_c10d._world.pg_map:
+        for device in group._device_types:
+            backend: Any = group._get_backend(device)
+            with suppress(RuntimeError):  # Gloo and NCCL count, but not every backend does.
+                count += backend._get_sequence_number_for_group()
+    return count
+
+
 def abort_process_groups() -> None:
     dist.distributed_c10d._abort_process_group()
 
@@ -241,6 +252,13 @@ def forbid_access(storage: torch.UntypedStorage, message: str) -> None:
         _set_message(storage_id(storage), message)
     else:
         _write_flags(storage, True)
+
+
+def can_forbid_access() -> bool:
+    try:
+        return bool(_set_message or _flag_offsets())
+    except Error:
+        return False
 
 
 def allow_access(storage: torch.UntypedStorage) -> None:

@@ -99,7 +99,7 @@ def connect(
     if not is_launched():
         return core.Communicator.single()
     if not dist.is_initialized():
-        start_default_group(_device_of(model), timeout)
+        start_default_group(device_of(model), timeout)
     return connect_members(_members_of(group), timeout)
 
 
@@ -124,7 +124,7 @@ def wait_for_job() -> None:
     _world_communicators[job].gather_texts("")
 
 
-def _device_of(model: object) -> torch.device:
+def device_of(model: object) -> torch.device:
     """Where the model is or, from the meta device, will be. Nothing has checked it yet."""
     parts = model if isinstance(model, list | tuple) else [model]
     modules = [part for part in parts if isinstance(part, torch.nn.Module)]

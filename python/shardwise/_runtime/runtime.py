@@ -12,7 +12,7 @@ from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.tensors import ModelTensor, ModelTensors, rebind
 from shardwise._runtime.buffers import Buffers
 from shardwise._runtime.masters import Masters
-from shardwise._runtime.pending_weights import PendingWeights
+from shardwise._runtime.step_overlap import StepOverlap
 
 
 class Runtime:
@@ -28,9 +28,9 @@ class Runtime:
         *,
         masters: Masters,
         buffers: Buffers,
-        pending: PendingWeights | None,
+        overlap: StepOverlap | None,
     ) -> None:
-        self.masters, self.buffers, self.pending = masters, buffers, pending
+        self.masters, self.buffers, self.overlap = masters, buffers, overlap
         hooks = GradientHooks(engine, unsharding.tensors_not_run if unsharding else set)
         self._open: tuple[core.Engine, GradientHooks] | None = (engine, hooks)
         self.module_hooks = lower_tied_peaks(tensors.model)
@@ -69,8 +69,8 @@ class Runtime:
 
     def wait_for_step(self) -> None:
         """With `overlap_step`, the last step may still be writing weights and state."""
-        if self.pending:
-            self.pending.wait_for_all()
+        if self.overlap:
+            self.overlap.wait_for_all()
 
     def before_reading(self) -> None:
         """Collective. Brings the engine up to date with edits that are under way."""
@@ -107,8 +107,8 @@ class Runtime:
 
     def close(self) -> None:
         if self._open is not None:
-            if self.pending:
-                self.pending.close()
+            if self.overlap:
+                self.overlap.close()
             self.hooks.remove()
             self.masters.close()
             self.load_guard.close()
@@ -117,4 +117,4 @@ class Runtime:
             for _, entry in self.trained:
                 param_registry.unregister(entry)
             del param_registry.open_optimizers[self]
-            self._open = self.unsharding = self.pending = None
+            self._open = self.unsharding = self.overlap = None

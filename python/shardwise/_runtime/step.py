@@ -16,11 +16,11 @@ def take_step(
 ) -> None:
     """Reduces the gradient, lets `apply` update the weights if it is finite, and consumes it."""
     status = begin_step(runtime, core.Call.step, micro_batches, loss)
-    if runtime.pending:  # Behind the weights, the buffers would wait for all of them.
+    if runtime.overlap:  # Behind the weights, the buffers would wait for all of them.
         runtime.buffers.broadcast(runtime.engine)
     if status.finite:
         apply(status)
-    if not runtime.pending:
+    if not runtime.overlap:
         runtime.buffers.broadcast(runtime.engine)
     runtime.hooks.finish_step()
     runtime.has_stepped, runtime.loss_was_scaled = True, False
@@ -55,7 +55,7 @@ def writing_weights(runtime: Runtime) -> Iterator[None]:
     """A frozen weight may be part of a graph that outlasts the step, so its version stays, unless
     it was frozen only after it got a gradient."""
     present = runtime.engine.present()
-    with runtime.pending.updating(runtime.trained) if runtime.pending else nullcontext():
+    with runtime.overlap.updating(runtime.trained) if runtime.overlap else nullcontext():
         yield
     stepped = [e for index, e in runtime.trained if present[index] or e.tensor.requires_grad]
     if len(stepped) < len(runtime.trained):

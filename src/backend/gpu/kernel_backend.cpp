@@ -139,16 +139,14 @@ class KernelBackend final : public Backend {
   }
 
   std::vector<ExactSum> squares(std::span<const TensorView> views) override {
-    return with_carries_done(result_of_each<ExactSum>(
-        views,
-        [](const TensorView& view, ExactSum* sum) { return job_on<SquaresJob>(view, sum); }));
+    return result_of_each<ExactSum>(
+        views, [](const TensorView& view, ExactSum* sum) { return job_on<SquaresJob>(view, sum); });
   }
 
   std::vector<ExactSum> sum_terms(std::span<const NormPart> parts) override {
-    return with_carries_done(
-        result_of_each<ExactSum>(parts, [](const NormPart& part, ExactSum* sum) {
-          return job_on<TermsJob>(part.values, part.term, sum);
-        }));
+    return result_of_each<ExactSum>(parts, [](const NormPart& part, ExactSum* sum) {
+      return job_on<TermsJob>(part.values, part.term, sum);
+    });
   }
 
   std::vector<std::uint32_t> largest_keys(std::span<const NormPart> parts) override {
@@ -180,7 +178,7 @@ class KernelBackend final : public Backend {
   }
 
   std::vector<ExactSum> add_signs(std::span<const SignSum> sums) override {
-    return with_carries_done(results<ExactSum>(sums.size(), [&](ExactSum* squares) {
+    return results<ExactSum>(sums.size(), [&](ExactSum* squares) {
       const auto make = [&](std::size_t index, std::span<const Signs> terms) {
         const SignSum& sum = sums[index];
         auto job = job_on<SignSumJob>(sum.total);
@@ -189,16 +187,10 @@ class KernelBackend final : public Backend {
         return job;
       };
       in_launches(sums, make, [&](const auto& jobs) { launch(jobs); });
-    }));
+    });
   }
 
  private:
-  /// Teams add words without carrying, which would leave too little room for a sum over ranks.
-  static std::vector<ExactSum> with_carries_done(std::vector<ExactSum> all) {
-    for (ExactSum& sum : all) sum += ExactSum{};
-    return all;
-  }
-
   /// Has `fill` launch kernels on `count` zeros in device memory, and waits for what they leave.
   template <class Result, class Fill>
   std::vector<Result> results(std::size_t count, const Fill& fill) {

@@ -87,6 +87,8 @@ struct ControlMessage {
   bool is_in_round = false;
   /// This rank has wanted something else than the pass that was just replayed.
   bool left_replay = false;
+  /// The model makes collectives of its own, in which a rank could wait for one that left a replay.
+  bool has_own_collectives = false;
   /// This rank has full weights that must follow a change of the shards.
   bool has_full_weights = false;
   /// This round carries local fp32 sums, so every rank must send fp32.

@@ -7,7 +7,7 @@ namespace shardwise {
 namespace {
 
 // These bound the records of a model whose graph never repeats, and of a long generate().
-constexpr std::size_t kMostRuns = 64;
+constexpr std::size_t kMostRuns = 256;
 constexpr std::size_t kLongestRun = 1 << 12;
 constexpr int kMostRepeatsNeeded = 64;
 
@@ -21,8 +21,8 @@ std::optional<Replay::Entry> Replay::entry_of(const ControlExchange& exchange) {
   Entry entry = Entry::of(exchange.turn());
   // A clamp and a tensor that is unfrozen bring collectives of their own.
   const auto asks_the_same = [&](const ControlMessage& m) {
-    return m.is_at_unit() && m.in_pass && !m.clamps && !m.unfreezing && m.unit == entry.unit &&
-           Entry::of(m).pass() == entry.pass();
+    return m.is_at_unit() && m.in_pass && !m.clamps && !m.unfreezing && !m.has_own_collectives &&
+           m.unit == entry.unit && Entry::of(m).pass() == entry.pass();
   };
   if (!exchange.all(asks_the_same)) return std::nullopt;
   entry.gathers = exchange.any(&ControlMessage::wants_unit);
@@ -57,7 +57,8 @@ void Replay::end_run(bool was_left) {
 
 bool Replay::would_start(const ControlMessage& message) const {
   const auto found = runs_.find(Entry::of(message));
-  return current_.empty() && found != runs_.end() && found->second.is_steady();
+  return current_.empty() && !message.has_own_collectives && found != runs_.end() &&
+         found->second.is_steady();
 }
 
 std::optional<ControlMessage> Replay::next() {

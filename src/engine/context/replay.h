@@ -9,9 +9,9 @@
 // ranks: it discards the weights, and sends zeros for the gradients that it lacks. It asks at the
 // next real exchange, which every pass ends with. That run must then repeat for longer.
 //
-// A gradient that comes after its zeros is added in a later round, and so in another order. To rule
-// that out, a backward pass has a digest of its graph in its messages, and only a record with the
-// same digest is replayed.
+// A gradient that comes after its zeros is added in a later round, and so in another order. So a
+// backward pass has a digest of its graph in its messages, and only a record with the same digest
+// is replayed. It can then leave the record only through code that it runs, such as a hook.
 #pragma once
 
 #include <cstddef>

@@ -55,15 +55,18 @@ void Unsharder::abandon_forward() {
 void Unsharder::end_forward(bool expects_backward) {
   abandon_forward();
   if (is_in_backward_ || !errors().is_intact()) return;
+  if (forwards_ == 0 && expects_backward) ++graphs_left_;
   errors().guarded([&] { context_.coordinator.end_pass(expects_backward); });
 }
 
 void Unsharder::begin_backward(std::uint64_t reached) {
   is_in_backward_ = true;
-  graph_ ^= reached;
+  reached_ = reached;
 }
 
 void Unsharder::end_backward() {
+  graphs_left_ = std::max(graphs_left_ - 1, 0);
+  is_graph_used_ = graphs_left_ == 0;
   release_all(/*spares_kept=*/context_.plan.reshard_after == ReshardAfter::kStep);
   // An engine that has got gradients ends the pass itself.
   if (context_.coordinator.is_in(Activity::kBackward)) return;
@@ -83,7 +86,8 @@ Unsharder::Units Unsharder::leave(std::size_t unit, bool stays) {
   update_access(unit);
   save_edits(unit, is_in_pass());
   if (!is_in_backward_) {
-    if (stays) graph_ = digest(std::to_string(unit), graph_);
+    if (stays)
+      graph_ = digest(std::to_string(unit), std::exchange(is_graph_used_, false) ? 0 : graph_);
     states_[unit].is_kept =
         stays && is_in_pass() && context_.plan.reshard_after != ReshardAfter::kForward;
   }
@@ -136,11 +140,12 @@ void Unsharder::unshard(std::size_t unit, bool on_demand, bool begins_backward) 
                                        .order = static_cast<std::uint32_t>(order),
                                        .unit = unit,
                                        .prefetch = next.value_or(kNoUnit),
-                                       .settings = is_in_backward_ ? graph_ : 0});
+                                       .settings = is_in_backward_ ? graph_ ^ reached_ : 0});
   });
 }
 
 void Unsharder::before_exchange(ControlMessage& message) const {
+  message.has_own_collectives = has_own_collectives_;
   message.has_full_weights = !in_memory_.empty();
   const bool is_on_its_way = prefetch_ && prefetch_->unit == message.unit;
   message.wants_unit = message.is_at_unit() && !in_memory_.contains(message.unit) && !is_on_its_way;
@@ -259,11 +264,14 @@ void Unsharder::drop_prefetch() {
   context_.shards.finish_all_gather(std::exchange(prefetch_, std::nullopt)->messages, {});
 }
 
-void Unsharder::release_idle() { release_all(/*spares_kept=*/false); }
+void Unsharder::release_idle() {
+  graphs_left_ = 0;
+  is_graph_used_ = true;
+  release_all(/*spares_kept=*/false);
+}
 
 void Unsharder::release_all(bool spares_kept) {
   is_in_backward_ = false;
-  graph_ = 0;
   for (const std::size_t unit : std::set(in_backward_)) leave_backward(unit);
   write_back_all();
   for (const std::size_t unit : std::set(in_memory_)) {

@@ -39,6 +39,9 @@ class Unsharder final : private Coordinator::Weights {
   void begin_backward(std::uint64_t reached);
   void end_backward();
 
+  /// The model has made a collective of its own in a pass. No pass is replayed from now on.
+  void note_own_collectives() { has_own_collectives_ = true; }
+
   /// A use is `on_demand` if no hook has foreseen it. It then plays no part in prefetching.
   void enter(std::size_t unit, bool on_demand);
 
@@ -123,8 +126,13 @@ class Unsharder final : private Coordinator::Weights {
   std::vector<State> states_;
   int forwards_ = 0;
   bool is_in_backward_ = false;
-  /// This is a digest of the uses that the backward pass may go through, and of what it reaches.
+  /// This is a digest of the uses that a backward pass may go through. It starts anew once there
+  /// have been as many backward passes as forward passes with a graph.
   std::uint64_t graph_ = 0;
+  int graphs_left_ = 0;
+  bool is_graph_used_ = false;
+  std::uint64_t reached_ = 0;
+  bool has_own_collectives_ = false;
   /// Another rank has run a pass while this one waited to make an edit.
   bool was_overtaken_ = false;
   // These hold a few units each, so the cost of entering one does not grow with the model.

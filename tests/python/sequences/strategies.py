@@ -47,7 +47,7 @@ def options(draw, optimizer):
     stage = draw(choice([0, 1, 2, 3]))
     return {
         "stage": stage,
-        "overlap_step": draw(choice([False, "auto"])),
+        "overlap_step": draw(st.booleans()) and optimizer in BUILT_IN,
         "reshard_after": draw(choice(["forward", "backward", "step"][: 3 if stage == 3 else 1])),
         "offload": draw(choice(offloads)),
         "bucket_size": draw(choice([384, 100_000])),

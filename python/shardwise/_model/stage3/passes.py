@@ -61,6 +61,8 @@ class Passes:
         self._running: list[_Forward] = []
         self._outer_calls = 0
         self._backward: int | None = None
+        # The user's process groups had run this many collectives when the pass began.
+        self._collectives = 0
         # These units have recorded operators whose results they did not return.
         self._with_later_nodes: _Needs = []
         self.not_run = set(range(len(memory.units)))
@@ -76,6 +78,7 @@ class Passes:
         self._catch_up()
         if not self.is_in_pass:
             self._memory.check_views_soon()
+            self._collectives = torch_compat.count_collectives()
         running = {unit for forward in self._running for unit in forward.entered}
         first_node = torch_compat.next_sequence_number()
         forward = _Forward(module, first_node, _frame_of_module_call(), threading.get_ident())
@@ -100,13 +103,20 @@ class Passes:
             if forward.entered:
                 has_graph = self._leave_module(forward, output, parts)
         finally:
+            if not self._running:
+                self._look_for_collectives()
             self.unsharder.end_forward(has_graph)
+
+    def _look_for_collectives(self) -> None:
+        if torch_compat.count_collectives() != self._collectives:
+            self.unsharder.note_own_collectives()
 
     @uninterrupted_context
     def as_one_forward(self) -> Iterator[None]:
         """Surrounds many calls of the model. A rank that makes fewer then serves the others."""
         self._catch_up()
         self._memory.check_views_soon()
+        self._collectives = torch_compat.count_collectives()
         self.unsharder.begin_forward()
         self._outer_calls += 1
         end = self.unsharder.abandon_forward
@@ -215,6 +225,7 @@ class Passes:
         elif task != self._backward:
             # Each segment of reentrant checkpointing is a task of its own, within the same pass.
             if self._backward is None:
+                self._collectives = torch_compat.count_collectives()
                 self.unsharder.begin_backward(self._units_reached())
             self._backward = task
             after_backward(self._after_backward)
@@ -236,6 +247,7 @@ class Passes:
     def _after_backward(self) -> None:
         if not self.is_closed:
             self._forget_backward()
+            self._look_for_collectives()
             self.unsharder.end_backward()
 
     @uninterrupted
