@@ -47,6 +47,7 @@ nav:
       - migrate/ddp.md
       - migrate/fsdp2.md
       - migrate/deepspeed.md
+      - migrate/run.md
       - migrate/trainer.md
   - Guides:
       - guides/training.md

@@ -6,8 +6,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,19 +16,25 @@ Result = TypeVar("Result")
 INTERFACE = "link0"
 
 
-def run_on_two_hosts(function: Callable[[], Result], rate: str | None = None) -> list[Result]:
-    """Each rank's `function()`, in a Gloo process group. `rate`, as `tc` takes it, is each way."""
+@contextmanager
+def two_hosts(rate: str | None = None) -> Iterator[list[str]]:
+    """Gives the namespaces' names. `rate`, as `tc` takes it, is each way."""
     if os.geteuid() != 0:
         raise SystemExit("this study makes network namespaces, which takes root")
     hosts = [f"shardwise-{os.getpid()}-{rank}" for rank in range(2)]
     with ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardwise-")))
-        (folder / "call").write_bytes(pickle.dumps(function))
         for host in hosts:
             _run(f"ip netns add {host}")
             cleanup.callback(_run, f"ip netns delete {host}")
         _connect(hosts, rate)
+        yield hosts
 
+
+def run_on_two_hosts(function: Callable[[], Result], rate: str | None = None) -> list[Result]:
+    """Each rank's `function()`, in a Gloo process group."""
+    with two_hosts(rate) as hosts, ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardwise-")))
+        (folder / "call").write_bytes(pickle.dumps(function))
         ranks = []
         for rank, host in enumerate(hosts):
             command = [

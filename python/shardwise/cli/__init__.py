@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import shardwise
 from shardwise._base.text import printable
-from shardwise.cli import check, demo, doctor, explain, export, import_, inspect
+from shardwise.cli import check, demo, doctor, explain, export, import_, inspect, run
 from shardwise.cli.arguments import Parser
 
 COMMANDS = {
@@ -21,6 +21,7 @@ COMMANDS = {
     "check": check,
     "inspect": inspect,
     "export": export,
+    "run": run,
     "explain": explain,
     "import": import_,
     "doctor": doctor,

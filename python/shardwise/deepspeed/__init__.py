@@ -1,8 +1,9 @@
 """DeepSpeed's API and JSON configs, on shardwise.
 
-Change a script's `import deepspeed` to `import shardwise.deepspeed as deepspeed`, and launch it
-with `torchrun`. DeepSpeed need not be installed. A name that this package lacks raises an error
-that says what to use, and `shardwise explain ds_config.json` says what each key of a config does.
+Put `shardwise run` before a script's command, or change its `import deepspeed` to
+`import shardwise.deepspeed as deepspeed`. DeepSpeed need not be installed. A name that this package
+lacks raises an error that says what to use, and `shardwise explain ds_config.json` says what each
+key of a config does.
 
 Examples:
     >>> import torch
@@ -35,6 +36,9 @@ __all__ = [
     "utils",
     "zero",
 ]
+
+# This is the release whose calls and configs are followed. Trainers compare it with what they need.
+__version__ = "0.19.9+shardwise"
 
 # `shardwise explain` needs this package, but not the seconds that importing torch takes.
 _HOMES = {"DeepSpeedEngine": "_engine", "init_distributed": "_job", "initialize": "_initialize"}

@@ -12,9 +12,7 @@ from shardwise._base.errors import CommunicationError, InvalidInput
 from shardwise._base.torch_compat import HashStore
 from shardwise._distributed.default_group import start_default_group
 from shardwise._distributed.transport import wait_for_job
-
-# How other launchers say that there are several ranks.
-_FOREIGN_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+from shardwise.deepspeed.launcher._discovery import discover
 
 
 def local_rank() -> int:
@@ -39,12 +37,13 @@ def init_distributed(
 ) -> None:
     """Starts torch.distributed unless it runs already, and selects this rank's GPU.
 
-    `initialize` calls this itself. Without a launcher such as `torchrun` there is one rank.
+    `initialize` calls this itself. Without a launcher, such as `torchrun`, `srun` or `mpirun`,
+    there is one rank.
 
     Args:
         dist_backend: The backend for `init_process_group`. By default it is Gloo for CPU tensors
             and, if there is a GPU, NCCL for GPU tensors.
-        auto_mpi_discovery: Has no effect.
+        auto_mpi_discovery: Has no effect. Ranks of `srun` and `mpirun` always find each other.
         distributed_port: The port of rank 0, if `MASTER_PORT` is not set.
         verbose: Has no effect.
         timeout: How long the process group's collectives wait for other ranks.
@@ -54,7 +53,7 @@ def init_distributed(
         world_size: The number of ranks. By default it is `WORLD_SIZE`.
 
     Raises:
-        InvalidInput: MPI or Slurm started several ranks but `WORLD_SIZE` is not set, or
+        InvalidInput: `mpirun` started ranks on several hosts but `MASTER_ADDR` is not set, or
             `dist_init_required` is `False` and torch.distributed does not run.
 
     Examples:
@@ -64,20 +63,17 @@ def init_distributed(
         >>> torch.distributed.get_world_size()
         1
     """
-    on_gpu = device().type == "cuda"
-    if on_gpu:
+    reads_environment = init_method is None and world_size < 0 and not dist.is_initialized()
+    if reads_environment and "WORLD_SIZE" not in os.environ:
+        os.environ.update(discover())
+    if device().type == "cuda":
         torch.cuda.set_device(device())
     if dist.is_initialized():
         return
     if dist_init_required is False:
         raise InvalidInput("dist_init_required is False, but torch.distributed was not started")
     options: dict[str, Any] = {"init_method": init_method, "rank": rank, "world_size": world_size}
-    if init_method is None and world_size < 0 and "WORLD_SIZE" not in os.environ:
-        if foreign := [name for name in _FOREIGN_SIZES if os.environ.get(name, "1") != "1"]:
-            raise InvalidInput(
-                f"{foreign[0]} says that there are several ranks, but WORLD_SIZE is not set. "
-                "Launch with torchrun, or set RANK, LOCAL_RANK, WORLD_SIZE and MASTER_ADDR"
-            )
+    if reads_environment and "WORLD_SIZE" not in os.environ:
         options = {"store": HashStore(), "rank": 0, "world_size": 1}
     elif init_method is None:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))

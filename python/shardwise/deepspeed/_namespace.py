@@ -23,7 +23,7 @@ _ALTERNATIVES = [
     ("`shardwise export --fp32`", "zero_to_fp32"),
     ("`shardwise explain`", "DeepSpeedConfig"),
     ("shardwise.InvalidInput", "DeepSpeedConfigError"),
-    ("shardwise.__version__", "__version__ version"),
+    ("__version__", "version"),
     ("torch.profiler", "profiling"),
     ("sharding={'units': [...]}", "set_z3_leaf_modules"),
     ("zero.GatheredParameters", "register_external_parameter safe_set_full_fp32_param"),

@@ -1,0 +1,1 @@
+"""The `deepspeed` command, on top of torchrun."""
