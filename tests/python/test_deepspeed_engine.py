@@ -139,6 +139,7 @@ def overflowing(ctx):
     for step in range(5):
         engine.backward(engine(step) * (math.inf if step == 1 and ctx.rank == 2 else 1))
         engine.step()
+        assert engine.optimizer.overflow == (step == 1)
         log.append((engine.skipped_steps, engine.optimizer.loss_scale, *engine.get_lr()))
     return log
 
@@ -388,6 +389,26 @@ def test_the_16_bit_model_loads_into_the_plain_one(stage, ranks, tmp_path):
     assert left_out == {"first.weight", "first.bias"}
 
 
+def resumed_without_frozen(ctx, folder, stage):
+    def engine_with(frozen_value):
+        model = Net()
+        nn.init.constant_(model.first.requires_grad_(False).bias, frozen_value)
+        return start(ctx, config(stage), model)
+
+    saved = train(engine_with(1), 2)
+    saved.save_checkpoint(folder, exclude_frozen_parameters=True)
+    loaded = engine_with(2)
+    loaded.load_checkpoint(folder)
+    return [engine._zero3_consolidated_16bit_state_dict() for engine in (saved, loaded)]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_frozen_parameters_can_stay_out_of_a_checkpoint(stage, ranks, tmp_path):
+    (saved, loaded), others, _ = ranks.run(3, resumed_without_frozen, tmp_path, stage)
+    assert others == [None, None]
+    assert_same_bits(loaded, saved | {"first.bias": torch.full_like(saved["first.bias"], 2)})
+
+
 def test_without_a_launcher_there_is_one_rank_and_the_plan_is_printed_once(capsys, monkeypatch):
     settings = config(optimizer={"type": "Adam"}, prescale_gradients=True, steps_per_print=2)
     before = copy.deepcopy(settings)
@@ -417,7 +438,8 @@ def test_without_a_launcher_there_is_one_rank_and_the_plan_is_printed_once(capsy
         ("from shardwise.deepspeed import PipelineModule", "torch.distributed.pipelining"),
         ("from shardwise.deepspeed.utils import RepeatingLoader", "a loop"),
         ("from shardwise.deepspeed.ops.lion import FusedLion", "the config's optimizer"),
-        ("import shardwise.deepspeed.comm", "torch.distributed"),
+        ("import shardwise.deepspeed.pipe", "torch.distributed"),
+        ("deepspeed.get_accelerator().Stream", "one of device_name"),
     ],
 )
 def test_any_other_name_says_what_to_use(statement, advice):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import doctest
+import enum
 import inspect
 import re
 import sys
@@ -20,13 +21,23 @@ MODULES = [
     "shardwise.optim",
     "shardwise.trainer",
     "shardwise.deepspeed",
+    "shardwise.deepspeed.accelerator",
+    "shardwise.deepspeed.checkpoint",
+    "shardwise.deepspeed.checkpoint.utils",
     "shardwise.deepspeed.ops",
     "shardwise.deepspeed.ops.adam",
     "shardwise.deepspeed.ops.lamb",
+    "shardwise.deepspeed.runtime",
+    "shardwise.deepspeed.runtime.lr_schedules",
+    "shardwise.deepspeed.runtime.zero",
+    "shardwise.deepspeed.runtime.zero.partition_parameters",
     "shardwise.deepspeed.trainer",
     "shardwise.deepspeed.utils",
+    "shardwise.deepspeed.utils.logging",
     "shardwise.deepspeed.zero",
 ]
+# Its names are PyTorch's own.
+FORWARDING = {"shardwise.deepspeed.comm"}
 # Users get these from a call, so their constructors are not public.
 RETURNED = {"ShardedOptimizer", "SaveHandle", "DeepSpeedEngine"}
 # These examples start two more ranks.
@@ -39,7 +50,7 @@ def is_ours(kind):
 
 def exported(module):
     found = {name: getattr(module, name) for name in module.__all__}
-    return {name: item for name, item in found.items() if not inspect.ismodule(item)}
+    return {name: item for name, item in found.items() if callable(item)}
 
 
 def members(item):
@@ -58,7 +69,7 @@ def arguments_of(item):
         return []
     if dataclasses.is_dataclass(item):
         return list(vars(item).get("__annotations__", {}))
-    if inspect.isclass(item) and issubclass(item, Exception):
+    if inspect.isclass(item) and issubclass(item, Exception | enum.Enum):
         return []
     function = item.__init__ if inspect.isclass(item) else item
     return [name for name in inspect.signature(function).parameters if name != "self"]
@@ -78,8 +89,8 @@ def docstring_of(item):
 def test_public_names_have_their_arguments_and_an_example(name):
     module = import_module(name)
     assert module.__doc__
-    submodules = {f"{name}.{key}" for key in module.__all__ if key not in exported(module)}
-    assert submodules <= set(MODULES)
+    items = [getattr(module, key) for key in module.__all__]
+    assert {item.__name__ for item in items if inspect.ismodule(item)} <= {*MODULES, *FORWARDING}
     for key, item in exported(module).items():
         for label, part in {key: item, **members(item)}.items():
             docstring, arguments = docstring_of(part), arguments_of(part)

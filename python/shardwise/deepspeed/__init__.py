@@ -22,17 +22,23 @@ from typing import TYPE_CHECKING, Any
 from shardwise.deepspeed._namespace import refuse_others
 
 if TYPE_CHECKING:
-    from shardwise.deepspeed import ops, utils, zero
+    from shardwise.deepspeed import accelerator, checkpoint, comm, ops, runtime, utils, zero
     from shardwise.deepspeed._engine import DeepSpeedEngine
     from shardwise.deepspeed._initialize import initialize
     from shardwise.deepspeed._job import init_distributed
+    from shardwise.deepspeed.accelerator import get_accelerator
 
 __all__ = [
     "DeepSpeedEngine",
+    "accelerator",
     "add_config_arguments",
+    "checkpoint",
+    "comm",
+    "get_accelerator",
     "init_distributed",
     "initialize",
     "ops",
+    "runtime",
     "utils",
     "zero",
 ]
@@ -41,7 +47,12 @@ __all__ = [
 __version__ = "0.19.9+shardwise"
 
 # `shardwise explain` needs this package, but not the seconds that importing torch takes.
-_HOMES = {"DeepSpeedEngine": "_engine", "init_distributed": "_job", "initialize": "_initialize"}
+_HOMES = {
+    "DeepSpeedEngine": "_engine",
+    "get_accelerator": "accelerator",
+    "init_distributed": "_job",
+    "initialize": "_initialize",
+}
 _refuse = refuse_others(__name__)
 
 

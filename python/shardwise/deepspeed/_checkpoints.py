@@ -45,12 +45,18 @@ class Progress:
 
 
 def save(
-    optimizer: ShardedOptimizer, root: Folder, tag: object, progress: Progress, *, save_latest: bool
+    optimizer: ShardedOptimizer,
+    root: Folder,
+    tag: object,
+    progress: Progress,
+    *,
+    save_latest: bool,
+    frozen: bool,
 ) -> None:
     name = f"global_step{progress.global_steps}" if tag is None else str(tag)
     if len(tags := set(from_all_ranks(name))) > 1:
         raise InvalidInput(f"the ranks must save under one tag, but have {sorted(tags)}")
-    optimizer.save(as_folder(root) / name, vars(progress))
+    optimizer.save(as_folder(root) / name, vars(progress), frozen=frozen)
     if save_latest:
         on_first_rank(lambda: write_latest(Path(root), name))
 

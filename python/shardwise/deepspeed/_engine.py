@@ -15,12 +15,14 @@ from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.files import as_folder
 from shardwise._base.torch_compat import MODULES_TABLE, tree_map_only
+from shardwise._checkpoint.full_model import full_state_dict
 from shardwise.deepspeed import _checkpoints, _job
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._checkpoints import Folder, Progress
 from shardwise.deepspeed._config import STAGE, Config
 from shardwise.deepspeed._config.batch import Batch
 from shardwise.deepspeed._namespace import missing
+from shardwise.deepspeed.runtime.zero.partition_parameters import mark_as_sharded
 
 ENGINES: "weakref.WeakSet[DeepSpeedEngine]" = weakref.WeakSet()
 
@@ -99,6 +101,9 @@ class DeepSpeedEngine(nn.Module):
         self._has_gradients = self._step_applied = False
         # A loss scale was tuned for the divided loss. Without one, the step divides, exactly.
         self._divides_loss = sharded.loss_scale != 1
+        vars(sharded)["overflow"] = False
+        if self.zero_optimization_stage() == 3:
+            mark_as_sharded(self._names)
         ENGINES.add(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -184,6 +189,7 @@ class DeepSpeedEngine(nn.Module):
         self._begin_window()
         assert optimizer._last_step is not None
         self._step_applied = not optimizer._last_step.skipped
+        vars(optimizer)["overflow"] = not self._step_applied
         if not self._step_applied:
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:
@@ -453,7 +459,8 @@ class DeepSpeedEngine(nn.Module):
             tag: The checkpoint's name, the same on all ranks. By default it is `global_step<N>`.
             client_state: Tensors and plain Python data to store too. Rank 0's is stored.
             save_latest: Whether to write the tag to `save_dir/latest`.
-            exclude_frozen_parameters: Must be false. `save_16bit_model` can leave them out.
+            exclude_frozen_parameters: Whether to leave out the parameters that have been frozen
+                since `initialize`. A load then leaves those as they are.
 
         Returns:
             `True`. A failure raises.
@@ -462,11 +469,6 @@ class DeepSpeedEngine(nn.Module):
             >>> engine.save_checkpoint("checkpoints", client_state={"epoch": 3})
             True
         """
-        if exclude_frozen_parameters:
-            raise InvalidInput(
-                "a checkpoint always has the frozen parameters; for a file without them, use "
-                "save_16bit_model(exclude_frozen_parameters=True)"
-            )
         progress = Progress(
             self.global_steps,
             self.global_samples,
@@ -474,7 +476,14 @@ class DeepSpeedEngine(nn.Module):
             None if self.lr_scheduler is None else self.lr_scheduler.state_dict(),
             client_state or {},
         )
-        _checkpoints.save(self._sharded, save_dir, tag, progress, save_latest=save_latest)
+        _checkpoints.save(
+            self._sharded,
+            save_dir,
+            tag,
+            progress,
+            save_latest=save_latest,
+            frozen=not exclude_frozen_parameters,
+        )
         return True
 
     def load_checkpoint(
@@ -556,6 +565,25 @@ class DeepSpeedEngine(nn.Module):
         path = as_folder(save_dir) / save_filename
         _checkpoints.save_model(self.module, path, frozen=not exclude_frozen_parameters)
         return True
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        """Returns whether the config lets a trainer gather a stage-3 model on rank 0 to save it.
+
+        Examples:
+            >>> engine.zero_gather_16bit_weights_on_model_save()
+            False
+        """
+        section = self.config.get("zero_optimization")
+        given = section.items() if isinstance(section, dict) else ()
+        return any(value is True for key, value in given if key.endswith("weights_on_model_save"))
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """Trainers call this on every rank. Only rank 0 gets the weights."""
+        is_first = self.global_rank == 0
+        state = full_state_dict(self.module, is_first, frozen=not exclude_frozen_parameters)
+        return state if is_first else None
 
     def destroy(self) -> None:
         """Frees the optimizer's state, and at stage 3 also the weights, which may fit no rank.

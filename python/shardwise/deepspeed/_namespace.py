@@ -8,15 +8,13 @@ from typing import Any, NoReturn
 _PACKAGE = "shardwise.deepspeed"
 
 _ALTERNATIVES = [
-    ("torch.distributed", "comm dist"),
-    ("torch.cuda, and engine.device", "accelerator get_accelerator"),
+    ("torch.distributed", "dist"),
     ("torch.utils.checkpoint", "checkpointing"),
     ("torch.distributed.pipelining with shardwise.shard", "pipe PipelineModule train_batch"),
     ("the model itself, in eval mode", "init_inference inference"),
-    ("the config's scheduler section", "add_tuning_arguments"),
+    ("the config's scheduler section", "add_tuning_arguments WarmupLR WarmupDecayLR OneCycle"),
     ("the config's optimizer section", "lion adagrad"),
-    ("the config for schedules, and shardwise.deepspeed.zero", "runtime"),
-    ("the logging module", "logger logging log_dist"),
+    ("utils.logger", "log_dist"),
     ("torch.device('meta'), with sharding={'init_fn': ...}", "OnDevice"),
     ("a loop around the loader", "RepeatingLoader"),
     ("torch.utils.data.DataLoader", "deepspeed_io"),

@@ -89,7 +89,7 @@ class Init:
 
 @contextmanager
 def GatheredParameters(
-    params: torch.Tensor | Iterable[torch.Tensor] | None,
+    params: torch.Tensor | Iterable[torch.Tensor | None] | None,
     modifier_rank: int | None = None,
     fwd_module: Any = None,
     enabled: bool = True,
@@ -116,7 +116,7 @@ def GatheredParameters(
     if params is None or not enabled:
         yield
         return
-    chosen = [params] if isinstance(params, torch.Tensor) else list(params)
+    chosen = [params] if isinstance(params, torch.Tensor) else [p for p in params if p is not None]
     with ExitStack() as stack:
         for unsharding in dict.fromkeys(filter(None, map(unsharding_of, chosen))):
             stack.enter_context(unsharding.opened(unsharding.units_of(chosen)))

@@ -1,5 +1,6 @@
 """What can become of a key, and the kinds of value that keys take."""
 
+import math
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -73,6 +74,10 @@ ANY = Kind("anything", Any)
 FLAG = Kind("true or false", bool)
 TEXT = Kind("a non-empty string", Annotated[str, Strict(), Field(min_length=1)])
 COUNT = whole(1)
+INTERVAL = Kind(
+    f"{COUNT.text}, or infinity for never",
+    Annotated[COUNT.annotation | None, BeforeValidator(lambda v: None if v == math.inf else v)],
+)
 AMOUNT = Kind("a number of at least 0", _Amount)
 POSITIVE = Kind("a number above 0", Annotated[_Amount, Field(gt=0)])
 AMOUNTS = Kind("a number of at least 0, or a list with one per group", _Amount | list[_Amount])

@@ -7,6 +7,7 @@ from shardwise.deepspeed._config.keys import (
     AUTO,
     COUNT,
     FLAG,
+    INTERVAL,
     POSITIVE,
     TEXT,
     honoured,
@@ -54,7 +55,7 @@ _TOP = [
         1.0,
         "Limit on the global norm; 0 for none, which was the default before DeepSpeed 0.19.3",
     ),
-    honoured("steps_per_print", COUNT, note="Updates between two lines of progress"),
+    honoured("steps_per_print", INTERVAL, note="Updates between two lines of progress"),
     honoured("dataloader_drop_last", FLAG, False, "For `training_data`"),
     *no_effect(
         _FP32_SUMS,
@@ -213,7 +214,10 @@ _ZERO = [
         "stage3_prefetch_bucket_size",
         "stage3_use_all_reduce_for_fetch_params",
     ),
-    *no_effect("`save_16bit_model` always gathers", "stage3_gather_16bit_weights_on_model_save"),
+    *no_effect(
+        "it is for trainers, and `save_16bit_model` always gathers",
+        "stage3_gather_16bit_weights_on_model_save",
+    ),
     *no_effect(
         "checkpoints hold fp32 masters, and load on any number of ranks",
         "elastic_checkpoint",

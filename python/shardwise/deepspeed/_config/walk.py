@@ -10,6 +10,12 @@ from shardwise.deepspeed._config.schema import KEYS, SPELLINGS, SWITCHES
 from shardwise.deepspeed._config.types import Type, optimizer_type, scheduler_type
 
 _MOST_PROBLEMS = 5
+# TRL writes these at the top of a reference model's config.
+_STRAY_KEYS = {
+    "zero_optimization.reduce_bucket_size",
+    "zero_optimization.stage3_param_persistence_threshold",
+    "zero_optimization.stage3_prefetch_bucket_size",
+}
 
 
 def _type_in(document: dict[str, Any], name: str, find: Callable[[str], Type]) -> Type | None:
@@ -53,6 +59,9 @@ class Walk:
         written = prefix + name
         path = SPELLINGS.get(written, written)
         if name.startswith(("_comment", "#", "//")):
+            return
+        if name in _STRAY_KEYS:
+            self.no_effect[repr(name)] = "DeepSpeed does not read a key with a dot either"
             return
         if "." in name:
             raise InvalidInput(f"the key {shown(name)} has a dot; write one object inside another")

@@ -8,9 +8,17 @@ from shardwise._model.tensors import plain_name
 from shardwise.deepspeed._engine import ENGINES, DeepSpeedEngine
 from shardwise.deepspeed._job import from_all_ranks
 from shardwise.deepspeed._namespace import refuse_others
+from shardwise.deepspeed.utils import logging
+from shardwise.deepspeed.utils.logging import logger
 from shardwise.optim._compressed import Compressed
 
-__all__ = ["safe_get_full_fp32_param", "safe_get_full_grad", "safe_get_full_optimizer_state"]
+__all__ = [
+    "logger",
+    "logging",
+    "safe_get_full_fp32_param",
+    "safe_get_full_grad",
+    "safe_get_full_optimizer_state",
+]
 __getattr__ = refuse_others(__name__)
 
 

@@ -1,0 +1,41 @@
+"""The `ds_` attributes, by which trainers recognise a parameter of stage 3."""
+
+from collections.abc import Iterable
+from enum import Enum
+from itertools import count
+
+import torch
+
+from shardwise.deepspeed._namespace import refuse_others
+
+__all__ = ["ZeroParamStatus"]
+__getattr__ = refuse_others(__name__)
+
+# Transformers swaps this, so that `zero.Init` spares `torch.arange`. Ours wraps no constructor.
+zero_wrapper_for_fp_tensor_constructor = None
+
+_ids = count()
+
+
+class ZeroParamStatus(Enum):
+    """A parameter's `ds_status` is always `NOT_AVAILABLE`, since gathering it again does no harm.
+
+    Examples:
+        >>> from shardwise.deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+        >>> ZeroParamStatus.NOT_AVAILABLE.value
+        2
+    """
+
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+def mark_as_sharded(parameters: Iterable[torch.Tensor]) -> None:
+    for parameter in parameters:
+        vars(parameter).update(
+            ds_id=next(_ids),
+            ds_numel=parameter.numel(),
+            ds_shape=parameter.shape,
+            ds_status=ZeroParamStatus.NOT_AVAILABLE,
+        )
