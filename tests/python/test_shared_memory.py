@@ -1,6 +1,7 @@
 """Ranks of one host talk through memory that has no name, and is theirs alone."""
 
 import contextlib
+import gc
 import os
 import signal
 import stat
@@ -40,6 +41,7 @@ def test_gloo_alone_gives_the_same_bits(ranks, stage):
 
 
 def inspect_segment(ctx):
+    gc.collect()  # While an earlier test's engine lives, it shares the newest connections.
     before = {status.st_ino for status in segments()}
     run = Run(ctx).train()
     [status] = [status for status in segments() if status.st_ino not in before]
