@@ -1,7 +1,8 @@
 """Under `shardwise run`, this package also goes by the name `deepspeed`.
 
 The folder `site` has what an installed DeepSpeed would have: a module, its metadata and a command.
-It is on the search paths of that command's processes, and of no others.
+It is on the search paths of that command's processes, and of no others. The metadata is in the
+old form of one file, since a `.dist-info` folder would be left out of the wheel.
 """
 
 import os
