@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
+from support.barriers import barrier, with_barriers
 from support.checks import assert_close, assert_matches, assert_same_bits, reference
 from support.models import Tower
 from support.profiling import ranges_in
@@ -47,24 +47,8 @@ class Changing(Tower):
         return x
 
 
-def barrier(ctx):
-    if ctx is not PLAIN:
-        dist.barrier(ctx.group)
-
-
 def train_with_barriers(ctx, model, steps=STEPS, **options):
-    """A rank that still needed the others after its pass would hang in these barriers."""
-    run = Run(ctx, model, SGD, **options)
-    for _ in range(steps):
-        batches = run.deal()
-        for batch in batches:
-            loss = run.model(batch)
-            barrier(ctx)
-            loss.backward()
-            barrier(ctx)
-        run.opt.step(micro_batches=len(batches))
-        run.opt.zero_grad()
-    return run.outcome()
+    return with_barriers(ctx, model, SGD, steps, **options)
 
 
 def assert_bits_of_one_rank(ranks, scenario, *args, **options):

@@ -5,11 +5,11 @@ import gc
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import shardwise as sw
+from support.barriers import with_barriers
 from support.checks import (
     TOLERANCE,
     assert_matches,
@@ -39,23 +39,8 @@ class Routed(Tower):
         return x
 
 
-def with_barriers(ctx, rule, **options):
-    run = Run(ctx, Routed(), rule, **options)
-    for _ in range(4):
-        batches = run.deal()
-        for batch in batches:
-            loss = run.model(batch)
-            barrier(ctx)
-            loss.backward()
-            barrier(ctx)
-        run.opt.step(micro_batches=len(batches))
-        run.opt.zero_grad()
-    return run.outcome()
-
-
-def barrier(ctx):
-    if ctx is not PLAIN:
-        dist.barrier(ctx.group)
+def routed_with_barriers(ctx, rule, **options):
+    return with_barriers(ctx, Routed(), rule, 4, **options)
 
 
 @pytest.mark.parametrize("units", [None, [Block, nn.Linear]], ids=["blocks", "nested"])
@@ -63,7 +48,7 @@ def barrier(ctx):
 @pytest.mark.parametrize("n", [2, 3])
 def test_ranks_run_different_blocks(ranks, n, rule, units):
     assert_matches(ranks, n, train, Routed(), rule, window=5, stage=3, units=units)
-    assert_matches(ranks, n, with_barriers, rule, stage=3, units=units)
+    assert_matches(ranks, n, routed_with_barriers, rule, stage=3, units=units)
 
 
 def frozen(ctx, model, **options):

@@ -132,7 +132,7 @@ def attach(
             shared_channel,
             masters=masters,
             buffers=buffers,
-            overlap=StepOverlap(engine, tensors) if options.overlap_step and not units else None,
+            overlap=StepOverlap(engine, tensors) if options.overlap_step else None,
         )
         on_error.callback(runtime.close)
         # At stage 3 the model still runs once its optimizer is dropped.
