@@ -1,6 +1,8 @@
-"""What `weights=` costs each of 4 ranks, for Hugging Face folders. It downloads GPT-2."""
+"""What `weights=` and `zero.Init` cost each of 4 ranks, for Hugging Face folders and GPT-2's."""
 
 import argparse
+import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -13,6 +15,7 @@ import shardwise as sw
 from benchmarks.machine import peak_resident_bytes, reset_peak, resident_bytes
 from benchmarks.report import Comparison, Target
 from shardwise._distributed.launch import run_on_ranks
+from shardwise.deepspeed import _alias
 
 RANKS = 4
 TOKENS = torch.arange(16)[None]
@@ -41,16 +44,21 @@ def _compare(name: str, folder: str) -> Comparison:
     size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
     [expected] = run_on_ranks(partial(_pretrained_logits, folder), 1)
     loaded, used, logits = zip(*run_on_ranks(partial(_load, folder), RANKS), strict=True)
-    difference = max((torch.tensor(own) - torch.tensor(expected)).abs().max() for own in logits)
+    built, more_logits = zip(*run_on_ranks(partial(_load_in_init, folder), RANKS), strict=True)
+    difference = (torch.tensor(logits + more_logits) - torch.tensor(expected)).abs().max()
     return Comparison(
         f"Growth of each rank's peak: {name}, {size / 1e6:.0f} MB, {RANKS} ranks, no optimizer",
         "% of the files",
         {
             "loading": [100 * peak / size for peak in loaded],
             "and a forward pass": [100 * peak / size for peak in used],
+            "from_pretrained under zero.Init": [100 * peak / size for peak in built],
         },
         [
             Target("Highest growth in loading", 100 * max(loaded) / size, 50, "%", at_most=True),
+            Target(
+                "Highest growth under zero.Init", 100 * max(built) / size, 50, "%", at_most=True
+            ),
             Target("Logits' distance from from_pretrained's", float(difference), 0, "", True),
         ],
     )
@@ -80,3 +88,22 @@ def _load(folder: str) -> tuple[int, int, list[Any]]:
     loaded = peak_resident_bytes() - idle
     logits = _logits(model)
     return loaded, peak_resident_bytes() - idle, logits
+
+
+def _load_in_init(folder: str) -> tuple[int, list[Any]]:
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    sys.path.insert(0, _alias.with_alias({})["PYTHONPATH"])  # As `shardwise run` does.
+    import deepspeed
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.integrations import HfDeepSpeedConfig
+
+    config = {"train_batch_size": RANKS, "zero_optimization": {"stage": 3}}
+    with torch.device("meta"):  # This imports the model's code.
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    initialize, _kept_alive = deepspeed.initialize, HfDeepSpeedConfig(config)
+    reset_peak()
+    idle = resident_bytes()
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    loaded = peak_resident_bytes() - idle
+    initialize(model=model, config=config, sharding={"verbose": False})
+    return loaded, _logits(model)

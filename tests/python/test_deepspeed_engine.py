@@ -4,7 +4,6 @@ import argparse
 import copy
 import json
 import math
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -278,9 +277,7 @@ def test_inputs_and_operations_are_cast_on_request(ranks):
 
 
 def edited(ctx, stage):
-    with pytest.warns(match="whole model") if ctx.rank == 0 else nullcontext():
-        building = deepspeed.zero.Init(config_dict_or_path={"bf16": {"enabled": True}})
-    with building:
+    with deepspeed.zero.Init(config_dict_or_path={"bf16": {"enabled": True}}):
         model = Net()
     assert (model.first.weight.dtype, torch.get_default_dtype()) == (torch.bfloat16, torch.float)
     engine = start(ctx, config(stage), model)

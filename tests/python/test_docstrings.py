@@ -118,7 +118,6 @@ def run_examples(*items):
     assert not report, "".join(report)
 
 
-@pytest.mark.filterwarnings("ignore:zero.Init does not shard")
 @pytest.mark.parametrize("name", MODULES)
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -21,6 +21,7 @@ from shardwise._model.meta import MetaTensors
 from shardwise._model.overlap import require_disjoint
 from shardwise._model.param_dtype import Cast
 from shardwise._model.pipeline import Pipeline
+from shardwise._model.presharding.handover import Handover
 from shardwise._model.stage3.units import Units
 from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.tensors import ModelTensor, ModelTensors, note_overwritten
@@ -41,12 +42,13 @@ class ModelSetup:
     meta: MetaTensors
     cast: Cast
     stored: StoredWeights | None
+    presharded: Handover
     broadcast_buffers: bool
     verbose: bool
 
     @property
     def sources(self) -> dict[torch.Tensor, Source]:
-        return self.stored.sources if self.stored else {}
+        return self.presharded.sources | (self.stored.sources if self.stored else {})
 
 
 def attach(
@@ -160,12 +162,13 @@ def _fill(setup: ModelSetup, runtime: Runtime, ranks: core.Communicator) -> None
         buffers = [ModelTensor(name, buffer) for name, buffer in setup.module.named_buffers()]
         ranks.broadcast([entry.moved_memory() for entry in buffers])
         note_overwritten(buffers)
+    if unsharding and setup.sources:
+        unsharding.before_filling()
+    with raise_on_all_ranks(ranks), setup.presharded.reading():
+        if sources := setup.sources:
+            fill(sources, shows_progress=bool(setup.stored) and setup.verbose and ranks.rank == 0)
+            runtime.masters.read(sources)
     if setup.stored:
-        if unsharding:
-            unsharding.before_filling()
-        with raise_on_all_ranks(ranks):
-            fill(setup.sources, shows_progress=setup.verbose and ranks.rank == 0)
-            runtime.masters.read(setup.sources)
         setup.stored.finish()
 
 

@@ -14,7 +14,7 @@ from shardwise._api.setup import ModelSetup, attach
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.loss_scale import DynamicLossScale
-from shardwise._base.native import core
+from shardwise._base.native import FLOATING, core
 from shardwise._base.optimizer_introspection import parameters_of, reachable
 from shardwise._base.options import make_options, make_timeout
 from shardwise._distributed.transport import (
@@ -29,6 +29,7 @@ from shardwise._model.loading.matching import StoredWeights
 from shardwise._model.meta import InitFn, MetaTensors
 from shardwise._model.param_dtype import Cast
 from shardwise._model.pipeline import Pipeline, Tied, members_by_pp_stage
+from shardwise._model.presharding.handover import Handover
 from shardwise._model.stage3.units import BlockClasses, Units
 from shardwise._model.stage3.unsharding import abandoned_in
 from shardwise._model.tensors import as_one_module
@@ -170,6 +171,7 @@ def shard(
         False
     """
     patience = make_timeout(timeout)
+    presharded = Handover(model, stays_sharded=lambda p: stage == 3 and p.dtype in FLOATING)
     ranks, pp_size = _connect(model, group, model_group, patience)
     ranks.require_agreement(
         [f"shared_memory={bool(shared_memory)}", f"broadcast_buffers={bool(broadcast_buffers)}"]
@@ -213,7 +215,7 @@ def shard(
         unsharding.restore_weights()
         unsharding.remove()
 
-    with converter.undone_on_error(), meta.undone_on_error():
+    with presharded.undone_on_error(), converter.undone_on_error(), meta.undone_on_error():
         with raise_on_all_ranks(ranks):
             converter.apply(
                 [parameter for parameter in converter.dtypes_before if parameter in meta]
@@ -221,6 +223,8 @@ def shard(
             meta.fill_what_no_file_holds(stored.sources if stored else None)
             if stored:
                 stored.require_complete(module, has_init_fn=init_fn is not None)
+            meta.include(presharded.sources)
+            converter.apply([p for p in converter.dtypes_before if p in presharded.sources])
             # Where it can, an optimizer that is yet to be made sees the values that it will train.
             is_filled_first = blocks is None and stored is None
             if is_filled_first:
@@ -242,7 +246,7 @@ def shard(
         is_alone = model_group is not None or ranks.size == 1
         channel = core.ControlChannel() if is_alone else control_channel(group)
         setup = ModelSetup(
-            module, blocks, meta, converter, stored, bool(broadcast_buffers), verbose
+            module, blocks, meta, converter, stored, presharded, bool(broadcast_buffers), verbose
         )
         runtime = attach(setup, update, options, ranks, pipeline, channel)
     converter.originals.clear()

@@ -155,8 +155,17 @@ def is_moving_module() -> bool:
 
 def is_saving_module() -> bool:
     """Returns whether a module's `state_dict()` has called the operator that this runs in."""
-    frames = islice(traceback.walk_stack(sys._getframe()), 6)
-    return any(frame.f_code.co_name == "_save_to_state_dict" for frame, _ in frames)
+    return _is_called_by("_save_to_state_dict")
+
+
+def is_loading_module() -> bool:
+    """As `is_saving_module`, for `load_state_dict()`."""
+    return _is_called_by("_load_from_state_dict")
+
+
+def _is_called_by(function: str) -> bool:
+    frames = islice(traceback.walk_stack(sys._getframe(1)), 7)
+    return any(frame.f_code.co_name == function for frame, _ in frames)
 
 
 def has_foreign_forward_hooks(module: torch.nn.Module) -> bool:

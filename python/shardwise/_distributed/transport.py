@@ -116,12 +116,17 @@ def control_channel(group: "dist.ProcessGroup | None") -> core.ControlChannel:
     return _channels.setdefault(key, core.ControlChannel())
 
 
-def wait_for_job() -> None:
-    """Collective. Before a call of torch.distributed's own, whose wait would say nothing."""
+def job_communicator() -> core.Communicator:
+    """Its first call is collective."""
     job = dist.group.WORLD
     if job not in _world_communicators:
         _world_communicators[job] = connect(None, torch_compat.timeout_of(job))
-    _world_communicators[job].gather_texts("")
+    return _world_communicators[job]
+
+
+def wait_for_job() -> None:
+    """Collective. Before a call of torch.distributed's own, whose wait would say nothing."""
+    job_communicator().gather_texts("")
 
 
 def device_of(model: object) -> torch.device:

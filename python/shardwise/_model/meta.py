@@ -39,6 +39,13 @@ class MetaTensors:
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return tensor in self._names and tensor not in self._filled_early
 
+    def include(self, parameters: Collection[torch.Tensor]) -> None:
+        """Moves these to the meta device. Their values are elsewhere, and will be read later."""
+        for name, parameter in self._model.named_parameters():
+            if parameter in parameters:
+                self._names[parameter] = plain_name(name)
+                _return_to_meta(parameter)
+
     @property
     def needs_init_fn(self) -> bool:
         return self._init_fn is not None and bool(self._empty)

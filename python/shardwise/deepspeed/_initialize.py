@@ -11,10 +11,12 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from shardwise._api.shard import OptimizerFactory, instance_of, shard
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
+from shardwise._base.optimizer_introspection import parameters_of
 from shardwise.deepspeed import _build, _job
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source
 from shardwise.deepspeed._engine import DeepSpeedEngine, autocast_dtype
+from shardwise.deepspeed.runtime.zero import _takeover
 
 
 def initialize(
@@ -37,7 +39,8 @@ def initialize(
     """Makes an engine from a model and a DeepSpeed config. Every rank must call it.
 
     It casts the model as the config says, moves it to this rank's GPU if there is one, and shards
-    it. `DS_ACCELERATOR=cpu` in the environment keeps it off the GPU.
+    it. `DS_ACCELERATOR=cpu` in the environment keeps it off the GPU. An earlier engine that trains
+    the same parameters is closed, unless the new one has no optimizer.
 
     Args:
         args: Parsed flags, of which only `deepspeed_config` is read.
@@ -109,6 +112,14 @@ def initialize(
     if training_data is not None:
         loader = _loader(training_data, batch.micro, collate_fn, settings["dataloader_drop_last"])
 
+    has_optimizer = optimizer is not None or settings.optimizer is not None
+    if not has_optimizer and (sharded := _takeover.stage3_optimizer_of(model)) is not None:
+        _build.cast(model, settings)
+        engine = DeepSpeedEngine(model, sharded, settings, trains=False)
+        engine.training_dataloader = loader
+        return engine, None, loader, _scheduler(settings, None, lr_scheduler)
+
+    _takeover.end_stage3(model)
     _build.cast(model, settings)
     if not any(parameter.is_meta for parameter in model.parameters()):
         model.to(_job.device())
@@ -120,7 +131,15 @@ def initialize(
     keywords = _build.shard_keywords(settings, stepped, sharding)
     if autocast_dtype(settings) == torch.float16 and keywords["loss_scale"] is None:
         keywords["loss_scale"] = "dynamic"
+    _takeover.end_training_of(
+        model.parameters() if keywords["stage"] == 3 else parameters_of(stepped)
+    )
     sharded = shard(model, stepped, **keywords)
+    _takeover.remember(sharded)
+    if unsharding := sharded._runtime.unsharding:
+        # Trainers make state dicts for their keys, or for a few tensors.
+        unsharding.make_state_dicts_lazy()
+        vars(model)["ds_external_parameters"] = tuple
     if dist.get_rank() == 0:
         _build.print_notes(settings, keywords)
     engine = DeepSpeedEngine(model, sharded, settings, trains=plain is not None)

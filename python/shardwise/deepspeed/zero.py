@@ -1,38 +1,47 @@
 """DeepSpeed's two contexts for stage 3: `Init` and `GatheredParameters`."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from shardwise._base.errors import InvalidInput
 from shardwise._distributed.transport import wait_for_job
+from shardwise._model.presharding.parameters import Presharding, can_be_sharded
 from shardwise._model.stage3.unsharding import unsharding_of
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source
 from shardwise.deepspeed._job import device, init_distributed
 from shardwise.deepspeed._namespace import refuse_others
+from shardwise.deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, mark_as_sharded
 
-__all__ = ["GatheredParameters", "Init"]
+__all__ = [
+    "GatheredParameters",
+    "Init",
+    "ZeroParamStatus",
+    "register_external_parameter",
+    "unregister_external_parameter",
+]
 __getattr__ = refuse_others(__name__)
 
 
 class Init:
-    """A context that builds a model in a given dtype. Unlike DeepSpeed's, **it does not shard**.
+    """A context in which each layer is sharded once it is built. Every rank must build the same.
 
-    Every rank holds the whole model until `initialize` shards it, and a warning says so. If that
-    does not fit, build the model under `torch.device("meta")`, and pass
-    `weights` or `init_fn` in the `sharding` of `initialize`.
+    The parameters keep their shapes, and a use gathers them, so the model's own initialisation
+    works as it is. Rank 0's values count. `initialize` takes the shards over.
 
     Args:
-        module: A model that is already built. It is left as it is.
+        module: A model that is already built, and is to be sharded now.
         data_parallel_group: Must be `None` or the group of all ranks.
         mem_efficient_linear: Has no effect.
-        remote_device: Has no effect.
+        remote_device: With `"cpu"` or `"nvme"`, the shards wait for `initialize` in CPU memory
+            rather than on the GPU. By default the config's `offload_param` decides.
         pin_memory: Has no effect.
         config_dict_or_path: A config, whose `fp16` or `bf16` section gives the dtype.
         config: Another name for `config_dict_or_path`.
@@ -62,29 +71,59 @@ class Init:
         dtype: torch.dtype | None = None,
         mpu: Any = None,
     ) -> None:
-        self._dtype: torch.dtype | None = None
+        self._enabled, self._dtype = enabled, dtype
+        self._entered: list[ExitStack] = []
         if not enabled:
             return
         init_distributed()
         if mpu is not None or data_parallel_group not in (None, dist.group.WORLD):
             raise InvalidInput("zero.Init is data-parallel over all ranks; use shardwise.shard")
-        self._dtype = dtype
-        if dtype is None and (source := config_dict_or_path or config):
-            self._dtype = DTYPES.get(Config(source).precision or "")
-        if module is None and dist.get_rank() == 0:
-            warnings.warn(
-                "zero.Init does not shard here: every rank holds the whole model until "
-                "initialize(). If that does not fit, build it under torch.device('meta') and pass "
-                "sharding={'weights': ...} or {'init_fn': ...}",
-                stacklevel=2,
-            )
+        if source := config_dict_or_path or config:
+            settings = Config(source)
+            self._dtype = dtype or DTYPES.get(settings.precision or "")
+            remote_device = remote_device or settings["zero_optimization.offload_param.device"]
+        self._home = torch.device("cpu") if remote_device in ("cpu", "nvme") else device()
+        if module is not None:
+            with self:
+                _shard_child(module, "", module)
 
     def __enter__(self) -> None:
-        self._before = torch.get_default_dtype()
-        torch.set_default_dtype(self._dtype or self._before)
+        self._entered.append(undo := ExitStack())
+        if not self._enabled:
+            return
+        if dist.get_world_size() > 1:
+            presharding = Presharding.start(device())
+            presharding.store.home = self._home
+            undo.push(partial(_shard_last_layer, presharding))
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(self._dtype or torch.get_default_dtype())
+        undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(_shard))
+        undo.enter_context(nn.modules.module.register_module_module_registration_hook(_shard_child))
 
-    def __exit__(self, *_: object) -> None:
-        torch.set_default_dtype(self._before)
+    def __exit__(self, *error: Any) -> None:
+        self._entered.pop().__exit__(*error)
+
+
+def _shard(
+    module: nn.Module, _name: str, parameter: torch.Tensor, *, is_built: bool = False
+) -> None:
+    if not can_be_sharded(parameter):
+        return
+    mark_as_sharded([parameter])
+    if dist.get_world_size() > 1 and parameter not in (presharding := Presharding.start(device())):
+        # The module has yet to initialise those that it made before this one.
+        presharding.add(parameter, in_use=() if is_built else module.parameters(recurse=False))
+
+
+def _shard_child(_parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """A module that was copied or unpickled has registered no parameter."""
+    for parameter in child.parameters() if child is not None else ():
+        _shard(_parent, name, parameter, is_built=True)
+
+
+def _shard_last_layer(presharding: Presharding, error_kind: object, *_: object) -> None:
+    if error_kind is None:
+        presharding.meet("leaves zero.Init")
 
 
 @contextmanager
@@ -116,14 +155,23 @@ def GatheredParameters(
     if params is None or not enabled:
         yield
         return
+    chosen: list[torch.Tensor]
     chosen = [params] if isinstance(params, torch.Tensor) else [p for p in params if p is not None]
+    if presharding := Presharding.of(chosen):
+        # Transformers adds buffers, from a set. They have no common order until `initialize`.
+        chosen = [p for p in chosen if isinstance(p, nn.Parameter)]
+    presharded = [p for p in chosen if presharding and p in presharding]
+    others = [p for p in chosen if not (presharding and p in presharding)]
+    others.sort(key=lambda p: getattr(p, "ds_id", -1))
     with ExitStack() as stack:
-        for unsharding in dict.fromkeys(filter(None, map(unsharding_of, chosen))):
-            stack.enter_context(unsharding.opened(unsharding.units_of(chosen)))
+        if presharding:
+            stack.enter_context(presharding.opened(presharded, modifier_rank or 0))
+        for unsharding in dict.fromkeys(filter(None, map(unsharding_of, others))):
+            stack.enter_context(unsharding.opened(unsharding.units_of(others)))
         yield
-        if modifier_rank is not None and dist.is_initialized():
+        if others and modifier_rank is not None and dist.is_initialized():
             wait_for_job()
-            for parameter in chosen:
+            for parameter in others:
                 if not parameter.is_meta:
                     _broadcast(parameter.detach(), modifier_rank)
 
@@ -132,3 +180,33 @@ def _broadcast(tensor: torch.Tensor, source: int) -> None:
     message = tensor.to(device()).contiguous()
     dist.broadcast(message, source)
     tensor.copy_(message)
+
+
+def register_external_parameter(module: nn.Module, parameter: torch.Tensor) -> None:
+    """Has no effect, since stage 3 gathers a weight wherever it is used.
+
+    Args:
+        module: A module whose forward uses the parameter.
+        parameter: A parameter of another module.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> first, second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+        >>> deepspeed.zero.register_external_parameter(second, first.weight)
+    """
+
+
+def unregister_external_parameter(module: nn.Module, parameter: torch.Tensor) -> None:
+    """Has no effect, like `register_external_parameter`.
+
+    Args:
+        module: A module whose forward no longer uses the parameter.
+        parameter: A parameter of another module.
+
+    Examples:
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> first, second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+        >>> deepspeed.zero.unregister_external_parameter(second, first.weight)
+    """

@@ -69,9 +69,9 @@ class Released(Sharded):
         with torch_compat.no_subclass_hooks():
             if name is None or name == "data":  # The property of `Sharded` has seen to that one.
                 return func(*args, **kwargs)
-            if name == "detach" and args and not torch_compat.is_saving_module():
+            if name == "detach" and args and not _gathers_for_state_dict(args[0]):
                 return _alias(args[0], func)
-            if name in _CONVERSIONS and args and _changes_nothing(func, args, kwargs):
+            if changes_nothing(name, func, args, kwargs):
                 if name != "cpu" or weights.get(id(args[0])):
                     return args[0]
                 # On a GPU this copies, so a script counts on having the values from now on.
@@ -82,9 +82,16 @@ class Released(Sharded):
         return f"<{self.dtype} parameter of shape {list(self.shape)}, sharded by shardwise>"
 
 
-def _changes_nothing(conversion: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+def changes_nothing(name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Returns whether it converts a tensor to the dtype or device that it has."""
+    if name not in _CONVERSIONS or not args:
+        return False
     probe = args[0].new_empty(0)
-    return conversion(probe, *args[1:], **kwargs) is probe
+    return func(probe, *args[1:], **kwargs) is probe
+
+
+def _gathers_for_state_dict(tensor: torch.Tensor) -> bool:
+    return torch_compat.is_saving_module() and _weight_of(tensor).gathers_for_state_dict
 
 
 def _weight_of(tensor: Any) -> "Weight":

@@ -108,6 +108,14 @@ class Unsharding:
         found = (self._units.of.get(parameter) for parameter in parameters_in(chosen))
         return sorted({unit for unit in found if unit is not None})
 
+    def parameters_by_unit(self) -> list[list[torch.Tensor]]:
+        return [unit.parameters for unit in self._units.all]
+
+    def make_state_dicts_lazy(self) -> None:
+        """Their tensors then gather a weight when they are used, rather than when they are made."""
+        for weight in chain.from_iterable(self._memory.units):
+            weight.gathers_for_state_dict = False
+
     def tensors_not_run(self) -> set[int]:
         """Returns the indices of the weights that nothing has used since the last backward pass."""
         return {w.index for unit in self._passes.not_run for w in self._memory.units[unit]}

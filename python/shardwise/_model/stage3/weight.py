@@ -26,6 +26,7 @@ class Weight:
     reads them in the backward, so it is resized rather than replaced."""
 
     passes: "weakref.ref[Passes]"
+    gathers_for_state_dict = True
 
     def __init__(self, entry: ModelTensor, index: int, unit: int) -> None:
         entry.become_sharded()

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from enum import Enum
+from functools import partial
 from itertools import count
 
 import torch
+import torch.distributed as dist
 
 from shardwise.deepspeed._namespace import refuse_others
 
@@ -32,10 +34,13 @@ class ZeroParamStatus(Enum):
 
 
 def mark_as_sharded(parameters: Iterable[torch.Tensor]) -> None:
+    """The values can be pickled and copied, as the parameter is."""
     for parameter in parameters:
+        vars(parameter).setdefault("ds_id", next(_ids))
         vars(parameter).update(
-            ds_id=next(_ids),
             ds_numel=parameter.numel(),
             ds_shape=parameter.shape,
             ds_status=ZeroParamStatus.NOT_AVAILABLE,
+            ds_active_sub_modules=set(),
+            partition_numel=partial(int, -(-parameter.numel() // dist.get_world_size())),
         )
