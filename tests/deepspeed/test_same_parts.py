@@ -75,6 +75,15 @@ def test_muon_takes_the_same_direction(shape):
         "ops.adam.FusedAdam",
         "ops.adam.DeepSpeedCPUAdam",
         "ops.lamb.FusedLamb",
+        "ops.adagrad.DeepSpeedCPUAdagrad",
+        "ops.lion.DeepSpeedCPULion",
+        "ops.lion.FusedLion",
+        "DeepSpeedConfig",
+        "checkpointing.configure",
+        "moe.utils.split_params_into_different_moe_groups_for_optimizer",
+        "runtime.utils.see_memory_usage",
+        *(f"runtime.lr_schedules.{name}" for name in ours.runtime.lr_schedules.VALID_LR_SCHEDULES),
+        *(f"utils.{name}" for name in ours.utils.__all__ if callable(getattr(ours.utils, name))),
     ],
 )
 def test_arguments_have_the_same_order_and_defaults(path):

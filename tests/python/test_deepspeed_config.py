@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -324,3 +325,14 @@ def test_a_flag_of_torchs_own_class_is_read_as_a_flag():
 def test_a_long_line_of_short_values_is_read(saved):
     comments = {f"_comment{number}": number for number in range(2000)}
     assert Config(saved(json.dumps(comments | PLAIN))).given == Config(PLAIN).given
+
+
+@pytest.mark.parametrize("dtype", ["torch.bfloat16", "BF16", torch.bfloat16], ids=repr)
+def test_a_dtype_may_have_torchs_name(dtype):
+    assert Config({"torch_autocast": {"dtype": dtype}}).dtype("torch_autocast.dtype") == "bf16"
+    assert "must be fp32" in refusal({"torch_autocast": {"dtype": "torch.int8"}})
+
+
+def test_sections_that_deepspeed_never_reads_have_no_effect():
+    sections = {"comms_config": {"enabled": True}, "monitor_config": {"wandb": {"enabled": True}}}
+    assert Config(sections).no_effect.keys() == sections.keys()

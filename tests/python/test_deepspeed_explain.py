@@ -189,3 +189,16 @@ def test_initialize_says_so_once(ranks):
     assert "0.19.3" not in "".join(ranks.run(3, printed_by_initialize, config))
     del config["gradient_clipping"]
     assert "".join(ranks.run(3, printed_by_initialize, config)).count("0.19.3") == 1
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lamb", "Lion", "Muon", "OneBitAdam", "SGD"])
+def test_an_auto_decay_is_not_called_none(explained, name):
+    config = {"train_batch_size": 8, "optimizer": {"type": name, "params": {}}}
+    assert "no weight decay" in explained(config)
+    config["optimizer"]["params"]["weight_decay"] = "auto"
+    assert "weight decay left to the trainer" in explained(config)
+
+
+def test_a_compile_section_is_said_to_compile_nothing(explained):
+    config = {"train_batch_size": 8, "compile": {"enabled": True, "backend": "inductor"}}
+    assert "no effect compile: it only tunes DeepCompile, which is off" in explained(config)

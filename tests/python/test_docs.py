@@ -145,7 +145,8 @@ SIGNATURES = {
     "custom-optimizers": {"sw.check": sw.check},
     "optimizers compression": exported(sw.optim),
     "deepspeed-api": exported(deepspeed, deepspeed.zero, deepspeed.utils)
-    | exported(deepspeed.ops.adam, deepspeed.ops.lamb)
+    | exported(*exported(deepspeed.ops).values(), deepspeed.checkpointing, deepspeed.moe.utils)
+    | exported(deepspeed.runtime.lr_schedules, deepspeed.utils.zero_to_fp32)
     | public(deepspeed.DeepSpeedEngine)
     | {"DeepSpeedEngine": None, "forward": None},
 }

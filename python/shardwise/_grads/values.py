@@ -96,6 +96,15 @@ class GradientValues:
             self.whole(gradient).clamp_(low, high)
 
     @uninterrupted
+    def replace(self, gradient: GradientPlaceholder, values: torch.Tensor) -> None:
+        """Takes fp32 values, which a write to a 16-bit `p.grad` would round."""
+        if self._readable(gradient) is Status.SUM:
+            in_engine = partial(self._overwrite, gradient, values)
+            self.gathered.edit(gradient, in_engine, lambda _: values)
+        else:
+            gradient.copy_(values)
+
+    @uninterrupted
     def norms(self, gradients: list[GradientPlaceholder], order: float) -> list[float]:
         held = [g for g in gradients if self._readable(g) is not Status.ZERO]
         if not held:

@@ -22,21 +22,40 @@ from typing import TYPE_CHECKING, Any
 from shardwise.deepspeed._namespace import refuse_others
 
 if TYPE_CHECKING:
-    from shardwise.deepspeed import accelerator, checkpoint, comm, ops, runtime, utils, zero
+    from shardwise.deepspeed import (
+        accelerator,
+        checkpoint,
+        comm,
+        compression,
+        moe,
+        ops,
+        runtime,
+        utils,
+        zero,
+    )
     from shardwise.deepspeed._engine import DeepSpeedEngine
     from shardwise.deepspeed._initialize import initialize
     from shardwise.deepspeed._job import init_distributed
     from shardwise.deepspeed.accelerator import get_accelerator
+    from shardwise.deepspeed.runtime.activation_checkpointing import checkpointing
+    from shardwise.deepspeed.runtime.config import DeepSpeedConfig
+    from shardwise.deepspeed.utils import log_dist, logger
 
 __all__ = [
+    "DeepSpeedConfig",
     "DeepSpeedEngine",
     "accelerator",
     "add_config_arguments",
     "checkpoint",
+    "checkpointing",
     "comm",
+    "compression",
     "get_accelerator",
     "init_distributed",
     "initialize",
+    "log_dist",
+    "logger",
+    "moe",
     "ops",
     "runtime",
     "utils",
@@ -48,10 +67,14 @@ __version__ = "0.19.9+shardwise"
 
 # `shardwise explain` needs this package, but not the seconds that importing torch takes.
 _HOMES = {
+    "DeepSpeedConfig": "runtime.config",
     "DeepSpeedEngine": "_engine",
+    "checkpointing": "runtime.activation_checkpointing",
     "get_accelerator": "accelerator",
     "init_distributed": "_job",
     "initialize": "_initialize",
+    "log_dist": "utils",
+    "logger": "utils",
 }
 _refuse = refuse_others(__name__)
 

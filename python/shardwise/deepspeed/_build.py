@@ -12,7 +12,10 @@ from torch import nn
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import FLOATING
 from shardwise.deepspeed._config import Config
+from shardwise.deepspeed._leaves import units_with_leaves
+from shardwise.deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
 from shardwise.deepspeed.ops.adam import DeepSpeedCPUAdam
+from shardwise.deepspeed.ops.lion import DeepSpeedCPULion
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -71,10 +74,13 @@ def _as_config_problem(config: Config, section: str) -> Iterator[None]:
 
 
 def shard_keywords(
-    config: Config, optimizer: torch.optim.Optimizer, more: dict[str, Any] | None
+    config: Config, model: nn.Module, optimizer: torch.optim.Optimizer, more: dict[str, Any] | None
 ) -> dict[str, Any]:
     keywords = {"overlap_step": "auto", **config.sharding(more)}
-    if isinstance(optimizer, DeepSpeedCPUAdam) and keywords["offload"] is None:
+    if keywords["stage"] == 3:
+        keywords["units"] = units_with_leaves(model, keywords.get("units"))
+    steps_on_cpu = isinstance(optimizer, DeepSpeedCPUAdagrad | DeepSpeedCPUAdam | DeepSpeedCPULion)
+    if steps_on_cpu and keywords["offload"] is None:
         keywords["offload"] = "cpu"
     if folder := keywords["offload_dir"]:
         try:

@@ -128,7 +128,7 @@ def initialize(
 
     # Stage 3 shards the weights of a model that is never trained, too.
     stepped = plain or torch.optim.SGD([{"params": []}])
-    keywords = _build.shard_keywords(settings, stepped, sharding)
+    keywords = _build.shard_keywords(settings, model, stepped, sharding)
     if autocast_dtype(settings) == torch.float16 and keywords["loss_scale"] is None:
         keywords["loss_scale"] = "dynamic"
     _takeover.end_training_of(

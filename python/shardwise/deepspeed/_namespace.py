@@ -7,24 +7,51 @@ from typing import Any, NoReturn
 
 _PACKAGE = "shardwise.deepspeed"
 
+_DATA_PARALLEL = "since all ranks are data-parallel"
 _ALTERNATIVES = [
-    ("torch.distributed", "dist"),
-    ("torch.utils.checkpoint", "checkpointing"),
-    ("torch.distributed.pipelining with shardwise.shard", "pipe PipelineModule train_batch"),
-    ("the model itself, in eval mode", "init_inference inference"),
-    ("the config's scheduler section", "add_tuning_arguments WarmupLR WarmupDecayLR OneCycle"),
-    ("the config's optimizer section", "lion adagrad"),
-    ("utils.logger", "log_dist"),
+    ("comm, or torch.distributed", "dist"),
+    (
+        f"torch.distributed.pipelining with shardwise.shard, {_DATA_PARALLEL} under initialize()",
+        "pipe PipelineModule PipelineEngine train_batch",
+    ),
+    (
+        f"stage 3 for a model that fits no rank, {_DATA_PARALLEL}",
+        "tp_model_init tensor_parallel module_inject set_autotp_mode get_cuda_rng_tracker "
+        "model_parallel_cuda_manual_seed partition_activations_in_checkpoint",
+    ),
+    (
+        f"activation checkpointing for long sequences, {_DATA_PARALLEL}",
+        "sequence sequence_parallel",
+    ),
+    (f"torch.distributed's default group, {_DATA_PARALLEL}", "groups"),
+    (
+        f"experts that every rank has, which stage 3 shards, {_DATA_PARALLEL}",
+        "layer experts sharded_moe",
+    ),
+    (
+        "the model itself, in eval mode, since there is no inference engine",
+        "init_inference inference InferenceEngine default_inference_config DeepSpeedHybridEngine",
+    ),
+    (
+        "torch's layers and scaled_dot_product_attention, since only optimizers have kernels here",
+        "transformer sparse_attention DeepSpeedTransformerLayer DeepSpeedTransformerConfig "
+        "replace_transformer_layer",
+    ),
+    ("the classes in ops as they are, since nothing is compiled at run time", "op_builder"),
+    ("a sampler of your own, since there is no curriculum learning", "data_pipeline"),
+    ("torchao or torch.nn.utils.prune, since there is no model compression", "compress"),
+    (
+        "get_fp32_state_dict_from_zero_checkpoint for the weights, since shardwise neither writes "
+        "DeepSpeed's pickles nor has the classes in them",
+        "get_model_state_file get_model_state_files get_optim_files",
+    ),
+    ("the config's scheduler section", "add_tuning_arguments"),
     ("torch.device('meta'), with sharding={'init_fn': ...}", "OnDevice"),
-    ("a loop around the loader", "RepeatingLoader"),
     ("torch.utils.data.DataLoader", "deepspeed_io"),
-    ("`shardwise export --fp32`", "zero_to_fp32"),
-    ("`shardwise explain`", "DeepSpeedConfig"),
     ("shardwise.InvalidInput", "DeepSpeedConfigError"),
     ("__version__", "version"),
-    ("torch.profiler", "profiling"),
-    ("sharding={'units': [...]}", "set_z3_leaf_modules"),
-    ("zero.GatheredParameters", "register_external_parameter safe_set_full_fp32_param"),
+    ("torch.profiler", "profiling log_summary"),
+    ("zero.GatheredParameters", "register_external_parameter"),
     ("engine.step(), which reduces and clips", "allreduce_gradients clip_fp32_gradients"),
     ("engine.optimizer.loss_scale", "loss_scale"),
 ]

@@ -140,7 +140,7 @@ class Trainer(trainer.Trainer):
         return prepared
 
     def _shard_keywords(self) -> dict[str, Any]:
-        keywords = _build.shard_keywords(self._config, self.optimizer, self._sharding)
+        keywords = _build.shard_keywords(self._config, self.model, self.optimizer, self._sharding)
         return {"timeout": self.args.ddp_timeout, **keywords}
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:

@@ -30,6 +30,8 @@ def send_masks(engine: core.Engine, entries: Entries, groups: list[dict[str, Any
 def _full_mask(mask: Any, entry: ModelTensor) -> Any:
     if not isinstance(mask, torch.Tensor) or not ((mask == 0) | (mask == 1)).all():
         raise InvalidInput(f"exp_avg_mask of group {entry.group} must be a tensor of 1s and 0s")
+    if mask.shape == (entry.tensor.numel(),):
+        mask = mask.reshape(entry.tensor.shape)
     try:
         whole = mask.to(entry.tensor.device, torch.float32).expand(entry.tensor.shape)
     except RuntimeError:

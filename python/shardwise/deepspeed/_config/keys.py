@@ -71,6 +71,13 @@ _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _NO_FLAG]
 _Beta = Annotated[float, Field(ge=0, lt=1), _NO_FLAG]
 
 ANY = Kind("anything", Any)
+DTYPE = Kind(
+    "fp32, fp16, bf16, or torch's name for one, such as bfloat16 or torch.bfloat16",
+    Annotated[
+        Literal["fp32", "fp16", "bf16", "float32", "float16", "bfloat16", "float", "half"],
+        BeforeValidator(lambda value: str(value).lower().removeprefix("torch.")),
+    ],
+)
 FLAG = Kind("true or false", bool)
 TEXT = Kind("a non-empty string", Annotated[str, Strict(), Field(min_length=1)])
 COUNT = whole(1)
@@ -102,6 +109,8 @@ class Key:
     kind: Kind = ANY
     default: Any = None
     is_on: Callable[[Any], bool] = is_set
+    when_off: str = ""
+    """Why an unsupported section does nothing, if a reader may think that it is on."""
 
 
 def honoured(name: str, kind: Kind, default: Any = None, note: str = "") -> Key:

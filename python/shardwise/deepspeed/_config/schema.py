@@ -6,10 +6,13 @@ from shardwise.deepspeed._config.keys import (
     AMOUNT,
     AUTO,
     COUNT,
+    DTYPE,
     FLAG,
     INTERVAL,
     POSITIVE,
     TEXT,
+    Fate,
+    Key,
     honoured,
     is_enabled,
     is_set,
@@ -28,7 +31,6 @@ _NO_TIMERS = "there are no built-in timers or dumps; see `optimizer.last_step`"
 _NARROW_STATE = "16-bit optimizer state: masters and state are always fp32"
 
 _DEVICE = one_of("none", "cpu", "nvme")
-_DTYPE = one_of("fp32", "fp16", "bf16", "float32", "float16", "bfloat16", "float", "half")
 
 
 def _is_enabled_anywhere(value: Any) -> bool:
@@ -74,8 +76,8 @@ _TOP = [
         _NO_TIMERS, "dump_state", "log_level", "memory_breakdown", "timers", "wall_clock_breakdown"
     ),
     *no_effect(_BUFFERS, "aio"),
-    *no_effect("the model's own checkpointing works as it is", "activation_checkpointing"),
     *no_effect("the environment chooses the devices", "cuda_visible_devices"),
+    *no_effect("DeepSpeed does not read it either", "comms_config", "monitor_config"),
     *no_effect("Python's garbage collector is left alone", "disable_python_gc"),
     *no_effect(
         "it tunes a feature that is not in use",
@@ -119,9 +121,11 @@ _TOP = [
         is_on=_is_enabled_anywhere,
     ),
     *unsupported("weight quantisation", "weight_quantization"),
-    *unsupported(
-        "DeepCompile: use `torch.compile`",
+    Key(
         "compile",
+        Fate.UNSUPPORTED,
+        "DeepCompile: use `torch.compile`",
+        when_off="it only tunes DeepCompile, which is off; the script must compile the model",
         is_on=lambda value: is_enabled(value, switch="deepcompile"),
     ),
     *unsupported(
@@ -156,17 +160,32 @@ _BF16 = [
 
 _AUTOCAST = [
     honoured("enabled", FLAG, False, "Runs the forward pass under `torch.autocast`"),
-    honoured("dtype", _DTYPE, note="By default, torch's for the device"),
+    honoured("dtype", DTYPE, note="By default, torch's for the device"),
     *no_effect(_FP32_SUMS, "lower_precision_safe_modules"),
 ]
 
 _DATA_TYPES = [
-    honoured("buffer_dtype", _DTYPE, note="By default, buffers keep theirs"),
-    honoured("param_dtype", _DTYPE, note="Must agree with `fp16` and `bf16`"),
+    honoured("buffer_dtype", DTYPE, note="By default, buffers keep theirs"),
+    honoured("param_dtype", DTYPE, note="Must agree with `fp16` and `bf16`"),
     *no_effect(_FP32_SUMS, "grad_accum_dtype"),
     *unsupported(
         "exceptions to `buffer_dtype`: cast buffers in the script", "keep_in_fp32_modules"
     ),
+]
+
+_ACTIVATIONS = [
+    honoured(
+        "cpu_checkpointing",
+        FLAG,
+        note="For `checkpointing.configure`: inputs wait in host memory. By default they do not",
+    ),
+    *no_effect(
+        "only tensor-parallel ranks share activations",
+        "contiguous_memory_optimization",
+        "number_checkpoints",
+        "partition_activations",
+    ),
+    *no_effect(_NO_TIMERS, "profile", "synchronize_checkpoint_boundary"),
 ]
 
 _CHECKPOINT = [
@@ -273,6 +292,7 @@ KEYS = {
     **under("bf16", _BF16),
     **under("torch_autocast", _AUTOCAST),
     **under("data_types", _DATA_TYPES),
+    **under("activation_checkpointing", _ACTIVATIONS),
     **under("checkpoint", _CHECKPOINT),
     **under("zero_optimization", _ZERO),
     **under("zero_optimization.offload_optimizer", _OFFLOAD_OPTIMIZER),

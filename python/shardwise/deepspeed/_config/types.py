@@ -46,7 +46,7 @@ def _built_in(name: str, keys: list[Key], note: str = "") -> Type:
 
 
 def _schedule(name: str, keys: list[Key], note: str) -> Type:
-    return Type(name, f"shardwise.deepspeed._schedules:{name}", keys, note)
+    return Type(name, f"shardwise.deepspeed.runtime.lr_schedules:{name}", keys, note)
 
 
 def _amounts(**defaults: Any) -> list[Key]:
@@ -187,7 +187,7 @@ OPTIMIZERS = [
 
 _START = honoured("last_batch_iteration", whole(-1), -1, "Updates made so far, less one")
 _WARMUP = [
-    *_counts(warmup_num_steps=1000),
+    honoured("warmup_num_steps", whole(0), 1000, "Below 2 it counts as 2"),
     honoured("warmup_type", one_of("log", "linear"), "log"),
     _START,
 ]

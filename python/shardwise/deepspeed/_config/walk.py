@@ -87,6 +87,8 @@ class Walk:
                 raise InvalidInput(
                     f"{written} is switched on, but shardwise does not have {key.note}"
                 )
+            if value and key.when_off:
+                self.no_effect[path] = key.when_off
         elif value is not None or key.default is not None:
             is_auto = isinstance(value, str) and value == AUTO
             value = AUTO if is_auto else key.kind.convert(written, value)

@@ -61,6 +61,8 @@ def explain(config: Config, job: Job) -> Explanation:
     batch = _batch(config, ranks)
     offload, reason = config.offload
     estimate, rule = _estimate(config, job, ranks, batch[BATCH_KEYS[2]], assumptions)
+    if "optimizer.params.weight_decay" in config.auto:
+        rule = rule.replace("no weight decay", "weight decay left to the trainer")
     if config.auto:
         assumptions.append('the figures take the default for each "auto" value')
     if clipping := config.assumed_clipping():

@@ -1,13 +1,18 @@
 """From a DeepSpeed checkpoint to one of ours, through the writer behind `save`."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import nn
 
 from shardwise._api.shard import shard
 from shardwise._base.errors import InvalidInput
 from shardwise._base.loss_scale import DynamicLossScale
-from shardwise._base.native import core
+from shardwise._base.native import HALF, core
 from shardwise._base.text import counted
 from shardwise._checkpoint.encoding.attachments import Attachments
 from shardwise._checkpoint.encoding.codec import Encoder
@@ -31,9 +36,9 @@ def import_checkpoint(source: Path, root: Path, tag: str | None, rule: str | Non
     """Writes `root/tag`, and returns lines to print. `source` holds the tags, or is one of them."""
     if is_launched():
         raise InvalidInput("this is one process's work; run it without a launcher or WORLD_SIZE")
-    folder = _tag_folder(source, tag)
+    folder = tag_folder(source, tag)
     notes: list[str] = []
-    try:
+    with _reading(folder):
         shards = Shards(folder)
         decoupled = _is_decoupled(shards, notes) if rule is None else rule == "adamw"
         target = root / folder.name
@@ -45,6 +50,32 @@ def import_checkpoint(source: Path, root: Path, tag: str | None, rule: str | Non
             summary = _convert(shards, Path(scratch), target, notes, decoupled=decoupled)
         if read_latest(root) is None or read_latest(source) == folder.name:
             write_latest(root, folder.name)
+    return [f"wrote {target}: {summary}", *(f"note: {note}" for note in notes)]
+
+
+def fp32_weights(folder: Path, *, frozen: bool) -> dict[str, torch.Tensor]:
+    """The model's `state_dict()`, with masters for its weights."""
+    with _reading(folder):
+        model = rebuild_model(Shards(folder), _in_fp32, notes=[])
+    return {
+        name: value.detach().to(_widened(value.dtype))
+        for name, value in model.state_dict(keep_vars=True).items()
+        if frozen or value.requires_grad or not isinstance(value, nn.Parameter)
+    }
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALF else dtype
+
+
+def _in_fp32(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=_widened(dtype))
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (InvalidInput, OSError) as error:
         raise InvalidInput(f"cannot import '{folder}': {error}") from error
     except _SIGNS_OF_DAMAGE as error:
@@ -52,10 +83,9 @@ def import_checkpoint(source: Path, root: Path, tag: str | None, rule: str | Non
             f"cannot import '{folder}': it is damaged, or not laid out as DeepSpeed 0.19 does it "
             f"({type(error).__name__}: {str(error)[:200]})"
         ) from error
-    return [f"wrote {target}: {summary}", *(f"note: {note}" for note in notes)]
 
 
-def _tag_folder(source: Path, tag: str | None) -> Path:
+def tag_folder(source: Path, tag: str | None) -> Path:
     if not source.is_dir():
         raise InvalidInput(f"'{source}' is not a folder")
     if tag is None and any(source.glob("*model_states.pt")):
@@ -81,7 +111,7 @@ def _convert(
     shards: Shards, folder: Path, target: Path, notes: list[str], *, decoupled: bool
 ) -> str:
     scratch = Scratch(folder)
-    model = rebuild_model(shards, scratch, notes)
+    model = rebuild_model(shards, scratch.empty, notes)
     optimizer = rebuild_optimizer(shards, model, scratch, decoupled=decoupled)
     progress = _progress(shards.model, notes)
     scale = _loss_scale(shards)

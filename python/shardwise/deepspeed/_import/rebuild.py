@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,9 @@ class Scratch:
             return torch.from_file(alias, shared=True, size=size, dtype=torch.uint8)
 
 
-def rebuild_model(shards: Shards, scratch: Scratch, notes: list[str]) -> nn.Module:
+def rebuild_model(
+    shards: Shards, empty: Callable[[tuple[int, ...], torch.dtype], torch.Tensor], notes: list[str]
+) -> nn.Module:
     """Empty modules that hold the tensors under their names, tied as they were."""
     aliases, frozen = shards.model.get("shared_params") or {}, shards.frozen_shapes()
     buffers = set(shards.model["buffer_names"])
@@ -64,10 +67,10 @@ def rebuild_model(shards: Shards, scratch: Scratch, notes: list[str]) -> nn.Modu
         identity = first if first in shards.places or first in frozen else _memory_of(saved, name)
         if identity not in made:
             if first in shards.places:
-                whole = scratch.empty(shards.places[first].shape, saved.dtype)
+                whole = empty(shards.places[first].shape, saved.dtype)
                 shards.copy(first, MASTER, whole)
             elif first in frozen:
-                whole = scratch.empty(frozen[first], saved.dtype)
+                whole = empty(frozen[first], saved.dtype)
                 shards.copy_frozen(first, whole)
             elif shards.cuts_parameters and name not in buffers and saved.numel() == 0:
                 raise InvalidInput(f"it has no values for '{name}'")

@@ -1,7 +1,7 @@
 """The optimizer classes that DeepSpeed scripts import."""
 
 from shardwise.deepspeed._namespace import refuse_others
-from shardwise.deepspeed.ops import adam, lamb
+from shardwise.deepspeed.ops import adagrad, adam, lamb, lion
 
-__all__ = ["adam", "lamb"]
+__all__ = ["adagrad", "adam", "lamb", "lion"]
 __getattr__ = refuse_others(__name__)

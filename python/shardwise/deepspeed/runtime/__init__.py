@@ -1,7 +1,14 @@
 """The parts of DeepSpeed's insides that trainers import."""
 
 from shardwise.deepspeed._namespace import refuse_others
-from shardwise.deepspeed.runtime import lr_schedules, zero
+from shardwise.deepspeed.runtime import (
+    activation_checkpointing,
+    config,
+    dataloader,
+    lr_schedules,
+    utils,
+    zero,
+)
 
-__all__ = ["lr_schedules", "zero"]
+__all__ = ["activation_checkpointing", "config", "dataloader", "lr_schedules", "utils", "zero"]
 __getattr__ = refuse_others(__name__)

@@ -1,127 +1,65 @@
-"""Whole fp32 copies of what is sharded, for debugging. Every rank must make each call."""
+"""Helpers for scripts: access to what is sharded, marks for stage 3, and fp32 checkpoints."""
 
-import torch
-
-from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core
-from shardwise._model.tensors import plain_name
-from shardwise.deepspeed._engine import ENGINES, DeepSpeedEngine
-from shardwise.deepspeed._job import from_all_ranks
 from shardwise.deepspeed._namespace import refuse_others
-from shardwise.deepspeed.utils import logging
-from shardwise.deepspeed.utils.logging import logger
-from shardwise.optim._compressed import Compressed
+from shardwise.deepspeed.runtime.dataloader import RepeatingLoader
+from shardwise.deepspeed.utils import logging, module_utils, zero_to_fp32
+from shardwise.deepspeed.utils._leaf_modules import (
+    get_z3_leaf_modules,
+    set_z3_leaf_module,
+    set_z3_leaf_modules,
+    set_z3_leaf_modules_by_name,
+    set_z3_leaf_modules_by_suffix,
+    unset_z3_leaf_modules,
+    z3_leaf_module,
+)
+from shardwise.deepspeed.utils._local import (
+    safe_get_local_fp32_param,
+    safe_get_local_grad,
+    safe_get_local_optimizer_state,
+    safe_set_local_fp32_param,
+    safe_set_local_grad,
+    safe_set_local_optimizer_state,
+)
+from shardwise.deepspeed.utils._whole import (
+    safe_get_full_fp32_param,
+    safe_get_full_grad,
+    safe_get_full_optimizer_state,
+    safe_set_full_fp32_param,
+    safe_set_full_grad,
+    safe_set_full_optimizer_state,
+    safe_update_full_grad_vectorized,
+)
+from shardwise.deepspeed.utils.logging import log_dist, logger
+from shardwise.deepspeed.utils.module_utils import recursive_getattr, recursive_setattr
 
 __all__ = [
+    "RepeatingLoader",
+    "get_z3_leaf_modules",
+    "log_dist",
     "logger",
     "logging",
+    "module_utils",
+    "recursive_getattr",
+    "recursive_setattr",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
+    "safe_get_local_fp32_param",
+    "safe_get_local_grad",
+    "safe_get_local_optimizer_state",
+    "safe_set_full_fp32_param",
+    "safe_set_full_grad",
+    "safe_set_full_optimizer_state",
+    "safe_set_local_fp32_param",
+    "safe_set_local_grad",
+    "safe_set_local_optimizer_state",
+    "safe_update_full_grad_vectorized",
+    "set_z3_leaf_module",
+    "set_z3_leaf_modules",
+    "set_z3_leaf_modules_by_name",
+    "set_z3_leaf_modules_by_suffix",
+    "unset_z3_leaf_modules",
+    "z3_leaf_module",
+    "zero_to_fp32",
 ]
 __getattr__ = refuse_others(__name__)
-
-
-def safe_get_full_fp32_param(param: torch.Tensor) -> torch.Tensor:
-    """Gathers a weight in fp32. Every rank must call it.
-
-    Args:
-        param: A parameter of a model that was given to `initialize`.
-
-    Returns:
-        A copy of the whole weight. For a 16-bit weight that is its fp32 master.
-
-    Examples:
-        >>> import torch
-        >>> import shardwise.deepspeed as deepspeed
-        >>> model = torch.nn.Linear(4, 2)
-        >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
-        >>> engine, *_ = deepspeed.initialize(model=model, config=config)
-        >>> deepspeed.utils.safe_get_full_fp32_param(model.weight).shape
-        torch.Size([2, 4])
-    """
-    engine, _ = _locate(param)
-    with engine._sharded.gathered([param]):
-        weight = param.detach().to(torch.float32, copy=True)
-    master = _engine_array(engine, param, "master")
-    if master is None:
-        return weight
-    # Elsewhere the master has yet to follow its weight.
-    return torch.where(master.to(param.dtype) == weight, master, weight)
-
-
-def safe_get_full_grad(param: torch.Tensor) -> torch.Tensor | None:
-    """Gathers a gradient in fp32, between `backward` and `step`. Every rank must call it.
-
-    Args:
-        param: A parameter of a model that was given to `initialize`.
-
-    Returns:
-        The whole gradient so far, unscaled and not yet clipped, or `None` if there is none.
-
-    Examples:
-        >>> import torch
-        >>> import shardwise.deepspeed as deepspeed
-        >>> model = torch.nn.Linear(4, 2)
-        >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
-        >>> engine, *_ = deepspeed.initialize(model=model, config=config)
-        >>> loss = engine.backward(engine(torch.ones(8, 4, device=engine.device)).sum())
-        >>> deepspeed.utils.safe_get_full_grad(model.bias).tolist()
-        [8.0, 8.0]
-    """
-    engine, name = _locate(param)
-    if isinstance(engine._sharded.unwrapped, Compressed):  # Its mean gradient is in no p.grad.
-        return engine._sharded.full_gradients(micro_batches=engine._divisor).get(name)
-    return None if param.grad is None else param.grad.float() / engine._divisor
-
-
-def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> torch.Tensor:
-    """Gathers one of a parameter's state tensors. Every rank must call it.
-
-    Args:
-        param: A parameter of a model that was given to `initialize`.
-        optim_state_key: The tensor's name in the optimizer's state, such as `"exp_avg"`.
-
-    Returns:
-        The whole tensor. If each worker of a compressed optimizer has its own, it is this one's.
-
-    Raises:
-        InvalidInput: The optimizer has no such state for this parameter.
-
-    Examples:
-        >>> import torch
-        >>> import shardwise.deepspeed as deepspeed
-        >>> model = torch.nn.Linear(4, 2)
-        >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
-        >>> engine, *_ = deepspeed.initialize(model=model, config=config)
-        >>> loss = engine.backward(engine(torch.ones(8, 4, device=engine.device)).sum())
-        >>> engine.step()
-        >>> deepspeed.utils.safe_get_full_optimizer_state(model.weight, "exp_avg").shape
-        torch.Size([2, 4])
-    """
-    engine, name = _locate(param)
-    whole = _engine_array(engine, param, optim_state_key)
-    if whole is None:  # A custom optimizer has it whole, on the tensor's owner.
-        owned = engine._sharded.state.get(param, {}).get(optim_state_key)
-        copies = from_all_ranks(owned.cpu() if isinstance(owned, torch.Tensor) else None)
-        whole = next((copy.to(engine.device) for copy in copies if copy is not None), None)
-    if whole is None:
-        raise InvalidInput(f"the optimizer has no state {optim_state_key!r} for '{name}'")
-    return whole
-
-
-def _locate(parameter: torch.Tensor) -> tuple[DeepSpeedEngine, str]:
-    engine = next((engine for engine in ENGINES if parameter in engine._names), None)
-    if engine is None:
-        raise InvalidInput("this is not a parameter of a model that was given to initialize()")
-    return engine, plain_name(engine._names[parameter])
-
-
-def _engine_array(engine: DeepSpeedEngine, param: torch.Tensor, array: str) -> torch.Tensor | None:
-    runtime = engine._sharded._runtime
-    engine._sharded._watch.send_changes()
-    index = runtime.tensors.index_of(param)
-    if array not in core.state_outline(runtime.engine)[index].arrays:
-        return None
-    whole: torch.Tensor = runtime.engine.state_reader.gather(index, array)
-    return whole.view(param.shape).to(engine.device)

@@ -1,0 +1,85 @@
+"""A config's main values, for scripts that read them before `initialize`."""
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from shardwise._base.errors import InvalidInput
+from shardwise.deepspeed._config import STAGE, Config
+from shardwise.deepspeed._config.source import Source
+from shardwise.deepspeed._namespace import missing, refuse_others
+
+__all__ = [
+    "ADAGRAD_OPTIMIZER",
+    "ADAMW_OPTIMIZER",
+    "ADAM_OPTIMIZER",
+    "DEEPSPEED_OPTIMIZERS",
+    "LAMB_OPTIMIZER",
+    "LION_OPTIMIZER",
+    "MUON_OPTIMIZER",
+    "ONEBIT_ADAM_OPTIMIZER",
+    "ONEBIT_LAMB_OPTIMIZER",
+    "ZERO_ONE_ADAM_OPTIMIZER",
+    "DeepSpeedConfig",
+]
+__getattr__ = refuse_others(__name__)
+
+ADAGRAD_OPTIMIZER = "adagrad"
+ADAM_OPTIMIZER = "adam"
+ADAMW_OPTIMIZER = "adamw"
+LAMB_OPTIMIZER = "lamb"
+LION_OPTIMIZER = "lion"
+MUON_OPTIMIZER = "muon"
+ONEBIT_ADAM_OPTIMIZER = "onebitadam"
+ONEBIT_LAMB_OPTIMIZER = "onebitlamb"
+ZERO_ONE_ADAM_OPTIMIZER = "zerooneadam"
+DEEPSPEED_OPTIMIZERS = [globals()[name] for name in __all__ if name.endswith("_OPTIMIZER")]
+
+
+class DeepSpeedConfig:
+    """Checks a config as `initialize` does, and completes its batch sizes for the running ranks.
+
+    Args:
+        config: The config, as a path or a dict.
+        mpu: Must be `None`.
+        mesh_device: Must be `None`.
+
+    Examples:
+        >>> import shardwise.deepspeed as deepspeed
+        >>> config = {"train_batch_size": 8, "gradient_accumulation_steps": 2}
+        >>> deepspeed.DeepSpeedConfig(config).train_micro_batch_size_per_gpu
+        4
+    """
+
+    def __init__(self, config: Source, mpu: None = None, mesh_device: None = None) -> None:
+        if mpu is not None or mesh_device is not None:
+            raise InvalidInput("all ranks are data-parallel, so there is no mpu or mesh_device")
+        values = Config(config)
+        values.require_filled("in DeepSpeedConfig; give the values")
+        self._param_dict = values.document
+        self.global_rank = dist.get_rank() if dist.is_initialized() else 0
+        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
+
+        batch = values.batch(self.world_size)
+        self.train_batch_size = batch.total
+        self.train_micro_batch_size_per_gpu = batch.micro
+        self.gradient_accumulation_steps = batch.accumulation
+        self.gradient_clipping = values["gradient_clipping"]
+        self.steps_per_print = values["steps_per_print"]
+        self.zero_optimization_stage, self.zero_enabled = values[STAGE], values[STAGE] > 0
+        self.zero_config = SimpleNamespace(stage=values[STAGE])
+        self.float16_config = SimpleNamespace(enabled=values["fp16.enabled"])
+        self.bfloat16_config = SimpleNamespace(enabled=values["bf16.enabled"])
+
+        name = values["optimizer.type"]
+        self.optimizer_name = name.lower() if str(name).lower() in DEEPSPEED_OPTIMIZERS else name
+        self.optimizer_params = (values.document.get("optimizer") or {}).get("params")
+        self.scheduler_name = values["scheduler.type"]
+        self.scheduler_params = (values.document.get("scheduler") or {}).get("params")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> None:
+            ours = [key for key in vars(self) if not key.startswith("_")]
+            raise AttributeError(missing(f"DeepSpeedConfig().{name}", ours))
