@@ -336,3 +336,38 @@ def test_a_dtype_may_have_torchs_name(dtype):
 def test_sections_that_deepspeed_never_reads_have_no_effect():
     sections = {"comms_config": {"enabled": True}, "monitor_config": {"wandb": {"enabled": True}}}
     assert Config(sections).no_effect.keys() == sections.keys()
+
+
+LIGHTNINGS = {
+    "train_micro_batch_size_per_gpu": 4,
+    "zero_allow_untested_optimizer": True,
+    "activation_checkpointing": {
+        "partition_activations": False,
+        "cpu_checkpointing": False,
+        "contiguous_memory_optimization": False,
+        "synchronize_checkpoint_boundary": False,
+    },
+    "aio": {"block_size": 2**20, "queue_depth": 8, "single_submit": False, "thread_count": 1},
+    "zero_optimization": {
+        "sub_group_size": 10**12,
+        "offload_optimizer": {"device": "cpu", "nvme_path": "/local_nvme", "buffer_count": 4},
+        "offload_param": {"device": "cpu", "nvme_path": "/local_nvme", "max_in_cpu": 10**9},
+    },
+}
+ACCELERATES = {
+    "train_batch_size": "auto",
+    "steps_per_print": float("inf"),
+    "zero_optimization": {
+        "offload_optimizer": {"device": "cpu", "nvme_path": None},
+        "offload_param": {"device": "none", "nvme_path": None},
+        "stage3_gather_16bit_weights_on_model_save": False,
+    },
+}
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("document", [LIGHTNINGS, ACCELERATES], ids=["lightning", "accelerate"])
+def test_the_configs_that_trainers_generate_are_accepted(document, stage):
+    zero = document["zero_optimization"] | {"stage": stage}
+    keywords = Config(document | {"zero_optimization": zero}).sharding()
+    assert (keywords["stage"], keywords["offload"], keywords["offload_dir"]) == (stage, "cpu", None)

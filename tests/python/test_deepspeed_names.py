@@ -270,7 +270,8 @@ def trained_by(ctx, kind, options):
     ],
 )
 def test_adagrad_and_lion_match_and_offload_by_their_names(ranks, kind, name, defaults):
-    results, plans = zip(*ranks.run(3, trained_by, kind, {"weight_decay": 0.1}), strict=True)
+    options = {"weight_decay": 0.1} | ({"adamw_mode": False} if "CPU" in kind.__name__ else {})
+    results, plans = zip(*ranks.run(3, trained_by, kind, options), strict=True)
     rule = Rule(name, weight_decay=0.1, **defaults)
     assert_matches(results, reference(plain_training, rule=rule))
     assert ("host memory" in plans[0]) == ("CPU" in kind.__name__)

@@ -19,6 +19,7 @@ class DeepSpeedCPUAdagrad(Adagrad):
         weight_decay: The factor of L2 decay, which is added to the gradient.
         amsgrad: Must be false.
         fp32_optimizer_states: Has no effect, since the state is always fp32.
+        adamw_mode: Has no effect. Accelerate passes it to every class that it swaps in.
 
     Examples:
         >>> import torch
@@ -37,6 +38,8 @@ class DeepSpeedCPUAdagrad(Adagrad):
         weight_decay: float = 0,
         amsgrad: bool = False,
         fp32_optimizer_states: bool = True,
+        *,
+        adamw_mode: bool = False,
     ) -> None:
         if amsgrad:
             raise InvalidInput("DeepSpeedCPUAdagrad does not support amsgrad")

@@ -62,6 +62,7 @@ class DeepSpeedCPULion(FusedLion):
         betas: The momentum's share in the blend, and the momentum's own decay rate.
         weight_decay: The factor of decoupled decay.
         fp32_optimizer_states: Has no effect, since the state is always fp32.
+        adamw_mode: Has no effect. Accelerate passes it to every class that it swaps in.
 
     Examples:
         >>> import torch
@@ -79,5 +80,7 @@ class DeepSpeedCPULion(FusedLion):
         betas: tuple[float, float] = (0.9, 0.999),
         weight_decay: float = 0,
         fp32_optimizer_states: bool = True,
+        *,
+        adamw_mode: bool = False,
     ) -> None:
         super().__init__(model_params, lr, betas, weight_decay)
