@@ -1,6 +1,7 @@
 """Schedules, Muon, signatures and the list of keys, against DeepSpeed's own."""
 
 import inspect
+from pathlib import Path
 
 import deepspeed
 import pytest
@@ -8,6 +9,7 @@ import torch
 from deepspeed.runtime import lr_schedules, precision_config
 from deepspeed.runtime.zero import config as zero_config
 from deepspeed.runtime.zero import offload_config
+from deepspeed.utils import zero_to_fp32
 
 import shardwise.deepspeed as ours
 from shardwise.deepspeed._build import make_scheduler
@@ -118,3 +120,16 @@ def test_every_key_is_accepted_at_its_default_and_means_the_same(path, section, 
     config, empty = Config(document), Config({})
     assert config.given
     assert config.given == {key: empty[key] for key in config.given}
+
+
+@pytest.mark.parametrize("name", ["stage2", "stage3-bf16"])
+@pytest.mark.parametrize("exclude_frozen", [False, True])
+def test_zero_to_fp32_gives_the_same_weights(name, exclude_frozen):
+    folder = str(Path(__file__).parents[1] / "data" / "deepspeed-0.19" / name)
+    actual, expected = (
+        module.get_fp32_state_dict_from_zero_checkpoint(folder, None, exclude_frozen)
+        for module in (ours.utils.zero_to_fp32, zero_to_fp32)
+    )
+    # DeepSpeed leaves a frozen weight in 16 bits.
+    expected = {key: value.float() for key, value in expected.items()}
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
