@@ -148,7 +148,7 @@ SIGNATURES = {
     | exported(*exported(deepspeed.ops).values(), deepspeed.checkpointing, deepspeed.moe.utils)
     | exported(deepspeed.runtime.lr_schedules, deepspeed.utils.zero_to_fp32)
     | public(deepspeed.DeepSpeedEngine)
-    | {"DeepSpeedEngine": None, "forward": None},
+    | {"DeepSpeedEngine": None, "ZeroParamStatus": None, "forward": None},
 }
 
 

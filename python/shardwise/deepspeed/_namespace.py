@@ -51,7 +51,6 @@ _ALTERNATIVES = [
     ("shardwise.InvalidInput", "DeepSpeedConfigError"),
     ("__version__", "version"),
     ("torch.profiler", "profiling log_summary"),
-    ("zero.GatheredParameters", "register_external_parameter"),
     ("engine.step(), which reduces and clips", "allreduce_gradients clip_fp32_gradients"),
     ("engine.optimizer.loss_scale", "loss_scale"),
 ]
