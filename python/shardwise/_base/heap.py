@@ -1,9 +1,8 @@
 """Gives back memory that is in no use, but would count towards a rank's peak."""
 
 import ctypes
-import mmap
-
-import torch
+import re
+from pathlib import Path
 
 # glibc maps a tensor of this size afresh, however much free heap it holds.
 ALWAYS_MAPPED = 32 << 20
@@ -18,9 +17,11 @@ def return_free_heap(*_: object) -> None:
         _malloc_trim(0)
 
 
-def unmap_file_pages(tensor: torch.Tensor) -> None:
-    """A tensor that maps a file keeps each page that was read. This advice changes no value."""
-    if tensor.device.type == "cpu" and not tensor.untyped_storage().resizable():
-        begin = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        size = tensor.data_ptr() + tensor.nbytes - begin
-        _LIBC.madvise(ctypes.c_void_p(begin), ctypes.c_size_t(size), _MADV_PAGEOUT)
+def unmap_weight_files() -> None:
+    """A process keeps each page that it has read of a mapped file. This advice changes no value."""
+    mappings = Path("/proc/self/maps").read_bytes()
+    for found in re.finditer(rb"^(\w+)-(\w+) rw-p .* /", mappings, re.MULTILINE):
+        begin, end = int(found[1], 16), int(found[2], 16)
+        # A Hugging Face cache has no file names to go by. No library has this much writable data.
+        if end - begin > ALWAYS_MAPPED:
+            _LIBC.madvise(ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), _MADV_PAGEOUT)

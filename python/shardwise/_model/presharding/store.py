@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 
 from shardwise._base.errors import InvalidInput
-from shardwise._base.heap import unmap_file_pages
+from shardwise._base.heap import return_free_heap, unmap_weight_files
 from shardwise._distributed.transport import job_communicator
 
 # A tensor travels in chunks of this many elements, which bounds the memory in flight.
 CHUNK = 1 << 21
+_TRIM_EVERY = 16 << 20
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Store:
         self._writes: dict[int, tuple[torch.Tensor, torch.dtype]] = {}
         self._drops: list[int] = []
         self._dropped_by: dict[int, int] = {}
+        self._moved = 0
 
     def __contains__(self, key: int) -> bool:
         return key in self._tensors
@@ -132,8 +134,15 @@ class Store:
                 dist.scatter(own, parts, writer)
                 own = own.to(self.home)
             shards.chunks.append(own)
-            if given is not None:
-                unmap_file_pages(given)
+            self._count_moved(min(CHUNK, shards.numel - begin) * shards.dtype.itemsize)
+
+    def _count_moved(self, size: int) -> None:
+        """What the values came from would pile up to the whole model, in the heap or as a file."""
+        self._moved += size
+        if self._moved > _TRIM_EVERY:
+            self._moved = 0
+            return_free_heap()
+            unmap_weight_files()
 
     def _gather(self, shards: _Shards, chunk: int) -> torch.Tensor:
         numel, own = min(CHUNK, shards.numel - chunk * CHUNK), shards.chunks[chunk]
