@@ -19,7 +19,7 @@ from shardwise._base.native import core
 from shardwise._checkpoint.encoding.attachments import read_document
 from shardwise._checkpoint.encoding.codec import Decoder
 from shardwise._checkpoint.groups import read_groups
-from shardwise.deepspeed import _checkpoints
+from shardwise.deepspeed._engine import checkpoints
 from shardwise.deepspeed._import import unpickle
 from support.checks import assert_same_bits, message_of
 
@@ -88,9 +88,9 @@ def test_weights_masters_and_moments_arrive_bit_for_bit(name, tmp_path, capsys):
 
 
 def test_loading_one_of_deepspeeds_says_how_to_convert_it_in_place(source):
-    message = message_of(sw.InvalidInput, _checkpoints.require_ours, source, TAG)
+    message = message_of(sw.InvalidInput, checkpoints.require_ours, source, TAG)
     assert run(*message.partition("shardwise import ")[2].split()) == 0
-    assert core.Checkpoint(_checkpoints.require_ours(source, TAG)).manifest.optimizer == "adamw"
+    assert core.Checkpoint(checkpoints.require_ours(source, TAG)).manifest.optimizer == "adamw"
     assert (source / TAG / MODEL).read_bytes() == (DATA / "stage2" / TAG / MODEL).read_bytes()
 
 

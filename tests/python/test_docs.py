@@ -53,7 +53,8 @@ def left_out(names, text):
 
 
 def public(kind):
-    return {name: getattr(kind, name) for name in vars(kind) if not name.startswith("_")}
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("shardwise")]
+    return {name: getattr(kind, name) for base in ours for name in vars(base) if name[0] != "_"}
 
 
 def exported(*modules):

@@ -20,7 +20,7 @@ from safetensors.torch import load
 import shardwise as sw
 from shardwise._base.native import core
 from shardwise.cli import main
-from shardwise.deepspeed import _checkpoints
+from shardwise.deepspeed._engine import checkpoints
 from support import pool
 from support.checks import assert_same_bits, message_of
 from support.models import Bag, Net, Tower, fill
@@ -226,7 +226,7 @@ def test_commands_take_a_folder_whose_name_is_not_utf_8(latin_1, capsys):
         text = "".join(capsys.readouterr())
         assert "Unicode" not in text
         assert "é\\xe9" in text, text
-    assert _checkpoints.read_latest(latin_1 / "imported") == latin_1.name
+    assert checkpoints.read_latest(latin_1 / "imported") == latin_1.name
     exported = load((latin_1 / "out" / "model.safetensors").read_bytes())
     assert_same_bits(exported, run.model.state_dict())
 

@@ -10,9 +10,10 @@ from torch import nn
 
 from shardwise import trainer
 from shardwise._base.errors import InvalidInput
-from shardwise.deepspeed import _build, _checkpoints
+from shardwise.deepspeed import _build
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source
+from shardwise.deepspeed._engine import checkpoints
 
 __all__ = ["Trainer", "TrainingArguments"]
 
@@ -183,6 +184,6 @@ class Trainer(trainer.Trainer):
 
     def _sharded_folder(self, checkpoint: str) -> Path | None:
         """A checkpoint that DeepSpeed wrote has it under its tag, once it is imported."""
-        tag = _checkpoints.read_latest(Path(checkpoint))
+        tag = checkpoints.read_latest(Path(checkpoint))
         ours = super()._sharded_folder(checkpoint)
-        return ours if ours or tag is None else _checkpoints.require_ours(Path(checkpoint), tag)
+        return ours if ours or tag is None else checkpoints.require_ours(Path(checkpoint), tag)

@@ -17,7 +17,7 @@ from shardwise._base.text import counted
 from shardwise._checkpoint.encoding.attachments import Attachments
 from shardwise._checkpoint.encoding.codec import Encoder
 from shardwise._distributed.transport import is_launched
-from shardwise.deepspeed._checkpoints import Progress, read_latest, write_latest
+from shardwise.deepspeed._engine.checkpoints import Progress, read_latest, write_latest
 from shardwise.deepspeed._import.rebuild import Scratch, rebuild_model, rebuild_optimizer
 from shardwise.deepspeed._import.shards import Shards
 from shardwise.deepspeed._import.unpickle import Inert

@@ -1,0 +1,89 @@
+"""The engine that `initialize` returns."""
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+from shardwise._api.sharded import ShardedOptimizer
+from shardwise._base.torch_compat import MODULES_TABLE
+from shardwise.deepspeed._config import Config
+from shardwise.deepspeed._engine.saving import Saving
+from shardwise.deepspeed._namespace import missing
+from shardwise.deepspeed.runtime.zero.partition_parameters import mark_as_sharded
+
+ENGINES: "weakref.WeakSet[DeepSpeedEngine]" = weakref.WeakSet()
+
+
+class DeepSpeedEngine(Saving):
+    """A model with its sharded optimizer and its scheduler. `initialize` returns one.
+
+    It is a `torch.nn.Module`. Calling it runs the model, and it has the model's attributes too.
+    Call `backward` and `step` after every micro-batch; the engine counts them, and updates the
+    weights at each accumulation boundary.
+
+    Attributes:
+        module: The model.
+        optimizer: The `shardwise.ShardedOptimizer`, or `None` if the engine does not train.
+        lr_scheduler: The scheduler, or `None`.
+        training_dataloader: The loader of `training_data`, or `None`.
+        config: The config, as a dict.
+        device: This rank's device.
+        global_rank: This rank's number in the job.
+        local_rank: This rank's number on its node.
+        world_size: The number of ranks.
+        dp_world_size: The same number, since all ranks are data-parallel.
+        global_steps: The updates so far, including skipped ones.
+        global_samples: The samples of those updates, on all ranks.
+        micro_steps: The calls of `step` so far.
+        skipped_steps: The updates that were skipped because a gradient was not finite.
+
+    Examples:
+        The examples of the methods go on from this one.
+
+        >>> import torch
+        >>> import shardwise.deepspeed as deepspeed
+        >>> config = {
+        ...     "train_micro_batch_size_per_gpu": 4,
+        ...     "gradient_accumulation_steps": 2,
+        ...     "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
+        ...     "zero_optimization": {"stage": 1},
+        ... }
+        >>> engine, *_ = deepspeed.initialize(model=torch.nn.Linear(4, 2), config=config)
+        >>> batch = torch.ones(4, 4, device=engine.device)
+        >>> for _ in range(2):
+        ...     share = engine.backward(engine(batch).mean())
+        ...     engine.step()
+        >>> engine.micro_steps, engine.global_steps
+        (2, 1)
+    """
+
+    def __init__(
+        self, module: nn.Module, sharded: ShardedOptimizer, config: Config, *, trains: bool
+    ) -> None:
+        super().__init__(module, sharded, config, trains=trains)
+        self.training_dataloader: Any = None
+        if self.zero_optimization_stage() == 3:
+            mark_as_sharded(self._names)
+        ENGINES.add(self)
+
+    def destroy(self) -> None:
+        """Frees the optimizer's state, and at stage 3 also the weights, which may fit no rank.
+
+        Examples:
+            >>> engine.destroy()
+        """
+        ENGINES.discard(self)
+        self._sharded.close(keep_weights=False)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = vars(self).get(MODULES_TABLE, {}).get("module")
+            if module is not None and hasattr(module, name):
+                return getattr(module, name)
+        ours = [
+            key for key in dir(DeepSpeedEngine) if key[0] != "_" and not hasattr(nn.Module, key)
+        ]
+        raise AttributeError(missing(f"engine.{name}", ours))
