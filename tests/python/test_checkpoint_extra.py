@@ -1,9 +1,22 @@
 """`extra` comes back exactly as it was given, or is refused by name."""
 
+import argparse
+import dataclasses
+import datetime
+import enum
+import functools
+import os
+import pickle
 import random
+import re
 import struct
-from collections import Counter, OrderedDict, defaultdict, deque
-from pathlib import Path
+import threading
+import uuid
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePosixPath
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +24,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler as schedulers
+from torch.serialization import safe_globals
 
 import shardwise as sw
 from support.models import Bag, randn
@@ -118,25 +132,146 @@ def endless():
     return items
 
 
-class Celsius(float):
-    pass
-
-
 @pytest.mark.parametrize(
     ("value", "why"),
     [
-        (Path("a"), "it is a pathlib"),
-        (len, "it is a builtins.builtin_function_or_method"),
-        (Celsius(3), "Celsius, and checkpoints use no pickle"),
-        (np.array(["a"]), "it is a numpy.ndarray"),
-        (torch.eye(2).to_sparse(), "only dense tensors"),
-        (torch.empty(2, device="meta"), "only dense tensors"),
+        (lambda: 0, "cannot be found by its name"),
+        (threading.Lock(), "it is a _thread.lock, which cannot be pickled"),
         (torch.empty(2, dtype=torch.bits8), "no dtype 'bits8'"),
         (endless(), "it contains itself"),
     ],
-    ids=range(8),
+    ids=range(4),
 )
 def test_anything_else_is_refused_by_name(round_trip, value, why):
     with pytest.raises(sw.InvalidInput, match=r"^extra\['a'\]\[1\].* cannot be saved") as caught:
         round_trip({"a": [0, value]})
     assert why in str(caught.value)
+
+
+class Phase(enum.Enum):
+    FIT = 1
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    folder: Path
+    sizes: list
+
+
+Point = namedtuple("Point", "x y")
+
+
+def test_common_types_need_no_permission(round_trip):
+    extra = [
+        argparse.Namespace(data=Path("a/b"), inner=SimpleNamespace(phase=Phase.FIT)),
+        [Options(PurePosixPath("/c"), [1, (2,)]), Point(1, [2]), range(1, 9, 2), slice(None, 3)],
+        [datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.timezone.utc), datetime.timedelta(1, 2)],
+        [datetime.date(2020, 1, 2), datetime.time(1, 2), uuid.UUID(int=7)],
+        [Decimal("0.10"), Fraction(1, 3), torch.nn.ReLU, torch.optim.AdamW, str],
+        [np.array([["a", "bc"]]), np.str_("d"), np.str_(""), np.datetime64("2020-01-02")],
+        [np.dtype("float32"), np.arange(3, dtype=">i4"), np.array([], dtype="U2")],
+    ]
+    assert_identical(round_trip(extra), extra)
+    generators = random.Random(3), torch.Generator().manual_seed(3)
+    python, torchs = round_trip(generators)
+    assert python.random() == generators[0].random()
+    assert torch.rand(1, generator=torchs) == torch.rand(1, generator=generators[1])
+
+
+class Celsius(float):
+    pass
+
+
+class History(list):
+    pass
+
+
+class Table(dict):
+    pass
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+
+class Tracker:
+    restored = 0
+
+    def __init__(self, parent=None):
+        self.parent, self.children = parent, []
+
+    def __setstate__(self, state):
+        Tracker.restored += 1
+        vars(self).update(state)
+
+
+def test_with_permission_anything_comes_back_as_from_pickle(round_trip, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_TRUST_CHECKPOINTS", "1")
+    extra = [Celsius(3), History([1]), Table(a=2), len, re.compile("a+"), Access(3), ...]
+    extra += [np.array([None, "a"]), np.zeros(2, dtype="i4,f4"), Point, ValueError]
+    assert_identical(round_trip(extra), pickle.loads(pickle.dumps(extra)))
+
+    root, slotted, layer = Tracker(), Slotted(), torch.nn.Linear(2, 3)
+    root.children += [Tracker(root), root.children]
+    slotted.value = functools.partial(max, 3)
+    tensors = [torch.eye(2).to_sparse(), torch.empty(2, device="meta")]
+    root, same, slotted, new_layer, upper, (sparse, meta) = round_trip(
+        [root, root, slotted, layer, "a".upper, tensors]
+    )
+    assert root is same is root.children[0].parent
+    assert root.children[1] is root.children
+    assert (slotted.value(1), upper(), meta.is_meta) == (3, "A", True)
+    assert torch.equal(new_layer(sparse.to_dense()), layer(torch.eye(2)))
+
+
+def test_other_classes_need_permission_and_the_error_names_them_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(Tracker, "restored", 0)
+    with Rank() as ctx:
+        run = Run(ctx, Bag([(2,)]))
+        run.opt.save(tmp_path, [Tracker(Path("a")), Celsius(3)])
+        weights = run.train().opt.full_parameters()
+        with pytest.raises(sw.InvalidInput, match=r"Celsius, \S*Tracker.*_CHECKPOINTS=1.*add_safe"):
+            run.opt.load(tmp_path)
+        with safe_globals([Tracker]), pytest.raises(sw.InvalidInput, match="Celsius, and"):
+            run.opt.load(tmp_path)
+        assert Tracker.restored == 0
+        torch.testing.assert_close(run.opt.full_parameters(), weights, rtol=0, atol=0)
+        with safe_globals([Tracker, Celsius]):
+            tracker, degrees = run.opt.load(tmp_path)
+        assert (tracker.parent, degrees, Tracker.restored) == (Path("a"), 3, 1)
+
+
+class Calling:
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+@dataclasses.dataclass
+class Cleaning:
+    def __del__(self):
+        pass
+
+
+def test_a_file_cannot_have_anything_called(round_trip, tmp_path):
+    made = str(tmp_path / "made")
+    for value in (
+        Calling(os.mkdir, (made,)),
+        Calling(argparse.Namespace, (), made, None, None, os.mkdir),
+        Calling(argparse.Namespace, (), 1, None, None, torch.nn.ReLU),
+        Calling(torch.nn.ReLU, ()),
+        Calling(Options, (made, [])),
+        defaultdict(functools.partial(os.mkdir, made)),
+        Cleaning(),
+        os.mkdir,
+    ):
+        with pytest.raises(sw.InvalidInput, match="could run code"):
+            round_trip(argparse.Namespace(value=value))
+    assert not os.path.exists(made)

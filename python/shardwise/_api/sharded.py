@@ -398,8 +398,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         Args:
             path: A folder that all ranks can see. On several nodes that takes a shared file
                 system.
-            extra: Tensors and plain Python data to store too, such as the step number and a
-                scheduler's `state_dict()`. Rank 0's is stored.
+            extra: Anything picklable to store too, such as the step number and a scheduler's
+                `state_dict()`. Rank 0's is stored. Only data loads without your permission.
             wait: With `False`, the call returns once each rank has copied its share of the
                 checkpoint to host memory, and the files are written while training goes on. The
                 next `save`, `load` or `close` waits for that, as does the end of the program.
@@ -425,7 +425,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return save(self._update, self._runtime, path, extra, frozen, background)
 
     @uninterrupted
-    def load(self, path: str | os.PathLike[str]) -> Any:
+    def load(self, path: str | os.PathLike[str], *, strict: bool = True) -> Any:
         """Restores the model and the optimizer from a checkpoint. Every rank must call it.
 
         The rank count and the stage may differ from those of the run that saved it. The saved
@@ -434,20 +434,23 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         Args:
             path: A folder that `save` wrote.
+            strict: With `False`, buffers and frozen weights that only the model or only the
+                checkpoint has are passed over. Trained ones must always match.
 
         Returns:
             The `extra` that was given to `save`, on every rank.
 
         Raises:
-            InvalidInput: The checkpoint is damaged, or is of another model or optimizer, or an
-                earlier save with `wait=False` failed. Nothing has changed.
+            InvalidInput: The checkpoint is damaged, or is of another model or optimizer, its
+                `extra` needs a class that you have not allowed, or an earlier save with
+                `wait=False` failed. Nothing has changed.
 
         Examples:
             >>> opt.save("runs/latest", extra={"step": 1})
             >>> opt.load("runs/latest")
             {'step': 1}
         """
-        extra = load(self._update, self._runtime, path)
+        extra = load(self._update, self._runtime, path, strict)
         self._watch.follow_load()
         return extra
 

@@ -14,10 +14,9 @@ from shardwise._base.files import as_folder
 from shardwise._base.native import core
 from shardwise._base.text import printable
 from shardwise._checkpoint import custom, groups
-from shardwise._checkpoint.encoding.attachments import has_attachment, read_bytes, read_document
-from shardwise._checkpoint.encoding.codec import Decoder
+from shardwise._checkpoint.encoding.attachments import has_attachment, read_bytes
+from shardwise._checkpoint.encoding.object_codec import EXTRA, read_extra
 from shardwise._checkpoint.model import CONFIG, CurrentModel
-from shardwise._checkpoint.save import EXTRA
 from shardwise._distributed.transport import deferring_errors, describe_error
 from shardwise._model.tensors import note_overwritten
 from shardwise._runtime.runtime import Runtime
@@ -25,14 +24,14 @@ from shardwise._updates.update import Update
 from shardwise.optim._rates import tensor_rates_kept
 
 
-def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
+def load(update: Update, runtime: Runtime, path: str | os.PathLike[str], strict: bool) -> Any:
     engine = runtime.engine
     folder, model = Path(), core.Model([], {}, set())
     with deferring_errors(engine):
         folder = as_folder(path)
         runtime.before_writing()
         now = CurrentModel(runtime)
-        model = now.describe(set())
+        model = now.describe(set()) if strict else now.describe_as_in(core.Checkpoint(folder))
     extra: Any = None
     conflicts: list[str] = []
     restorers: list[Callable[[], list[str]]] = []
@@ -52,13 +51,13 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str]) -> Any:
             prepare = custom.prepare_load if member.is_custom else groups.prepare_load
             restorers.append(prepare(member, runtime, checkpoint))
         device, is_whole = runtime.tensors.device, core.place_of(engine).pp_size == 1
-        module_states = now.read_extra_states(checkpoint, device, is_whole)
+        module_states = now.read_extra_states(checkpoint, device, is_whole, strict)
         if has_attachment(checkpoint, CONFIG):
             checkpoint.verify(core.attachment_key(CONFIG))
         if has_attachment(checkpoint, EXTRA):  # A C++ program saved it.
             extra = read_bytes(checkpoint, EXTRA)
         else:
-            extra = Decoder(checkpoint, device).decode(read_document(checkpoint, EXTRA))
+            extra = read_extra(checkpoint, device)
 
     def restore(_checkpoint: core.Checkpoint) -> None:
         runtime.hooks.clear()

@@ -6,8 +6,13 @@ import torch
 from torch import nn
 
 from shardwise._base.errors import InvalidInput
-from shardwise._base.native import core
-from shardwise._checkpoint.encoding.attachments import Attachments, frontend_array, read_document
+from shardwise._base.native import core, to_core
+from shardwise._checkpoint.encoding.attachments import (
+    Attachments,
+    empty_tensor,
+    frontend_array,
+    read_document,
+)
 from shardwise._checkpoint.encoding.codec import Decoder, Encoder
 from shardwise._model import libraries
 from shardwise._model.tensors import ModelTensor, persistent_tensors
@@ -42,6 +47,25 @@ class CurrentModel:
         arrays = [frontend_array(e.name, e.tensor, e.moved_memory()) for e in self.untrained]
         return core.Model(arrays, self._names, left_out)
 
+    def describe_as_in(self, checkpoint: core.Checkpoint) -> core.Model:
+        """For a load that passes over the untrained tensors which only one side has."""
+        saved = {tensor.name: tensor.group for tensor in checkpoint.manifest.tensors}
+        self.untrained = [entry for entry in self.untrained if entry.name in saved]
+        arrays = [frontend_array(e.name, e.tensor, e.moved_memory()) for e in self.untrained]
+        surplus = {
+            name: empty_tensor(checkpoint, f"weight/{name}", "meta")
+            for name, group in saved.items()
+            if group == core.NO_GROUP and name not in self._names
+        }
+        # The engine wants a place for every saved tensor, so these are read over one another.
+        scratch = torch.empty(
+            max((t.nbytes for t in surplus.values()), default=0), dtype=torch.uint8, device="cpu"
+        )
+        arrays += [
+            frontend_array(name, t, to_core(scratch[: t.nbytes])) for name, t in surplus.items()
+        ]
+        return core.Model(arrays, self._names, set())
+
     def attach(self, into: Attachments, pp_stage: int) -> None:
         if modules := self._modules_with_extra_state():
             states = {name: module.get_extra_state() for name, module in modules.items()}
@@ -58,7 +82,7 @@ class CurrentModel:
             into.add_document(ADAPTER_NAMES, list(adapter[1].items()))
 
     def read_extra_states(
-        self, checkpoint: core.Checkpoint, device: torch.device, is_whole: bool
+        self, checkpoint: core.Checkpoint, device: torch.device, is_whole: bool, strict: bool
     ) -> list[tuple[nn.Module, Any]]:
         states: dict[str, Any] = {}
         for pp_stage in range(checkpoint.manifest.ranks):
@@ -66,12 +90,13 @@ class CurrentModel:
             states |= Decoder(checkpoint, device).decode(node) or {}
         modules = self._modules_with_extra_state()
         missing = modules.keys() - states.keys()
-        if differing := sorted(states.keys() ^ modules.keys() if is_whole else missing):
+        differing = sorted(states.keys() ^ modules.keys() if is_whole else missing)
+        if strict and differing:
             raise InvalidInput(
                 f"the checkpoint at '{checkpoint.folder}' is of another model: "
                 f"only one of them has extra state in the module '{differing[0]}'"
             )
-        return [(module, states[name]) for name, module in modules.items()]
+        return [(module, states[name]) for name, module in modules.items() if name in states]
 
     def _modules_with_extra_state(self) -> dict[str, nn.Module]:
         return {

@@ -9,13 +9,11 @@ from shardwise._base.native import core
 from shardwise._checkpoint import custom, groups
 from shardwise._checkpoint.background import Background, SaveHandle
 from shardwise._checkpoint.encoding.attachments import Attachments
-from shardwise._checkpoint.encoding.codec import Encoder
+from shardwise._checkpoint.encoding.object_codec import attach_extra
 from shardwise._checkpoint.model import CurrentModel
 from shardwise._distributed.transport import deferring_errors
 from shardwise._runtime.runtime import Runtime
 from shardwise._updates.update import Update
-
-EXTRA = "extra"
 
 
 def save(
@@ -39,7 +37,7 @@ def save(
         if place.rank == 0:
             now.attach(attachments, place.pp_stage)
         if place.is_first:
-            attachments.add_document(EXTRA, Encoder(attachments, EXTRA).encode(extra, EXTRA))
+            attach_extra(extra, attachments)
     if background:
         return background.save(engine, folder, model, attachments.arrays)
     core.save(engine, folder, model, attachments.arrays)

@@ -60,10 +60,10 @@ class Encoder:
             limit = {"maxlen": value.maxlen} if kind is deque else {}
             return {"type": kind.__name__, "items": self._items(value, where), **limit}
         if kind in MAPPINGS.values():
-            node = {"type": kind.__name__, "items": self._pairs(value, where)}
+            node: dict[str, Node] = {"type": kind.__name__}
             if kind is defaultdict:
                 node["factory"] = self.encode(value.default_factory, f"{where}.default_factory")
-            return node
+            return node | {"items": self._pairs(value, where)}
         if kind in (torch.Tensor, torch.nn.Parameter):
             if id(value) not in self._tensors:
                 self._tensors[id(value)] = value, self._tensor(value, where)

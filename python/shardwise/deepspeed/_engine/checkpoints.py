@@ -15,10 +15,8 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.files import as_folder, replacing
 from shardwise._base.native import core
 from shardwise._base.text import printable
-from shardwise._checkpoint.encoding.attachments import read_document
-from shardwise._checkpoint.encoding.codec import Decoder
+from shardwise._checkpoint.encoding.object_codec import read_extra
 from shardwise._checkpoint.full_model import full_state_dict, read_weights
-from shardwise._checkpoint.save import EXTRA
 from shardwise.deepspeed._job import device, from_all_ranks, on_first_rank
 
 Folder = str | os.PathLike[str]
@@ -99,7 +97,7 @@ def find(root: Folder, tag: object) -> Path | None:
 def load_weights(model: nn.Module, folder: Path, *, strict: bool) -> Any:
     """Leaves the optimizer's state as it is. Returns `extra`."""
     checkpoint = core.Checkpoint(folder)
-    extra = Decoder(checkpoint, device()).decode(read_document(checkpoint, EXTRA))
+    extra = read_extra(checkpoint, device())
     read_weights(model, checkpoint, strict=strict)
     return extra
 
