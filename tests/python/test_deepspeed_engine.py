@@ -221,7 +221,7 @@ def clearing_too_often(ctx):
     result = masters(engine)
     engine.backward(engine(0))
     engine.step()
-    engine.optimizer.zero_grad()
+    engine.module.zero_grad()
     assert "Remove the call" in message_of(sw.InvalidInput, engine.backward, engine(1))
     return result
 

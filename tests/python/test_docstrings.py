@@ -36,6 +36,7 @@ MODULES = [
     "shardwise.deepspeed.runtime",
     "shardwise.deepspeed.runtime.activation_checkpointing",
     "shardwise.deepspeed.runtime.activation_checkpointing.checkpointing",
+    "shardwise.deepspeed.runtime.base_optimizer",
     "shardwise.deepspeed.runtime.config",
     "shardwise.deepspeed.runtime.dataloader",
     "shardwise.deepspeed.runtime.lr_schedules",
@@ -52,7 +53,7 @@ MODULES = [
 # Its names are PyTorch's own.
 FORWARDING = {"shardwise.deepspeed.comm"}
 # Users get these from a call, so their constructors are not public.
-RETURNED = {"ShardedOptimizer", "SaveHandle", "DeepSpeedEngine"}
+RETURNED = {"ShardedOptimizer", "SaveHandle", "DeepSpeedEngine", "DeepSpeedOptimizer"}
 # These examples start two more ranks.
 SKIPPED = {"check", "CheckReport"}
 

@@ -1,11 +1,14 @@
 """The engine that `initialize` returns."""
 
+import gc
 import weakref
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardwise._api.sharded import ShardedOptimizer
+from shardwise._base.errors import InvalidInput
 from shardwise._base.torch_compat import MODULES_TABLE
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._engine.saving import Saving
@@ -24,7 +27,8 @@ class DeepSpeedEngine(Saving):
 
     Attributes:
         module: The model.
-        optimizer: The `shardwise.ShardedOptimizer`, or `None` if the engine does not train.
+        optimizer: The `DeepSpeedOptimizer`, or `None` if the engine does not train.
+        basic_optimizer: The optimizer that it was made from, or `None`.
         lr_scheduler: The scheduler, or `None`.
         training_dataloader: The loader of `training_data`, or `None`.
         config: The config, as a dict.
@@ -33,6 +37,9 @@ class DeepSpeedEngine(Saving):
         local_rank: This rank's number on its node.
         world_size: The number of ranks.
         dp_world_size: The same number, since all ranks are data-parallel.
+        mp_world_size: Always 1.
+        tput_timer: Has `avg_samples_per_sec()`, `update_epoch_count()` and `epoch_count`.
+        is_compiled: Whether `compile` has been called.
         global_steps: The updates so far, including skipped ones.
         global_samples: The samples of those updates, on all ranks.
         micro_steps: The calls of `step` so far.
@@ -63,9 +70,87 @@ class DeepSpeedEngine(Saving):
     ) -> None:
         super().__init__(module, sharded, config, trains=trains)
         self.training_dataloader: Any = None
+        self.is_compiled = False
         if self.zero_optimization_stage() == 3:
             mark_as_sharded(self._names)
         ENGINES.add(self)
+
+    def compile(
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: dict[str, Any] | None = None,
+        schedule: Any = None,
+        compiled_autograd_enabled: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Compiles the model in place, with `torch.compile`. A second call does nothing.
+
+        Args:
+            backend: As for `torch.compile`.
+            compile_kwargs: Its other keywords.
+            schedule: Must be `None`. It is for DeepCompile.
+            compiled_autograd_enabled: Must be `False`.
+            **kwargs: More keywords of `torch.compile`, as for `torch.nn.Module.compile`.
+
+        Examples:
+            >>> engine.compile(backend="eager")
+            >>> engine.is_compiled
+            True
+        """
+        if schedule is not None:
+            raise InvalidInput("compile() takes no schedule, since there is no DeepCompile here")
+        if compiled_autograd_enabled:
+            raise InvalidInput(
+                "compiled_autograd_enabled is not supported, since gradients are sent by hooks "
+                "that must run during the backward pass"
+            )
+        if not self.is_compiled:
+            self.module.compile(**{**(compile_kwargs or {}), **kwargs, "backend": backend})
+            self.is_compiled = True
+
+    def empty_partition_cache(self) -> None:
+        """Gives unused GPU memory back. Stage 3 keeps no cache of gathered weights to empty.
+
+        Examples:
+            >>> engine.empty_partition_cache()
+        """
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def offload_states(
+        self,
+        include: Any = None,
+        device: str = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Does nothing on a CPU, where all state is in host memory. On a GPU it is refused.
+
+        Args:
+            include: Has no effect.
+            device: `"cpu"`, or `"none"` to ask for nothing.
+            pin_memory: Has no effect.
+            non_blocking: Has no effect.
+
+        Examples:
+            >>> engine.offload_states(device="none")
+        """
+        if device != "none" and (device != "cpu" or self.device.type != "cpu"):
+            raise InvalidInput(
+                "offload_states() is not supported, since state stays where initialize() put it; "
+                "set zero_optimization.offload_optimizer or offload_param in the config"
+            )
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Does nothing, since `offload_states` moves nothing.
+
+        Args:
+            non_blocking: Has no effect.
+
+        Examples:
+            >>> engine.reload_states()
+        """
 
     def destroy(self) -> None:
         """Frees the optimizer's state, and at stage 3 also the weights, which may fit no rank.

@@ -24,7 +24,7 @@ class Saving(Training):
         Args:
             save_dir: A folder that all ranks can see.
             tag: The checkpoint's name, the same on all ranks. By default it is `global_step<N>`.
-            client_state: Tensors and plain Python data to store too. Rank 0's is stored.
+            client_state: Anything picklable to store too. Rank 0's is stored.
             save_latest: Whether to write the tag to `save_dir/latest`.
             exclude_frozen_parameters: Whether to leave out the parameters that have been frozen
                 since `initialize`. A load then leaves those as they are.
@@ -69,8 +69,8 @@ class Saving(Training):
         Args:
             load_dir: The `save_dir` of `save_checkpoint`.
             tag: The checkpoint's name. By default it is read from `load_dir/latest`.
-            load_module_strict: Whether the names of the weights must all match. A load that
-                includes the optimizer's state is always strict.
+            load_module_strict: Whether the names of the weights must all match. With the
+                optimizer's state, those of the trained ones always must.
             load_optimizer_states: Whether to restore the optimizer's state.
             load_lr_scheduler_states: Whether to restore the scheduler.
             load_module_only: Whether to restore the model and nothing else.
@@ -87,10 +87,10 @@ class Saving(Training):
         if (folder := checkpoints.find(load_dir, tag)) is None:
             return None, None
         if load_optimizer_states and not load_module_only and self.optimizer is not None:
-            extra = self._sharded.load(folder)
+            extra = self._sharded.load(folder, strict=load_module_strict)
         else:
             extra = checkpoints.load_weights(self.module, folder, strict=load_module_strict)
-            self._sharded.zero_grad()
+            self._adopted._discard_gradients()
         self._begin_window()
         progress = Progress.of(extra)
         if not load_module_only:

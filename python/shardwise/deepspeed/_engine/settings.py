@@ -9,10 +9,13 @@ from torch import nn
 
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
+from shardwise._base.loss_scale import DynamicLossScale
 from shardwise.deepspeed import _job
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._config import STAGE, Config
 from shardwise.deepspeed._config.batch import Batch
+
+_LOWER_CASE_TYPES = {"adagrad", "adam", "adamw", "lamb", "lion", "muon"}
 
 
 def autocast_dtype(config: Config) -> torch.dtype | None:
@@ -23,16 +26,71 @@ def autocast_dtype(config: Config) -> torch.dtype | None:
 
 
 class Settings(nn.Module):
-    def __init__(self, module: nn.Module, sharded: ShardedOptimizer, config: Config) -> None:
+    def __init__(
+        self, module: nn.Module, sharded: ShardedOptimizer, config: Config, *, trains: bool
+    ) -> None:
         super().__init__()
         self.module = module
         self.config = config.document
         self.device = _job.device()
         self.global_rank, self.local_rank = dist.get_rank(), _job.local_rank()
         self.world_size = self.dp_world_size = dist.get_world_size()
+        self.mp_world_size = 1
         self._sharded = sharded
         self._settings = config
+        self._trains = trains
         self._batch = config.batch(self.world_size)
+
+        # Without a scale in the config, fp16 weights and fp16 autocast get a dynamic one.
+        scale = config.loss_scale
+        self._is_scale_dynamic = (
+            isinstance(scale, DynamicLossScale) if scale else sharded.loss_scale != 1
+        )
+
+    def _set_batch(self, batch: Batch) -> None:
+        self._batch = batch
+
+    @property
+    def data_parallel_group(self) -> dist.ProcessGroup | None:
+        """The default process group, since all ranks are data-parallel.
+
+        Examples:
+            >>> engine.data_parallel_group.size()
+            1
+        """
+        return dist.group.WORLD
+
+    def optimizer_name(self) -> str | None:
+        """Returns the class name of the script's optimizer, or else the config's type, or `None`.
+
+        As in DeepSpeed, its own types are in lower case.
+
+        Examples:
+            >>> engine.optimizer_name()
+            'adamw'
+        """
+        if self._settings.optimizer is None:
+            return type(self._sharded.unwrapped).__name__ if self._trains else None
+        name: str = self._settings["optimizer.type"]
+        return name.lower() if name.lower() in _LOWER_CASE_TYPES else name
+
+    def dynamic_loss_scale(self) -> bool:
+        """Returns whether there is a loss scale that adapts.
+
+        Examples:
+            >>> engine.dynamic_loss_scale()
+            False
+        """
+        return self._is_scale_dynamic
+
+    def managed_gradient_accumulation(self) -> bool:
+        """Returns whether the engine counts micro-batches. If not, every `step` updates.
+
+        Examples:
+            >>> engine.managed_gradient_accumulation()
+            True
+        """
+        return bool(self._settings["managed_gradient_accumulation"])
 
     def get_lr(self) -> list[float]:
         """Returns each parameter group's learning rate.
@@ -101,7 +159,7 @@ class Settings(nn.Module):
         """
         if train_batch_size < 1:
             raise InvalidInput(f"train_batch_size must be at least 1, but is {train_batch_size}")
-        self._batch = Batch.solve(train_batch_size, self._batch.micro, None, self.world_size)
+        self._set_batch(Batch.solve(train_batch_size, self._batch.micro, None, self.world_size))
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """Changes the micro-batch size that the engine counts with, but not that of its loader.
@@ -114,7 +172,7 @@ class Settings(nn.Module):
             >>> engine.train_batch_size()
             16
         """
-        self._batch = replace(self._batch, micro=micro_batch_size)
+        self._set_batch(replace(self._batch, micro=micro_batch_size))
 
     def gradient_clipping(self) -> float:
         """Returns the config's limit on the global gradient norm. It is 0 if there is none.
@@ -152,6 +210,24 @@ class Settings(nn.Module):
             True
         """
         return self.zero_optimization_stage() > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        """Returns whether the ZeRO stage is 2 or 3.
+
+        Examples:
+            >>> engine.zero_optimization_partition_gradients()
+            False
+        """
+        return self.zero_optimization_stage() >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        """Returns whether the ZeRO stage is 3.
+
+        Examples:
+            >>> engine.zero_optimization_partition_weights()
+            False
+        """
+        return self.zero_optimization_stage() == 3
 
     def fp16_enabled(self) -> bool:
         """Returns whether the config casts the model to fp16.

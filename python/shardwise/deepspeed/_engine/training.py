@@ -8,18 +8,29 @@ import torch
 from torch import nn
 
 from shardwise._api.sharded import ShardedOptimizer
+from shardwise._base.autograd import current_backward
 from shardwise._base.errors import InvalidInput
 from shardwise._base.torch_compat import tree_map_only
 from shardwise.deepspeed._config import Config
+from shardwise.deepspeed._config.batch import Batch
 from shardwise.deepspeed._engine.settings import Settings, autocast_dtype
+from shardwise.deepspeed._engine.throughput import ThroughputTimer
+from shardwise.deepspeed.runtime.base_optimizer import Accumulation, DeepSpeedOptimizer, adopt
 
 
 class Training(Settings):
     def __init__(
         self, module: nn.Module, sharded: ShardedOptimizer, config: Config, *, trains: bool
     ) -> None:
-        super().__init__(module, sharded, config)
-        self.optimizer = sharded if trains else None
+        super().__init__(module, sharded, config, trains=trains)
+        # A loss scale was tuned for the divided loss. Without one, the step divides, exactly.
+        self._divides_loss = sharded.loss_scale != 1
+        self._accumulation = Accumulation(self.zero_optimization_stage(), self.dynamic_loss_scale())
+        self._set_batch(self._batch)
+        self._adopted = adopt(sharded, self._accumulation)
+        self.optimizer = self._adopted if trains else None
+        self.basic_optimizer = sharded.unwrapped if trains else None
+        self.tput_timer = ThroughputTimer()
         self.lr_scheduler: Any = None
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
 
@@ -27,10 +38,12 @@ class Training(Settings):
         self._frozen = [parameter for parameter in self._names if not parameter.requires_grad]
         self._forced_boundary: bool | None = None
         self._steps_in_window = 0
-        self._has_gradients = self._step_applied = False
-        # A loss scale was tuned for the divided loss. Without one, the step divides, exactly.
-        self._divides_loss = sharded.loss_scale != 1
-        vars(sharded)["overflow"] = False
+        self._backward_passes: set[int | None] = set()
+        self._step_applied = False
+
+    def _set_batch(self, batch: Batch) -> None:
+        super()._set_batch(batch)
+        self._accumulation.divisor = self._divisor
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the model, under the config's `torch_autocast` or `fp16.auto_cast` if it has one.
@@ -46,8 +59,22 @@ class Training(Settings):
         if self.fp16_enabled() and self._settings["fp16.auto_cast"]:
             args, kwargs = tree_map_only(torch.Tensor, _halved, (args, kwargs))
         dtype = autocast_dtype(self._settings)
+        if self.module.training and torch.is_grad_enabled():
+            self.tput_timer.begin_micro_batch()
         with torch.autocast(self.device.type, dtype) if dtype else nullcontext():
-            return self.module(*args, **kwargs)
+            return self._counting_passes(self.module(*args, **kwargs))
+
+    def _counting_passes(self, output: Any) -> Any:
+        """Where the script decides when to update, only its backward passes tell the samples."""
+        passes = self._backward_passes
+
+        def count(tensor: torch.Tensor) -> None:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda _: passes.add(current_backward()))
+
+        if not self.managed_gradient_accumulation():
+            tree_map_only(torch.Tensor, count, (output,))
+        return output
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -70,7 +97,7 @@ class Training(Settings):
         steps = self._batch.accumulation
         with optimizer.no_sync() if self._waits_for_more() else nullcontext():
             self.scale(loss if scale_wrt_gas else loss * steps).backward(retain_graph=retain_graph)
-        self._has_gradients = True
+        self._accumulation.has_gradients = True
         return loss / steps if scale_wrt_gas else loss
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
@@ -83,7 +110,8 @@ class Training(Settings):
             >>> engine.scale(engine(batch).mean()).backward()
             >>> engine.step()
         """
-        scaled = self._trained("scale").scale(loss)
+        scaled: torch.Tensor = self._counting_passes(self._trained("scale").scale(loss))
+        self.tput_timer.begin_micro_batch()
         return scaled / self._batch.accumulation if self._divides_loss else scaled
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -102,55 +130,59 @@ class Training(Settings):
         optimizer = self._trained("step")
         self._require_gradients_kept()
         self._step_applied = False
-        if self.is_gradient_accumulation_boundary():
+        samples_before, is_boundary = self.global_samples, self.is_gradient_accumulation_boundary()
+        if is_boundary:
             self._update(optimizer, lr_kwargs or {})
         else:
             self._steps_in_window += 1
+        self.tput_timer.end_micro_batch()
+        if is_boundary:
+            self.tput_timer.end_update(self.global_samples - samples_before)
         self.micro_steps += 1
 
-    def _update(self, optimizer: ShardedOptimizer, lr_kwargs: dict[str, Any]) -> None:
+    def _update(self, optimizer: DeepSpeedOptimizer, lr_kwargs: dict[str, Any]) -> None:
         self._require_none_unfrozen()
-        optimizer.step(micro_batches=self._divisor)
-        optimizer.zero_grad()
+        optimizer.step()
+        is_managed = self.managed_gradient_accumulation()
+        micro_batches = self._batch.accumulation if is_managed else len(self._backward_passes)
         self._begin_window()
-        assert optimizer._last_step is not None
-        self._step_applied = not optimizer._last_step.skipped
-        vars(optimizer)["overflow"] = not self._step_applied
+        self._step_applied = not optimizer.overflow
         if not self._step_applied:
             self.skipped_steps += 1
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
         self.global_steps += 1
-        self.global_samples += self._batch.total
+        self.global_samples += micro_batches * self._batch.micro * self.world_size
         interval = self.steps_per_print()
         if interval and self.global_steps % interval == 0 and self.global_rank == 0:
             progress = f"step={self.global_steps}, skipped={self.skipped_steps}, lr={self.get_lr()}"
             print(progress, file=sys.stderr, flush=True)
 
     def _begin_window(self) -> None:
-        self._steps_in_window, self._has_gradients = 0, False
+        self._steps_in_window, self._accumulation.has_gradients = 0, False
+        self._backward_passes.clear()
 
     @property
     def _divisor(self) -> int:
         return 1 if self._divides_loss else self._batch.accumulation
 
     def _waits_for_more(self) -> bool:
-        if self._settings["managed_gradient_accumulation"]:
+        if self.managed_gradient_accumulation():
             return not self.is_gradient_accumulation_boundary()
         return self._batch.accumulation > 1
 
-    def _trained(self, call: str) -> ShardedOptimizer:
+    def _trained(self, call: str) -> DeepSpeedOptimizer:
         if self.optimizer is None:
             raise InvalidInput(f"{call}() needs an optimizer, from the script or from the config")
         return self.optimizer
 
     def _require_gradients_kept(self) -> None:
-        if not self._has_gradients or self.zero_optimization_stage() < 2:
+        if not self._accumulation.has_gradients or self.zero_optimization_stage() < 2:
             return
         if all(p.grad is None for group in self._sharded.param_groups for p in group["params"]):
-            self._has_gradients = False
+            self._accumulation.has_gradients = False
             raise InvalidInput(
-                "zero_grad() on the optimizer or the model has discarded this update's gradients, "
+                "zero_grad() on the model has discarded this update's gradients, "
                 "which DeepSpeed keeps at stages 2 and 3. Remove the call: step() clears them"
             )
 
@@ -174,8 +206,7 @@ class Training(Settings):
         Examples:
             >>> engine.zero_grad()
         """
-        if self.zero_optimization_stage() < 2:
-            self._sharded.zero_grad()
+        self._adopted.zero_grad()
 
     def no_sync(self) -> AbstractContextManager[None]:
         """A context in which stages 0 and 1 send no gradients. At 2 and 3 it has no effect.
@@ -188,6 +219,25 @@ class Training(Settings):
         """
         return self._sharded.no_sync()
 
+    def coalesce_grad_reduction(self) -> AbstractContextManager[None]:
+        """Another name for `no_sync`. Stages 2 and 3 still reduce in every backward pass.
+
+        Examples:
+            >>> with engine.coalesce_grad_reduction():
+            ...     share = engine.backward(engine(batch).mean())
+        """
+        return self.no_sync()
+
+    def allreduce_gradients(self, bucket_size: int = 500_000_000) -> None:
+        """Does nothing, since `p.grad` stands for the ranks' mean after any backward pass.
+
+        Args:
+            bucket_size: Has no effect.
+
+        Examples:
+            >>> engine.allreduce_gradients()
+        """
+
     def is_gradient_accumulation_boundary(self) -> bool:
         """Returns whether the next `step` will update the weights.
 
@@ -195,7 +245,7 @@ class Training(Settings):
             >>> engine.is_gradient_accumulation_boundary()
             False
         """
-        if not self._settings["managed_gradient_accumulation"]:
+        if not self.managed_gradient_accumulation():
             return True
         if self._forced_boundary is not None:
             return self._forced_boundary
