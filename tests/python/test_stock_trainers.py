@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from itertools import product
@@ -34,19 +35,30 @@ def source(tmp_path_factory):
     return str(folder)
 
 
-def launch(ranks, **choices):
+def launch(ranks, script=stock_trainers.__file__, **choices):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    script = [stock_trainers.__file__, json.dumps(choices, default=str)]
+    return run(launcher, script, choices)
+
+
+def run(launcher, script, choices):
     result = subprocess.run(
-        [sys.executable, "-m", "shardwise", "run", *launcher, *script],
+        [
+            sys.executable,
+            "-m",
+            "shardwise",
+            "run",
+            *launcher,
+            script,
+            json.dumps(choices, default=str),
+        ],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"},
         capture_output=True,
         text=True,
         timeout=600,
     )
     assert result.returncode == 0, result.stderr
-    return result.stderr
+    return result.stdout + result.stderr
 
 
 def weights_in(folder):
@@ -56,13 +68,17 @@ def weights_in(folder):
 
 # Most of a case's time goes to imports, so `make test` runs few of them.
 QUICK = [("full", 2), ("lora", 3), ("dpo", 3)]
-ALL = list(product(["full", "lora", "sft", "dpo", "loop"], [2, 3]))
+ALL = list(product(["full", "lora", "sft", "dpo", "grpo", "loop"], [2, 3]))
+IN_FULL = bool(os.environ.get("SHARDWISE_TRAINERS"))
+only_in_full = pytest.mark.skipif(not IN_FULL, reason="set SHARDWISE_TRAINERS=all")
 
 
-@pytest.mark.parametrize(("kind", "stage"), ALL if os.environ.get("SHARDWISE_TRAINERS") else QUICK)
+@pytest.mark.parametrize(("kind", "stage"), ALL if IN_FULL else QUICK)
 def test_it_trains_on_2_ranks_and_resumes_on_3(kind, stage, source, tmp_path):
     stock_trainers.train(kind, source, str(tmp_path / "plain"))
     expected = weights_in(tmp_path / "plain")
+    if kind == "grpo":  # Equal rewards would leave only the weight decay.
+        assert (expected["lm_head.weight"] - weights_in(source)["lm_head.weight"]).max() > 0.01
 
     automatic = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"]
     config = dict.fromkeys([*automatic, "gradient_accumulation_steps"], "auto")
@@ -72,3 +88,43 @@ def test_it_trains_on_2_ranks_and_resumes_on_3(kind, stage, source, tmp_path):
     launch(3, folder=tmp_path / "three", resume=tmp_path / "two/checkpoint-2", **job)
     for name in ("two", "three"):
         torch.testing.assert_close(weights_in(tmp_path / name), expected, rtol=0, atol=1e-5)
+
+
+@only_in_full
+@pytest.mark.parametrize(("kind", "stage"), list(product(["trainer", "fabric"], [2, 3])))
+def test_lightning_trains_on_2_ranks_and_resumes_on_3(kind, stage, tmp_path):
+    from support import stock_lightning
+
+    job = {"script": stock_lightning.__file__, "kind": kind, "stage": stage}
+    printed = launch(2, folder=tmp_path / "two", **job)
+    assert f"stage {stage}" in printed
+    assert ("Params per Device" in printed) == (kind == "trainer" and stage == 3)
+    launch(3, folder=tmp_path / "three", resume=tmp_path / "two/epoch=1.ckpt", **job)
+    assert not (tmp_path / "three/epoch=1.ckpt").exists()
+    expected = stock_lightning.plain(kind)
+    for name in ("two", "three"):
+        torch.testing.assert_close(weights_in(tmp_path / name), expected, rtol=0, atol=1e-5)
+
+
+@only_in_full
+def test_accelerate_launch_with_its_config_file(source, tmp_path):
+    stock_trainers.train("loop", source, str(tmp_path / "plain"))
+    zero = {"zero_stage": 3, "zero3_init_flag": True, "zero3_save_16bit_model": True}
+    zero |= {"gradient_accumulation_steps": 2, "gradient_clipping": 0.5}
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "DEEPSPEED",
+        "deepspeed_config": zero,
+        "mixed_precision": "no",
+        "num_processes": 2,
+        "main_process_port": port,
+    }
+    (file := tmp_path / "zero3.yaml").write_text(json.dumps(settings))
+    job = {"kind": "loop", "source": source, "folder": tmp_path / "two"}
+    launcher = [Path(sys.executable).with_name("accelerate"), "launch", "--config_file", file]
+    assert "stage 3" in run(launcher, stock_trainers.__file__, job)
+    torch.testing.assert_close(
+        weights_in(tmp_path / "two"), weights_in(tmp_path / "plain"), rtol=0, atol=1e-5
+    )

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from functools import partial
 
 import accelerate
 import peft
@@ -12,6 +13,15 @@ import transformers
 SAMPLES_PER_STEP = 12
 
 
+def told_apart(batch):
+    """Random completions would depend on the rank count, so a pair's prompts differ instead."""
+    return {"prompt": [f"{prompt} {3 + n % 2}" for n, prompt in enumerate(batch["prompt"])]}
+
+
+def reward(completion_ids, **_):
+    return [sum(ids) / 100 for ids in completion_ids]
+
+
 def trl_trainer(kind, source, rows, **options):
     import datasets
     import trl
@@ -19,6 +29,11 @@ def trl_trainer(kind, source, rows, **options):
     if kind == "sft":
         arguments, trainer = trl.SFTConfig(**options), trl.SFTTrainer
         samples = [{"input_ids": row} for row in rows]
+    elif kind == "grpo":
+        generation = {"num_generations": 2, "max_completion_length": 4, "top_k": 1}
+        arguments = trl.GRPOConfig(**generation, **options)
+        trainer = partial(trl.GRPOTrainer, reward_funcs=reward)
+        samples = [{"prompt": " ".join(map(str, row[:3]))} for row in rows]
     else:
         arguments, trainer = trl.DPOConfig(**options), trl.DPOTrainer
         parts = {"prompt": slice(0, 2), "chosen": slice(2, 5), "rejected": slice(5, 8)}
@@ -26,21 +41,21 @@ def trl_trainer(kind, source, rows, **options):
             {name: "".join(f" {word}" for word in row[part]) for name, part in parts.items()}
             for row in rows
         ]
+    dataset = datasets.Dataset.from_list(samples)
     return trainer(
         transformers.AutoModelForCausalLM.from_pretrained(source),
         args=arguments,
-        train_dataset=datasets.Dataset.from_list(samples),
+        train_dataset=dataset.with_transform(told_apart) if kind == "grpo" else dataset,
         processing_class=transformers.AutoTokenizer.from_pretrained(source),
     )
 
 
 def accelerate_loop(source, rows, folder, config, resume, batch_size):
     options = {"cpu": True}
+    if "RANK" in os.environ:
+        options = {"kwargs_handlers": [accelerate.InitProcessGroupKwargs(backend="gloo")]}
     if config:
-        options = {
-            "deepspeed_plugin": accelerate.DeepSpeedPlugin(config, gradient_clipping=0.5),
-            "kwargs_handlers": [accelerate.InitProcessGroupKwargs(backend="gloo")],
-        }
+        options["deepspeed_plugin"] = accelerate.DeepSpeedPlugin(config, gradient_clipping=0.5)
     accelerator = accelerate.Accelerator(gradient_accumulation_steps=2, **options)
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4)
@@ -81,7 +96,7 @@ def train(kind, source, folder, config=None, resume=None):
     if kind == "loop":
         accelerate_loop(source, rows, folder, config, resume, batch_size)
         return
-    if kind in ("sft", "dpo"):
+    if kind in ("sft", "dpo", "grpo"):
         trainer = trl_trainer(kind, source, rows, output_dir=folder, **options)
     else:
         # The arguments come first, since they tell `from_pretrained` of stage 3.
