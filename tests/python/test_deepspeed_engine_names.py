@@ -1,6 +1,7 @@
 """The names that trainers and examples use on the engine and on its optimizer."""
 
 import math
+import os
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,6 @@ from support import engines
 from support.checks import TOLERANCE, assert_same_bits, distance, message_of, reference
 from support.engines import ADAMW, config, masters, start, train
 from support.models import Bag, Net
-from support.pool import Pool
 from support.training import train as plain_training
 
 STAGES = pytest.mark.parametrize("stage", range(4))
@@ -172,10 +172,8 @@ def compiled(ctx, stage):
     return result
 
 
-def test_a_compiled_engine_matches():
-    # Compiling changes how later steps of that process overlap, so it has ranks of its own.
-    with Pool(3) as pool:
-        assert_match_plain_training(pool.run(3, compiled, 3))
+def test_a_compiled_engine_matches(ranks):
+    assert_match_plain_training(ranks.run(3, compiled, 3))
 
 
 def loaded_loosely(ctx, folder, stage):
@@ -207,3 +205,16 @@ def loaded_loosely(ctx, folder, stage):
 @STAGES
 def test_a_load_that_is_not_strict_restores_the_optimizer(stage, ranks, tmp_path):
     ranks.run(3, loaded_loosely, tmp_path, stage)
+
+
+def with_a_module_in_the_client_state(ctx, folder):
+    """Lightning's `save_hyperparameters` does this with a module that is an argument."""
+    engine = train(start(ctx, config(3)), 1)
+    engine.save_checkpoint(folder, client_state={"backbone": engine.module.first})
+    with patch.dict(os.environ, SHARDWISE_TRUST_CHECKPOINTS="1"):
+        _, state = engine.load_checkpoint(folder)
+    torch.testing.assert_close(state["backbone"].weight, masters(engine)["first.weight"])
+
+
+def test_client_state_may_hold_a_part_of_a_stage_3_model(ranks, tmp_path):
+    ranks.run(3, with_a_module_in_the_client_state, tmp_path)

@@ -73,6 +73,7 @@ def members(item):
     return {
         name: member
         for base in filter(is_ours, bases)
+        if base is item or base is not sw.ShardedOptimizer  # Its examples go on from its own.
         for name, member in vars(base).items()
         if not name.startswith("_") and (callable(member) or isinstance(member, property))
     }

@@ -42,7 +42,7 @@ class DeepSpeedOptimizer(ShardedOptimizer):
 
         >>> import torch
         >>> import shardwise.deepspeed as deepspeed
-        >>> config = {"train_batch_size": 8, "optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
+        >>> config = {"train_batch_size": 8, "optimizer": {"type": "AdamW"}}
         >>> engine, opt, *_ = deepspeed.initialize(model=torch.nn.Linear(4, 2), config=config)
         >>> loss = engine.backward(engine(torch.ones(8, 4, device=engine.device)).mean())
     """
@@ -98,7 +98,7 @@ class DeepSpeedOptimizer(ShardedOptimizer):
 
         Examples:
             >>> type(opt.optimizer).__name__
-            'SGD'
+            'FusedAdam'
         """
         return self.unwrapped
 
