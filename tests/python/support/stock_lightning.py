@@ -64,8 +64,9 @@ def on_cpus(module, accelerator, **options):
     """Lightning lets DeepSpeed run only on numbered GPUs."""
     module.CUDAAccelerator = accelerator
     devices = [torch.device("cpu", number) for number in range(int(os.environ["WORLD_SIZE"]))]
-    strategy = module.DeepSpeedStrategy(accelerator(), parallel_devices=devices, **options)
-    return {"strategy": strategy, "devices": len(devices)}
+    accelerator.get_parallel_devices = staticmethod(lambda _: devices)
+    strategy = module.DeepSpeedStrategy(**options)
+    return {"strategy": strategy, "accelerator": "cpu", "devices": len(devices)}
 
 
 def loader():
