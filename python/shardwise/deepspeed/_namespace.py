@@ -51,7 +51,7 @@ _ALTERNATIVES = [
     ("shardwise.InvalidInput", "DeepSpeedConfigError"),
     ("__version__", "version"),
     ("torch.profiler", "profiling log_summary"),
-    ("engine.step(), which reduces and clips", "allreduce_gradients clip_fp32_gradients"),
+    ("engine.step(), which reduces and clips", "clip_fp32_gradients"),
     ("engine.optimizer.loss_scale", "loss_scale"),
 ]
 _ADVICE = {name: other for other, names in _ALTERNATIVES for name in names.split()}

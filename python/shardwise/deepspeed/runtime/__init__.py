@@ -3,6 +3,7 @@
 from shardwise.deepspeed._namespace import refuse_others
 from shardwise.deepspeed.runtime import (
     activation_checkpointing,
+    base_optimizer,
     config,
     dataloader,
     lr_schedules,
@@ -10,5 +11,13 @@ from shardwise.deepspeed.runtime import (
     zero,
 )
 
-__all__ = ["activation_checkpointing", "config", "dataloader", "lr_schedules", "utils", "zero"]
+__all__ = [
+    "activation_checkpointing",
+    "base_optimizer",
+    "config",
+    "dataloader",
+    "lr_schedules",
+    "utils",
+    "zero",
+]
 __getattr__ = refuse_others(__name__)

@@ -215,6 +215,8 @@ class LossScaler:
 
 def adopt(sharded: Any, accumulation: Accumulation) -> DeepSpeedOptimizer:
     """It stays the same object, since its hooks and its finalizer know it by its identity."""
+    if isinstance(sharded, DeepSpeedOptimizer):
+        return sharded  # An engine that only runs forward shares the weights of one that trains.
     sharded.__class__ = DeepSpeedOptimizer
     vars(sharded).update(_accumulation=accumulation, forward_hooks=[], backward_hooks=[])
     adopted: DeepSpeedOptimizer = sharded
