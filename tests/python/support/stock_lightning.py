@@ -70,7 +70,10 @@ def on_cpus(module, accelerator, **options):
 
 
 def loader():
-    return torch.utils.data.DataLoader(SAMPLES, MICRO_BATCH // int(os.environ["WORLD_SIZE"]))
+    """Lightning's own sampler would shuffle."""
+    ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+    sampler = torch.utils.data.DistributedSampler(SAMPLES, ranks, rank, shuffle=False)
+    return torch.utils.data.DataLoader(SAMPLES, MICRO_BATCH // ranks, sampler=sampler)
 
 
 def with_trainer(stage, folder, resume):
