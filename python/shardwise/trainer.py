@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 import transformers
 from torch import nn
 
+from shardwise._api import old_trainer_loop
+from shardwise._api.keywords import FILLERS, FOR_ANY_MODEL
 from shardwise._api.shard import shard
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
@@ -22,20 +24,10 @@ from shardwise._model.stage3.unsharding import unsharding_of
 __all__ = ["Trainer"]
 
 _FOLDER = "shardwise"
-_FILLERS = ("weights", "init_fn")
-_FOR_ANY_MODEL = (
-    "param_dtype",
-    "shard_group_size",
-    "units",
-    "bucket_size",
-    "shared_memory",
-    "timeout",
-)
+_HAS_OLD_LOOP = not hasattr(transformers.Trainer, "_prepare_for_training")
 # The private methods that are overridden here. Without one, ranks could train unsynchronised.
 _HOOKS = (
-    "_prepare_for_training",
-    "_clip_grad_norm",
-    "_get_grad_norm",
+    *(old_trainer_loop.HOOKS if _HAS_OLD_LOOP else ("_clip_grad_norm", "_get_grad_norm")),
     "_save_optimizer_and_scheduler",
 )
 
@@ -151,7 +143,13 @@ class Trainer(transformers.Trainer):
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         """What comes after training finds plain weights, also with `overlap_step`."""
-        result = super()._inner_training_loop(*args, **kwargs)
+        # Older versions pass the checkpoint's batch size, which suits only its rank count.
+        kwargs["batch_size"] = self.args.train_batch_size
+        with ExitStack() as stack:
+            if _HAS_OLD_LOOP:
+                checkpoint = kwargs["resume_from_checkpoint"]
+                stack.enter_context(old_trainer_loop.as_in_newer_versions(self, checkpoint))
+            result = super()._inner_training_loop(*args, **kwargs)
         if self._sharded:
             self._sharded._runtime.wait_for_step()
         return result
@@ -171,7 +169,7 @@ class Trainer(transformers.Trainer):
         if keywords.get("stage") == 3 and isinstance(reference, nn.Module):
             _shard_reference(reference, keywords)
         if self._filled is self.model:
-            keywords |= dict.fromkeys(_FILLERS)
+            keywords |= dict.fromkeys(FILLERS)
         self.optimizer = self._sharded = shard(self.model, self.optimizer, **keywords)
         self._filled = self.model
         return self._sharded
@@ -323,7 +321,7 @@ def _is_meta(model: nn.Module) -> bool:
 
 def _shard_reference(model: nn.Module, keywords: dict[str, Any]) -> None:
     if not any(map(unsharding_of, model.parameters())):
-        names = _FOR_ANY_MODEL + (_FILLERS if _is_meta(model) else ())
+        names = FOR_ANY_MODEL + (FILLERS if _is_meta(model) else ())
         shared = {name: keywords[name] for name in names if name in keywords}
         shard(model, None, stage=3, verbose=False, **shared)
 

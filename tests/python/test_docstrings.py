@@ -18,6 +18,8 @@ sys.modules.setdefault("deepspeed", None)
 
 MODULES = [
     "shardwise",
+    "shardwise.accelerate",
+    "shardwise.lightning",
     "shardwise.optim",
     "shardwise.trainer",
     "shardwise.deepspeed",
@@ -68,7 +70,7 @@ def exported(module):
 
 
 def members(item):
-    """A class's public methods and properties, except those that it inherits from a library."""
+    """A class's public methods and properties, except those that a library defines."""
     bases = reversed(item.__mro__) if inspect.isclass(item) else ()
     return {
         name: member
@@ -76,6 +78,7 @@ def members(item):
         if base is item or base is not sw.ShardedOptimizer  # Its examples go on from its own.
         for name, member in vars(base).items()
         if not name.startswith("_") and (callable(member) or isinstance(member, property))
+        if not getattr(member, "__override__", False)
     }
 
 

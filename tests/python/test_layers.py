@@ -35,7 +35,7 @@ PYTHON_LAYERS = [
     {"_updates"},
     {"_checkpoint"},
     {"_api"},
-    {"_check", "demo", "trainer"},
+    {"_check", "accelerate", "demo", "lightning", "trainer"},
     {"deepspeed"},
     {"cli"},
 ]

@@ -1,12 +1,12 @@
-"""TRL's trainers at stage 3, against the same runs under DDP."""
+"""TRL's trainers at stage 3, against the same runs under DDP or in one process."""
 
 import sys
 
 import pytest
 import torch
 
-from support.checks import distance, is_in_memory
-from support.pool import as_under_torchrun
+from support.checks import TOLERANCE, distance, is_in_memory
+from support.pool import as_under_torchrun, as_whole_job
 from support.training import weights_of
 
 sys.modules.setdefault("deepspeed", None)
@@ -91,3 +91,46 @@ def test_it_matches_its_run_under_ddp(ranks, source, tmp_path, method):
         assert distance(weights, expected, start) < 1e-4
     if method == "GRPO":  # The ranks' completions were of unequal lengths.
         assert len({calls for _, calls in results}) > 1
+
+
+def tune(ctx, method, source, folder, stage=None, resume=None):
+    """Without `ctx`, this is TRL's own trainer in one process. A step has 12 samples."""
+    import trl
+    from datasets import Dataset
+
+    from shardwise.trainer import Trainer
+
+    kind, extra = getattr(trl, f"{method}Trainer"), {}
+    if ctx:
+        ctx.enter_context(as_whole_job(ctx))
+        kind, extra = type("Sharded", (Trainer, kind), {}), {"sharding": {"stage": stage}}
+    usual = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "max_grad_norm": 0.05}
+    usual |= {"learning_rate": 0.01, "adam_epsilon": 1e-4, "gradient_accumulation_steps": 2}
+    usual |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "ddp_timeout": 30}
+    size = 6 // (ctx.size if ctx else 1)
+    args = getattr(trl, f"{method}Config")(str(folder), per_device_train_batch_size=size, **usual)
+    pairs = [(first, f" {second}") for first in TEXTS for second in TEXTS[:6]]
+    if method == "SFT":
+        data = [{"prompt": first, "completion": second} for first, second in pairs]
+    else:
+        data = [{"prompt": first, "chosen": " a a", "rejected": second} for first, second in pairs]
+    trainer = kind(model=str(source), args=args, train_dataset=Dataset.from_list(data), **extra)
+    trainer.train(resume and str(resume))
+    trainer.save_model()
+    if ctx:
+        trainer.optimizer.close()
+    return [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
+
+
+@pytest.mark.parametrize("method", ["SFT", "DPO"])
+def test_it_clips_saves_on_2_ranks_and_resumes_on_3(ranks, source, tmp_path, method):
+    from safetensors.torch import load_file
+
+    norms = tune(None, method, source, tmp_path / "plain")
+    assert min(norms) > 0.05
+    start, expected = (load_file(f / "model.safetensors") for f in (source, tmp_path / "plain"))
+    for count, stage, resume in ((2, 3, None), (3, 2, tmp_path / "2/checkpoint-2")):
+        folder = tmp_path / str(count)
+        actual = ranks.run(count, tune, method, source, folder, stage, resume)[0]
+        assert actual == pytest.approx(norms, rel=TOLERANCE)
+        assert distance(load_file(folder / "model.safetensors"), expected, start) < TOLERANCE

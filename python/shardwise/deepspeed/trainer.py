@@ -156,7 +156,8 @@ class Trainer(trainer.Trainer):
         """
         if self.optimizer is None and self._config.optimizer:
             self.optimizer = _build.make_optimizer(self._config, model or self.model, None)
-        return super().create_optimizer(model)
+        # Before Transformers 5.3 the stock method takes no model.
+        return super().create_optimizer(*(() if model is None else (model,)))
 
     def create_scheduler(
         self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None

@@ -52,6 +52,17 @@ def as_under_torchrun(ctx):
         yield
 
 
+@contextlib.contextmanager
+def as_whole_job(ctx):
+    """For libraries that know only the default group: the test's ranks are all that there are."""
+    world, dist.group.WORLD = dist.group.WORLD, ctx.group
+    try:
+        with as_under_torchrun(ctx):
+            yield
+    finally:
+        dist.group.WORLD = world
+
+
 @dataclass
 class Failure:
     """Stands for the result of a rank that raised, died or hung."""

@@ -26,13 +26,13 @@ def converted(model: Any, stored: dict[str, Source], names: dict[str, Any]) -> d
     renamings = [rule for rule in mapping if isinstance(rule, rules.WeightRenaming)]
     converters = [rule for rule in mapping if isinstance(rule, rules.WeightConverter)]
     converter_for = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-    rename = partial(
-        rules.rename_source_key, base_model_prefix=model.base_model_prefix, meta_state_dict=names
-    )
     sources: dict[str, Source] = {}
     inputs: dict[str, _Inputs] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=rules.dot_natural_key):
-        name, pattern = rename(key, renamings, converters)
+        # The versions of Transformers agree on the order of these arguments, not on their names.
+        name, pattern = rules.rename_source_key(
+            key, renamings, converters, model.base_model_prefix, names
+        )
         if name not in names and key in names:
             name, pattern = key, None
         if pattern is None or name not in names:
@@ -87,4 +87,6 @@ def _convert(
     except (RuntimeError, ValueError, LookupError) as error:
         origin = next(iter(inputs.values()))[0].origin
         raise InvalidInput(f"{origin} cannot be converted to '{name}': {error}") from error
+    if isinstance(made, tuple):  # Transformers 5.0 returns its log of errors too.
+        made = made[0]
     return {key: (v[0] if isinstance(v, list) else v).contiguous() for key, v in made.items()}
