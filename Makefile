@@ -25,11 +25,12 @@ USE_CCACHE = $(if $(shell command -v ccache),CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
 CONFIGURE = $(USE_CCACHE) cmake -S . --log-level=WARNING -DSHARDWISE_TESTS=ON
 GPU_CHECK = $(USE_CCACHE) $(PYTHON) scripts/gpu/check.py
-OLDEST_TORCH = $(shell sed -n 's/.*"torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
 # $(call install,EXTRA): an editable install, with that extra's dependencies.
 install = $(USE_CCACHE) scripts/install-editable.sh $(PYTHON) $(1)
+# $(call oldest,PACKAGE): a constraint that holds it to the first release that pyproject.toml allows.
+oldest = $(1)==$(firstword $(shell sed -n 's/.*"$(1)>=\([0-9.]*\).*/\1/p' pyproject.toml)).*
 # $(call quick_tests,FOLDER): a command that prints the quick tests of all that is in FOLDER.
 quick_tests = awk '/^$(1)/ { print $$2 }' tests/quick.txt
 
@@ -96,10 +97,11 @@ test-threads: test-tools ## Run the C++ tests under ThreadSanitizer
 test-cross: ## Run the kernel tests for the other CPU architecture under qemu
 	tests/cross/run.sh $(ARGS)
 
-# The constraint also keeps the test's other packages from upgrading PyTorch.
-test-oldest: ## Run the Python tests on the oldest supported PyTorch, in OLDEST_VENV
+# The constraints also keep the test's other packages from upgrading these.
+test-oldest: ## Run the Python tests on the oldest supported PyTorch and Transformers, in OLDEST_VENV
 	@mkdir -p build/oldest
-	@echo 'torch==$(OLDEST_TORCH).*' >build/oldest/constraints.txt
+	@printf '%s\n' $(foreach name,torch transformers,'$(call oldest,$(name))') \
+		>build/oldest/constraints.txt
 	PIP_CONSTRAINT=$(CURDIR)/build/oldest/constraints.txt SKBUILD_BUILD_DIR=build/python-oldest \
 		$(MAKE) test-python VENV=$(OLDEST_VENV)
 

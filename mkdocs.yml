@@ -49,6 +49,8 @@ nav:
       - migrate/deepspeed.md
       - migrate/run.md
       - migrate/trainer.md
+      - migrate/accelerate.md
+      - migrate/lightning.md
   - Guides:
       - guides/training.md
       - guides/mixed-precision.md

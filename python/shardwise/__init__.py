@@ -10,6 +10,7 @@ weights among them. The same script runs under `python` as one rank and under `t
 | `optim` | Built-in optimizers on fused kernels |
 | `check` | Find out how an optimizer of your own behaves under sharding |
 | `shardwise.trainer` | Train with the Transformers `Trainer` |
+| `shardwise.accelerate`, `shardwise.lightning` | Train with Accelerate or Lightning |
 | `shardwise.deepspeed` | Run a script that was written for DeepSpeed |
 
 Examples:

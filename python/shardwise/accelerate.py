@@ -86,7 +86,7 @@ class Accelerator(accelerate.Accelerator):
                 f"the Accelerator is set up for {self.distributed_type.name} or a "
                 "parallelism_config; shardwise needs plain processes, one per CPU rank or GPU"
             )
-        if self.num_processes != int(os.environ.get("WORLD_SIZE", self.num_processes)):
+        if self.num_processes != int(os.environ.get("WORLD_SIZE") or self.num_processes):
             raise InvalidInput("the Accelerator sees no other ranks; without GPUs, pass cpu=True")
         if self.mixed_precision == "fp8":
             raise InvalidInput("mixed_precision='fp8' cannot be sharded; use 'bf16'")

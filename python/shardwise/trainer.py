@@ -130,7 +130,7 @@ class Trainer(transformers.Trainer):
             device_placement=False if _is_meta(self.model) else None,
             evaluation_mode=True,
         )
-        self.create_optimizer()
+        self._tie_and_create_optimizer()
         self.create_scheduler(num_training_steps=max_steps)
         self._shard_and_resume(resume_from_checkpoint)
 
@@ -177,8 +177,15 @@ class Trainer(transformers.Trainer):
     def _fill_model(self) -> None:
         """Call this before anything that needs the model's values, and may come before training."""
         if self._filled is not self.model and (_is_meta(self.model) or "weights" in self._sharding):
-            self.create_optimizer()
+            self._tie_and_create_optimizer()
             self._shard()
+
+    def _tie_and_create_optimizer(self) -> None:
+        """Transformers 5.0 ties no weights of a model that is built on the meta device."""
+        inner = libraries.pretrained_model_in(self.model)
+        if _HAS_OLD_LOOP and self.optimizer is None and inner is not None and _is_meta(inner):
+            inner.tie_weights(recompute_mapping=False)
+        self.create_optimizer()
 
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         """An evaluation starts with this."""

@@ -148,7 +148,7 @@ def test_it_resumes_from_the_stock_trainers_checkpoint(stock, tmp_path):
 
 def test_lora_at_stage_3_with_checkpointing_and_the_best_model(ranks, tmp_path):
     arguments = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
-    arguments |= {"greater_is_better": True, "activation_checkpointing": True}
+    arguments |= {"greater_is_better": True, "gradient_checkpointing": True}
     expected = outcome(make(tmp_path / "stock", "stock", model=tiny_gpt(lora=True), **arguments))
     sharding = {"sharding": {"stage": 3}}
     for result in ranks.run(3, on_ranks, tmp_path, lora=True, extra=sharding, **arguments):

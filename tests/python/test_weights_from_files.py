@@ -56,7 +56,10 @@ def on_meta(folder, kind="AutoModelForCausalLM", **changes):
 
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(folder, **changes)
-        return getattr(transformers, kind).from_config(config).eval()
+        model = getattr(transformers, kind).from_config(config).eval()
+    if transformers.__version__.startswith("5.0."):  # It ties nothing on the meta device.
+        model.tie_weights()
+    return model
 
 
 def pretrained(folder, **options):
@@ -144,7 +147,9 @@ def test_a_conversion_that_is_no_plain_join(folders, tmp_path):
         halves = [state.pop(f"{layer}.{half}_proj.weight") for half in ("gate", "up")]
         state[f"{layer}.both.weight"] = torch.cat(halves)
     save_file(state, tmp_path / "model.safetensors")
-    rule = WeightConverter("both.weight", ["gate_proj.weight", "up_proj.weight"], [Chunk(0)])
+    rule = WeightConverter(
+        "both.weight", ["gate_proj.weight", "up_proj.weight"], operations=[Chunk(0)]
+    )
     blank = on_meta(folders / "llama")
     with Rank() as ctx, pytest.MonkeyPatch.context() as patch:
         patch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda _: [rule])

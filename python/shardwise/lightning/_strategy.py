@@ -60,6 +60,7 @@ class ShardedStrategy(DDPStrategy):
     """
 
     strategy_name = "shardwise"
+    optimizers: list[torch.optim.Optimizer]
 
     def __init__(self, **keywords: Any) -> None:
         shard_keywords.require_data_parallel(keywords, "ShardedStrategy")
