@@ -205,11 +205,16 @@ class Trainer(transformers.Trainer):
             self._load_stock_state(checkpoint)
 
     def _load_stock_state(self, checkpoint: str) -> None:
-        if not Path(checkpoint, transformers.trainer.OPTIMIZER_NAME).is_file():
+        """On the CPU, where the stock method would put the whole state on each rank's device."""
+        names = (transformers.trainer.OPTIMIZER_NAME, transformers.trainer.SCHEDULER_NAME)
+        files = [Path(checkpoint, name) for name in names]
+        if all(file.is_file() for file in files):
+            for part, file in zip((self.optimizer, self.lr_scheduler), files, strict=True):
+                part.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
+        else:
             warnings.warn(
                 f"'{checkpoint}' has no optimizer state, so that starts anew", stacklevel=2
             )
-        self._load_optimizer_and_scheduler(checkpoint)
         self._load_scaler(checkpoint)
 
     def _sharded_folder(self, checkpoint: str) -> Path | None:

@@ -43,7 +43,7 @@ def make(ctx, folder, sharding=None, saving=None, **options):
         ctx.enter_context(as_whole_job(ctx))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         strategy = ShardedStrategy(**{"verbose": False, "timeout": 30} | (sharding or {}))
-        # Lightning would start ranks of its own, and destroy their group at exit.
+        # Lightning would start ranks of its own.
         ctx.enter_context(mock.patch.object(strategy, "_configure_launcher"))
         usual |= {"strategy": strategy, "devices": ctx.size, "use_distributed_sampler": False}
     return pl.Trainer(default_root_dir=folder, **usual | options)
