@@ -275,3 +275,31 @@ def test_a_file_cannot_have_anything_called(round_trip, tmp_path):
         with pytest.raises(sw.InvalidInput, match="could run code"):
             round_trip(argparse.Namespace(value=value))
     assert not os.path.exists(made)
+    with pytest.raises(sw.InvalidInput, match="changes the class"):
+        round_trip(Calling(argparse.Namespace, (), (None, {"__class__": torch.nn.ReLU})))
+
+
+class Noting(torch.nn.Linear):
+    note = "new"
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def test_a_loose_load_passes_over_extra_state_but_leaves_no_tensor_without_values(tmp_path):
+    saved = torch.nn.Sequential(Noting(2, 2), torch.nn.Linear(2, 2))
+    loaded = torch.nn.Sequential(Noting(2, 2), Noting(2, 2))
+    saved[0].note = "old"
+    with torch.device("meta"):
+        empty = torch.nn.Sequential(Noting(2, 2), torch.nn.Linear(2, 2))
+        empty.register_buffer("table", torch.empty(2))
+    with Rank() as ctx:
+        ctx.shard(saved, torch.optim.SGD).save(tmp_path)
+        ctx.shard(loaded, torch.optim.SGD).load(tmp_path, strict=False)
+        assert [layer.note for layer in loaded] == ["old", "new"]
+        assert torch.equal(loaded[1].weight, saved[1].weight)
+        with pytest.raises(sw.InvalidInput, match="no 'table', and the model has no values"):
+            ctx.shard(empty, torch.optim.SGD).load(tmp_path, strict=False)

@@ -79,9 +79,9 @@ def test_zero_grad_discards_below_stage_2(stage, ranks):
     assert_match_plain_training(ranks.run(3, after_a_discarded_pass, stage))
 
 
-def checked_for_overflow(ctx, stage):
+def checked_for_overflow(ctx, stage, **sections):
     fp16 = {"enabled": True, "initial_scale_power": 4, "hysteresis": 1}
-    engine = start(ctx, config(stage, fp16=fp16), Bag())
+    engine = start(ctx, config(stage, fp16=fp16, **sections), Bag())
     optimizer, log = engine.optimizer, []
     for batch in range(4):
         engine.backward(engine(batch) * (math.inf if batch == 0 and ctx.rank == 2 else 1))
@@ -92,9 +92,17 @@ def checked_for_overflow(ctx, stage):
     return log, engine.skipped_steps, optimizer.cur_scale, optimizer.loss_scaler.loss_scale
 
 
-@STAGES
-def test_one_ranks_overflow_is_seen_on_all_before_the_step(stage, ranks):
-    assert ranks.run(3, checked_for_overflow, stage) == [([True, True, False, False], 1, 8, 8)] * 3
+@pytest.mark.parametrize(
+    ("stage", "sections"),
+    [
+        *((stage, {}) for stage in range(4)),
+        (2, {"optimizer": {"type": "CPUAdam"}}),
+        (0, {"optimizer": {"type": "OneBitAdam"}}),
+    ],
+)
+def test_one_ranks_overflow_is_seen_on_all_before_the_step(stage, sections, ranks):
+    results = ranks.run(3, checked_for_overflow, stage, **sections)
+    assert results == [([True, True, False, False], 1, 8, 8)] * 3
 
 
 def described(ctx):
@@ -177,16 +185,16 @@ def test_a_compiled_engine_matches(ranks):
 
 
 def loaded_loosely(ctx, folder, stage):
-    def engine_with(name, seed):
+    def engine_with(name, seed, has_table=stage < 3):
         model = Net(seed=seed)
         model.register_buffer(f"{name}_count", torch.tensor([seed]))
         frozen = nn.Parameter(torch.full((5,), float(seed)), requires_grad=False)
-        if name == "old" or stage < 3:
+        if has_table:
             model.register_parameter(f"{name}_table", frozen)
         return start(ctx, config(stage, optimizer=ADAMW), model)
 
     state = {"args": Namespace(data=Path("a/b"))}
-    saved, loaded = train(engine_with("old", 0), 2), engine_with("new", 1)
+    saved, loaded = train(engine_with("old", 0, True), 2), engine_with("new", 1)
     saved.save_checkpoint(folder, client_state=state)
     assert "of another model" in message_of(sw.InvalidInput, loaded.load_checkpoint, folder)
     assert loaded.load_checkpoint(folder, load_module_strict=False)[1] == state
@@ -196,6 +204,9 @@ def loaded_loosely(ctx, folder, stage):
     trained = dict(Net().named_parameters())
     assert_same_bits({name: actual[name] for name in trained}, {n: expected[n] for n in trained})
 
+    if stage == 3:
+        load = engine_with("new", 1, True).load_checkpoint
+        assert "cannot pass over" in message_of(sw.InvalidInput, load, folder, None, False)
     wider = Net()
     wider.more = nn.Linear(2, 2)
     load = partial(start(ctx, config(stage, optimizer=ADAMW), wider).load_checkpoint, folder)

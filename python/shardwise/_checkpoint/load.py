@@ -47,6 +47,11 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str], strict:
                     f"it leaves the frozen '{entry.name}' out, and the model has no values for "
                     "that; pass weights= to shard()"
                 )
+        for entry in now.passed_over:
+            if entry.tensor in unfilled:
+                raise InvalidInput(
+                    f"it has no '{entry.name}', and the model has no values for that"
+                )
         for member in update.members:
             prepare = custom.prepare_load if member.is_custom else groups.prepare_load
             restorers.append(prepare(member, runtime, checkpoint))

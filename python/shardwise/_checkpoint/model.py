@@ -35,7 +35,9 @@ class CurrentModel:
         in_engine = [e for _, e in runtime.trained] + [e for e in tensors.entries if e.is_sharded]
         entries = {id(entry.tensor): entry for entry in in_engine}
         self._names: dict[str, list[str]] = {entry.name: [] for entry in entries.values()}
+        self._in_engine = in_engine
         self.untrained: list[ModelTensor] = []
+        self.passed_over: list[ModelTensor] = []
         for name, tensor in persistent_tensors(self._model):
             if id(tensor) not in entries:
                 entries[id(tensor)] = ModelTensor(self._naming.of(name, tensor), tensor)
@@ -50,6 +52,14 @@ class CurrentModel:
     def describe_as_in(self, checkpoint: core.Checkpoint) -> core.Model:
         """For a load that passes over the untrained tensors which only one side has."""
         saved = {tensor.name: tensor.group for tensor in checkpoint.manifest.tensors}
+        known = saved.keys() | checkpoint.manifest.left_out
+        for entry in self._in_engine:
+            if entry.group == core.NO_GROUP and entry.name not in known:
+                raise InvalidInput(
+                    f"the checkpoint at '{checkpoint.folder}' has no '{entry.name}'. At stage 3, a "
+                    "load with the optimizer's state cannot pass over a frozen weight"
+                )
+        self.passed_over = [entry for entry in self.untrained if entry.name not in saved]
         self.untrained = [entry for entry in self.untrained if entry.name in saved]
         arrays = [frontend_array(e.name, e.tensor, e.moved_memory()) for e in self.untrained]
         surplus = {

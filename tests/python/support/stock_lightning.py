@@ -9,6 +9,7 @@ from pathlib import Path
 import lightning
 import torch
 from lightning.fabric.strategies import deepspeed as fabric_strategy
+from lightning.fabric.utilities import AttributeDict
 from lightning.pytorch.strategies import deepspeed as trainer_strategy
 from safetensors.torch import save_file
 from torch import nn
@@ -16,7 +17,7 @@ from torch import nn
 # An epoch has five micro-batches and an update two, so every other epoch ends inside a window.
 MICRO_BATCH, MICRO_BATCHES, ACCUMULATED, EPOCHS, CLIP = 6, 5, 2, 4, 0.5
 SAMPLES = torch.randn(MICRO_BATCHES * MICRO_BATCH, 8, generator=torch.Generator().manual_seed(0))
-OPTIONS = Namespace(lr=0.01, data=Path("data/train"))
+OPTIONS = Namespace(lr=0.01, data=AttributeDict(train=Path("data/train")))
 
 
 class Autoencoder(lightning.LightningModule):
@@ -50,7 +51,8 @@ def plain(kind):
     [optimizer], [scheduler] = model.configure_optimizers()
     accumulated = ACCUMULATED if kind == "trainer" else 1
     for number, batch in enumerate(SAMPLES.split(MICRO_BATCH) * EPOCHS, 1):
-        (model(batch) / accumulated).backward()
+        # Lightning divides the loss, and then the engine does so again, in real DeepSpeed too.
+        (model(batch) / accumulated**2).backward()
         if number % accumulated == 0:
             nn.utils.clip_grad_norm_(model.parameters(), CLIP)
             optimizer.step()

@@ -80,8 +80,8 @@ class _ObjectEncoder(Encoder):
 
     def _other(self, value: Any, where: str) -> Node:
         kind = type(value)
-        is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | None)
-        if isinstance(value, type | FunctionType) or (kind is BuiltinFunctionType and not is_bound):
+        is_builtin = kind is BuiltinFunctionType and isinstance(value.__self__, ModuleType | None)
+        if is_builtin or isinstance(value, type | FunctionType):
             return {"type": "global", "name": self._name(value, where)}
         if isinstance(value, Enum) and type(value).__members__.get(value.name) is value:
             return {"type": "member", "name": self._name(kind, where), "member": value.name}
@@ -225,6 +225,8 @@ def _set_state(item: Any, state: Any) -> None:
     if fields:
         vars(item).update(fields)
     for name, value in (slots or {}).items():
+        if name == "__class__":  # That would make an object of a class that may only be named.
+            raise InvalidInput("its extra changes the class of an object")
         setattr(item, name, value)
 
 
