@@ -19,8 +19,8 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._checkpoint.encoding.attachments import read_document
 from shardwise._checkpoint.encoding.codec import Decoder
+from shardwise._checkpoint.encoding.object_codec import EXTRA
 from shardwise._checkpoint.full_model import read_weights
-from shardwise._checkpoint.save import EXTRA
 from shardwise._model.tensors import persistent_tensors
 
 _KEY = "lightning"
