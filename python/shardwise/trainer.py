@@ -124,6 +124,8 @@ class Trainer(transformers.Trainer):
     ) -> tuple[nn.Module, Any]:
         if self._created_lr_scheduler:
             self.lr_scheduler, self._created_lr_scheduler = None, False
+        # `training_step` divides the loss. Transformers 5.2 to 5.4 have Accelerate divide it again.
+        self.accelerator.gradient_accumulation_steps = 1
         # "Evaluation mode" gives autocast and torch.compile, but no DDP.
         self.model_wrapped = self.accelerator.prepare_model(
             self.model,

@@ -67,11 +67,13 @@ def test_tuning_and_generating_match(ranks, kind):
 
 
 def test_the_export_loads_with_from_pretrained(ranks, tmp_path):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, __version__
 
     _, weights, text, _ = ranks.run(2, tune, "gpt2", tmp_path / "saved")[0]
     main(["export", str(tmp_path / "saved"), str(tmp_path / "plain")])
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+    if __version__.startswith("5.0."):  # It leaves a weight untied if the file has both names.
+        model.tie_weights()
     assert_same_bits({name: p.detach() for name, p in model.named_parameters()}, weights)
     assert model.generate(PROMPT, max_new_tokens=6).tolist() == text
 

@@ -146,6 +146,12 @@ def test_it_resumes_from_the_stock_trainers_checkpoint(stock, tmp_path):
     assert_same_run(outcome(trainer, resume=stock[0] / "checkpoint-3"), stock[1])
 
 
+def test_the_loss_is_divided_once(stock, tmp_path):
+    trainer = make(tmp_path, save_strategy="no")
+    trainer.accelerator.gradient_accumulation_steps = 6  # As Transformers 5.2 to 5.4 set it.
+    assert_same_run(outcome(trainer), stock[1])
+
+
 def test_lora_at_stage_3_with_checkpointing_and_the_best_model(ranks, tmp_path):
     arguments = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
     arguments |= {"greater_is_better": True, "gradient_checkpointing": True}
