@@ -119,7 +119,8 @@ void load_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
   Model saved = model;
   std::string error = error_from<std::exception>([&] {
     if (!reader) reader.emplace(folder, std::move(text));
-    saved.left_out = reader->manifest().left_out;
+    const auto& not_saved = reader->manifest().left_out;
+    saved.left_out.insert(not_saved.begin(), not_saved.end());
     restorer.emplace(engine, *reader, saved).verify();
     reader->verify_headers(world.rank(), world.size());
   });

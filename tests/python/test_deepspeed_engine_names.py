@@ -185,28 +185,24 @@ def test_a_compiled_engine_matches(ranks):
 
 
 def loaded_loosely(ctx, folder, stage):
-    def engine_with(name, seed, has_table=stage < 3):
+    def engine_with(name, seed):
         model = Net(seed=seed)
         model.register_buffer(f"{name}_count", torch.tensor([seed]))
         frozen = nn.Parameter(torch.full((5,), float(seed)), requires_grad=False)
-        if has_table:
-            model.register_parameter(f"{name}_table", frozen)
+        model.register_parameter(f"{name}_table", frozen)
         return start(ctx, config(stage, optimizer=ADAMW), model)
 
     state = {"args": Namespace(data=Path("a/b"))}
-    saved, loaded = train(engine_with("old", 0, True), 2), engine_with("new", 1)
+    saved, loaded = train(engine_with("old", 0), 2), engine_with("new", 1)
     saved.save_checkpoint(folder, client_state=state)
     assert "of another model" in message_of(sw.InvalidInput, loaded.load_checkpoint, folder)
     assert loaded.load_checkpoint(folder, load_module_strict=False)[1] == state
     assert loaded.new_count == 1
-    assert stage == 3 or (loaded.new_table == 1).all()
+    assert (loaded.new_table == 1).all()
     expected, actual = (train(engine, 2).optimizer.full_parameters() for engine in (saved, loaded))
     trained = dict(Net().named_parameters())
     assert_same_bits({name: actual[name] for name in trained}, {n: expected[n] for n in trained})
 
-    if stage == 3:
-        load = engine_with("new", 1, True).load_checkpoint
-        assert "cannot pass over" in message_of(sw.InvalidInput, load, folder, None, False)
     wider = Net()
     wider.more = nn.Linear(2, 2)
     load = partial(start(ctx, config(stage, optimizer=ADAMW), wider).load_checkpoint, folder)

@@ -239,7 +239,7 @@ def initialized_again(ctx, first, second):
         loss = evaluator(0)
     again = start(ctx, config(second), model)
     again.global_samples = samples
-    return values_of(train(again, 2).module), loss
+    return masters(train(again, 2)), loss
 
 
 @pytest.mark.parametrize("stages", [(2, 2), (3, 3), (2, 3), (3, 1)], ids=str)
@@ -257,6 +257,7 @@ def evaluated_between_steps(ctx):
     with torch.no_grad():
         evaluator(0)
     assert optimizer is None
+    evaluator.destroy()
     return masters(train(engine, 2))
 
 

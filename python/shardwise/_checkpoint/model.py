@@ -53,13 +53,8 @@ class CurrentModel:
         """For a load that passes over the untrained tensors which only one side has."""
         saved = {tensor.name: tensor.group for tensor in checkpoint.manifest.tensors}
         known = saved.keys() | checkpoint.manifest.left_out
-        for entry in self._in_engine:
-            if entry.group == core.NO_GROUP and entry.name not in known:
-                raise InvalidInput(
-                    f"the checkpoint at '{checkpoint.folder}' has no '{entry.name}'. At stage 3, a "
-                    "load with the optimizer's state cannot pass over a frozen weight"
-                )
-        self.passed_over = [entry for entry in self.untrained if entry.name not in saved]
+        sharded = [e for e in self._in_engine if e.group == core.NO_GROUP and e.name not in known]
+        self.passed_over = sharded + [e for e in self.untrained if e.name not in saved]
         self.untrained = [entry for entry in self.untrained if entry.name in saved]
         arrays = [frontend_array(e.name, e.tensor, e.moved_memory()) for e in self.untrained]
         surplus = {
@@ -74,7 +69,7 @@ class CurrentModel:
         arrays += [
             frontend_array(name, t, to_core(scratch[: t.nbytes])) for name, t in surplus.items()
         ]
-        return core.Model(arrays, self._names, set())
+        return core.Model(arrays, self._names, {entry.name for entry in sharded})
 
     def attach(self, into: Attachments, pp_stage: int) -> None:
         if modules := self._modules_with_extra_state():

@@ -15,7 +15,8 @@ from shardwise.deepspeed._engine.saving import Saving
 from shardwise.deepspeed._namespace import missing
 from shardwise.deepspeed.runtime.zero.partition_parameters import mark_as_sharded
 
-ENGINES: "weakref.WeakSet[DeepSpeedEngine]" = weakref.WeakSet()
+# The oldest comes first, as on all ranks.
+ENGINES: "weakref.WeakKeyDictionary[DeepSpeedEngine, None]" = weakref.WeakKeyDictionary()
 
 
 class DeepSpeedEngine(Saving):
@@ -73,7 +74,7 @@ class DeepSpeedEngine(Saving):
         self.is_compiled = False
         if self.zero_optimization_stage() == 3:
             mark_as_sharded(self._names)
-        ENGINES.add(self)
+        ENGINES[self] = None
 
     def compile(
         self,
@@ -158,8 +159,11 @@ class DeepSpeedEngine(Saving):
         Examples:
             >>> engine.destroy()
         """
-        ENGINES.discard(self)
-        self._sharded.close(keep_weights=False)
+        ENGINES.pop(self, None)
+        sharing = (engine for engine in ENGINES if engine._sharded is self._sharded)
+        # One that only evaluates may have borrowed the weights of one that goes on training.
+        if self.optimizer is not None or all(engine.optimizer is None for engine in sharing):
+            self._sharded.close(keep_weights=False)
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -208,7 +208,8 @@ def safe_set_full_optimizer_state(
 
 
 def _locate(parameter: torch.Tensor) -> tuple[DeepSpeedEngine, str]:
-    engine = next((engine for engine in ENGINES if parameter in engine._names), None)
+    engines = [e for e in ENGINES if parameter in e._names and e._sharded._abandon.alive]
+    engine = max(engines, key=lambda engine: engine.optimizer is not None, default=None)
     if engine is None:
         raise InvalidInput("this is not a parameter of a model that was given to initialize()")
     return engine, plain_name(engine._names[parameter])
