@@ -27,6 +27,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.serialization import safe_globals
 
 import shardwise as sw
+from shardwise._checkpoint.encoding import object_codec
 from support.models import Bag, randn
 from support.pool import Rank
 from support.training import Run
@@ -173,6 +174,7 @@ def test_common_types_need_no_permission(round_trip):
         [datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.timezone.utc), datetime.timedelta(1, 2)],
         [datetime.date(2020, 1, 2), datetime.time(1, 2), uuid.UUID(int=7)],
         [Decimal("0.10"), Fraction(1, 3), torch.nn.ReLU, torch.optim.AdamW, str],
+        [torch.__version__, {Point(1, 2): 3, Phase.FIT: 4, str: 5}, defaultdict(str)],
         [np.array([["a", "bc"]]), np.str_("d"), np.str_(""), np.datetime64("2020-01-02")],
         [np.dtype("float32"), np.arange(3, dtype=">i4"), np.array([], dtype="U2")],
     ]
@@ -267,6 +269,7 @@ def test_a_file_cannot_have_anything_called(round_trip, tmp_path):
         Calling(argparse.Namespace, (), made, None, None, os.mkdir),
         Calling(argparse.Namespace, (), 1, None, None, torch.nn.ReLU),
         Calling(torch.nn.ReLU, ()),
+        Calling(argparse.Namespace, (), (None, {"__class__": torch.nn.ReLU})),
         Calling(Options, (made, [])),
         defaultdict(functools.partial(os.mkdir, made)),
         Cleaning(),
@@ -276,7 +279,58 @@ def test_a_file_cannot_have_anything_called(round_trip, tmp_path):
             round_trip(argparse.Namespace(value=value))
     assert not os.path.exists(made)
     with pytest.raises(sw.InvalidInput, match="changes the class"):
-        round_trip(Calling(argparse.Namespace, (), (None, {"__class__": torch.nn.ReLU})))
+        round_trip(Calling(argparse.Namespace, (), {"__class__": torch.nn.ReLU}))
+
+
+@dataclasses.dataclass
+class Job:
+    runs = 0
+
+    def __call__(self, *_):
+        Job.runs += 1
+        return []
+
+    __iter__ = __index__ = __str__ = __getitem__ = __call__
+
+    def __hash__(self):
+        return len(self())
+
+
+def test_no_object_from_a_file_is_called(round_trip, monkeypatch):
+    job, namespace = Job(), argparse.Namespace
+    for value in (
+        Calling(namespace, (), SimpleNamespace(keys=job)),
+        Calling(namespace, (), (None, SimpleNamespace(items=job))),
+        Calling(uuid.UUID, (namespace(replace=job),)),
+        Calling(uuid.UUID, (None, None, None, None, 1), defaultdict(torch.nn.ReLU)),
+        Calling(namespace, (), 1, None, None, uuid.UUID),
+        Calling(random.Random, (), job),
+        Calling(type(torch.__version__), (job,)),
+        Calling(range, (job,)),
+        namespace(_get_kwargs=job),
+        defaultdict(job),
+        {(1, job): 2},
+        {job},
+    ):
+        monkeypatch.setattr(Job, "runs", 0)
+        with pytest.raises(sw.InvalidInput, match="could run code"):
+            round_trip(value)
+        assert Job.runs == 0
+    assert round_trip(namespace(keys=job)) == namespace(keys=job)
+    with safe_globals([Job]):
+        assert round_trip({job}) == {job}
+
+
+def test_an_object_in_the_place_of_a_list_is_refused(round_trip, monkeypatch):
+    job = {"type": "record", "name": f"{__name__}:Job", "items": None, "id": 0, "fields": []}
+    for document in (
+        {"type": "tuple", "items": job},
+        {"type": "dict", "items": [job]},
+        {"type": "numbered", "id": 1, "value": job},
+    ):
+        monkeypatch.setattr(object_codec, "read_document", lambda *_, given=document: given)
+        with pytest.raises(sw.InvalidInput, match="malformed"):
+            round_trip([])
 
 
 class Noting(torch.nn.Linear):

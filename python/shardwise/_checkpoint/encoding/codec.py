@@ -166,7 +166,7 @@ class Decoder:
             return self._sequence(node, self.decode(node["items"]))
         if kind in MAPPINGS:
             mapping = self._empty_mapping(node)
-            for key, value in self.decode(node["items"]):
+            for key, value in self._entries(node["items"]):
                 mapping[key] = value
             return mapping
         if kind in ("Tensor", "Parameter"):
@@ -180,6 +180,9 @@ class Decoder:
         if kind in _LEAVES:
             return _LEAVES[kind](node["value"])
         raise InvalidInput(f"it holds a value of the type {kind!r}, which cannot be restored here")
+
+    def _entries(self, pairs: Node) -> Any:
+        return self.decode(pairs)
 
     def _sequence(self, node: Node, items: list[Any]) -> Any:
         kind = SEQUENCES[node["type"]]

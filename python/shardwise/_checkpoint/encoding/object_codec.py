@@ -7,6 +7,7 @@ that a load would call can be read from the document before anything is called.
 import copyreg
 from collections.abc import Iterator
 from enum import Enum
+from itertools import chain
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, cast
 
@@ -17,7 +18,8 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise._checkpoint.encoding import helpers, trust
 from shardwise._checkpoint.encoding.attachments import Attachments, read_document
-from shardwise._checkpoint.encoding.codec import Decoder, Encoder, Node, cannot_save
+from shardwise._checkpoint.encoding.codec import MAPPINGS, Decoder, Encoder, Node, cannot_save
+from shardwise._checkpoint.encoding.quarantine import Quarantine
 
 EXTRA = "extra"
 
@@ -157,18 +159,22 @@ class _ObjectDecoder(Decoder):
     ) -> None:
         super().__init__(checkpoint, device)
         self._allowed = allowed
+        self._quarantine = Quarantine(allowed)
         self._numbered: dict[int, Any] = {}
 
     def decode(self, node: Node) -> Any:
+        if isinstance(node, dict) and not _is_well_formed(node):
+            raise InvalidInput(f"its extra has a malformed {node['type']!r}")
         match node["type"] if isinstance(node, dict) else None:
             case "again":
                 return self._numbered[node["id"]]
             case "numbered":
                 return self._container(node["id"], node["value"])
             case "global":
-                return self._named(node)
+                return self._quarantine.hold(self._named(node), node["name"])
             case "member":
-                return self._named(node).__members__[node["member"]]
+                member = self._named(node).__members__[node["member"]]
+                return self._quarantine.hold(member, node["name"])
             case "record":
                 return self._record(node)
             case "reduced":
@@ -182,6 +188,22 @@ class _ObjectDecoder(Decoder):
     def _named(self, node: Node) -> Any:
         return self._allowed.find(node["name"], node["type"])
 
+    def _entries(self, pairs: Node) -> Any:
+        entries = self.decode(pairs)
+        self._quarantine.require_plain([key for key, _ in entries], only_hashed=True)
+        return entries
+
+    def _sequence(self, node: Node, items: list[Any]) -> Any:
+        if node["type"] not in ("tuple", "deque"):
+            self._quarantine.require_plain(items, only_hashed=node["type"] != "Size")
+        return super()._sequence(node, items)
+
+    def _empty_mapping(self, node: Node) -> Any:
+        mapping = super()._empty_mapping(node)
+        if not issubclass(type(factory := getattr(mapping, "default_factory", None)), type):
+            self._quarantine.require_plain(factory)
+        return mapping
+
     def _container(self, number: int, node: Node) -> Any:
         container: Any = [] if isinstance(node, list) else {}
         self._numbered[number] = container
@@ -192,42 +214,73 @@ class _ObjectDecoder(Decoder):
         kind, items = self._named(node), self.decode(node["items"])
         made = object.__new__(kind) if items is None else tuple.__new__(kind, items)
         record = self._numbered.setdefault(node["id"], made)
-        for name, value in self.decode(node["fields"]):
+        if type(record) is not kind:  # Another object has its number, and must not get its fields.
+            raise InvalidInput("its extra has a malformed 'record'")
+        self._quarantine.hold(record, node["name"])
+        for name, value in self._attributes(record, dict(self._entries(node["fields"]))):
             helpers.set_field(record, name, value)
         return record
 
     def _reduced(self, node: Node) -> Any:
-        maker, arguments = self._named(node), self.decode(node["arguments"])
-        keywords = dict(self.decode(node["keywords"]))
+        name, maker, arguments = node["name"], self._named(node), self.decode(node["arguments"])
+        keywords = dict(self._entries(node["keywords"]))
+        may_run, is_holder = self._allowed.may_run(name), name in trust.HOLDERS
+        if not may_run:
+            self._quarantine.require_plain([arguments, keywords])
         made = maker.__new__(maker, *arguments, **keywords) if node["new"] else maker(*arguments)
+        if is_holder:
+            self._quarantine.hold(made, name)
         is_first = self._numbered.setdefault(node["id"], made) is made
-        items, pairs = self.decode(node["items"]), self.decode(node["pairs"])
+        items, pairs = self.decode(node["items"]), self._entries(node["pairs"])
         state, setter = self.decode(node["state"]), node["setter"]
         if not is_first:  # Its arguments led back to it, and it was made and filled there.
             return self._numbered[node["id"]]
+        if not may_run and not (is_holder and type(state) is dict):
+            self._quarantine.require_plain(state)
         for item in items:
             type(made).append(made, item)
         for key, value in pairs:
             made[key] = value
         if setter is not None:
             # It is called, which takes more trust than being named does.
+            if not self._allowed.may_run(setter["name"]):
+                raise trust.refusal([setter["name"]])
             self._allowed.find(setter["name"], "reduced")(made, state)
         elif state is not None:
-            _set_state(made, state)
+            self._set_state(made, state)
         return made
 
+    def _set_state(self, item: Any, state: Any) -> None:
+        if hasattr(type(item), "__setstate__"):
+            type(item).__setstate__(item, state)
+            return
+        fields, slots = state if type(state) is tuple else (state, None)
+        for name, value in self._attributes(item, fields):
+            vars(item)[name] = value
+        for name, value in self._attributes(item, slots):
+            setattr(item, name, value)
 
-def _set_state(item: Any, state: Any) -> None:
-    if hasattr(type(item), "__setstate__"):
-        type(item).__setstate__(item, state)
-        return
-    fields, slots = state if isinstance(state, tuple) else (state, None)
-    if fields:
-        vars(item).update(fields)
-    for name, value in (slots or {}).items():
-        if name == "__class__":  # That would make an object of a class that may only be named.
-            raise InvalidInput("its extra changes the class of an object")
-        setattr(item, name, value)
+    def _attributes(self, owner: Any, state: Any) -> list[tuple[Any, Any]]:
+        if state is not None and not issubclass(type(state), dict):
+            raise InvalidInput("its extra has an object whose state is not a dict")
+        attributes = [] if state is None else list(dict.items(state))
+        for name, value in attributes:
+            if name == "__class__":  # That would make an object of a class that may only be named.
+                raise InvalidInput("its extra changes the class of an object")
+            if isinstance(name, str):
+                self._quarantine.require_no_method(owner, name, value)
+        return attributes
+
+
+def _is_well_formed(node: Node) -> bool:
+    """An object in the place of a list would be iterated, which runs its code."""
+    if node["type"] == "numbered":
+        value = node["value"]
+        return isinstance(value, list) or (isinstance(value, dict) and value["type"] == "dict")
+    paired = ["keywords", "pairs", "fields", *["items"] * (node["type"] in MAPPINGS)]
+    lists = [node.get(key) or [] for key in ("arguments", "items", *paired)]
+    pairs = (pair for key in paired for pair in node.get(key) or [])
+    return all(isinstance(part, list) for part in chain(lists, pairs))
 
 
 def _dtype(text: str) -> np.dtype[Any]:

@@ -21,8 +21,9 @@ from shardwise._base.errors import InvalidInput
 
 VARIABLE = "SHARDWISE_TRUST_CHECKPOINTS"
 
-# Whatever their arguments and state are, these only make a value. Their names are the public ones,
-# since the modules that define them differ between releases of Python.
+# Given plain data, these only make a value. They would call the methods of any other argument, so
+# `Quarantine` lets none reach them. Their names are the public ones, since the modules that define
+# them differ between releases of Python.
 _HARMLESS = {
     f"{module.__name__}:{name}": getattr(module, name)
     for module, names in (
@@ -34,6 +35,7 @@ _HARMLESS = {
         (pathlib, "PosixPath PurePosixPath PureWindowsPath"),
         (random, "Random"),
         (torch, "Generator"),
+        (torch.torch_version, "TorchVersion"),
         (types, "SimpleNamespace"),
         (uuid, "UUID"),
     )
@@ -45,8 +47,10 @@ _ATTRIBUTE_DICTS = {
     f"{package}.utilities.data:AttributeDict"
     for package in ("lightning.fabric", "lightning_fabric")
 }
+# These hold any object under any name, and do nothing with it.
+HOLDERS = {"argparse:Namespace", "types:SimpleNamespace", *_ATTRIBUTE_DICTS}
 _TORCH_PARTS = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
-_CUSTOM_CODE = ("__del__", "__new__", "__setstate__")
+_CUSTOM_CODE = ("__del__", "__getattribute__", "__new__", "__setstate__")
 
 
 def name_of(item: Any, path: str | None = None) -> str | None:
@@ -107,19 +111,27 @@ def is_record(kind: Any) -> bool:
     return dataclasses.is_dataclass(kind) and not has_code
 
 
+def trusts_all() -> bool:
+    choice = os.environ.get(VARIABLE) or "0"
+    if choice not in ("0", "1"):
+        raise InvalidInput(f"{VARIABLE} must be 0 or 1, but is {choice!r}")
+    return choice == "1"
+
+
 class Trust:
     """What the user allows at the time of one load."""
 
     def __init__(self) -> None:
-        choice = os.environ.get(VARIABLE) or "0"
-        if choice not in ("0", "1"):
-            raise InvalidInput(f"{VARIABLE} must be 0 or 1, but is {choice!r}")
-        self._trusts_all = choice == "1"
+        self._trusts_all = trusts_all()
         self._added = _added_to_torch()
+
+    def may_run(self, name: str) -> bool:
+        """Whether the user has allowed it. All else is allowed only as data."""
+        return self._trusts_all or _dotted(name) in self._added
 
     def allows(self, name: str, use: str) -> bool:
         """`use` is the type of the node that has the name."""
-        if self._trusts_all or name in _HARMLESS or _dotted(name) in self._added:
+        if self.may_run(name) or name in _HARMLESS:
             return True
         if not isinstance(found := _loaded(name), type):
             return False
