@@ -1,6 +1,7 @@
 """Accelerate's `Accelerator`, with `shard` in place of DDP. It needs `shardwise[accelerate]`."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,9 @@ from shardwise._model.stage3.unsharding import unsharding_of
 __all__ = ["Accelerator"]
 
 _PLAIN = ("NO", "MULTI_CPU", "MULTI_GPU")
+# Only the stock `save_state` writes this. A model's file may also come from `save_model`.
+_STOCK_MARK = "optimizer.bin"
+_STOCK_FILE = re.compile(r"model(_\d+)?\.safetensors|(pytorch_model|optimizer)(_\d+)?\.bin")
 
 
 class _Optimizer(AcceleratedOptimizer):
@@ -77,6 +81,8 @@ class Accelerator(accelerate.Accelerator):
     def __init__(self, *args: Any, sharding: dict[str, Any] | None = None, **kwargs: Any) -> None:
         self._sharding = {"broadcast_buffers": True, **(sharding or {})}
         shard_keywords.require_data_parallel(self._sharding, "sharding")
+        self._unprepared: dict[str, nn.Parameter] | None = None
+        self._has_warned = False
         super().__init__(*args, **kwargs)
         self._require_plain_data_parallelism()
 
@@ -112,6 +118,7 @@ class Accelerator(accelerate.Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         """Evaluation mode gives autocast and torch.compile, but no DDP."""
+        self._unprepared = None
         stays = any(p.is_meta or unsharding_of(p) for p in model.parameters())
         return super().prepare_model(model, False if stays else device_placement, True)
 
@@ -148,6 +155,37 @@ class Accelerator(accelerate.Accelerator):
         elif any(prepared.optimizer.loss_scale != 1 for prepared in self._optimizers):
             raise InvalidInput("several optimizers cannot share a loss scale; use bfloat16")
         super().backward(loss, **kwargs)
+        if self.num_processes > 1 and not self._has_warned:
+            self._warn_of_unprepared()
+
+    def _warn_of_unprepared(self) -> None:
+        known = self._unprepared
+        if known is not None and all(p.grad is None for p in known.values()):
+            return
+        # An optimizer may have got more parameters since the last look.
+        trained = {p for prepared in self._optimizers for p in parameters_of(prepared.optimizer)}
+        self._unprepared = {
+            f"'{name}' of model {number}": parameter
+            for number, model in enumerate(self._models)
+            for name, parameter in model.named_parameters()
+            if parameter not in trained
+        }
+        if names := [name for name, p in self._unprepared.items() if p.grad is not None]:
+            self._has_warned = True
+            warnings.warn(
+                f"{names[0]} gets a gradient, but no prepared optimizer has it, so that gradient "
+                "is not averaged over the ranks. Prepare its optimizer too, or freeze it",
+                stacklevel=3,
+            )
+
+    @override
+    def wait_for_everyone(self) -> None:
+        """At stage 3 a rank that waits serves the weights that the others still read."""
+        for prepared in self._optimizers:
+            if prepared.optimizer._abandon.alive:
+                with prepared.optimizer.gathered([]):
+                    pass
+        super().wait_for_everyone()
 
     @override
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
@@ -157,8 +195,11 @@ class Accelerator(accelerate.Accelerator):
         return full_state_dict(self.unwrap_model(model) if unwrap else model, self.is_main_process)
 
     @override
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+    def save_state(
+        self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any
+    ) -> Any:
         models, optimizers = self._models, self._optimizers
+        others = _without_sharded(models, optimizers)
 
         def save(_models: Any, _weights: Any, folder: str) -> None:
             self._models = models  # The user's hooks see them all.
@@ -170,13 +211,15 @@ class Accelerator(accelerate.Accelerator):
                 )
 
         # The stock method writes all else: schedulers, samplers and random-number state.
-        self._models, self._optimizers = _without_sharded(models, optimizers), []
+        self._models, self._optimizers = list(others), []
         try:
             with self.register_save_state_pre_hook(save) as handle:
                 self._save_model_state_pre_hook.move_to_end(handle.id, last=False)
-                folder = super().save_state(*args, **kwargs)
+                folder = super().save_state(output_dir, safe_serialization, **kwargs)
         finally:
             self._models, self._optimizers = models, optimizers
+        if optimizers and self.is_main_process:
+            _remove_stock_state(Path(folder), len(others), safe_serialization)
         self.wait_for_everyone()
         return folder
 
@@ -186,6 +229,12 @@ class Accelerator(accelerate.Accelerator):
 
         def load(models: list[nn.Module], folder: str) -> None:
             if _folder_of(folder, 0).is_dir():
+                if Path(folder, _STOCK_MARK).exists():
+                    raise InvalidInput(
+                        f"'{folder}' has two states, and either may be stale: shardwise's in "
+                        f"shardwise/, and the stock class's with {_STOCK_MARK}. Move shardwise/ "
+                        f"or {_STOCK_MARK} away, and the other state is loaded"
+                    )
                 if _folder_of(folder, len(optimizers)).is_dir():
                     raise InvalidInput(f"'{folder}' has more optimizers than are prepared")
                 for number, prepared in enumerate(optimizers):
@@ -218,6 +267,19 @@ class Accelerator(accelerate.Accelerator):
 
 def _folder_of(folder: str, number: int) -> Path:
     return Path(folder, f"shardwise_{number}" if number else "shardwise")
+
+
+def _remove_stock_state(folder: Path, models: int, is_safetensors: bool) -> None:
+    """Keeps the files of the `models` that are not sharded, which have just been written."""
+    if not (folder / _STOCK_MARK).exists():
+        return
+    name = "model{}.safetensors" if is_safetensors else "pytorch_model{}.bin"
+    kept = {name.format(f"_{number}" if number else "") for number in range(models)}
+    for file in list(folder.iterdir()):
+        if _STOCK_FILE.fullmatch(file.name) and file.name not in (*kept, _STOCK_MARK):
+            file.unlink()
+    # It goes last, so that a crash leaves a folder that is refused.
+    (folder / _STOCK_MARK).unlink()
 
 
 def _without_sharded(models: list[nn.Module], optimizers: list[_Optimizer]) -> list[nn.Module]:

@@ -169,3 +169,45 @@ def refusals(ctx):
 
 def test_what_cannot_be_honoured_is_refused_by_name(ranks):
     ranks.run(2, refusals)
+
+
+def with_the_stock_class(ctx, folder):
+    def save(sharding):
+        accelerator = make(ctx, sharding)
+        model, *_ = prepared(accelerator)
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        return accelerator, model
+
+    save(None)
+    accelerator, model = save({"stage": 3})
+    assert not {"model.safetensors", "optimizer.bin"} & set(os.listdir(folder))
+    accelerator.save_model(model, folder)
+    accelerator.save_state(folder)
+    accelerator.load_state(folder)
+    assert (folder / "model.safetensors").exists()
+    if accelerator.is_main_process:
+        assert torch.equal(model[2].weight.detach().clone(), START["2.weight"])
+    accelerator.wait_for_everyone()
+    save(None)
+    accelerator = make(ctx, {"stage": 3})
+    prepared(accelerator)
+    assert "has two states" in message_of(sw.InvalidInput, accelerator.load_state, folder)
+
+
+def test_a_folder_never_gives_a_stale_state_and_a_waiting_rank_serves(ranks, tmp_path):
+    ranks.run(2, with_the_stock_class, tmp_path)
+
+
+def with_an_unprepared_head(ctx, stage):
+    accelerator, model = make(ctx, {"stage": stage}), small_task.network()
+    accelerator.prepare(model, small_task.optimizer("sgd", model[0].parameters()))
+    with pytest.warns(UserWarning, match="'2.weight' of model 0 gets a gradient") as seen:
+        for _ in range(2):
+            accelerator.backward(small_task.loss(model, small_task.samples()))
+    return len(seen)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_gradient_that_is_not_averaged_warns_once(ranks, stage):
+    assert ranks.run(2, with_an_unprepared_head, stage) == [1, 1]
