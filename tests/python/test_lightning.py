@@ -3,6 +3,8 @@
 import argparse
 import copy
 import os
+import shutil
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -213,7 +215,11 @@ def with_hooks(ctx, folder):
     options = {"kind": "WithHooks", "note": argparse.Namespace(path=Path("data"))}
     trained, _ = fit(ctx, folder, 3, options)
     trainer, model = make(ctx, folder, {"stage": 3}), module(**options, seed=1)
-    trainer.test(model, share(ctx), folder / "epoch=2.ckpt", verbose=False, weights_only=False)
+    test = partial(trainer.test, model, share(ctx), folder / "epoch=2.ckpt", verbose=False)
+    assert "pass weights_only=False" in message_of(sw.InvalidInput, test)
+    with mock.patch.dict(os.environ, SHARDWISE_TRUST_CHECKPOINTS="1"):
+        test()
+    test(weights_only=False)
     return trained, weights(model.net), model.saved_norm
 
 
@@ -253,3 +259,37 @@ def refusals(ctx, folder):
 
 def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
     ranks.run(2, refusals, tmp_path)
+
+
+def replace_each_kind(ctx, folder):
+    trainer, model = make(ctx, folder, {"stage": 3}, max_epochs=1), module()
+    trainer.fit(model, share(ctx))
+    path = folder / "epoch=0.ckpt"
+    for weights_only in (True, False):
+        with mock.patch.object(model, "on_save_checkpoint", lambda c: c.update(bad=lambda: 0)):
+            message = message_of(sw.InvalidInput, trainer.save_checkpoint, path, weights_only)
+        assert "cannot be saved" in message
+        assert (os.listdir(folder), path.is_dir()) == ([path.name], weights_only)
+        trainer.save_checkpoint(path, weights_only)
+        assert (os.listdir(folder), path.is_file()) == ([path.name], weights_only)
+    alone = model.net[2].weight.detach().clone() if ctx.rank == 0 else None
+    trainer.strategy.barrier()
+    return alone, closed(trainer)["2.weight"]
+
+
+def test_a_failed_save_keeps_the_old_one_and_a_waiting_rank_serves(ranks, tmp_path):
+    assert torch.equal(*ranks.run(2, replace_each_kind, tmp_path)[0])
+
+
+def resume_a_mixture(ctx, folder):
+    options = {"model": {"kind": "TwoOptimizers"}, "accumulate_grad_batches": 1}
+    fit(ctx, folder, 2, saving={"save_top_k": -1}, max_epochs=2, **options)
+    if ctx.rank == 0:
+        shutil.rmtree(older := folder / "epoch=0.ckpt/optimizer1")
+        shutil.copytree(folder / "epoch=1.ckpt/optimizer1", older)
+    resume = partial(fit, ctx, folder, 2, resume=folder / "epoch=0.ckpt", **options)
+    assert "from two saves" in message_of(sw.InvalidInput, resume)
+
+
+def test_optimizers_from_two_saves_are_refused(ranks, tmp_path):
+    ranks.run(2, resume_a_mixture, tmp_path)

@@ -1,11 +1,15 @@
 """Lightning's checkpoint dict, as the `extra` of a shardwise checkpoint or as its own plain file.
 
-As `extra` it is replaced together with the weights, so a crash never leaves a mixture of two saves.
+As `extra` it is replaced together with the weights and the first optimizer. Further optimizers are
+saved before that, so a crash can leave a mixture of two saves, which `load` refuses.
 """
 
 import io
+import pickle
+import secrets
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +21,7 @@ from torch import nn
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
+from shardwise._checkpoint.encoding import trust
 from shardwise._checkpoint.encoding.attachments import read_document
 from shardwise._checkpoint.encoding.codec import Decoder
 from shardwise._checkpoint.encoding.object_codec import EXTRA
@@ -24,6 +29,8 @@ from shardwise._checkpoint.full_model import read_weights
 from shardwise._model.tensors import persistent_tensors
 
 _KEY = "lightning"
+# All optimizers of one save have the same value there.
+_STAMP = "save"
 
 
 def with_plain_tensors(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -61,24 +68,67 @@ def as_extra(checkpoint: dict[str, Any], model: nn.Module) -> dict[str, bytes]:
     return {_KEY: file.getvalue()}
 
 
-def make_way(path: Path, *, for_folder: bool) -> None:
-    """Removes what is of the other kind. A link goes too, or the save would change its target."""
+def place_to_write(path: Path, *, for_folder: bool) -> Path:
+    """It is beside what is of the other kind, and beside a link, whose target must not change."""
     if path.is_symlink() or (for_folder and path.is_file()):
-        path.unlink()
-    elif path.is_dir() and not for_folder:
+        return _beside(path, "new")
+    if path.is_dir() and not for_folder:
         core.Checkpoint(path)  # This raises for any other folder, which must stay.
+        return _beside(path, "new")
+    return path
+
+
+def swap(written: Path, path: Path) -> None:
+    """A file and a folder cannot replace each other in one step, so the old one moves aside."""
+    old = path.rename(_beside(path, "old"))
+    try:
+        written.rename(path)
+    except OSError:
+        old.rename(path)
+        raise
+    remove(old)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f"{path.name}.{secrets.token_hex(4)}.{suffix}")
 
 
 def save(optimizers: Sequence[ShardedOptimizer], folder: Path, extra: Any) -> None:
     """Collective. The first optimizer comes last, since its save makes the checkpoint whole."""
+    stamp = {_STAMP: secrets.token_hex(8)}
     for number, optimizer in reversed(list(enumerate(optimizers))):
-        optimizer.save(_folder_of(folder, number), None if number else extra)
+        optimizer.save(_folder_of(folder, number), extra and (stamp if number else extra | stamp))
+
+
+@contextmanager
+def unpickling(weights_only: bool | None) -> Iterator[bool | None]:
+    """Yields the `weights_only` for `torch.load`, and says what to pass if that refuses."""
+    try:
+        yield False if weights_only is None and trust.trusts_all() else weights_only
+    except pickle.UnpicklingError as error:
+        if "weights_only" not in str(error):
+            raise
+        raise InvalidInput(
+            "the checkpoint has objects, such as a Namespace of hyperparameters, whose restoring "
+            "could run code. If you trust it, pass weights_only=False beside ckpt_path, or set "
+            f"{trust.VARIABLE}=1"
+        ) from error
+
+
+def _extra_of(folder: Path) -> Any:
+    saved = core.Checkpoint(folder)
+    return Decoder(saved, torch.device("cpu")).decode(read_document(saved, EXTRA))
 
 
 def read(folder: Path, weights_only: bool | None) -> dict[str, Any]:
-    saved = core.Checkpoint(folder)
-    extra = Decoder(saved, torch.device("cpu")).decode(read_document(saved, EXTRA))
+    extra = _extra_of(folder)
     if not isinstance(extra, dict) or _KEY not in extra:
         raise InvalidInput(
             f"the checkpoint at '{folder}' was not written by Lightning; export it, and pass the "
@@ -94,6 +144,12 @@ def load(optimizers: Sequence[ShardedOptimizer], folder: Path) -> None:
     """Collective."""
     if _folder_of(folder, len(optimizers)).exists():
         raise InvalidInput(f"the checkpoint at '{folder}' has more optimizers than this run")
+    extras = [_extra_of(_folder_of(folder, number)) or {} for number in range(len(optimizers))]
+    if len({extra.get(_STAMP) for extra in extras}) > 1:
+        raise InvalidInput(
+            f"the optimizers at '{folder}' are from two saves, of which the later did not finish; "
+            "resume from another checkpoint"
+        )
     for number, optimizer in enumerate(optimizers):
         optimizer.load(_folder_of(folder, number))
 

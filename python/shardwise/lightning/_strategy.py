@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -168,6 +168,14 @@ class ShardedStrategy(DDPStrategy):
             part.teardown()
 
     @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        """At stage 3 a rank that waits serves the weights that the others still read."""
+        if self.lightning_module is not None and (serving := self._at_stage_3):
+            with serving.gathered([]):
+                pass
+        super().barrier(*args, **kwargs)
+
+    @override
     def on_train_end(self) -> None:
         for optimizer in self._sharded:
             optimizer._runtime.wait_for_step()
@@ -231,30 +239,48 @@ class ShardedStrategy(DDPStrategy):
         if storage_options is not None:
             raise InvalidInput("ShardedStrategy cannot take storage_options")
         filepath = self.broadcast(os.fspath(filepath))
+        path = Path(filepath)
         is_url, has_state = "://" in filepath, bool(checkpoint.get("optimizer_states"))
         if has_state and is_url:
             raise InvalidInput(f"'{filepath}' is a URL; all ranks save to one shared folder")
         if has_state and self.optimizers != self._sharded:
             raise InvalidInput("this Trainer's optimizer was closed; save with weights_only=True")
-        extra, problem = None, None
+        extra, problem, place = None, None, filepath
         with ExitStack() as stack:
             if serving := self._at_stage_3:
                 stack.enter_context(serving_reads(serving._runtime))
             try:
                 if self.is_global_zero:
                     if not is_url:
-                        _checkpoints.make_way(Path(filepath), for_folder=has_state)
+                        place = str(_checkpoints.place_to_write(path, for_folder=has_state))
                     if has_state:
                         extra = _checkpoints.as_extra(checkpoint, self._module)
                     else:
                         plain = _checkpoints.with_plain_tensors(checkpoint)
-                        self.checkpoint_io.save_checkpoint(plain, filepath)
+                        self.checkpoint_io.save_checkpoint(plain, place)
             except Exception as error:  # The other ranks must hear of it, or they would wait.
                 problem = describe_error(error)
+        place = self.broadcast(place)
+        swaps = self.is_global_zero and Path(place) != path
+        try:
+            self._raise_on_all(problem, filepath)
+            if has_state:
+                _checkpoints.save(self._sharded, Path(place), extra)
+        except Exception:
+            if swaps:
+                with suppress(OSError):
+                    _checkpoints.remove(Path(place))
+            raise
+        try:
+            if swaps:
+                _checkpoints.swap(Path(place), path)
+        except OSError as error:
+            problem = describe_error(error)
+        self._raise_on_all(problem, filepath)
+
+    def _raise_on_all(self, problem: str | None, filepath: str) -> None:
         if problem := self.broadcast(problem):
             raise InvalidInput(f"'{filepath}' cannot be saved: {problem}")
-        if has_state:
-            _checkpoints.save(self._sharded, Path(filepath), extra)
 
     @override
     def load_checkpoint(
@@ -263,9 +289,10 @@ class ShardedStrategy(DDPStrategy):
         self.barrier()  # Rank 0 may still be removing or linking checkpoints.
         path = Path(checkpoint_path)
         self._folder_to_load = path if path.is_dir() else None
-        if self._folder_to_load is None:
-            return super().load_checkpoint(os.fspath(checkpoint_path), weights_only)
-        return _checkpoints.read(path, weights_only)
+        with _checkpoints.unpickling(weights_only) as restricted:
+            if self._folder_to_load is None:
+                return super().load_checkpoint(os.fspath(checkpoint_path), restricted)
+            return _checkpoints.read(path, restricted)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
