@@ -20,7 +20,7 @@ from shardwise.deepspeed.launcher._discovery import discover
 from shardwise.deepspeed.launcher._ssh import Ssh
 
 DEEPSPEED = [sys.executable, "-m", "shardwise", "run", "deepspeed"]
-HOSTFILE = "a slots=4\n# b is being repaired\nc slots=2  # the old one\n"
+HOSTFILE = "a slots=4 port=22\n# b is being repaired\nc slots=2  # the old one\n"
 
 TRAIN = """
 import argparse, json, os, pathlib
@@ -80,6 +80,8 @@ def slots_in(nodes):
     ("flags", "slots"),
     [
         ("", {None: "0"}),
+        ("--hostfile=", {None: "0"}),
+        ("--hostfile /dev/null --num_gpus 2", {None: "0,1"}),
         ("--num_gpus 3", {None: "0,1,2"}),
         ("--include localhost:5,2", {None: "5,2"}),
         ("-H hostfile", {"a": "0,1,2,3", "c": "0,1"}),
@@ -108,10 +110,10 @@ def test_a_job_stays_on_the_visible_gpus(plan, monkeypatch, flags, slots):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_from_windows_read_the_same(plan, encoding):
     Path("hostfile").write_text(HOSTFILE, encoding, newline="\r\n")
-    Path(".deepspeed_env").write_text("A=x=1\n\nexport B='é f'\n", encoding, newline="\r\n")
+    Path(".deepspeed_env").write_text("A=x=1\na.b=2\n\nexport B='é f'\n", encoding, newline="\r\n")
     nodes = plan("-H hostfile")
     assert slots_in(nodes) == {"a": "0,1,2,3", "c": "0,1"}
-    assert nodes["c"].environment.items() >= {("A", "x=1"), ("B", "é f")}
+    assert nodes["c"].environment.items() >= {("A", "x=1"), ("a.b", "2"), ("B", "é f")}
 
 
 @pytest.mark.parametrize(
@@ -127,7 +129,10 @@ def test_files_from_windows_read_the_same(plan, encoding):
         ("-H hostfile -e a@c", HOSTFILE, "--exclude leaves no slot"),
         ("-H hostfile -i a:x", HOSTFILE, "--include takes HOST"),
         ("-H hostfile --num_gpus 4", HOSTFILE, "--num_gpus is 4, but c has 2 slots"),
-        ("--num_nodes 2", HOSTFILE, "--num_nodes is 2, but the job has 1 host"),
+        ("-H hostfile --num_nodes 3", HOSTFILE, "--num_nodes is 3, but the job has 2 hosts"),
+        ("--num_nodes 2", HOSTFILE, "needs a --hostfile"),
+        ("--no_ssh --node_rank 1", HOSTFILE, "needs a --hostfile"),
+        ("--launcher slurm", HOSTFILE, "--node_rank and a --hostfile"),
         ("-H hostfile --no_ssh --node_rank 2", HOSTFILE, "--node_rank is 2"),
         ("--no_ssh", HOSTFILE, "--no_ssh needs --node_rank"),
         ("-i localhost:0 --num_gpus 1", HOSTFILE, "do not go with"),
@@ -142,6 +147,15 @@ def test_a_mistake_starts_nothing(plan, capsys, flags, hostfile, message):
         sys.exit(runner.main([*flags.split(), "train.py"]))
     assert stop.value.code in (1, 2)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("words", [["--", "x"], ["--"], ["--", "--", "x"], ["x", "--", "y"], []])
+@pytest.mark.parametrize("before", [[], ["--"]])
+def test_the_script_keeps_its_double_dashes(monkeypatch, before, words):
+    from torch.distributed.run import parse_args
+
+    monkeypatch.setattr(_node, "run", lambda node: parse_args(node.torchrun_arguments))
+    assert runner.main(["--no_local_rank", *before, "t.py", *words]).training_script_args == words
 
 
 def free_port():

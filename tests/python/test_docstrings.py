@@ -52,8 +52,8 @@ MODULES = [
     "shardwise.deepspeed.utils.zero_to_fp32",
     "shardwise.deepspeed.zero",
 ]
-# Its names are PyTorch's own.
-FORWARDING = {"shardwise.deepspeed.comm"}
+# The names of these are defined elsewhere.
+FORWARDING = {"shardwise.deepspeed.comm", "shardwise.deepspeed.runtime.engine"}
 # Users get these from a call, so their constructors are not public.
 RETURNED = {"ShardedOptimizer", "SaveHandle", "DeepSpeedEngine", "DeepSpeedOptimizer"}
 # These examples start two more ranks.

@@ -42,6 +42,11 @@ from deepspeed.launcher.runner import DEEPSPEED_ENVIRONMENT_NAME
 from deepspeed.ops.adam import FusedAdam
 assert deepspeed.ops.adam is ours and FusedAdam is ours.FusedAdam
 assert ours.__spec__.name == ours.__name__ == "shardwise.deepspeed.ops.adam"
+from deepspeed.ops.adam.cpu_adam import DeepSpeedCPUAdam
+from deepspeed.ops.adam.fused_adam import FusedAdam
+assert (DeepSpeedCPUAdam, FusedAdam) == (ours.DeepSpeedCPUAdam, ours.FusedAdam)
+assert deepspeed.runtime.engine.DeepSpeedEngine is deepspeed.DeepSpeedEngine
+from deepspeed.runtime.engine import DeepSpeedEngine
 assert importlib.util.find_spec("deepspeed")
 import deepspeed.pipe
 """

@@ -1,8 +1,8 @@
 """The flags of the `deepspeed` command."""
 
 import argparse
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 _ELASTIC = "start the job with torchrun's --max-restarts"
 _BINDING = "bind the cores in the script, with os.sched_setaffinity"
@@ -27,11 +27,16 @@ class _Refuse(argparse.Action):
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _build_parser()
-    args = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = parser.parse_args(words)
+    # argparse drops a `--` that follows the script, but that one is the script's.
+    if words[-len(args.arguments) - 1] == "--":
+        args.arguments.insert(0, "--")
     if args.launcher.lower() != "pdsh":
         parser.error(
             f"shardwise has no --launcher {args.launcher}; it reaches hosts by ssh. Under a "
-            "scheduler, start this command on each host, with --no_ssh and --node_rank"
+            "scheduler, start this command on each host, with --no_ssh, --node_rank and a "
+            "--hostfile that lists all hosts; or use `srun shardwise run python SCRIPT`"
         )
     if (args.include or args.exclude) and max(args.num_nodes, args.num_gpus) > 0:
         parser.error("--include and --exclude do not go with --num_nodes or --num_gpus")
@@ -52,7 +57,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("script", metavar="SCRIPT", help="what every rank runs")
     add("arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS).required = False
 
-    add("-H", "--hostfile", type=Path, metavar="FILE", help="lines of 'HOST slots=N'")
+    add("-H", "--hostfile", metavar="FILE", help="lines of 'HOST slots=N'")
     chosen = parser.add_mutually_exclusive_group().add_argument
     chosen("-i", "--include", metavar="HOSTS", help="use only these, as in a@b:0,2")
     chosen("-e", "--exclude", metavar="HOSTS", help="use all but these")

@@ -10,8 +10,9 @@ from shardwise._base.text import counted
 
 Slots = dict[str, list[str]]
 
-# A host is an argument of ssh, so it must not look like an option.
-_HOST_LINE = re.compile(r"(\w[\w.@:-]*)\s+slots\s*=\s*([0-9]+)(\s+max[-_]slots=[0-9]+)?")
+# A host is an argument of ssh, so it must not look like an option. As in DeepSpeed, the words
+# after the slots are for other programs.
+_HOST_LINE = re.compile(r"(\w[\w.@:-]*)\s+slots\s*=\s*([0-9]+)(\s.*)?")
 _SELECTION = re.compile(r"([^:]+)(?::([0-9]+(?:,[0-9]+)*))?")
 
 

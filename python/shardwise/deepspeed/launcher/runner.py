@@ -1,6 +1,7 @@
 """The `deepspeed` command: from its flags to torchrun's arguments on each host."""
 
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ DEEPSPEED_ENVIRONMENT_NAME = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
 _USUAL_HOSTFILE = Path("/job/hostfile")
 # The variables that begin so follow the job to the other hosts.
 _EXPORTED = ("NCCL", "GLOO", "UCX", "MV2", "PYTHON", "MLFLOW", "DS_ACCELERATOR", "SHARDWISE")
+_VARIABLE_NAME = re.compile(r"\S+")
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -47,8 +49,12 @@ def _launch(args: Namespace) -> int:
 
 def _chosen_slots(args: Namespace) -> _hosts.Slots:
     included = _hosts.parse_selection("--include", args.include) if args.include else {}
-    if args.hostfile or _USUAL_HOSTFILE.exists():
-        hosts = _hosts.read_hostfile(args.hostfile or _USUAL_HOSTFILE)
+    if args.hostfile is None and _USUAL_HOSTFILE.exists():
+        hosts = _hosts.read_hostfile(_USUAL_HOSTFILE)
+    elif args.hostfile not in (None, "", os.devnull):
+        hosts = _hosts.read_hostfile(Path(args.hostfile))
+    elif args.num_nodes > 1 or (args.no_ssh and args.node_rank > 0):
+        raise InvalidInput("a job of several hosts needs a --hostfile that lists them all")
     else:
         # GPUs that are named outright need not be in CUDA_VISIBLE_DEVICES.
         hosts = {"localhost": included.get("localhost") or _local_slots(args.num_gpus)}
@@ -76,7 +82,8 @@ def _exports() -> dict[str, str]:
     for path in (Path.home() / DEEPSPEED_ENVIRONMENT_NAME, Path(DEEPSPEED_ENVIRONMENT_NAME)):
         for place, line in _hosts.lines_of(path) if path.exists() else ():
             name, equals, value = map(str.strip, line.removeprefix("export ").partition("="))
-            if not (equals and name.isidentifier()) or "\N{REPLACEMENT CHARACTER}" in value:
+            is_text = "\N{REPLACEMENT CHARACTER}" not in line and "\0" not in line
+            if not (equals and is_text and _VARIABLE_NAME.fullmatch(name)):
                 raise InvalidInput(f"{place}: expected NAME=value, in UTF-8")
             is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
             exports[name] = value[1:-1] if is_quoted else value

@@ -1,11 +1,17 @@
 """DeepSpeed's two Adam classes. They are one rule, which runs wherever its state is."""
 
+import sys
+
 from shardwise._base.native import core
 from shardwise.deepspeed._namespace import refuse_others
 from shardwise.optim._base import BuiltIn, Params, Rate, arguments
 
 __all__ = ["DeepSpeedCPUAdam", "FusedAdam"]
 __getattr__ = refuse_others(__name__)
+
+# DeepSpeed has a module for each class, and scripts import from those too.
+cpu_adam = fused_adam = sys.modules[__name__]
+sys.modules[f"{__name__}.cpu_adam"] = sys.modules[f"{__name__}.fused_adam"] = cpu_adam
 
 
 class FusedAdam(BuiltIn):
