@@ -13,7 +13,7 @@ import shardwise as sw
 import shardwise.deepspeed as deepspeed
 from shardwise._model.presharding import parameters, store
 from support.checks import TOLERANCE, distance, reference
-from support.engines import config, masters, start, train
+from support.engines import ADAMW, config, masters, start, train
 from support.models import Bag, Tower
 from support.training import train as plain_training
 
@@ -64,6 +64,15 @@ class Habits(nn.Module):
         row.zero_()
         self.head.bias.data.fill_(-0.0)
         self.head.weight.data = self.embed.weight.data * self.scalar.detach()
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(3, 4))
+        first, second, grown = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 4)
+        self.layers = nn.ModuleList([first, second, grown, nn.Linear(2, 2)])
+        first.weight.data, second.weight.data = second.weight.data, first.weight.data
+        old, grown.weight.data = grown.weight.data, torch.zeros(6, 3)
+        grown.weight.data[:4] = old
+        self.wrapped = nn.Parameter(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))[0].weight)
+        self.of_data = nn.Parameter(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))[0].bias.data)
+        self.encoder.load_state_dict(copy.deepcopy(self.encoder.state_dict()))
         with torch.no_grad():
             self.lstm.weight_ih_l0[:4] = self.head.weight[:4]
 
@@ -73,12 +82,16 @@ def seeded(rank=0):
     return Habits()
 
 
-def built_with_habits(ctx):
-    return values_of(built(ctx, lambda: seeded(ctx.rank)))
+def built_with_habits(ctx, stage):
+    model = built(ctx, lambda: seeded(ctx.rank))
+    start(ctx, config(stage), model)
+    torch.save(dict(model.named_parameters()), file := io.BytesIO())
+    return {name: p.data for name, p in torch.load(io.BytesIO(file.getvalue())).items()}
 
 
-def test_a_model_initialises_itself_as_on_rank_0_alone(ranks):
-    assert_equal(ranks.run(3, built_with_habits), seeded())
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_model_initialises_itself_as_on_rank_0_alone(stage, ranks):
+    assert_equal(ranks.run(3, built_with_habits, stage), seeded())
 
 
 def held_while_built(ctx):
@@ -182,6 +195,7 @@ def loaded_by_one_rank(ctx, writer, starts_as_zero):
     with Gathered(members[ctx.rank :] + members[: ctx.rank], modifier_rank=writer):
         if ctx.rank == writer:
             model.load_state_dict(state)
+            model.embed._load_from_state_dict(state, "embed.", {}, False, [], [], [])
             model.head.bias.data.add_(1)
         dist.barrier()
         with Gathered(model.blocks[0].up.bias, modifier_rank=writer):
@@ -200,6 +214,37 @@ def test_gathered_parameters_take_one_ranks_values(writer, starts_as_zero, ranks
     for layer in (expected.head, expected.blocks[0].up):
         layer.bias.data.add_(1)
     assert_equal(ranks.run(3, loaded_by_one_rank, writer, starts_as_zero), expected)
+
+
+def loaded_through_one_buffer(ctx):
+    model = built(ctx, lambda: nn.Sequential(*(nn.BatchNorm1d(3) for _ in range(3))))
+    with Gathered([*model.parameters(), *model.buffers()], modifier_rank=1):
+        staging = torch.zeros(3)
+        for layer in model if ctx.rank == 1 else ():
+            layer.load_state_dict({"bias": staging.add_(1), "running_mean": staging}, False)
+    return [(layer.bias[0].item(), layer.running_mean[0].item()) for layer in model]
+
+
+def test_each_load_takes_the_values_of_its_moment(ranks):
+    assert ranks.run(3, loaded_through_one_buffer) == [[(1, 1), (2, 2), (3, 3)]] * 3
+
+
+def destroyed_and_started_again(ctx):
+    engine, *_ = deepspeed.initialize(model=Tower(), config=config(3, optimizer=ADAMW))
+    core_engine = engine.optimizer._runtime.engine
+    before = masters(train(engine, 1))
+    with pytest.raises(sw.InvalidInput, match="another optimizer"):
+        other = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(Tower().parameters()), 1)
+        deepspeed.initialize(model=engine.module, config=config(3), lr_scheduler=other)
+    assert engine.optimizer.memory.state > 0
+    engine.destroy()
+    assert core_engine.memory().state == 0
+    return before, values_of(engine.module), masters(start(ctx, config(3), engine.module))
+
+
+def test_destroy_frees_the_state_and_keeps_the_weights(ranks):
+    for before, *after in ranks.run(3, destroyed_and_started_again):
+        torch.testing.assert_close(after, [before] * 2, rtol=0, atol=0)
 
 
 def gradients_before_initialize(ctx):

@@ -603,6 +603,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
             runtime.masters.restore_model(full)
         self._background.close()
 
+    def _close_in_place(self) -> None:
+        """As `close`, but a stage-3 model keeps its shards, so no other rank is needed."""
+        if self._runtime.unsharding is None:
+            return self.close(keep_weights=False)
+        self._abandon.detach()
+        _abandon(self._runtime, self._watch, [])
+        return self._background.close()
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"'ShardedOptimizer' object has no attribute {name!r}")
@@ -660,6 +668,7 @@ def _abandon(
     its weights: ranks do not collect garbage together, so only the next `shard` can take them."""
     if unsharding := runtime.unsharding:
         unsharding.is_abandoned = True
+        core.discard_state(runtime.engine)
         if runtime.load_guard.is_active():
             unsharding.remove()  # There are no weights to gather.
     watch.close()

@@ -145,6 +145,7 @@ own_modules: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter(MODULES_TA
 non_persistent: Callable[[torch.nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+_LOAD_STATE_DICT = torch.nn.Module.load_state_dict.__code__
 _MODULE_APPLY = torch.nn.Module._apply.__code__
 
 
@@ -158,9 +159,15 @@ def is_saving_module() -> bool:
     return _is_called_by("_save_to_state_dict")
 
 
-def is_loading_module() -> bool:
-    """As `is_saving_module`, for `load_state_dict()`."""
-    return _is_called_by("_load_from_state_dict")
+def is_loading_one_module() -> bool:
+    """As `is_saving_module`, for a library that loads a state dict one module at a time."""
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return _is_called_by("_load_from_state_dict") and _LOAD_STATE_DICT not in callers
+
+
+def is_making_parameter() -> bool:
+    frames = islice(traceback.walk_stack(sys._getframe()), 6)
+    return any(frame.f_code is torch.nn.Parameter.__new__.__code__ for frame, _ in frames)
 
 
 def _is_called_by(function: str) -> bool:

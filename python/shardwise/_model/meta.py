@@ -98,10 +98,7 @@ class MetaTensors:
             real.untyped_storage().resize_(0)
         else:
             real.zero_()
-        real = torch_compat.make_subclass(type(tensor), real, tensor.requires_grad)
-        vars(real).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, real)
-        _reconnect_hooks(tensor)
+        _swap(tensor, real)
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -205,14 +202,13 @@ def _mark_unfilled(tensors: list[torch.Tensor]) -> None:
 
 def _return_to_meta(tensor: torch.Tensor) -> None:
     set_class(tensor, None)
-    blank = torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
-    # swap_tensors refuses while anything refers to the memory, as a traceback does.
-    torch_compat.swap_tensor_impl(tensor, blank)
-    _reconnect_hooks(tensor)
+    _swap(tensor, torch.empty_like(tensor, device="meta"))
 
 
-def _reconnect_hooks(tensor: torch.Tensor) -> None:
-    """After a swap they are still listed, but neither they nor later ones would fire."""
+def _swap(tensor: torch.Tensor, memory: torch.Tensor) -> None:
+    """`swap_tensors` refuses while anything refers to the tensor, as a traceback or an RNN does."""
+    torch_compat.swap_tensor_impl(tensor, memory.requires_grad_(tensor.requires_grad))
+    # The hooks are still listed, but neither they nor later ones would fire.
     for name in torch_compat.TENSOR_HOOKS:
         if (hooks := getattr(tensor, name)) is not None:
             setattr(tensor, name, hooks)

@@ -12,6 +12,7 @@ from shardwise._api.shard import OptimizerFactory, instance_of, shard
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.optimizer_introspection import parameters_of
+from shardwise._model.stage3.unsharding import unsharding_of
 from shardwise.deepspeed import _build, _job
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source
@@ -119,10 +120,9 @@ def initialize(
         engine.training_dataloader = loader
         return engine, None, loader, _scheduler(settings, None, lr_scheduler)
 
-    _takeover.end_stage3(model)
-    _build.cast(model, settings)
-    if not any(parameter.is_meta for parameter in model.parameters()):
-        model.to(_job.device())
+    # An earlier engine stays open until the config has been accepted.
+    if not (is_taken := any(map(unsharding_of, model.parameters()))):
+        _convert(model, settings)
     plain = _optimizer(settings, model, optimizer, model_parameters)
     scheduler = _scheduler(settings, plain, lr_scheduler)
 
@@ -131,6 +131,9 @@ def initialize(
     keywords = _build.shard_keywords(settings, model, stepped, sharding)
     if autocast_dtype(settings) == torch.float16 and keywords["loss_scale"] is None:
         keywords["loss_scale"] = "dynamic"
+    if is_taken:
+        _takeover.end_stage3(model)
+        _convert(model, settings)
     _takeover.end_training_of(
         model.parameters() if keywords["stage"] == 3 else parameters_of(stepped)
     )
@@ -145,6 +148,12 @@ def initialize(
     engine = DeepSpeedEngine(model, sharded, settings, trains=plain is not None)
     engine.lr_scheduler, engine.training_dataloader = scheduler, loader
     return engine, engine.optimizer, loader, scheduler
+
+
+def _convert(model: nn.Module, config: Config) -> None:
+    _build.cast(model, config)
+    if not any(parameter.is_meta for parameter in model.parameters()):
+        model.to(_job.device())
 
 
 def _optimizer(

@@ -48,6 +48,7 @@ class Init:
         enabled: If false, the context does nothing.
         dtype: The default dtype inside the context, in place of the config's.
         mpu: Must be `None`.
+        **others: DeepSpeed's keywords for ZeRO++ and sequence parallelism, which must be off.
 
     Examples:
         >>> import torch
@@ -70,11 +71,14 @@ class Init:
         enabled: bool = True,
         dtype: torch.dtype | None = None,
         mpu: Any = None,
+        **others: Any,
     ) -> None:
         self._enabled, self._dtype = enabled, dtype
         self._entered: list[ExitStack] = []
         if not enabled:
             return
+        if given := [name for name, value in others.items() if value]:
+            raise InvalidInput(f"zero.Init does not support {given[0]}")
         init_distributed()
         if mpu is not None or data_parallel_group not in (None, dist.group.WORLD):
             raise InvalidInput("zero.Init is data-parallel over all ranks; use shardwise.shard")
@@ -157,12 +161,13 @@ def GatheredParameters(
         return
     chosen: list[torch.Tensor]
     chosen = [params] if isinstance(params, torch.Tensor) else [p for p in params if p is not None]
-    if presharding := Presharding.of(chosen):
-        # Transformers adds buffers, from a set. They have no common order until `initialize`.
+    # Transformers takes them from a set, buffers too, so each rank has an order of its own.
+    if (presharding := Presharding.of(chosen)) and modifier_rank == 0:
+        # `initialize` gives all ranks rank 0's buffers.
         chosen = [p for p in chosen if isinstance(p, nn.Parameter)]
     presharded = [p for p in chosen if presharding and p in presharding]
     others = [p for p in chosen if not (presharding and p in presharding)]
-    others.sort(key=lambda p: getattr(p, "ds_id", -1))
+    others.sort(key=lambda p: (getattr(p, "ds_id", -1), p.shape, str(p.dtype)))
     with ExitStack() as stack:
         if presharding:
             stack.enter_context(presharding.opened(presharded, modifier_rank or 0))

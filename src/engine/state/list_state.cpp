@@ -58,6 +58,10 @@ void ListState::reserve() {
   for (OptimizerState* member : members_) member->reserve();
 }
 
+void ListState::discard() {
+  for (OptimizerState* member : members_) member->discard();
+}
+
 std::string ListState::failure() const {
   for (const OptimizerState* member : members_) {
     if (std::string cause = member->failure(); !cause.empty()) return cause;

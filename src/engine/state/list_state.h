@@ -36,6 +36,7 @@ class ListState final : public OptimizerState {
   }
   [[nodiscard]] std::vector<StatePiece> pieces() const override;
   void reserve() override;
+  void discard() override;
   [[nodiscard]] std::string failure() const override;
   void after_load() override;
   [[nodiscard]] std::int64_t bytes() const override;

@@ -99,6 +99,9 @@ class OptimizerState {
   virtual void reserve() {}
   [[nodiscard]] virtual std::string failure() const { return ""; }
 
+  /// Frees the arrays of an engine that lives on only for its weights.
+  virtual void discard() {}
+
   /// Collective. Call after a checkpoint's weights and state have been written.
   virtual void after_load() {}
 

@@ -91,6 +91,13 @@ void ShardedState::reserve() {
   store_->reserve(bytes);
 }
 
+void ShardedState::discard() {
+  store_ = make_memory_store(*context_.backend);
+  tensors_.clear();
+  buckets_.clear();
+  bytes_ = 0;
+}
+
 ShardedState::Arrays ShardedState::open(std::size_t bucket, const StateUse& use, Access writing) {
   Arrays arrays;
   if (bucket >= buckets_.size()) return arrays;

@@ -59,6 +59,7 @@ class ShardedState : public OptimizerState {
   void gather(std::size_t tensor, std::string_view array, const TensorView& full) override;
   [[nodiscard]] std::vector<StatePiece> pieces() const override;
   void reserve() override;
+  void discard() override;
   [[nodiscard]] std::string failure() const override { return store_->failure(); }
   [[nodiscard]] std::int64_t bytes() const override { return bytes_; }
 

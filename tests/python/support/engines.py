@@ -19,6 +19,7 @@ def start(ctx, settings, model=None, sharding=None, **arguments):
     model = Net() if model is None else model
     engine, *_ = deepspeed.initialize(model=model, config=settings, sharding=sharding, **arguments)
     ctx.callback(engine.destroy)
+    ctx.callback(engine._sharded.close, keep_weights=False)
     return engine
 
 

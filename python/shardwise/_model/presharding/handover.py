@@ -58,16 +58,14 @@ class Handover:
             yield
             return
         blanks = {parameter: blank_like(parameter) for parameter in self.sources}
-        with self._owner.lent(self.sources):
-            try:
-                yield
-            except BaseException:
-                for parameter, blank in blanks.items():
-                    torch_compat.swap_tensor_impl(
-                        parameter, blank.requires_grad_(parameter.requires_grad)
-                    )
-                    make_absent(parameter)
-                raise
+        try:
+            yield
+        except BaseException:
+            for parameter, blank in blanks.items():
+                blank.requires_grad_(parameter.requires_grad)
+                torch_compat.swap_tensor_impl(parameter, blank)
+                make_absent(parameter)
+            raise
         for parameter in self.sources:
             self._owner.remove(parameter)
         self._owner.store.meet(_PLACE)

@@ -26,6 +26,8 @@ from shardwise._model.stage3 import storage
 from shardwise._model.stage3.released import DATA, changes_nothing
 
 _current: "Presharding | None" = None
+# By a parameter's id, these are the aliases that become views of it once it is whole.
+_aliases: dict[int, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
 
 
 class Presharding:
@@ -59,7 +61,7 @@ class Presharding:
     def add(self, parameter: torch.Tensor, in_use: Iterable[torch.Tensor] = ()) -> None:
         """Collective. It stays whole for now, as do those `in_use`, and the others are sharded."""
         key = self._keys[id(parameter)] = next(self._new_keys)
-        self._watch(parameter)
+        self._parameters[key] = weakref.ref(parameter, partial(self._forget, id(parameter)))
         self._whole.add(key)
         place = f"builds a {parameter.dtype} parameter of shape {list(parameter.shape)}"
         self.meet(place, [parameter, *in_use])
@@ -71,27 +73,13 @@ class Presharding:
         self._whole.remove(self.key_of(parameter))
         self.store.meet("shards a model anew")
 
-    @contextmanager
-    def lent(self, parameters: Collection[torch.Tensor]) -> Iterator[None]:
-        """`swap_tensors` refuses a tensor to which there is a weak reference."""
-        for parameter in parameters:
-            del self._parameters[self.key_of(parameter)]
-        try:
-            yield
-        finally:
-            for parameter in parameters:
-                self._watch(parameter)
-
-    def _watch(self, parameter: torch.Tensor) -> None:
-        forget = partial(self._forget, id(parameter))
-        self._parameters[self.key_of(parameter)] = weakref.ref(parameter, forget)
-
     def remove(self, parameter: torch.Tensor) -> None:
         self._forget(id(parameter))
 
     def _forget(self, address: int, *_: object) -> None:
         key = self._keys.pop(address)
         del self._parameters[key]
+        _aliases.pop(address, None)
         self._whole.discard(key)
         self.store.drop(key)
 
@@ -150,12 +138,15 @@ class Presharding:
             with torch.inference_mode(False):
                 DATA.__set__(parameter, torch.empty_like(parameter))
             self._whole.add(key)
+            aliases = list(_aliases.pop(id(parameter), {}).values())
             if key in self._loaded:
                 DATA.__get__(parameter).copy_(self._loaded.pop(key))
-            elif reads and key in self._open and self.store.is_zero(key):
+            elif key in self._open and self.store.is_zero(key):
                 DATA.__get__(parameter).zero_()
-            elif reads:
+            elif reads or aliases:
                 self.refresh(parameter)
+            for alias in aliases:
+                _make_real(alias)
 
     def refresh(self, parameter: torch.Tensor) -> None:
         """Gives a whole one the store's values."""
@@ -227,8 +218,8 @@ def make_absent(parameter: torch.Tensor) -> None:
 
 
 class Absent:
-    """A parameter has this class while its values are in the store. So has its `.data`, which
-    stands for it, and gathers nothing until it is used."""
+    """A parameter has this class while its values are in the store. So has an alias, such as its
+    `.data`, which stands for it and gathers nothing until it is used."""
 
     __slots__ = ()
     plain_class: ClassVar[type[torch.Tensor]]
@@ -256,18 +247,22 @@ class Absent:
         with no_subclass_hooks():
             if name is None:
                 return func(*args, **kwargs)
-            if name == "detach" and args:
+            if name == "detach" and args and not torch_compat.is_making_parameter():
                 return _alias_of(args[0])
             if changes_nothing(name, func, args, kwargs) and name != "cpu":
                 return args[0]
-        is_load = name == "copy_" and len(args) == 2 and torch_compat.is_loading_module()
+        if name == "detach" and args:
+            return _new_parameter_like(args[0])
+        is_load = name == "copy_" and len(args) == 2 and torch_compat.is_loading_one_module()
         if is_load and _current and args[0] in _current and _current.defer_load(*args):
             return args[0]
         args, kwargs = _with_values((args, kwargs))
         return func(*args, **kwargs)
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        return _with_values(self).__deepcopy__(memo)
+        whole = _with_values(self)
+        # The memo goes by id, which a temporary view would leave to the next.
+        return whole.__deepcopy__(memo) if whole is self else whole.detach().clone()
 
     def __repr__(self: Any) -> str:
         return f"<{self.dtype} parameter of shape {list(self.shape)}, sharded by shardwise>"
@@ -276,9 +271,26 @@ class Absent:
 def _alias_of(tensor: torch.Tensor) -> torch.Tensor:
     with no_subclass_hooks():
         alias = tensor.detach()
-    vars(alias)["stands_for"] = _parameter_of(tensor)
+    parameter = vars(alias)["stands_for"] = _parameter_of(tensor)
+    # As views, the tensors of a state dict would keep the whole model in memory.
+    if parameter is tensor and not torch_compat.is_saving_module():
+        _aliases.setdefault(id(parameter), weakref.WeakValueDictionary())[id(alias)] = alias
     set_class(alias, Absent)
     return alias
+
+
+def _make_real(alias: torch.Tensor) -> None:
+    if (parameter := vars(alias).pop("stands_for", None)) is not None:
+        set_class(alias, None)
+        DATA.__set__(alias, parameter.data)
+
+
+def _new_parameter_like(tensor: torch.Tensor) -> torch.Tensor:
+    """`nn.Parameter(tensor)` takes the detached form of a subclass, if that has the same class."""
+    made = nn.Parameter(_with_values(tensor))
+    _make_real(tensor)
+    tensor.__class__ = nn.Parameter
+    return made
 
 
 def _parameter_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -154,7 +154,7 @@ class DeepSpeedEngine(Saving):
         """
 
     def destroy(self) -> None:
-        """Frees the optimizer's state, and at stage 3 also the weights, which may fit no rank.
+        """Frees the optimizer's state. At stage 3 the weights stay sharded, and usable.
 
         Examples:
             >>> engine.destroy()
@@ -163,7 +163,7 @@ class DeepSpeedEngine(Saving):
         sharing = (engine for engine in ENGINES if engine._sharded is self._sharded)
         # One that only evaluates may have borrowed the weights of one that goes on training.
         if self.optimizer is not None or all(engine.optimizer is None for engine in sharing):
-            self._sharded.close(keep_weights=False)
+            self._sharded._close_in_place()
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from enum import Enum
 from functools import partial
+from importlib import import_module
 from itertools import count
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,7 +13,7 @@ import torch.distributed as dist
 from shardwise.deepspeed._namespace import refuse_others
 
 __all__ = ["ZeroParamStatus"]
-__getattr__ = refuse_others(__name__)
+_refuse = refuse_others(__name__)
 
 # Transformers swaps this, so that `zero.Init` spares `torch.arange`. Ours wraps no constructor.
 zero_wrapper_for_fp_tensor_constructor = None
@@ -34,7 +36,6 @@ class ZeroParamStatus(Enum):
 
 
 def mark_as_sharded(parameters: Iterable[torch.Tensor]) -> None:
-    """The values can be pickled and copied, as the parameter is."""
     for parameter in parameters:
         vars(parameter).setdefault("ds_id", next(_ids))
         vars(parameter).update(
@@ -43,4 +44,17 @@ def mark_as_sharded(parameters: Iterable[torch.Tensor]) -> None:
             ds_status=ZeroParamStatus.NOT_AVAILABLE,
             ds_active_sub_modules=set(),
             partition_numel=partial(int, -(-parameter.numel() // dist.get_world_size())),
+            __getstate__=partial(_without_marks, vars(parameter)),
         )
+
+
+def _without_marks(attributes: dict[str, Any]) -> dict[str, Any]:
+    """`torch.load` would refuse a file that has them."""
+    marks = ("ds_", "partition_numel", "__getstate__")
+    return {name: value for name, value in attributes.items() if not name.startswith(marks)}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("GatheredParameters", "Init"):  # Their module imports this one.
+        return getattr(import_module("shardwise.deepspeed.zero"), name)
+    return _refuse(name)
