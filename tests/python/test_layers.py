@@ -35,7 +35,7 @@ PYTHON_LAYERS = [
     {"_updates"},
     {"_checkpoint"},
     {"_api"},
-    {"_check", "accelerate", "demo", "lightning", "trainer"},
+    {"_check", "_sizing", "accelerate", "demo", "lightning", "trainer"},
     {"deepspeed"},
     {"cli"},
 ]

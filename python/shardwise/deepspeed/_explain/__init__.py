@@ -1,19 +1,13 @@
 """What a config will run, and what that costs each rank."""
 
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.text import counted
+from shardwise._sizing.native import core
 from shardwise.deepspeed._config import STAGE, Config
 from shardwise.deepspeed._config.batch import BATCH_KEYS
-
-try:  # Without torch, which takes seconds to import.
-    from shardwise import _core as core
-except ImportError:  # It lacks a library that torch brings along.
-    import_module("torch")
-    from shardwise import _core as core
 
 _USUAL_RANKS = 8
 _USUAL_PARAMETERS = 10**9
