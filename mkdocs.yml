@@ -54,6 +54,7 @@ nav:
   - Guides:
       - guides/training.md
       - guides/mixed-precision.md
+      - guides/compact-state.md
       - guides/checkpoints.md
       - guides/stage-3.md
       - guides/large-models.md

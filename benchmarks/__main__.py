@@ -6,6 +6,8 @@ from rich.console import Console
 
 from benchmarks import (
     checkpoint,
+    compact_loss,
+    compact_step,
     equal_blocks,
     loading,
     mixed_step,
@@ -21,10 +23,12 @@ BENCHMARKS = {
     "scaling": scaling,  # First, while this process leaves the machine its memory.
     "optimizer_step": optimizer_step,
     "mixed_step": mixed_step,
+    "compact_step": compact_step,
     "training_step": training_step,
     "equal_blocks": equal_blocks,
     "checkpoint": checkpoint,
     "loading": loading,
+    "compact_loss": compact_loss,
 }
 CHARTED = ("optimizer_step", "mixed_step", "training_step")
 

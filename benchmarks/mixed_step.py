@@ -55,7 +55,7 @@ def _measure(millions: int, repeats: int) -> dict[str, list[float]]:
     actions = {}
     for name, prepare in {OURS: _shardwise, TORCH: _by_hand, DEEPSPEED: _deepspeed}.items():
         model = nn.ParameterList(torch.randn(SHAPE).bfloat16() * 0.02 for _ in gradients)
-        actions[name] = partial(_step, model, *prepare(model))
+        actions[name] = partial(step_on, model, *prepare(model))
     times: dict[str, list[float]] = {name: [] for name in actions}
     for name in take_turns(list(actions), WARM_UP + repeats):
         fresh = [gradient.clone() for gradient in gradients]
@@ -63,7 +63,7 @@ def _measure(millions: int, repeats: int) -> dict[str, list[float]]:
     return {name: samples[WARM_UP:] for name, samples in times.items()}
 
 
-def _step(
+def step_on(
     model: nn.Module,
     backward: Callable[[Tensor], object],
     step: Callable[[], object],

@@ -51,6 +51,8 @@ void bind_options(nb::module_& module) {
       .def_rw("reduction", &Options::reduction)
       .def_rw("shard_group_size", &Options::shard_group_size)
       .def_rw("bucket_size", &Options::bucket_size)
+      .def_rw("state_bits", &Options::state_bits)
+      .def_rw("master_bits", &Options::master_bits)
       .def_rw("threads", &Options::threads)
       .def_rw("max_skipped_steps", &Options::max_skipped_steps)
       .def_rw("offload", &Options::offload)

@@ -84,6 +84,10 @@ struct Options {
   /// These two need the Python package, which sees when a weight is used.
   bool overlap_step = false;
   ReshardAfter reshard_after = ReshardAfter::kForward;
+  /// A rule's moments have 32, 16 or 8 bits, and the masters of bf16 weights 32, 24 or 16. Fewer
+  /// than 32 change the maths. They are for the built-in uncompressed rules.
+  int state_bits = 32;
+  int master_bits = 32;
 };
 
 }  // namespace shardwise

@@ -19,6 +19,10 @@ constexpr double kFloat = 4;
 /// Returns what one of `ranks` sends of a message that is scattered or gathered among them.
 double others_shares(double bytes, int ranks) { return bytes * (ranks - 1) / ranks; }
 
+double in_floats(Encoding encoding) {
+  return static_cast<double>(encoded_bytes(encoding, kScaleGroup)) / kScaleGroup / kFloat;
+}
+
 Plan plan_of(const Workload& w, const Options& options, bool compressed) {
   if (w.nodes < 1 || w.ranks < 1 || w.ranks % w.nodes != 0) {
     throw InvalidInput(
@@ -50,7 +54,8 @@ class Estimator {
     Estimate result;
     // At stage 3 a custom optimizer has no full weights to step, so owners keep copies.
     const bool copies = workload_.rule.empty() && plan_.stage == 3;
-    const double masters = DTypes::of(workload_.dtype).has_master() || copies ? 1 : 0;
+    const bool has_masters = DTypes::of(workload_.dtype).has_master() || copies;
+    const double masters = has_masters ? in_floats(plan_.bits.master_of(workload_.dtype)) : 0;
     const double arrays = resolve_rule(result.rule);
     const auto full = static_cast<double>(workload_.parameters);
     result.memory = {
@@ -71,12 +76,20 @@ class Estimator {
   /// Returns the rule's state, in fp32 arrays of a shard's length.
   double resolve_rule(std::string& description) const {
     const std::array groups = {workload_.settings};
-    if (workload_.rule.empty()) return workload_.state_bytes_per_parameter / kFloat;
+    if (workload_.rule.empty()) {
+      plan_.bits.require_all_32("a custom optimizer");
+      return workload_.state_bytes_per_parameter / kFloat;
+    }
     if (compressed_ == nullptr) {
       const RuleKind& kind = RuleKind::named(workload_.rule);
       const Settings settings = kind.resolve(groups).front();
       description = kind.describe(settings);
-      return static_cast<double>(kind.state_in_use(settings).count());
+      const StateMask in_use = kind.state_in_use(settings);
+      double arrays = 0;
+      for (std::size_t i = 0; i < kind.state.size(); ++i) {
+        if (in_use[i]) arrays += in_floats(state_encoding(kind.state[i], plan_.bits.state));
+      }
+      return arrays;
     }
     const Settings settings = compressed_->resolve(groups).front();
     description = concat(compressed_->title, ", ", Decay::describe(settings, "decoupled"),

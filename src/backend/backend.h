@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/compact/encoding.h"
 #include "backend/layer_norms.h"
 #include "backend/norm_term.h"
 #include "comm/communicator.h"
@@ -110,6 +111,8 @@ struct UpdateSpan {
   float gradient_scale = 1;
   /// This is in the memory of the state. Without it, the trust ratio is 1.
   LayerNorms* norms = nullptr;
+  /// An array that is here is not above. Only built-in uncompressed rules have any.
+  CompactArrays compact = {};
 };
 
 // These return the number of elements in a job.

@@ -10,7 +10,7 @@ namespace shardwise {
 
 CompressedUpdater::CompressedUpdater(EngineContext& context, const CompressedKind& kind,
                                      Joining joining)
-    : ShardedState(context, StateSpec::in_fp32(kind.state)),
+    : ShardedState(context, StateSpec::of(kind.state)),
       context_(context),
       kind_(kind),
       joining_(joining) {}

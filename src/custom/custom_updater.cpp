@@ -59,6 +59,7 @@ CustomUpdater::CustomUpdater(EngineContext& context, Optimizer optimizer, std::s
     : context_(context),
       optimizer_(std::move(optimizer)),
       state_(context, number, optimizer_.replicated) {
+  context.plan.bits.require_all_32(optimizer_.name);
   if (optimizer_.replicated && context.is_pipelined()) {
     throw InvalidInput(concat(optimizer_.name,
                               " needs to see all tensors, but with model_group no ",

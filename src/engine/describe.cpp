@@ -29,7 +29,7 @@ std::string units_text(std::span<const Unit> units, const TensorTable& table) {
                 bytes_text(bytes(largest)));
 }
 
-std::string weights_text(const TensorTable& table) {
+std::string weights_text(const TensorTable& table, const Bits& bits) {
   std::map<DType, std::int64_t> trained;
   std::int64_t frozen = 0;
   for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
@@ -40,9 +40,10 @@ std::string weights_text(const TensorTable& table) {
       frozen += p.weight.size;
     }
   }
-  std::vector<std::string> texts = mapped(trained, [](const auto& entry) {
+  std::vector<std::string> texts = mapped(trained, [&](const auto& entry) {
+    const bool is_fp32 = bits.master_of(entry.first) == Encoding::kFloat32;
     return concat(entry.second, " in ", dtype_name(entry.first),
-                  DTypes::of(entry.first).has_master() ? " with fp32 masters" : "");
+                  DTypes::of(entry.first).has_master() && is_fp32 ? " with fp32 masters" : "");
   });
   if (frozen > 0 || texts.empty()) texts.push_back(concat(frozen, " frozen"));
   return join(texts);
@@ -77,7 +78,8 @@ std::string describe_plan(const EngineContext& context, const Updater& updater,
   }
   row("reduction", concat(plan.ordered ? "ordered" : "native", ", summed in fp32, ",
                           counted(std::ssize(context.table.buckets()), "bucket")));
-  row("weights", weights_text(context.table));
+  row("weights", weights_text(context.table, plan.bits));
+  row("fewer bits", plan.bits.describe());
   row("clip norm", plan.clip_norm_text());
   row("loss scale", plan.loss_scale_text());
   row("per rank", concat("weights ", bytes_text(memory.weights), ", state ",

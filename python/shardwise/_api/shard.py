@@ -54,6 +54,8 @@ def shard(
     clip_norm: float | None = None,
     loss_scale: Literal["dynamic"] | DynamicLossScale | float | None = None,
     param_dtype: torch.dtype | None = None,
+    state_bits: int = 32,
+    master_bits: int = 32,
     broadcast_buffers: bool = False,
     overlap_step: bool | Literal["auto"] = False,
     offload: Literal["cpu", "disk"] | None = None,
@@ -101,6 +103,10 @@ def shard(
         param_dtype: The dtype to compute in. The model's parameters are converted in place, and
             so are the floating-point tensors that it is called with. The weights that it came with
             become the fp32 masters. Buffers and batch-norm layers stay as they are.
+        state_bits: 32, 16 or 8 bits for each moment of a built-in uncompressed rule. Fewer than 32
+            change the maths: each step rounds the moments, up or down at random.
+        master_bits: 32, 24 or 16 bits for each master weight, of which 16 are the bf16 weight
+            itself. Fewer than 32 change the maths in the same way, and need such a rule.
         broadcast_buffers: Whether every step ends by copying rank 0's buffers, such as batch-norm
             statistics, to all ranks.
         overlap_step: Whether `step` may return while the new weights are still on their way. Each
@@ -192,6 +198,8 @@ def shard(
             shard_group_size=shard_group_size,
             bucket_size=bucket_size,
             threads=threads,
+            state_bits=state_bits,
+            master_bits=master_bits,
             max_skipped_steps=max_skipped_steps,
         )
         module = as_one_module(model)
@@ -199,7 +207,13 @@ def shard(
             raise InvalidInput(f"units are for stage 3, but stage is {stage}")
         if optimizer is None:
             _require_no_training(
-                stage, clip_norm=clip_norm, loss_scale=loss_scale, offload=offload, needs=needs
+                stage,
+                clip_norm=clip_norm,
+                loss_scale=loss_scale,
+                offload=offload,
+                needs=needs,
+                state_bits=None if state_bits == 32 else state_bits,
+                master_bits=None if master_bits == 32 else master_bits,
             )
         if weights is not None and model_group is not None:
             raise InvalidInput(

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backend/backend.h"
+#include "backend/cpu/compact_kernels.h"
 #include "backend/cpu/host_memory.h"
 #include "backend/cpu/kernels.h"
 #include "util/lists.h"
@@ -17,6 +18,14 @@ struct Chunk {
 
 constexpr std::int64_t kChunkSize = 512 * kBlock;
 
+void measure_kernel(const UpdateSpan& span, Range range, NormSums& sums) {
+  (span.compact.any() ? cpu::measure_compact : cpu::kernels().measure)(span, range, sums);
+}
+
+void apply_kernel(const UpdateSpan& span, Range range) {
+  (span.compact.any() ? cpu::apply_compact : cpu::kernels().apply)(span, range);
+}
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads) : threads_(threads) {}
@@ -31,7 +40,7 @@ class CpuBackend final : public Backend {
 
   void copy(std::span<const Copy> copies) override { run(copies, cpu::kernels().copy); }
   void add(std::span<const Sum> sums) override { run(sums, cpu::kernels().add); }
-  void apply(std::span<const UpdateSpan> spans) override { run(spans, cpu::kernels().apply); }
+  void apply(std::span<const UpdateSpan> spans) override { run(spans, apply_kernel); }
   void quantize(std::span<const Quantize> jobs) override { run(jobs, cpu::kernels().quantize); }
   void refresh_masters(std::span<const Copy> masters) override {
     run(masters, cpu::kernels().refresh_master);
@@ -62,7 +71,7 @@ class CpuBackend final : public Backend {
   }
 
   void measure(std::span<const UpdateSpan> spans) override {
-    const std::vector<NormSums> found = collect(spans, cpu::kernels().measure);
+    const std::vector<NormSums> found = collect(spans, measure_kernel);
     for (std::size_t i = 0; i < spans.size(); ++i) combine(spans[i].norms->squares, found[i]);
   }
 

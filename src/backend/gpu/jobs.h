@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "backend/compact/encoding.h"
 #include "backend/layer_norms.h"
 #include "backend/norm_term.h"
 #include "layout/block.h"
@@ -136,6 +137,20 @@ struct RuleJob {
   alignas(AnyRule) std::array<std::byte, std::max(sizeof(AnyRule), sizeof(AnyPass))> rule = {};
 };
 
+/// One kernel runs all rules on compact arrays, so the codec is compiled once.
+struct CompactJob : RuleJob {
+  CompactArrays compact = {};
+  /// The rule has this place in AnyRule.
+  int rule_index = 0;
+  /// It changes the fp32 arrays that have these bits.
+  std::uint32_t written = 0;
+  /// The first group of elements has this number in its tensor.
+  std::uint32_t first_group = 0;
+};
+
+struct CompactMeasureJob : CompactJob {};
+struct CompactApplyJob : CompactJob {};
+
 template <class Job>
 struct Batch {
   /// Every CUDA version takes this much as a kernel's arguments.
@@ -165,6 +180,7 @@ struct RuleBatch {
 
 using Launch = std::variant<Batch<MoveJob>, Batch<ConvertJob>, Batch<ScaleJob>, Batch<ClampJob>,
                             Batch<RefreshJob>, Batch<SumJob>, Batch<SquaresJob>, Batch<TermsJob>,
-                            Batch<KeyJob>, Batch<QuantizeJob>, Batch<SignSumJob>, RuleBatch>;
+                            Batch<KeyJob>, Batch<QuantizeJob>, Batch<SignSumJob>,
+                            Batch<CompactMeasureJob>, Batch<CompactApplyJob>, RuleBatch>;
 
 }  // namespace shardwise::gpu

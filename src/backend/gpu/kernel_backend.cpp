@@ -67,6 +67,13 @@ RuleJob job_of(const UpdateSpan& span, Phase phase, float* largest) {
   return job;
 }
 
+CompactJob compact_job_of(const UpdateSpan& span, Phase phase) {
+  return {job_of(span, phase, nullptr), span.compact,
+          static_cast<int>(std::get<const AnyRule*>(span.rule)->index()),
+          static_cast<std::uint32_t>(state_use(span.rule, phase).written.to_ulong()),
+          static_cast<std::uint32_t>(span.begin / kScaleGroup)};
+}
+
 /// The result is equal for rules of one type.
 std::pair<std::size_t, std::size_t> type_of(RuleOrPass rule) {
   return {rule.index(), std::visit([](const auto* any) { return any->index(); }, rule)};
@@ -214,10 +221,20 @@ class KernelBackend final : public Backend {
   void run_rules(std::span<const UpdateSpan> spans, Phase phase, float* maxima = nullptr) {
     std::map<std::pair<std::size_t, std::size_t>, std::pair<RuleOrPass, std::vector<RuleJob>>>
         types;
+    std::vector<CompactJob> compact;
     for (std::size_t i = 0; i < spans.size(); ++i) {
+      if (spans[i].compact.any()) {
+        compact.push_back(compact_job_of(spans[i], phase));
+        continue;
+      }
       auto& [example, jobs] = types[type_of(spans[i].rule)];
       example = spans[i].rule;
       jobs.push_back(job_of(spans[i], phase, maxima == nullptr ? nullptr : maxima + i));
+    }
+    if (phase == Phase::kMeasure) {
+      launch(mapped(compact, [](const CompactJob& job) { return CompactMeasureJob{job}; }));
+    } else {
+      launch(mapped(compact, [](const CompactJob& job) { return CompactApplyJob{job}; }));
     }
     for (const auto& [type, alike] : types) {
       launch(alike.second, [&, example = alike.first](const Batch<RuleJob>& batch) {

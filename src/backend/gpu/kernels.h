@@ -2,6 +2,7 @@
 // CUDA, and the host's compiler for the tests' simulated device.
 #pragma once
 
+#include "backend/gpu/compact_kernels.h"
 #include "backend/gpu/rule_kernels.h"
 
 namespace shardwise::gpu {

@@ -46,6 +46,7 @@ struct Operands<UpdateSpan> {
 
   static void skip(UpdateSpan& span, std::int64_t elements) {
     span.begin += elements;
+    span.compact = span.compact.after(elements);
     if (span.master != nullptr) span.master += elements;
     for (float*& state : span.state) state = state == nullptr ? nullptr : state + elements;
   }

@@ -101,6 +101,7 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
       .loss_scale = loss_scale_of(options, parameters),
       .max_skipped_steps = options.max_skipped_steps,
       .placement = Placement::resolve(options, parameters, nodes),
+      .bits = Bits::resolve(options, parameters),
       .overlap_step = options.overlap_step && options.stage != 3,
       .reshard_after = options.reshard_after,
   };
@@ -111,6 +112,7 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
   if (options.reshard_after != ReshardAfter::kForward && options.stage != 3) {
     throw InvalidInput(concat("reshard_after is for stage 3, but stage is ", options.stage));
   }
+  if (compressed) plan.bits.require_all_32("a compressed optimizer");
   if (plan.clip_norm) require_positive("clip_norm", *plan.clip_norm);
   require_positive("bucket_size", plan.bucket_size);
   require_positive("max_skipped_steps", plan.max_skipped_steps);
@@ -169,6 +171,8 @@ std::vector<std::string> Plan::signature() const {
       concat("loss_scale=", loss_scale_text()),
       concat("max_skipped_steps=", max_skipped_steps),
       placement.signature(),
+      concat("state_bits=", bits.state),
+      concat("master_bits=", bits.master),
       concat("overlap_step=", overlap_step ? "True" : "False"),
       concat("reshard_after=", reshard_after_text()),
   };

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "comm/nodes.h"
+#include "engine/plan/bits.h"
 #include "engine/plan/partition.h"
 #include "engine/plan/placement.h"
 #include "layout/device_mesh.h"
@@ -26,6 +27,7 @@ struct Plan {
   std::optional<LossScale> loss_scale;
   std::int64_t max_skipped_steps = 0;
   Placement placement;
+  Bits bits;
   /// Stage 3 gathers nothing in its step, so there this is false.
   bool overlap_step = false;
   ReshardAfter reshard_after = ReshardAfter::kForward;

@@ -9,8 +9,10 @@
 
 namespace shardwise {
 
-std::vector<StateSpec> StateSpec::in_fp32(std::span<const std::string> names) {
-  return mapped(names, [](const std::string& array) { return StateSpec{array}; });
+std::vector<StateSpec> StateSpec::of(std::span<const std::string> names, int bits) {
+  return mapped(names, [&](const std::string& array) {
+    return StateSpec{array, state_encoding(array, bits)};
+  });
 }
 
 void OptimizerState::note_edit(std::size_t tensor, std::string_view array,

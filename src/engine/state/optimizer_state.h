@@ -22,12 +22,12 @@ inline constexpr std::string_view kMasterName = "master";
 /// This describes an array that a rule keeps, with one element for each of a weight's.
 struct StateSpec {
   std::string name;
-  DType dtype = DType::kFloat32;
+  Encoding encoding = Encoding::kFloat32;
 
-  static std::vector<StateSpec> in_fp32(std::span<const std::string> names);
+  static std::vector<StateSpec> of(std::span<const std::string> names, int bits = 32);
 };
 
-/// A piece has the elements of one array of one tensor, from `begin` on.
+/// A piece has the elements of one array of one tensor, from `begin` on, always as fp32.
 struct StatePiece {
   std::size_t tensor = 0;
   std::string_view array;

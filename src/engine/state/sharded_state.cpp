@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardwise/error.h"
+#include "util/digest.h"
 #include "util/lists.h"
 
 namespace shardwise {
@@ -19,21 +20,31 @@ void ShardedState::require_all(std::size_t tensor, StateMask arrays) {
   known = known.value_or(0) | arrays;
 
   const TensorTable& table = context_.table;
-  const DTypes dtypes = table.dtypes(tensor);
   buckets_.resize(table.buckets().size());
   for (const std::size_t bucket : table.buckets_of(tensor)) {
     const auto create = [&](std::optional<std::size_t>& number, std::string_view name,
-                            DType dtype) {
+                            Encoding encoding) {
       if (number) return;
       const std::int64_t size = range_of(bucket, name).size;
-      number = store_->create(dtype, size);
-      bytes_ += size * item_size(dtype);
+      const std::int64_t bytes = encoded_bytes(encoding, size);
+      number = encoding == Encoding::kFloat32 ? store_->create(DType::kFloat32, size)
+                                              : store_->create(DType::kByte, bytes);
+      bytes_ += bytes;
     };
-    if (dtypes.has_master()) create(buckets_[bucket].master, kMasterName, dtypes.storage);
+    if (has_master(tensor)) create(buckets_[bucket].master, kMasterName, master_encoding(bucket));
     for (std::size_t i = 0; i < specs_.size(); ++i) {
-      if (arrays[i]) create(buckets_[bucket].state[i], specs_[i].name, specs_[i].dtype);
+      if (arrays[i]) create(buckets_[bucket].state[i], specs_[i].name, specs_[i].encoding);
     }
   }
+}
+
+Encoding ShardedState::master_encoding(std::size_t bucket) const {
+  return context_.plan.bits.master_of(context_.table.buckets()[bucket].dtypes.compute);
+}
+
+bool ShardedState::has_master(std::size_t tensor) const {
+  const DTypes dtypes = context_.table.dtypes(tensor);
+  return dtypes.has_master() && context_.plan.bits.master_of(dtypes.compute) != Encoding::kMaster16;
 }
 
 Range ShardedState::range_of(std::size_t bucket, std::string_view array) const {
@@ -72,7 +83,7 @@ std::vector<Segment> ShardedState::held(std::string_view array) const {
 std::vector<std::string_view> ShardedState::arrays_of(std::size_t tensor) const {
   std::vector<std::string_view> names;
   if (tensor >= tensors_.size() || !tensors_[tensor]) return names;
-  if (context_.table.dtypes(tensor).has_master()) names.push_back(kMasterName);
+  if (has_master(tensor)) names.push_back(kMasterName);
   for (std::size_t i = 0; i < specs_.size(); ++i) {
     if ((*tensors_[tensor])[i]) names.emplace_back(specs_[i].name);
   }
@@ -85,7 +96,7 @@ void ShardedState::reserve() {
   for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
     for (std::size_t i = 0; i < specs_.size(); ++i) {
       if (!later[i] || buckets_[bucket].state[i]) continue;
-      bytes += range_of(bucket, specs_[i].name).size * item_size(specs_[i].dtype);
+      bytes += encoded_bytes(specs_[i].encoding, range_of(bucket, specs_[i].name).size);
     }
   }
   store_->reserve(bytes);
@@ -145,11 +156,22 @@ void ShardedState::require_no_failure() const {
 
 std::vector<UpdateSpan> ShardedState::spans(std::size_t bucket, const Arrays& arrays,
                                             const Reducer* gradients,
-                                            const std::vector<bool>& chosen) const {
+                                            const std::vector<bool>& chosen) {
   if (!failure().empty()) return {};  // Lost state must not reach the weights.
   std::array<float*, kMaxState> starts{};
+  const std::int64_t size = context_.table.shard(bucket).size;
+  CompactArrays compact;
   for (std::size_t i = 0; i < specs_.size(); ++i) {
-    if (!is_divided(specs_[i].name)) starts[i] = static_cast<float*>(arrays.state[i].data);
+    void* start = arrays.state[i].data;
+    if (start == nullptr || is_divided(specs_[i].name)) continue;
+    if (specs_[i].encoding == Encoding::kFloat32) {
+      starts[i] = static_cast<float*>(start);
+    } else {
+      compact.state.at(i) = Codes::in(start, specs_[i].encoding, size);
+    }
+  }
+  if (const Encoding encoding = master_encoding(bucket); encoding != Encoding::kFloat32) {
+    compact.master = Codes::in(arrays.master.data, encoding, size);
   }
   std::vector<UpdateSpan> spans;
   for (const Segment& segment : context_.table.shard_segments(bucket)) {
@@ -162,8 +184,13 @@ std::vector<UpdateSpan> ShardedState::spans(std::size_t bucket, const Arrays& ar
         .begin = segment.begin,
         .weight = context_.weight_in(bucket, segment),
         .gradient = gradients == nullptr ? TensorView{} : gradients->sum_of(bucket, segment),
-        .master = at(arrays.master.data),
+        .master = compact.master ? nullptr : at(arrays.master.data),
+        .compact = compact.after(segment.offset),
     });
+    if (compact.any()) {
+      const auto step = static_cast<std::uint64_t>(counts(segment.tensor).steps);
+      span.compact.key = static_cast<std::uint32_t>(digest(context_.table[span.tensor].name, step));
+    }
     std::ranges::transform(starts, span.state.begin(), at);
   }
   return spans;
@@ -181,8 +208,7 @@ std::vector<StatePiece> ShardedState::pieces_in(std::size_t bucket, const Arrays
     for (const Segment& s :
          context_.table.buckets()[bucket].segments_in(range_of(bucket, names[i]))) {
       if (!contains(arrays_of(s.tensor), names[i])) continue;
-      const DType dtype = i == 0 ? context_.table.dtypes(s.tensor).storage : specs_[i - 1].dtype;
-      const TensorView unopened{nullptr, s.size(), dtype};
+      const TensorView unopened{nullptr, s.size()};
       pieces.push_back(
           {s.tensor, names[i], s.begin, flat.data == nullptr ? unopened : place_of(flat, s)});
     }
@@ -190,24 +216,50 @@ std::vector<StatePiece> ShardedState::pieces_in(std::size_t bucket, const Arrays
   return pieces;
 }
 
+void ShardedState::decoded(std::size_t bucket, const StateUse& use, Access access,
+                           const std::function<void(const Arrays&)>& work) {
+  Arrays arrays = open(bucket, use, access);
+  std::vector<DecodedArray> compact;
+  const bool reads = access != Access::kOverwrite;
+  const auto decode = [&](TensorView& array, Encoding encoding) {
+    if (array.data == nullptr || encoding == Encoding::kFloat32) return;
+    const std::int64_t size = context_.table.shard(bucket).size;
+    array = compact.emplace_back(*context_.backend, encoding, array, size, reads).values();
+  };
+  decode(arrays.master, master_encoding(bucket));
+  if (reads && !compact.empty()) {
+    for (const Segment& segment : context_.table.shard_segments(bucket)) {
+      compact.front().add_weights(segment.offset, context_.weight_in(bucket, segment));
+    }
+  }
+  for (std::size_t i = 0; i < specs_.size(); ++i) decode(arrays.state[i], specs_[i].encoding);
+  work(arrays);
+  if (access == Access::kRead) return;
+  for (DecodedArray& array : compact) array.store();
+}
+
 void ShardedState::visit(Access access, const StateVisitor& visitor) {
   if (access == Access::kOverwrite) store_->forget_failure();
   const auto show = [&](std::size_t bucket) {
-    const Arrays arrays = open(bucket, StateUse::everything(), access);
-    require_no_failure();
-    visitor(pieces_in(bucket, arrays));
+    decoded(bucket, StateUse::everything(), access, [&](const Arrays& arrays) {
+      require_no_failure();
+      visitor(pieces_in(bucket, arrays));
+    });
   };
   for_each_bucket(StateUse::everything(), show, access);
   require_no_failure();
 }
 
 void ShardedState::gather(std::size_t tensor, std::string_view array, const TensorView& full) {
+  StateUse use{.touches_weight = array == kMasterName};
+  for (std::size_t i = 0; i < specs_.size(); ++i) use.touched[i] = specs_[i].name == array;
   for (const std::size_t bucket : context_.table.buckets_of(tensor)) {
-    const Arrays arrays = open(bucket, StateUse::everything(), Access::kRead);
-    for (const StatePiece& piece : pieces_in(bucket, arrays)) {
-      if (piece.tensor != tensor || piece.array != array) continue;
-      context_.backend->copy_one(full.slice(piece.begin, piece.values.size), piece.values);
-    }
+    decoded(bucket, use, Access::kRead, [&](const Arrays& arrays) {
+      for (const StatePiece& piece : pieces_in(bucket, arrays)) {
+        if (piece.tensor != tensor || piece.array != array) continue;
+        context_.backend->copy_one(full.slice(piece.begin, piece.values.size), piece.values);
+      }
+    });
   }
   store_->flush();
   context_.complete(tensor, full, is_divided(array) ? kDp : kDpShard);
@@ -224,10 +276,12 @@ std::vector<StatePiece> ShardedState::pieces() const {
 void ShardedState::gather_masters(const std::vector<TensorView>& full) {
   const StateUse use{.touches_weight = true};
   for_each_bucket(use, [&](std::size_t bucket) {
-    const Arrays arrays = open(bucket, use);
-    if (arrays.master.data == nullptr) return;
-    context_.backend->copy(unpacking(context_.table.buckets()[bucket], context_.table.shard(bucket),
-                                     arrays.master, [&](std::size_t t) { return full[t]; }));
+    decoded(bucket, use, Access::kRead, [&](const Arrays& arrays) {
+      if (arrays.master.data == nullptr) return;
+      context_.backend->copy(unpacking(context_.table.buckets()[bucket],
+                                       context_.table.shard(bucket), arrays.master,
+                                       [&](std::size_t t) { return full[t]; }));
+    });
   });
   context_.all_gather(full);
 }

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/compact/decoded_array.h"
 #include "engine/grads/reducer.h"
 #include "engine/state/optimizer_state.h"
 #include "store/store.h"
@@ -18,7 +19,8 @@ namespace shardwise {
 /// This holds a built-in rule's state for this rank's shards. An array is made on first need.
 class ShardedState : public OptimizerState {
  public:
-  /// A bucket's arrays are laid out like its shard. Those that do not exist have no data.
+  /// A bucket's arrays are laid out like its shard. Those that do not exist have no data, and
+  /// compact ones are bytes.
   struct Arrays {
     TensorView master;
     std::array<TensorView, kMaxState> state;
@@ -43,7 +45,7 @@ class ShardedState : public OptimizerState {
   /// Returns the bucket's spans of `chosen` tensors, with no rule yet. `arrays` must outlive them.
   [[nodiscard]] std::vector<UpdateSpan> spans(std::size_t bucket, const Arrays& arrays,
                                               const Reducer* gradients,
-                                              const std::vector<bool>& chosen) const;
+                                              const std::vector<bool>& chosen);
 
   /// Collective. See Updater.
   void gather_masters(const std::vector<TensorView>& full);
@@ -71,6 +73,13 @@ class ShardedState : public OptimizerState {
   [[nodiscard]] virtual StateMask needed_later() const { return {}; }
 
  private:
+  [[nodiscard]] Encoding master_encoding(std::size_t bucket) const;
+  [[nodiscard]] bool has_master(std::size_t tensor) const;
+
+  /// Calls `work` with the arrays as fp32, and keeps what it has written to them.
+  void decoded(std::size_t bucket, const StateUse& use, Access access,
+               const std::function<void(const Arrays&)>& work);
+
   void prefetch(std::size_t bucket, const StateUse& use);
   void require_no_failure() const;
   [[nodiscard]] Range range_of(std::size_t bucket, std::string_view array) const;

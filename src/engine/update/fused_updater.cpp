@@ -16,7 +16,7 @@ class FusedUpdater final : public Updater {
       : context_(context),
         kind_(kind),
         optimizer_(optimizer),
-        state_(context, StateSpec::in_fp32(kind.state)) {}
+        state_(context, StateSpec::of(kind.state, context.plan.bits.state)) {}
 
   [[nodiscard]] std::vector<std::string> check(
       std::span<const Hyperparameters> groups) const override {

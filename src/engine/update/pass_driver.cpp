@@ -1,7 +1,6 @@
 #include "engine/update/pass_driver.h"
 
 #include <cmath>
-#include <set>
 
 #include "comm/messages.h"
 #include "util/lists.h"
@@ -12,19 +11,29 @@ namespace shardwise {
 PassDriver::Pass PassDriver::prepare(const RuleFor& rule_for, Phase phase) const {
   const TensorTable& table = context_.table;
   Pass pass{std::vector<std::optional<TensorRule>>(table.size()), {}};
-  std::set<const AnyRule*> seen;  // Most tensors share their coefficients.
   for (std::size_t bucket = 0; bucket < table.buckets().size(); ++bucket) {
     for (const Segment& s : table.shard_segments(bucket)) {
       if (!chosen_[s.tensor] || pass.rules[s.tensor]) continue;
       const TensorRule& rule = pass.rules[s.tensor].emplace(rule_for(s.tensor));
       if (const auto* compressed = std::get_if<AnyPass>(&rule)) {
         pass.use |= state_use(compressed, phase);
-      } else if (const AnyRule* plain = std::get<0>(rule).rule; seen.insert(plain).second) {
-        pass.use |= state_use(plain, phase);
+      } else {
+        add_plain_rule(pass, std::get<PlainRule>(rule).rule, phase);
       }
     }
   }
   return pass;
+}
+
+void PassDriver::add_plain_rule(Pass& pass, const AnyRule* rule, Phase phase) const {
+  if (pass.plain.contains(rule)) return;  // Most tensors share their coefficients.
+  StateUse use = state_use(rule, phase);
+  const StateUse measuring = adapts(*rule) ? state_use(rule, Phase::kMeasure) : StateUse{};
+  const bool repeats = context_.plan.bits.state < 32 && measuring.written.any();
+  if (repeats && phase == Phase::kMeasure) use.written.reset();
+  if (repeats && phase == Phase::kApply) use |= measuring;
+  pass.plain[rule] = {use.touched, repeats};
+  pass.use |= use;
 }
 
 void PassDriver::run(const Pass& pass, std::size_t bucket, const Kernel& kernel) const {
@@ -37,6 +46,12 @@ void PassDriver::run(const Pass& pass, std::size_t bucket, const Kernel& kernel)
     if (const auto* plain = std::get_if<PlainRule>(&rule)) {
       span.rule = plain->rule;
       span.norms = plain->norms;
+      const auto& [touched, repeats] = pass.plain.at(plain->rule);
+      span.compact.repeats_measure = repeats;
+      // An array that only the bucket's other tensors use must not be rounded again.
+      for (std::size_t i = 0; i < kMaxCompact; ++i) {
+        if (!touched[i]) span.compact.state[i] = {};
+      }
       continue;
     }
     span.rule = &std::get<AnyPass>(rule);

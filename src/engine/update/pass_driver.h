@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -64,10 +65,13 @@ class PassDriver {
   struct Pass {
     std::vector<std::optional<TensorRule>> rules;
     StateUse use;
+    /// A plain rule touches these arrays, and has this for CompactArrays::repeats_measure.
+    std::map<const AnyRule*, std::pair<StateMask, bool>> plain = {};
   };
 
   using Kernel = std::function<void(std::span<UpdateSpan>)>;
   [[nodiscard]] Pass prepare(const RuleFor& rule_for, Phase phase) const;
+  void add_plain_rule(Pass& pass, const AnyRule* rule, Phase phase) const;
   void run(const Pass& pass, std::size_t bucket, const Kernel& kernel) const;
   void run_all(const Pass& pass, const Kernel& kernel) const;
   void measure_into(const RuleFor& rule_for, const DeviceArray<LayerNorms>& norms) const;
