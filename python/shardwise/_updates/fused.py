@@ -57,6 +57,9 @@ class FusedUpdate(Update):
         for entry in entries:
             state = table.get(entry.tensor, {})
             counts = step_counts_of(state, groups[entry.group - self.first_group])
+            if "lookahead_slow" not in self.rule.state:
+                # Compact state takes its noise from the steps, and torch counts only updates.
+                counts = core.StepCounts(counts.updates, counts.updates, 0)
             if counts.updates > 0 or counts.steps > 0:
                 states[entry.name] = full_state(self.rule, entry.name, entry.tensor, state, counts)
         return states
