@@ -50,6 +50,7 @@ void bind_options(nb::module_& module) {
       .def_rw("loss_scale", &Options::loss_scale)
       .def_rw("reduction", &Options::reduction)
       .def_rw("shard_group_size", &Options::shard_group_size)
+      .def_rw("exchange_bits", &Options::exchange_bits)
       .def_rw("bucket_size", &Options::bucket_size)
       .def_rw("state_bits", &Options::state_bits)
       .def_rw("master_bits", &Options::master_bits)

@@ -45,7 +45,11 @@ void bind_state(nb::module_& module) {
 
   module.def("local_state", &local_state);
   module.def("restore_local_state", &restore_local_state, WithoutGil());
-  module.def("discard_state", [](Checkpointable& engine) { engine.state().discard(); });
+  module.def("discard_state", [](Checkpointable& engine) {
+    for (OptimizerState* state : engine.all_state()) state->discard();
+  });
+  module.def("is_exchange_error",
+             [](const std::string& array) { return is_exchange_error(array); });
   module.def("state_outline", &state_outline);
   module.def("edit_state", &edit_state, WithoutGil());
   module.def("adopt_state", &adopt_state, nb::arg("engine"), nb::arg("states"),

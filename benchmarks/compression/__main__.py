@@ -1,11 +1,11 @@
-"""Measure the compressed optimizers. `wire` and `link` make network namespaces, so need root."""
+"""Measure the compressed optimizers. `wire`, `runs` and `link` make namespaces, so need root."""
 
 import argparse
 
-from benchmarks.compression import curves, link, schedules, wire
+from benchmarks.compression import curves, link, runs, schedules, wire
 from benchmarks.machine import describe_machine
 
-STUDIES = {"wire": wire, "schedules": schedules, "curves": curves, "link": link}
+STUDIES = {"wire": wire, "runs": runs, "schedules": schedules, "curves": curves, "link": link}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Whole-run traffic of published BERT schedules, against Adam on 16-bit gradients."""
+"""Computed traffic of published BERT schedules, against Adam on 16-bit gradients."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,9 +8,8 @@ import torch
 
 import shardwise as sw
 
-# Bits that a rank sends per parameter, with many ranks. Groups exchange exact sums in fp32.
-_ADAM_16_BIT = 32
-_BITS = {"exact": 64, "frozen": 2, "local": 0}
+# The bits per element of an exact step, by `exchange_bits`. At 8, each block has a scale too.
+_WIDTHS = {32: 32, 16: 16, 8: 8 + 16 / 128}
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,8 @@ class Schedule:
 _ZERO_ONE = {"var_freeze_step": 12_500, "local_step_scaler": 32_678}
 _SCHEDULES = [
     Schedule("1-bit Adam, SQuAD", "OneBitAdam", {"freeze_step": 400}, 1_850),
-    Schedule("1-bit LAMB, pre-training", "OneBitLamb", {"freeze_step": 6_100}, 8_599),
+    # This is the phase at 128 tokens. The next resumes its step count, and freezes at 6,100.
+    Schedule("1-bit LAMB, pre-training", "OneBitLamb", {"freeze_step": 1_000}, 5_993),
     Schedule("0/1 Adam, pre-training", "ZeroOneAdam", _ZERO_ONE, 150_000),
 ]
 
@@ -33,14 +33,14 @@ _SCHEDULES = [
 def run() -> None:
     for schedule in _SCHEDULES:
         phases = _phases(schedule)
-        bits = sum(_BITS[phase] * count for phase, count in phases.items())
-        # What DeepSpeed's accounting gives: it sends its exact steps in 16 bits.
-        narrow = bits - phases["exact"] * (_BITS["exact"] - _ADAM_16_BIT)
-        baseline = _ADAM_16_BIT * schedule.steps
+        savings = (
+            f"{16 * schedule.steps / (width * phases['exact'] + phases['frozen']):.1f}x at {bits}"
+            for bits, width in _WIDTHS.items()
+        )
         print(
             f"{schedule.title}: {schedule.steps:,} steps, {phases['exact']:,} exact, "
-            f"{phases['frozen']:,} compressed, {phases['local']:,} local: {baseline / bits:.1f}x "
-            f"less, or {baseline / narrow:.1f}x with exact steps in 16 bits"
+            f"{phases['frozen']:,} compressed, {phases['local']:,} local; "
+            f"less by {', '.join(savings)} bits"
         )
 
 

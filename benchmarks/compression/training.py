@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.optim import Optimizer
 
 import shardwise as sw
@@ -55,12 +56,33 @@ class Loss(nn.Module):
 Parallelism = Callable[[Loss, Optimizer], tuple[nn.Module, Optimizer, Callable[[], object]]]
 
 
-def sharded(loss: Loss, optimizer: Optimizer) -> tuple[nn.Module, Optimizer, Callable[[], None]]:
-    return (
-        loss,
-        sw.shard(loss, optimizer, stage=0, clip_norm=CLIP_NORM, verbose=False),
-        lambda: None,
-    )
+def sharded(
+    loss: Loss, optimizer: Optimizer, **options: Any
+) -> tuple[nn.Module, Optimizer, Callable[[], None]]:
+    ours = sw.shard(loss, optimizer, stage=0, clip_norm=CLIP_NORM, verbose=False, **options)
+    return loss, ours, lambda: None
+
+
+def with_ddp(
+    add_hook: Callable[[nn.parallel.DistributedDataParallel], None] | None,
+    loss: Loss,
+    optimizer: Optimizer,
+) -> tuple[nn.Module, Optimizer, Callable[[], object]]:
+    # PowerSGD starts collectives from callbacks, which Gloo lets overtake another bucket's.
+    one_bucket = 1024 if add_hook is use_power_sgd else None
+    module = nn.parallel.DistributedDataParallel(loss, bucket_cap_mb=one_bucket)
+    if add_hook:
+        add_hook(module)
+    return module, optimizer, lambda: nn.utils.clip_grad_norm_(loss.parameters(), CLIP_NORM)
+
+
+def use_fp16(module: nn.parallel.DistributedDataParallel) -> None:
+    module.register_comm_hook(None, default_hooks.fp16_compress_hook)
+
+
+def use_power_sgd(module: nn.parallel.DistributedDataParallel) -> None:
+    state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=10)
+    module.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
 
 @dataclass

@@ -73,6 +73,8 @@ struct Options {
   Reduction reduction = Reduction::kAuto;
   /// This many ranks share one copy of the state: by default all, or one node's if compressed.
   std::optional<int> shard_group_size = {};
+  /// Shard groups exchange their sums at 32, 16 or 8 bits per element. Fewer change the maths.
+  int exchange_bits = 32;
   /// A message has this many elements. That changes speed and memory, never the result.
   std::optional<std::int64_t> bucket_size = {};
   /// By default a rank uses as many CPU threads as its share of the node's cores.

@@ -63,6 +63,10 @@ class Estimator {
         .state = std::llround(kFloat * shard_ * (masters + arrays)),
         .gradients = std::llround(kFloat * (shard_ + (accumulates_locally() ? full : 0))),
     };
+    // The exchange's errors are held twice. A compressed rule's own later take the place of one.
+    const std::int64_t errors = std::llround(exchange_errors());
+    result.memory.gradients += errors;
+    if (compressed_ == nullptr) result.memory.state += errors;
     const double every_step = rounds() + to_owners() + weights();
     result.bytes_sent = std::llround(every_step + exact_exchange());
     if (compressed_ != nullptr && plan_.mesh.replicate_size > 1) {
@@ -114,7 +118,12 @@ class Estimator {
   /// Replicas reduce their subshards, unless the rounds did, and then all-gather them.
   [[nodiscard]] double exact_exchange() const {
     const double passes = plan_.rounds_cross_replicas() ? 1 : 2;
-    return passes * others_shares(kFloat * shard_, plan_.mesh.replicate_size);
+    const double width = plan_.has_exchange_errors() ? 1 + 2.0 / kBlock : plan_.exchange_bits / 8.0;
+    return passes * others_shares(width * shard_, plan_.mesh.replicate_size);
+  }
+
+  [[nodiscard]] double exchange_errors() const {
+    return plan_.has_exchange_errors() ? kFloat * (shard_ + size_ / plan_.mesh.dp_size()) : 0;
   }
 
   [[nodiscard]] double to_owners() const {

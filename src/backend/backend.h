@@ -96,6 +96,27 @@ struct SignSum {
   bool restart = false;
 };
 
+/// These are elements in the format of backend/block_scale.h: a byte each, and a bf16 per block.
+struct Int8Blocks {
+  TensorView codes;
+  TensorView scales;
+};
+
+/// Encodes fp32 `values + errors`, and leaves in `errors` what that rounds away. A block whose
+/// `values` are all zero stays zero, and like one that is not finite it keeps its errors.
+struct Int8Encode {
+  TensorView values;
+  TensorView errors;
+  Int8Blocks into;
+};
+
+/// This works like Sum, for encoded terms.
+struct Int8Sum {
+  TensorView total;
+  std::vector<Int8Blocks> terms;
+  bool restart = false;
+};
+
 /// A span has one tensor's elements from a block boundary on, and all that a rule needs for them.
 struct UpdateSpan {
   std::size_t tensor = 0;
@@ -122,6 +143,8 @@ inline std::int64_t size_of(const Sum& sum) { return sum.total.size; }
 inline std::int64_t size_of(const Clamp& job) { return job.values.size; }
 inline std::int64_t size_of(const NormPart& part) { return part.values.size; }
 inline std::int64_t size_of(const Quantize& job) { return job.values.size; }
+inline std::int64_t size_of(const Int8Encode& job) { return job.values.size; }
+inline std::int64_t size_of(const Int8Sum& sum) { return sum.total.size; }
 inline std::int64_t size_of(const SignSum& sum) { return sum.total.size; }
 inline std::int64_t size_of(const UpdateSpan& span) { return span.weight.size; }
 
@@ -204,6 +227,10 @@ class Backend {
 
   /// Returns for each span, the largest of 0 and of what its pass's candidate() gives.
   virtual std::vector<float> maxima(std::span<const UpdateSpan> spans) = 0;
+
+  /// All of these jobs' views are in the memory of the state.
+  virtual void encode_int8(std::span<const Int8Encode> jobs) = 0;
+  virtual void add_int8(std::span<const Int8Sum> sums) = 0;
 
   virtual void quantize(std::span<const Quantize> jobs) = 0;
 

@@ -73,7 +73,7 @@ std::vector<const SavedTensor*> require_fit(const Reader& reader, Checkpointable
              ", but here it is in ", group_text(weight.group), ". Make the same groups first");
     }
     for (const auto& [array, copies] : saved.state) {
-      if (contains(known, array)) continue;
+      if (contains(known, array) || is_exchange_error(array)) continue;
       refuse(reader, "optimizer", "its '", saved.name, "' has the state '", array,
              "', but this rule keeps ", join(known));
     }

@@ -23,13 +23,7 @@ class Restorer {
 
   void verify() {
     Weights(context_, model_).verify(reader_);
-    for (const std::string_view array : state_.array_names()) {
-      for (const Segment& s : state_.held(array)) verify(s.tensor, array, {s.begin, s.size()});
-      // Unplaced tensors are checked in full, since placing them would already change the engine.
-      for (const std::size_t tensor : where(context_.table.placed(), std::logical_not())) {
-        verify(tensor, array, {0, context_.table[tensor].weight.size});
-      }
-    }
+    for (const OptimizerState* state : engine_.all_state()) verify(*state);
   }
 
   void restore() {
@@ -42,13 +36,17 @@ class Restorer {
     for (std::size_t tensor = 0; tensor < records_.size(); ++tensor) {
       if (records_[tensor] == nullptr) continue;
       state_.counts(tensor) = records_[tensor]->counts;
-      for (const auto& [array, copies] : records_[tensor]->state) state_.require(tensor, array);
+      for (const auto& [array, copies] : records_[tensor]->state) {
+        engine_.state_with(array).require(tensor, array);
+      }
     }
 
     Weights(context_, model_).read(reader_);  // The restart may have moved shards.
-    state_.visit(Access::kOverwrite, [&](std::span<const StatePiece> pieces) {
-      for (const StatePiece& piece : pieces) fill(piece);
-    });
+    for (OptimizerState* state : engine_.all_state()) {
+      state->visit(Access::kOverwrite, [&](std::span<const StatePiece> pieces) {
+        for (const StatePiece& piece : pieces) fill(piece);
+      });
+    }
   }
 
  private:
@@ -58,13 +56,23 @@ class Restorer {
     if (saved == nullptr || !saved->state.contains(array)) return {};
     const int copies = saved->state.find(array)->second;
     const DeviceMesh& mesh = context_.plan.mesh;
-    if (state_.is_per_replica(array) && copies == mesh.replicate_size) {
+    if (engine_.state_with(array).is_per_replica(array) && copies == mesh.replicate_size) {
       return {state_key(saved->name, array, mesh.replicate_rank())};
     }
     std::vector<std::string> keys;
     keys.reserve(copies);
     for (int copy = 0; copy < copies; ++copy) keys.push_back(state_key(saved->name, array, copy));
     return keys;
+  }
+
+  void verify(const OptimizerState& state) {
+    for (const std::string_view array : state.array_names()) {
+      for (const Segment& s : state.held(array)) verify(s.tensor, array, {s.begin, s.size()});
+      // Unplaced tensors are checked in full, since placing them would already change the engine.
+      for (const std::size_t tensor : where(context_.table.placed(), std::logical_not())) {
+        verify(tensor, array, {0, context_.table[tensor].weight.size});
+      }
+    }
   }
 
   void verify(std::size_t tensor, std::string_view array, Range elements) {

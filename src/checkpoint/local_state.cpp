@@ -53,21 +53,22 @@ std::optional<std::vector<TensorView>> find_elements(const Runs& runs, std::int6
   return found;
 }
 
-void check_covers(const TensorTable& table, const OptimizerState& held,
-                  const TensorStates& states) {
-  const std::vector<std::string_view> known = held.array_names();
+void check_covers(Checkpointable& engine, const TensorStates& states) {
+  const TensorTable& table = engine.context().table;
+  std::vector<std::string_view> known = engine.state().array_names();
   for (const auto& [name, state] : states) {
     if (std::min({state.counts.updates, state.counts.steps, state.counts.syncs}) < 0) {
       throw InvalidInput(concat("'", name, "' has a negative step count"));
     }
     for (const auto& [array, runs] : state.arrays) {
-      if (contains(known, array)) continue;
+      if (contains(known, array) || is_exchange_error(array)) continue;
       throw InvalidInput(concat("'", name, "' has the state '", array, "', but this rule keeps ",
                                 join(known), "; it comes from another optimizer"));
     }
   }
+  std::ranges::copy(engine.exchange_state().array_names(), std::back_inserter(known));
   for (const std::string_view array : known) {
-    for (const Segment& s : held.held(array)) {
+    for (const Segment& s : engine.state_with(array).held(array)) {
       const auto state = states.find(table[s.tensor].name);
       if (state == states.end()) continue;
       const auto runs = state->second.arrays.find(array);
@@ -95,10 +96,12 @@ std::string what_is_missing(Checkpointable& engine, const LocalState& saved) {
   }
   for (const auto& [name, tensor] : saved.tensors) {
     for (const auto& [array, runs] : tensor.arrays) {
-      if (state.is_per_replica(array)) return concat("each worker has its own '", array, "'");
+      const OptimizerState& holder = engine.state_with(array);
+      if (!holder.is_per_replica(array) || !contains(holder.array_names(), array)) continue;
+      return concat("each worker has its own '", array, "'");
     }
   }
-  return error_from([&] { check_covers(table, state, saved.tensors); });
+  return error_from([&] { check_covers(engine, saved.tensors); });
 }
 
 void check_fits(Checkpointable& engine, const LocalState& saved) {
@@ -185,17 +188,21 @@ LocalState local_state(Checkpointable& engine) {
     saved.counts = state.counts(tensor);
     if (table.is_placed(tensor)) local.trained.insert(table[tensor].name);
     if (state.is_elsewhere(tensor)) local.elsewhere.insert(table[tensor].name);
-    for (const std::string_view array : state.arrays_of(tensor)) saved.arrays[std::string(array)];
+    for (const OptimizerState* holder : engine.all_state()) {
+      for (const std::string_view array : holder->arrays_of(tensor))
+        saved.arrays[std::string(array)];
+    }
   }
   // State from a disk only passes through a buffer, so it must be copied.
   const bool is_on_disk = context.plan.placement.offload == Offload::kDisk;
-  state.visit(Access::kRead, [&](std::span<const StatePiece> pieces) {
+  const StateVisitor take = [&](std::span<const StatePiece> pieces) {
     for (const StatePiece& piece : pieces) {
       auto& arrays = local.tensors[table[piece.tensor].name].arrays;
       arrays.find(piece.array)->second[piece.begin] =
           is_on_disk ? context.backend->clone_as_state(piece.values) : piece.values;
     }
-  });
+  };
+  for (OptimizerState* holder : engine.all_state()) holder->visit(Access::kRead, take);
   return local;
 }
 
@@ -241,7 +248,7 @@ void adopt_state(Checkpointable& engine, const TensorStates& states, bool keep_m
   EngineContext& context = engine.context();
   OptimizerState& state = engine.state();
   state.grow();
-  check_covers(context.table, state, states);
+  check_covers(engine, states);
 
   state.forget_edits();
   state.note_load();
@@ -253,10 +260,12 @@ void adopt_state(Checkpointable& engine, const TensorStates& states, bool keep_m
         sources.emplace_back(found == states.end() ? &blank : &found->second);
     state.counts(tensor) = source->counts;
     if (!context.table.is_placed(tensor)) continue;
-    for (const auto& [array, runs] : source->arrays) state.require(tensor, array);
+    for (const auto& [array, runs] : source->arrays) {
+      engine.state_with(array).require(tensor, array);
+    }
   }
   const Access access = keep_masters ? Access::kUpdate : Access::kOverwrite;
-  state.visit(access, [&](std::span<const StatePiece> pieces) {
+  const StateVisitor fill = [&](std::span<const StatePiece> pieces) {
     std::vector<Copy> copies;
     for (const StatePiece& piece : pieces) {
       const auto& arrays = sources[piece.tensor]->arrays;
@@ -273,7 +282,8 @@ void adopt_state(Checkpointable& engine, const TensorStates& states, bool keep_m
       }
     }
     context.backend->copy(copies);
-  });
+  };
+  for (OptimizerState* holder : engine.all_state()) holder->visit(access, fill);
 }
 
 std::vector<std::size_t> adopt_masters(Checkpointable& engine,

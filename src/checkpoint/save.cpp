@@ -15,7 +15,8 @@ namespace shardwise::checkpoint {
 namespace {
 
 int copies_of(Checkpointable& engine, std::string_view array) {
-  return engine.state().is_per_replica(array) ? engine.context().plan.mesh.replicate_size : 1;
+  const bool is_per_replica = engine.state_with(array).is_per_replica(array);
+  return is_per_replica ? engine.context().plan.mesh.replicate_size : 1;
 }
 
 /// A checkpoint numbers the ranks over all pipeline stages. This lists them by those numbers.
@@ -114,8 +115,9 @@ class StateShare {
 void write_part(Checkpointable& engine, PartWriter& writer, const Path& path, Writing writing,
                 const MeshRanks& ranks, const Weights& weights,
                 const std::vector<FrontendArray>& attachments) {
-  const auto shares = mapped(engine.state().members(),
-                             [&](OptimizerState* state) { return StateShare(engine, *state); });
+  auto shares = mapped(engine.state().members(),
+                       [&](OptimizerState* state) { return StateShare(engine, *state); });
+  shares.emplace_back(engine, engine.exchange_state());
   for (const FrontendArray& array : attachments) {
     writer.add_full(attachment_key(array.name), checked_type(array), array.shape, array.memory);
   }
@@ -143,8 +145,10 @@ SavedTensor describe(Checkpointable& engine, const Model& model, const Weights::
   saved.group = weight.group;
   saved.placed = engine.context().table.is_placed(*weight.tensor);
   saved.counts = state.counts(*weight.tensor);
-  for (const std::string_view array : state.arrays_of(*weight.tensor)) {
-    saved.state.emplace(array, copies_of(engine, array));
+  for (const OptimizerState* holder : engine.all_state()) {
+    for (const std::string_view array : holder->arrays_of(*weight.tensor)) {
+      saved.state.emplace(array, copies_of(engine, array));
+    }
   }
   return saved;
 }

@@ -21,6 +21,7 @@ class CompressedUpdater : public Updater, private ShardedState {
   [[nodiscard]] std::vector<std::string> check(std::span<const Hyperparameters> groups) const final;
   void prepare(std::span<const Hyperparameters> groups) final;
   [[nodiscard]] bool wants_mean(std::span<const Hyperparameters> groups) final;
+  [[nodiscard]] bool has_exact_steps_left() override { return !is_frozen(); }
   void update(const ReducedGradient& gradient, StepReport& report) final;
   void gather_masters(const std::vector<TensorView>& full) final {
     ShardedState::gather_masters(full);

@@ -31,6 +31,8 @@ class ZeroOneAdam final : public CompressedUpdater {
   ZeroOneAdam(EngineContext& context, const CompressedKind& kind)
       : CompressedUpdater(context, kind, Joining::kEachTensorAlone) {}
 
+  bool has_exact_steps_left() override { return !steps_locally(); }
+
  private:
   /// This adds up the learning rates of the tensor's local steps since the last synchronisation.
   double& rate_sum(std::size_t tensor) { return number_of(tensor, "rate_sum"); }

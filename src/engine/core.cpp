@@ -31,6 +31,7 @@ void EngineCore::allocate_state() {
   grads_.sums().grow();
   updater_->prepare(groups_);
   reserve_on_all_ranks(context_, updater_->state());
+  if (context_.plan.has_exchange_errors()) reserve_on_all_ranks(context_, exchange_state_);
   *context_.traffic = {};
 }
 
@@ -169,7 +170,8 @@ const StepReport& EngineCore::step(std::int64_t micro_batches) {
 GradStatus EngineCore::begin_step(Call call, std::int64_t micro_batches, double loss) {
   return errors().guarded([&] {
     const ControlExchange all = agree_on_gradient(call, micro_batches, loss);
-    Step& step = step_.emplace(context_, grads_, *updater_, divisor(all), present_anywhere(all));
+    Step& step = step_.emplace(context_, grads_, *updater_, exchange_state_, divisor(all),
+                               present_anywhere(all));
     step.reduce(groups_);
     const bool finite = std::isfinite(step.grad_norm());
     if (const std::optional<double> limit = context_.plan.clip_norm; finite && limit) {
@@ -194,7 +196,11 @@ void EngineCore::finish_step() {
   } else {
     guard_.record_skipped_step(report_);
   }
-  if (!lone_savers_.empty() && (context_.is_pipelined() || !updater_->state().is_replicated())) {
+  if (!plan_warning_.empty()) {
+    report_.warning += (report_.warning.empty() ? "" : ". ") + std::exchange(plan_warning_, "");
+  }
+  const bool is_replicated = updater_->state().is_replicated() && exchange_state_.is_replicated();
+  if (!lone_savers_.empty() && (context_.is_pipelined() || !is_replicated)) {
     report_.warning += concat(
         report_.warning.empty() ? "" : ". ", "the optimizer's state_dict() was taken or saved on ",
         listed("rank", lone_savers_), " only, but it holds ",
@@ -234,6 +240,10 @@ std::vector<TensorView> EngineCore::full_parameters() {
 std::vector<TensorView> EngineCore::full_gradients(std::int64_t micro_batches) {
   return errors().guarded([&] {
     const ControlExchange all = agree_on_gradient(Call::kFullGradients, micro_batches);
+    // As in Step::reduce(), the edits follow the exchange.
+    if (context_.plan.quantizes_exchange() && !context_.plan.compressed && grads_.has_sums()) {
+      grads_.sums().complete_in_pp_stage(/*across_replicas=*/true);
+    }
     grads_.commit();
     auto full = context_.allocate_full(present_anywhere(all));
     grads_.sums().gather_mean(full, static_cast<float>(1 / divisor(all)));
@@ -243,7 +253,7 @@ std::vector<TensorView> EngineCore::full_gradients(std::int64_t micro_batches) {
 
 MemoryUse EngineCore::memory() const {
   MemoryUse use{.weights = context_.shards.bytes(),
-                .state = updater_->state().bytes(),
+                .state = updater_->state().bytes() + exchange_state_.bytes(),
                 .gradients = grads_.bytes(),
                 .buffers = context_.buffers.bytes()};
   for (const Parameter& p : context_.table.tensors()) {

@@ -95,6 +95,7 @@ class EngineCore final : public Checkpointable {
     context_.pending_weights.update_all();
     return updater_->state();
   }
+  OptimizerState& exchange_state() override { return exchange_state_; }
   OverflowGuard& guard() override { return guard_; }
   [[nodiscard]] std::string optimizer_name() const override { return updater_->name(); }
   void check(std::span<const Hyperparameters> groups) const override {
@@ -113,9 +114,11 @@ class EngineCore final : public Checkpointable {
   [[nodiscard]] double divisor(const ControlExchange& exchange) const;
 
   EngineContext context_;
-  GradBucketer grads_{context_};
-  Unsharder unsharder_{context_};
   OverflowGuard guard_{context_.plan};
+  ExchangeErrors exchange_errors_{context_, guard_};
+  ExchangeState exchange_state_{context_, exchange_errors_};
+  GradBucketer grads_{context_, exchange_errors_};
+  Unsharder unsharder_{context_};
   GradReader grad_reader_{context_, grads_, guard_};
   StateReader state_reader_{*this, context_.coordinator};
   std::unique_ptr<Updater> updater_;
@@ -127,6 +130,8 @@ class EngineCore final : public Checkpointable {
   std::optional<Step> step_;
   StepReport report_;
   bool has_unread_trust_ratios_ = false;
+  /// The first step warns of this, since the plan may not be printed.
+  std::string plan_warning_ = context_.plan.exchange_warning();
 };
 
 }  // namespace shardwise

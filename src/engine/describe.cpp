@@ -18,6 +18,16 @@ std::string sharding_text(int stage, const DeviceMesh& mesh, const Communicator&
   return concat(over, ", in ", mesh.replicate_size, " shard groups of ", mesh.shard_size);
 }
 
+std::string exchange_text(const Plan& plan) {
+  if (!plan.quantizes_exchange()) return plan.exchange_warning();
+  if (!plan.has_exchange_errors()) {
+    return "16 bits between shard groups. This changes the maths:\n"
+           "each group's gradient, and their sum, is rounded to bf16";
+  }
+  return "8 bits between shard groups, with error feedback. This changes the maths:\n"
+         "each group's gradient, and their sum, is rounded to 255 levels per 128 elements";
+}
+
 std::string units_text(std::span<const Unit> units, const TensorTable& table) {
   const auto bytes = [&](const Unit& unit) {
     return sum_over(unit.tensors, [&](std::size_t tensor) { return table[tensor].weight.bytes(); });
@@ -80,6 +90,7 @@ std::string describe_plan(const EngineContext& context, const Updater& updater,
                           counted(std::ssize(context.table.buckets()), "bucket")));
   row("weights", weights_text(context.table, plan.bits));
   row("fewer bits", plan.bits.describe());
+  row("exchange", exchange_text(plan));
   row("clip norm", plan.clip_norm_text());
   row("loss scale", plan.loss_scale_text());
   row("per rank", concat("weights ", bytes_text(memory.weights), ", state ",

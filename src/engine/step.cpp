@@ -16,7 +16,16 @@ void Step::reduce(std::span<const Hyperparameters> groups) {
   const ProfilerRange range("grad_norm");
   is_mean_ = updater_.wants_mean(groups) || context_.plan.mesh.replicate_size == 1;
   const GradEdits& edits = grads_.edits();
-  const bool may_fold = is_mean_ && !context_.is_pipelined() && edits.only_scale();
+  bool may_fold = is_mean_ && !context_.is_pipelined() && edits.only_scale();
+  // The exchange's errors must have one unit from step to step. So the last edits always follow it,
+  // as they do after a read. A compressed rule has no reads, and there they always come first.
+  if (context_.plan.quantizes_exchange()) {
+    if (context_.plan.compressed) {
+      may_fold = false;
+    } else if (grads_.has_sums()) {
+      grads_.sums().complete_in_pp_stage(/*across_replicas=*/true);
+    }
+  }
   if (!may_fold || !grads_.has_sums()) grads_.commit();
   measure();
   if (!edits.empty()) {
@@ -63,9 +72,18 @@ ReducedGradient Step::gradient() const {
   return {grads_.sums(), static_cast<float>(scale), present_};
 }
 
+void Step::prepare_exchange_errors() {
+  if (!context_.plan.has_exchange_errors()) return;
+  // Freeing them now makes room for the errors of the compressed steps.
+  if (!updater_.has_exact_steps_left()) return exchange_state_.discard();
+  reserve_on_all_ranks(context_, exchange_state_);
+  require_state_intact(context_, exchange_state_);
+}
+
 void Step::apply(std::span<const Hyperparameters> groups, std::optional<std::size_t> optimizer) {
   const ProfilerRange range("update");
   if (is_mean_) grads_.sums().all_gather_replicas();
+  prepare_exchange_errors();
   updater_.prepare(groups);
   reserve_on_all_ranks(context_, updater_.state());
   try {
@@ -98,6 +116,7 @@ void Step::discard(std::size_t tensor) {
 }
 
 StepReport Step::finish() {
+  if (std::isfinite(report_.grad_norm)) grads_.sums().exchange_errors().keep_pending();
   grads_.reset(present_, report_.clip_factor / divisor_);
   updater_.state().note_step();
   const Traffic traffic = std::exchange(*context_.traffic, {});

@@ -16,11 +16,12 @@ class Step {
  public:
   /// The mean gradient is the sum of all gradients over `divisor`. The `present` tensors have a
   /// gradient on some rank.
-  Step(EngineContext& context, GradBucketer& grads, Updater& updater, double divisor,
-       std::vector<bool> present)
+  Step(EngineContext& context, GradBucketer& grads, Updater& updater,
+       OptimizerState& exchange_state, double divisor, std::vector<bool> present)
       : context_(context),
         grads_(grads),
         updater_(updater),
+        exchange_state_(exchange_state),
         divisor_(divisor),
         present_(std::move(present)) {}
 
@@ -49,12 +50,14 @@ class Step {
 
  private:
   void measure();
+  void prepare_exchange_errors();
   void measure_each_replica();
   [[nodiscard]] ReducedGradient gradient() const;
 
   EngineContext& context_;
   GradBucketer& grads_;
   Updater& updater_;
+  OptimizerState& exchange_state_;
   double divisor_;
   /// The user has multiplied every gradient by this, which the kernels do for free.
   double common_factor_ = 1;

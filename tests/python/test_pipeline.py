@@ -167,6 +167,21 @@ def test_a_tied_weight_counts_once_in_the_norm_and_stays_equal(four_ranks, rule,
     assert results[0][1].clip_factor < 1
 
 
+def test_tied_weights_take_16_exchange_bits_but_not_8(four_ranks):
+    options = {"stage": 0, "steps": 1}
+    expected, _ = train(PLAIN, SGD, 1, stages=1)
+    results = four_ranks.run(4, train, SGD, exchange_bits=16, **options)
+    # The gradient is rounded twice, each time by at most 2^-8 of an element.
+    error = distance(joined(weights for weights, _ in results), expected, weights_of(Part()))
+    assert TOLERANCE < error < 2**-7
+    for message in four_ranks.run(4, refuse_8_bits):
+        assert "use exchange_bits=16" in message
+
+
+def refuse_8_bits(ctx):
+    return message_of(sw.InvalidInput, Piped, ctx, stage=0, exchange_bits=8)
+
+
 @pytest.mark.parametrize("tie", [True, False])
 def test_three_stages_of_one_rank(ranks, tie):
     results = ranks.run(3, train, LAMB, stages=3, tie=tie, group=None, clip_norm=0.1)

@@ -64,6 +64,7 @@ def shard(
     needs: Needs | None = None,
     group: "dist.ProcessGroup | None" = None,
     shard_group_size: int | None = None,
+    exchange_bits: Literal[32, 16, 8] = 32,
     model_group: "dist.ProcessGroup | None" = None,
     tied: Tied | None = None,
     units: BlockClasses | None = None,
@@ -129,6 +130,10 @@ def shard(
         shard_group_size: How many consecutive ranks share one copy of the state, as in hybrid
             sharding. By default all do. For a compressed optimizer, which compresses between
             such groups, the default is the ranks of one node.
+        exchange_bits: Bits per element in which shard groups exchange their gradients, once per
+            step. At stage 0 every rank is such a group. Fewer than 32 change the maths: 16 rounds
+            to bf16, and 8 to integers with a scale per block and error feedback. For a compressed
+            optimizer, this applies to the steps that it does not compress.
         model_group: In a pipeline, the process group of this rank and the ranks that hold the
             model's other pipeline stages.
         tied: In a pipeline, this stage's copies of the weights that it shares with other stages:
@@ -196,6 +201,7 @@ def shard(
             reduce=reduce,
             reshard_after=reshard_after,
             shard_group_size=shard_group_size,
+            exchange_bits=exchange_bits,
             bucket_size=bucket_size,
             threads=threads,
             state_bits=state_bits,
@@ -214,6 +220,9 @@ def shard(
                 needs=needs,
                 state_bits=None if state_bits == 32 else state_bits,
                 master_bits=None if master_bits == 32 else master_bits,
+            )
+            _require_no_training(
+                stage, exchange_bits=None if exchange_bits == 32 else exchange_bits
             )
         if weights is not None and model_group is not None:
             raise InvalidInput(

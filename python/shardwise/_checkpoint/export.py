@@ -100,6 +100,8 @@ def _of_built_in_rule(checkpoint: core.Checkpoint) -> _GroupsAndStates:
         if "lookahead_k" in group:
             state["lookahead_syncs"] = counts.syncs
         for array, copies in tensor.state.items():
+            if core.is_exchange_error(array):
+                continue
             keys = [core.state_key(tensor.name, array, copy) for copy in range(copies)]
             values = [read_tensor(checkpoint, key) for key in keys]
             state[array] = values[0] if copies == 1 else torch.stack(values).mean(0)

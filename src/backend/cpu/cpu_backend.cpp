@@ -3,6 +3,7 @@
 #include "backend/backend.h"
 #include "backend/cpu/compact_kernels.h"
 #include "backend/cpu/host_memory.h"
+#include "backend/cpu/int8_kernels.h"
 #include "backend/cpu/kernels.h"
 #include "util/lists.h"
 #include "util/text.h"
@@ -50,6 +51,9 @@ class CpuBackend final : public Backend {
     const auto kernel = cpu::kernels().scale;
     run(views, [&](const TensorView& view, Range range) { kernel(view, factor, range); });
   }
+
+  void encode_int8(std::span<const Int8Encode> jobs) override { run(jobs, cpu::encode_int8); }
+  void add_int8(std::span<const Int8Sum> sums) override { run(sums, cpu::add_int8); }
 
   void clamp(std::span<const Clamp> jobs) override { run(jobs, cpu::kernels().clamp); }
 

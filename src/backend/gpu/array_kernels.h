@@ -1,6 +1,7 @@
 // The kernels that know no rule. Each does one team's chunk of a job.
 #pragma once
 
+#include "backend/block_scale.h"
 #include "backend/gpu/squares.h"
 
 namespace shardwise::gpu {
@@ -171,6 +172,91 @@ SHARDWISE_MATH void run(const SignSumJob& job, Range range) {
   if (job.squares == nullptr) return on_all_places<Gpu>(job.extent, range, add);
   Squares<1>::add_up<Gpu>(job.extent, range, job.squares,
                           [&](auto place, const auto& put) { put(0, add(place)); });
+}
+
+/// A chunk's scales, on their way from the threads that have elements to those that have blocks.
+struct ChunkScales {
+  static constexpr int kBlocks = kChunkSize / kBlock;
+  /// No scale has this bit, so it can say that a value was not zero before its error was added.
+  static constexpr std::uint16_t kUsed = 0x8000;
+
+  // Rows are padded so that the threads of a warp meet in no bank of shared memory.
+  // NOLINTBEGIN(modernize-avoid-c-arrays)
+  std::uint16_t of_element[kBlocks][kBlock + 2];
+  std::uint16_t of_block[kBlocks];
+  bool keeps_errors[kBlocks];
+  // NOLINTEND(modernize-avoid-c-arrays)
+
+  template <int kCount>
+  SHARDWISE_MATH void put(std::int64_t at, const Pack<kCount>& given, const Pack<kCount>& due) {
+    for (int i = 0; i < kCount; ++i) {
+      of_element[at / kBlock][at % kBlock + i] =
+          block_scale::needed_for(due[i]) | (given[i] != 0 ? kUsed : 0);
+    }
+  }
+
+  SHARDWISE_MATH std::uint16_t choose(int block, std::int64_t size) {
+    std::uint16_t most = 0;
+    bool is_used = false;
+    for (int i = 0; i < size; ++i) {
+      const std::uint16_t needed = of_element[block][i] & (kUsed - 1);
+      most = needed > most ? needed : most;
+      is_used = is_used || of_element[block][i] >= kUsed;
+    }
+    keeps_errors[block] = !is_used || most == block_scale::kNotFinite;
+    return of_block[block] = is_used ? most : 0;
+  }
+};
+
+template <class Gpu, int kCount>
+SHARDWISE_MATH void encode(Place<Gpu, kCount> place, const Int8EncodeJob& job, float scale,
+                           bool keeps_errors) {
+  Items<std::int8_t, kCount> codes = {};
+  if (!keeps_errors) {
+    const Pack<kCount> due = place.load(job.values) + place.load(job.errors);
+    const auto rounded = Pack<kCount>::of([&](int i) {
+      const float code = scale == 0 ? 0 : ::rintf(block_scale::kLevels * (due[i] / scale));
+      codes.at[i] = static_cast<std::int8_t>(code);
+      return static_cast<float>(codes.at[i]);
+    });
+    place.store(job.errors, scale == 0 ? 0 : due - block_scale::decode(rounded, scale));
+  }
+  Gpu::store(job.into.codes + place.at, codes);
+}
+
+template <class Gpu>
+SHARDWISE_MATH void run(const Int8EncodeJob& job, Range range) {
+  ChunkScales& scales = Gpu::template shared<ChunkScales>();
+  on_all_places<Gpu>(job.extent, range, [&](auto place) {
+    const auto given = place.load(job.values);
+    scales.put(place.at - range.begin, given, given + place.load(job.errors));
+  });
+  Gpu::each([&](int block) {
+    const std::int64_t size = smaller(kBlock, range.size - block * kBlock);
+    if (size <= 0) return;
+    Gpu::store(job.into.scales + range.begin / kBlock + block, scales.choose(block, size));
+  });
+  on_all_places<Gpu>(job.extent, range, [&](auto place) {
+    const std::int64_t block = (place.at - range.begin) / kBlock;
+    encode(place, job, block_scale::value_of(scales.of_block[block]), scales.keeps_errors[block]);
+  });
+}
+
+template <class Gpu, int kCount>
+SHARDWISE_MATH Pack<kCount> load_decoded(Place<Gpu, kCount> place, const Int8Arrays& blocks) {
+  const auto codes = Gpu::template load<Items<std::int8_t, kCount>>(blocks.codes + place.at);
+  const auto scale = Gpu::template load<std::uint16_t>(blocks.scales + place.at / kBlock);
+  const auto wide = Pack<kCount>::of([&](int i) { return static_cast<float>(codes.at[i]); });
+  return block_scale::decode(wide, block_scale::value_of(scale));
+}
+
+template <class Gpu>
+SHARDWISE_MATH void run(const Int8SumJob& job, Range range) {
+  on_all_places<Gpu>(job.extent, range, [&](auto place) {
+    auto sum = job.restart ? 0 : place.load(job.total);
+    for (int term = 0; term < job.count; ++term) sum = sum + load_decoded(place, job.terms[term]);
+    place.store(job.total, sum);
+  });
 }
 
 }  // namespace shardwise::gpu

@@ -111,6 +111,9 @@ class GpuBackend final : public Backend {
     return results;
   }
 
+  void encode_int8(std::span<const Int8Encode> jobs) override { state_side().encode_int8(jobs); }
+  void add_int8(std::span<const Int8Sum> sums) override { state_side().add_int8(sums); }
+
   // Signs are computed from state, and their messages are on the same side as it.
   void quantize(std::span<const Quantize> jobs) override { state_side().quantize(jobs); }
   std::vector<ExactSum> add_signs(std::span<const SignSum> sums) override {

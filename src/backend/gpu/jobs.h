@@ -122,6 +122,26 @@ struct SignSumJob {
   void* squares = nullptr;
 };
 
+struct Int8Arrays {
+  std::int8_t* codes = nullptr;
+  std::uint16_t* scales = nullptr;
+};
+
+struct Int8EncodeJob {
+  Extent extent;
+  Array values;
+  Array errors;
+  Int8Arrays into;
+};
+
+struct Int8SumJob {
+  Extent extent;
+  Array total;
+  std::array<Int8Arrays, kMostTerms> terms = {};
+  int count = 0;
+  bool restart = false;
+};
+
 /// This mirrors UpdateSpan. Arrays that the rule does not touch are null.
 struct RuleJob {
   Extent extent = {};
@@ -178,9 +198,10 @@ struct RuleBatch {
   Phase phase;
 };
 
-using Launch = std::variant<Batch<MoveJob>, Batch<ConvertJob>, Batch<ScaleJob>, Batch<ClampJob>,
-                            Batch<RefreshJob>, Batch<SumJob>, Batch<SquaresJob>, Batch<TermsJob>,
-                            Batch<KeyJob>, Batch<QuantizeJob>, Batch<SignSumJob>,
-                            Batch<CompactMeasureJob>, Batch<CompactApplyJob>, RuleBatch>;
+using Launch =
+    std::variant<Batch<MoveJob>, Batch<ConvertJob>, Batch<ScaleJob>, Batch<ClampJob>,
+                 Batch<RefreshJob>, Batch<SumJob>, Batch<SquaresJob>, Batch<TermsJob>,
+                 Batch<KeyJob>, Batch<QuantizeJob>, Batch<SignSumJob>, Batch<CompactMeasureJob>,
+                 Batch<CompactApplyJob>, Batch<Int8EncodeJob>, Batch<Int8SumJob>, RuleBatch>;
 
 }  // namespace shardwise::gpu

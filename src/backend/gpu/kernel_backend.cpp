@@ -40,6 +40,11 @@ SignWords words_of(const Signs& signs) {
           signs.scale};
 }
 
+Int8Arrays arrays_of(const Int8Blocks& blocks) {
+  return {static_cast<std::int8_t*>(blocks.codes.data),
+          static_cast<std::uint16_t*>(blocks.scales.data)};
+}
+
 MoveJob move_of(const Copy& copy) {
   const std::int64_t bytes = copy.to.bytes();
   return {extent_of((bytes + 3) / 4, {{copy.to.data}, {copy.from.data}}), copy.to.data,
@@ -177,6 +182,24 @@ class KernelBackend final : public Backend {
   std::vector<float> maxima(std::span<const UpdateSpan> spans) override {
     return results<float>(spans.size(),
                           [&](float* largest) { run_rules(spans, Phase::kMaximum, largest); });
+  }
+
+  void encode_int8(std::span<const Int8Encode> jobs) override {
+    launch(mapped(jobs, [](const Int8Encode& given) {
+      auto job = job_on<Int8EncodeJob>(given.values, array_of(given.errors), arrays_of(given.into));
+      job.extent.aligned &= is_aligned(job.errors) && is_aligned(array_of(given.into.codes));
+      return job;
+    }));
+  }
+
+  void add_int8(std::span<const Int8Sum> sums) override {
+    const auto make = [&](std::size_t index, std::span<const Int8Blocks> terms) {
+      auto job = job_on<Int8SumJob>(sums[index].total);
+      std::ranges::transform(terms, job.terms.begin(), arrays_of);
+      for (const Int8Blocks& term : terms) job.extent.aligned &= is_aligned(array_of(term.codes));
+      return job;
+    };
+    in_launches(sums, make, [&](const auto& jobs) { launch(jobs); });
   }
 
   void quantize(std::span<const Quantize> jobs) override {

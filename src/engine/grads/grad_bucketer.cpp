@@ -12,7 +12,8 @@
 
 namespace shardwise {
 
-GradBucketer::GradBucketer(EngineContext& context) : context_(context) {
+GradBucketer::GradBucketer(EngineContext& context, ExchangeErrors& exchange_errors)
+    : context_(context), reducer_(context, exchange_errors) {
   context.coordinator.connect(*this);
 }
 

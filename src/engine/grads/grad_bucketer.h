@@ -23,7 +23,7 @@ namespace shardwise {
 /// exchange may come before its end. If another engine's do, rounds are announced at their end too.
 class GradBucketer final : private Coordinator::Gradients {
  public:
-  explicit GradBucketer(EngineContext& context);
+  GradBucketer(EngineContext& context, ExchangeErrors& exchange_errors);
   GradBucketer(const GradBucketer&) = delete;
 
   /// Call one of these when the table has new tensors. Only grow() allocates their sums.
@@ -127,7 +127,7 @@ class GradBucketer final : private Coordinator::Gradients {
   [[nodiscard]] std::uint64_t digest_of_edits() const;
 
   EngineContext& context_;
-  Reducer reducer_{context_};
+  Reducer reducer_;
   bool sync_ = true;
   bool announces_at_end_ = context_.plan.stage == 3;
   std::int64_t version_ = 0;

@@ -5,12 +5,14 @@
 
 #include "backend/device_array.h"
 #include "engine/grads/gradient_exchange.h"
+#include "engine/grads/quantized_allreduce.h"
 #include "util/profiler.h"
 
 namespace shardwise {
 
 void Reducer::grow() {
   const TensorTable& table = context_.table;
+  if (sums_.size() < table.buckets().size()) errors_.grow();
   for (std::size_t bucket = sums_.size(); bucket < table.buckets().size(); ++bucket) {
     sums_.emplace_back(context_.backend->allocate_state(DType::kFloat32, table.shard(bucket).size),
                        table.shard_segments(bucket));
@@ -32,9 +34,9 @@ bool Reducer::can_alias() const {
 
 void Reducer::reduce(std::size_t bucket, DType wire, std::span<const Gradient> gradients) {
   const ProfilerRange range("reduce");
+  is_complete_ = false;
   prepare_to_write();
   known_ = {};
-  is_complete_ = false;
   BucketSum& sum = sums_[bucket];
   if (can_alias() && sum.try_to_alias(gradients)) return;
   sum.stop_aliasing(*context_.backend);
@@ -104,9 +106,12 @@ void Reducer::complete_in_pp_stage(bool across_replicas) {
       across_replicas && !plan.rounds_cross_replicas() && plan.mesh.replicate_size > 1;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
     if (sums_[bucket].start()) context_.backend->zero(shard(bucket));
-    if (adds) add_across_replicas(bucket);
+    if (adds && !plan.quantizes_exchange()) add_across_replicas(bucket);
   }
   window_.drain();
+  if (!holds_rounded_sums()) return;
+  quantized_allreduce(context_, mapped(sums_, &BucketSum::values), errors_);
+  has_replicas_sums_ = true;
 }
 
 void Reducer::add_across_pp_stages() {
@@ -115,7 +120,7 @@ void Reducer::add_across_pp_stages() {
     known_ = {};
     Communicator& holders = *tie.holders;
     for (const std::size_t bucket : context_.table.buckets_of(tie.tensor)) {
-      Sum sum{subshard(bucket), {}, true};
+      Sum sum{holds_rounded_sums() ? shard(bucket) : subshard(bucket), {}, true};
       const std::int64_t size = sum.total.size;
       const TensorView all = context_.buffers.take_as_state(DType::kFloat32, size * holders.size());
       for (int i = 0; i < holders.size(); ++i) sum.terms.push_back(all.slice(i * size, size));
@@ -208,7 +213,7 @@ const std::vector<ExactSum>& Reducer::all_squares() {
 
 void Reducer::all_gather_replicas() {
   Communicator& replicas = *context_.replicate_group;
-  if (replicas.size() == 1) return;
+  if (replicas.size() == 1 || holds_rounded_sums()) return;
   has_replicas_sums_ = true;
   for (const BucketSum& sum : sums_) window_.push(replicas.all_gather(sum.values()));
   window_.drain();
@@ -236,7 +241,7 @@ void Reducer::prepare_to_write() {
       if (counts_in_another_pp_stage(bucket)) context_.backend->zero(shard(bucket));
     }
   }
-  if (!std::exchange(has_replicas_sums_, false)) return;
+  if (holds_rounded_sums() || !std::exchange(has_replicas_sums_, false)) return;
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) clear_other_subshards(bucket);
 }
 
@@ -253,6 +258,7 @@ void Reducer::gather_mean(const std::vector<TensorView>& full, float scale) {
   gather(full, scale);
   if (!context_.plan.compressed) return;
   context_.backend->copy(backups);
+  errors_.drop_pending();
   has_replicas_sums_ = is_complete_ = false;
 }
 
@@ -273,10 +279,14 @@ void Reducer::apply(std::span<const GradEdit> edits) {
       if (edit.factor != 1) scaled[edit.factor].push_back(sum_of(bucket, segment));
     }
   }
-  // Only one replica may hold an element, or it would count several times.
+  // The errors of a gradient that is thrown away must go with it.
+  for (const std::size_t tensor : where(edits, std::mem_fn(&GradEdit::is_zero))) {
+    errors_.drop_pending(tensor);
+  }
+  // Until the replicas share the sums, only one may hold an element, or it would count twice.
   std::vector<Copy> written;
   std::vector<Clamp> clamped;
-  for (const Piece& piece : pieces(/*across_replicas=*/true)) {
+  for (const Piece& piece : pieces(/*across_replicas=*/!holds_rounded_sums())) {
     const GradEdit& edit = edits[piece.tensor];
     if (edit.clamps()) clamped.push_back({piece.values, edit.bounds});
     if (edit.values.data == nullptr) continue;
@@ -292,6 +302,7 @@ void Reducer::clear() {
   known_ = {};
   has_replicas_sums_ = has_ties_sums_ = is_complete_ = false;
   for (BucketSum& sum : sums_) sum.clear();
+  errors_.drop_pending();
 }
 
 }  // namespace shardwise

@@ -8,6 +8,7 @@
 
 #include "engine/context/engine_context.h"
 #include "engine/grads/bucket_sum.h"
+#include "engine/grads/exchange_errors.h"
 #include "engine/grads/grad_edits.h"
 #include "util/lists.h"
 
@@ -18,10 +19,11 @@ namespace shardwise {
 /// A reduction round adds one micro-batch of every rank. It stays inside the shard group, so that
 /// hybrid sharding crosses replicas once per step. A shard group of one rank has nothing to add up,
 /// so there each round goes across the replicas instead, which keeps micro-batch order at stage 0.
-/// A compressed rule never does that, since that is the traffic which it saves.
+/// A compressed rule never does that, since that is the traffic which it saves. Nor do fewer
+/// `exchange_bits`, with which completing the sums leaves every replica with all of its shard.
 class Reducer {
  public:
-  explicit Reducer(EngineContext& context) : context_(context) {}
+  Reducer(EngineContext& context, ExchangeErrors& errors) : context_(context), errors_(errors) {}
 
   /// Allocates the sums of buckets that are new.
   void grow();
@@ -86,10 +88,19 @@ class Reducer {
   void apply(std::span<const GradEdit> edits);
   void clear();
 
-  [[nodiscard]] std::int64_t bytes() const { return sum_over(sums_, &BucketSum::bytes); }
+  [[nodiscard]] ExchangeErrors& exchange_errors() const { return errors_; }
+
+  [[nodiscard]] std::int64_t bytes() const {
+    return sum_over(sums_, &BucketSum::bytes) + errors_.bytes();
+  }
 
  private:
   [[nodiscard]] TensorView subshard(std::size_t bucket) const;
+  /// Returns whether every replica holds the rounded sum of its full shard. It must keep that,
+  /// since sending it again would take 32 bits.
+  [[nodiscard]] bool holds_rounded_sums() const {
+    return is_complete_ && context_.plan.quantizes_exchange();
+  }
   [[nodiscard]] bool can_alias() const;
   void reduce_ordered(Communicator& ranks, const Bucket& layout, DType wire,
                       std::span<const Gradient> gradients, const Sum& target);
@@ -103,6 +114,7 @@ class Reducer {
   void prepare_to_write();
 
   EngineContext& context_;
+  ExchangeErrors& errors_;
   std::vector<BucketSum> sums_;
   Known known_;
   bool is_complete_ = false;

@@ -96,6 +96,7 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
       .compressed = compressed,
       .ordered = options.reduction == Reduction::kAuto ? !crowded_nodes
                                                        : options.reduction == Reduction::kOrdered,
+      .exchange_bits = options.exchange_bits,
       .bucket_size = options.bucket_size.value_or(default_bucket_size(ranks)),
       .clip_norm = options.clip_norm,
       .loss_scale = loss_scale_of(options, parameters),
@@ -113,6 +114,9 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
     throw InvalidInput(concat("reshard_after is for stage 3, but stage is ", options.stage));
   }
   if (compressed) plan.bits.require_all_32("a compressed optimizer");
+  if (!contains(std::array{32, 16, 8}, plan.exchange_bits)) {
+    throw InvalidInput(concat("exchange_bits must be 32, 16 or 8, but is ", plan.exchange_bits));
+  }
   if (plan.clip_norm) require_positive("clip_norm", *plan.clip_norm);
   require_positive("bucket_size", plan.bucket_size);
   require_positive("max_skipped_steps", plan.max_skipped_steps);
@@ -139,11 +143,24 @@ void Plan::require_fit(const Partition& partition) const {
   if (stage != 3 && !partition.units.empty()) {
     throw InvalidInput(concat("units are for stage 3, but stage is ", stage));
   }
+  if (has_exchange_errors() && !partition.tied.empty()) {
+    throw InvalidInput(
+        "exchange_bits=8 cannot be combined with tied, since each copy would have errors of its "
+        "own and a checkpoint holds one; use exchange_bits=16");
+  }
   if (compressed && !partition.tied.empty()) {
     throw InvalidInput(
         "a compressed optimizer cannot be combined with tied, since each stage would compress its "
         "copy differently; untie the weights, or use an uncompressed optimizer");
   }
+}
+
+std::string Plan::exchange_warning() const {
+  if (exchange_bits == 32 || quantizes_exchange()) return "";
+  return concat("exchange_bits=", exchange_bits, " has no effect: ",
+                mesh.dp_size() == 1 ? "that takes several ranks"
+                                    : "all ranks form one shard group; for several, pass stage=0 "
+                                      "or a smaller shard_group_size");
 }
 
 std::string Plan::clip_norm_text() const { return clip_norm ? exact_text(*clip_norm) : "none"; }
@@ -166,6 +183,7 @@ std::vector<std::string> Plan::signature() const {
       compressed ? "a compressed optimizer" : "an uncompressed optimizer",
       concat("shard_group_size=", mesh.shard_size),
       concat("reduce=", ordered ? "ordered" : "native"),
+      concat("exchange_bits=", exchange_bits),
       concat("bucket_size=", bucket_size),
       concat("clip_norm=", clip_norm_text()),
       concat("loss_scale=", loss_scale_text()),

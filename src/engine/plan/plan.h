@@ -22,6 +22,7 @@ struct Plan {
   /// Shard groups are the workers of a compressed rule.
   bool compressed = false;
   bool ordered = true;
+  int exchange_bits = 32;
   std::int64_t bucket_size = 0;
   std::optional<double> clip_norm;
   std::optional<LossScale> loss_scale;
@@ -44,7 +45,20 @@ struct Plan {
   [[nodiscard]] std::vector<std::string> signature() const;
 
   /// Returns whether each reduction round goes across the replicas. See Reducer.
-  [[nodiscard]] bool rounds_cross_replicas() const { return mesh.shard_size == 1 && !compressed; }
+  [[nodiscard]] bool rounds_cross_replicas() const {
+    return mesh.shard_size == 1 && !compressed && !quantizes_exchange();
+  }
+
+  /// These return whether replicas round the sums that they exchange, and feed the errors back.
+  [[nodiscard]] bool quantizes_exchange() const {
+    return exchange_bits < 32 && mesh.replicate_size > 1;
+  }
+  [[nodiscard]] bool has_exchange_errors() const {
+    return quantizes_exchange() && exchange_bits == 8;
+  }
+
+  /// Returns why `exchange_bits` was given in vain, or else an empty text.
+  [[nodiscard]] std::string exchange_warning() const;
 
   /// Returns whether the CPU updates each bucket only when its weights are needed, while the GPU
   /// computes with those before it. With an all-gather behind it, all ranks would have to agree.

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
 #include "engine/context/engine_context.h"
 #include "engine/grads/overflow_guard.h"
-#include "engine/state/optimizer_state.h"
+#include "engine/state/exchange_state.h"
 
 namespace shardwise {
 
@@ -16,6 +17,7 @@ class Checkpointable {
 
   virtual EngineContext& context() = 0;
   virtual OptimizerState& state() = 0;
+  virtual OptimizerState& exchange_state() = 0;
   virtual OverflowGuard& guard() = 0;
   virtual std::vector<Hyperparameters>& groups() = 0;
   [[nodiscard]] virtual std::string optimizer_name() const = 0;
@@ -25,6 +27,12 @@ class Checkpointable {
 
   /// Collective. Forgets all gradients, and makes ready the state of the `placed` tensors.
   virtual void restart(const std::vector<bool>& placed) = 0;
+
+  /// These return all that has arrays to save, and the one that an array belongs to.
+  std::array<OptimizerState*, 2> all_state() { return {&state(), &exchange_state()}; }
+  OptimizerState& state_with(std::string_view array) {
+    return is_exchange_error(array) ? exchange_state() : state();
+  }
 
   ErrorState& errors() { return context().coordinator.errors(); }
 };

@@ -48,6 +48,9 @@ class Updater {
     return true;
   }
 
+  /// After wants_mean(), returns whether that update or any later one may want the mean.
+  [[nodiscard]] virtual bool has_exact_steps_left() { return true; }
+
   /// Collective. Afterwards all ranks have the new weights, unless a custom optimizer has yet to
   /// run.
   virtual void update(const ReducedGradient& gradient, StepReport& report) = 0;

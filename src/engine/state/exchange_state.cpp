@@ -1,0 +1,77 @@
+#include "engine/state/exchange_state.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "shardwise/error.h"
+
+namespace shardwise {
+
+std::vector<std::string_view> ExchangeState::array_names() const {
+  if (!context_.plan.has_exchange_errors()) return {};
+  return {kWorkerErrorName, kServerErrorName};
+}
+
+std::vector<std::string_view> ExchangeState::arrays_of(std::size_t tensor) const {
+  if (errors_.buckets() == 0 || !context_.table.is_placed(tensor)) return {};
+  return array_names();
+}
+
+std::vector<Segment> ExchangeState::segments_in(std::size_t bucket, std::string_view array) const {
+  const TensorTable& table = context_.table;
+  return table.buckets()[bucket].segments_in(is_per_replica(array) ? table.shard(bucket)
+                                                                   : table.subshard(bucket));
+}
+
+std::vector<Segment> ExchangeState::held(std::string_view array) const {
+  std::vector<Segment> segments;
+  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
+    std::ranges::copy(segments_in(bucket, array), std::back_inserter(segments));
+  }
+  return segments;
+}
+
+std::vector<StatePiece> ExchangeState::pieces_in(std::size_t bucket,
+                                                 const ExchangeErrors::Arrays& arrays) const {
+  std::vector<StatePiece> pieces;
+  for (const std::string_view array : array_names()) {
+    const TensorView& flat = is_per_replica(array) ? arrays.worker : arrays.server;
+    for (const Segment& s : segments_in(bucket, array)) {
+      const TensorView unopened{nullptr, s.size()};
+      pieces.push_back(
+          {s.tensor, array, s.begin, flat.data == nullptr ? unopened : place_of(flat, s)});
+    }
+  }
+  return pieces;
+}
+
+std::vector<StatePiece> ExchangeState::pieces() const {
+  std::vector<StatePiece> all;
+  for (std::size_t bucket = 0; bucket < errors_.buckets(); ++bucket) {
+    std::ranges::move(pieces_in(bucket, {}), std::back_inserter(all));
+  }
+  return all;
+}
+
+void ExchangeState::visit(Access access, const StateVisitor& visitor) {
+  const auto require_no_failure = [&] {
+    if (const std::string cause = failure(); !cause.empty()) throw Error(cause);
+  };
+  if (access == Access::kOverwrite) errors_.store().forget_failure();
+  // They came from the errors that are about to be replaced.
+  if (access != Access::kRead) errors_.drop_pending();
+  for (std::size_t bucket = 0; bucket < errors_.buckets(); ++bucket) {
+    const ExchangeErrors::Arrays arrays = errors_.open(bucket, access);
+    require_no_failure();
+    visitor(pieces_in(bucket, arrays));
+  }
+  errors_.store().flush();
+  require_no_failure();
+}
+
+void ExchangeState::gather(std::size_t /*tensor*/, std::string_view /*array*/,
+                           const TensorView& /*full*/) {
+  throw std::logic_error("the errors of the exchange are no part of an optimizer's own state");
+}
+
+}  // namespace shardwise
