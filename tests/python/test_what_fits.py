@@ -38,8 +38,8 @@ def entry_of(answer, **keywords):
 
 def test_the_figures_of_7_billion_parameters_on_8_gpus(ask):
     answer = ask(f"{SEVEN_B} --memory 80GB --json")
-    assert keywords_in(answer) == [{"stage": 2}, {"stage": 3}]
-    two, three = answer["fits"]
+    two, three = (entry for entry in answer["fits"] if not entry["changes_maths"])
+    assert (two["keywords"], three["keywords"]) == ({"stage": 2}, {"stage": 3})
     sharded = {"state": 10.5 * GB, "gradients": 3.5 * GB}
     # Two buckets are under way, each with 7/8 of itself going out and as much coming in.
     # A third has weights.
@@ -68,10 +68,36 @@ def test_offload_puts_each_part_where_the_manual_says(ask):
     assert bytes_per_parameter(stage=3, **disk) == [0, 6, 12]
 
 
+def test_fewer_bits_are_offered_only_where_they_make_room(ask):
+    answer = ask(f"{SEVEN_B} --ranks 1 --memory 80GB --json")
+    # That leaves 5 bytes for each parameter's master and moments.
+    assert [(entry["keywords"], entry["changes_maths"]) for entry in answer["fits"]] == [
+        ({"stage": 2, "offload": "cpu"}, []),
+        ({"stage": 2, "master_bits": 24, "state_bits": 16}, ["master_bits", "state_bits"]),
+    ]
+    answer = ask(f"{SEVEN_B} --ranks 1 --memory 80GB --all --json")
+    smallest = entry_of(answer, stage=2, master_bits=16, state_bits=8)
+    assert smallest["device"]["state"] == pytest.approx(2 * (1 + 1 / 32) * 7e9)
+
+
+@pytest.mark.parametrize(
+    ("flags", "offered"),
+    [
+        ("--hosts 1 --ranks 1", {"master_bits", "state_bits"}),
+        ("--dtype fp16", {"state_bits", "exchange_bits"}),
+        ("--optimizer ZeroOneAdam", {"exchange_bits"}),
+        ("--state-bytes 4", {"exchange_bits"}),
+    ],
+)
+def test_only_the_bits_that_shard_would_take_are_offered(flags, offered, ask):
+    answer = ask(f"--params 1e9 --memory 80GB --hosts 2 {flags} --all --json")
+    assert {name for entry in answer["fits"] for name in entry["changes_maths"]} == offered
+
+
 def test_the_sums_of_no_sync_stay_on_the_device(ask):
     flags = f"{SEVEN_B} --memory 80GB --micro-batches 4"
     answer = ask(f"{flags} --all --json")
-    assert answer["fits"][0]["keywords"] == {"stage": 1}
+    assert next(e["keywords"] for e in answer["fits"] if not e["changes_maths"]) == {"stage": 1}
     entry = entry_of(answer, stage=1, offload="cpu")
     assert entry["needs_no_sync"]
     assert entry["device"]["no_sync_gradients"] == pytest.approx(28 * GB)
@@ -129,6 +155,7 @@ def test_the_printed_keywords_are_those_of_shard(ask):
     assert {name for entry in entries for name in entry["keywords"]} <= set(sw.shard.__kwdefaults__)
     assert [bool(mark) for mark, _ in rows] == [bool(entry["changes_maths"]) for entry in entries]
     assert "left out    activations" in text
+    assert "_bits" not in text.partition("sw.shard(")[2].partition(")")[0]
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -172,7 +199,7 @@ def measure(ctx, entries, optimizer, dtype, micro_batches, reduce, folder):
             plain = getattr(torch.optim, optimizer)(model.parameters())
         if optimizer == "Adamax":
             # As in a large model, every rank then holds sums for every owner.
-            keywords["bucket_size"] = LAYER
+            keywords |= {"bucket_size": LAYER, "needs": "tensor"}
         opt = ctx.shard(model, plain, **keywords)
         if keywords["stage"] == 3:
             with torch._C.DisableTorchFunction():
@@ -197,13 +224,24 @@ def measure(ctx, entries, optimizer, dtype, micro_batches, reduce, folder):
     return found
 
 
+def covering(entries):
+    """Returns few entries that still have every keyword's every value."""
+    seen, chosen = set(), []
+    for entry in sorted(entries, key=lambda entry: -len(entry["keywords"])):
+        keywords = {"exchange_bits": 32, "shard_group_size": None} | entry["keywords"]
+        if new := set(keywords.items()) - seen:
+            seen |= new
+            chosen.append(entry)
+    return chosen
+
+
 def predicted(entry):
     def total(*names):
         return sum(entry[place].get(name, 0) for place in ("device", "disk") for name in names)
 
     return {
         "weights": total("weights"),
-        "state": total("state"),
+        "state": total("state", "exchange_errors"),
         "gradients": total("gradients", "no_sync_gradients"),
         "gathered": total("gathered_weights"),
         "exact": entry["traffic"]["per_rank"],
@@ -227,7 +265,7 @@ def test_the_figures_are_those_of_real_runs(
     kind = "--state-bytes 8" if optimizer == "Adamax" else f"--optimizer {optimizer}"
     flags = f"{SMALL} {kind} --dtype {dtype} --micro-batches {micro_batches} --device cpu"
     entries = ask(f"{flags} --ranks {size} --hosts {hosts} --memory 1GB --all --json")["fits"]
-    entries = [e for e in entries if not e["disk"] or e["keywords"]["stage"] == 3]
+    entries = covering(entries)
     assert {2, 3} <= {entry["keywords"]["stage"] for entry in entries}
     # The ranks share a host, so they are told the reduction that two nodes would choose.
     arguments = optimizer, {"bf16": torch.bfloat16, "fp32": torch.float32}[dtype], micro_batches

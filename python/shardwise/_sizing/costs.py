@@ -52,9 +52,12 @@ def costs_of(job: Job, setting: Setting) -> Costs:
     memory = estimate.memory
     # The sums of `no_sync` are what more micro-batches add, and no offload moves them.
     sums = _estimate(replace(job, micro_batches=1), setting).memory.gradients
+    # The errors that a rounded exchange feeds back count as state, but never go to disk.
+    state = _estimate(job, replace(setting, exchange_bits=32)).memory.state
     device = {
         "weights": memory.weights,
-        "state": memory.state,
+        "state": state,
+        "exchange_errors": memory.state - state,
         "gradients": sums,
         "no_sync_gradients": memory.gradients - sums,
         "gathered_weights": transient.gathered_weights(job, setting),
@@ -64,7 +67,8 @@ def costs_of(job: Job, setting: Setting) -> Costs:
     }
     host, disk = {}, {}
     if setting.offload and job.device != "cpu":
-        moved = ["state", "gradients", "owners_gradients", *["weights"] * (setting.stage == 3)]
+        moved = ["state", "exchange_errors", "gradients", "owners_gradients"]
+        moved += ["weights"] if setting.stage == 3 else []
         host = {name: device.pop(name) for name in moved}
         host["buffers"] = _PINNED_BYTES + transient.exchange_buffers(job, setting)
     else:

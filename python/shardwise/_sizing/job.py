@@ -97,5 +97,11 @@ class Setting:
         usual = job.ranks_per_host if job.is_compressed else job.ranks
         return 1 if self.stage == 0 else self.shard_group_size or usual
 
+    def reducing_ranks(self, job: Job) -> int:
+        """Returns among how many ranks a backward pass sends its gradients."""
+        group = self.group_size(job)
+        is_plain_ddp = group == 1 and not job.is_compressed and self.exchange_bits == 32
+        return job.ranks if is_plain_ddp else group
+
     def __str__(self) -> str:
         return ", ".join(f"{name}={json.dumps(value)}" for name, value in self.keywords().items())

@@ -129,7 +129,8 @@ class Report:
             return []
         job, settings = self.job, [choice.setting for choice in self.choices]
         dtype = f"param_dtype=torch.{_TORCH_DTYPES[job.dtype]}"
-        advice = [f"sw.shard(model, optimizer, {dtype}, {settings[0]})"]
+        exact = next((setting for setting in settings if not setting.bits()), settings[0])
+        advice = [f"as in sw.shard(model, optimizer, {dtype}, {exact})"]
         if any(map(self._needs_no_sync, self.choices)):
             advice.append("at stages 0 and 1, run all micro-batches but the last in opt.no_sync()")
         if job.is_compressed and not all(c.costs.compressed_traffic for c in self.choices):

@@ -28,7 +28,9 @@ class Choice:
         """What it gives up: bits of the messages, bits of the state, and the speed of the step."""
         s = self.setting
         dropped = (32 - s.master_bits) + 2 * (32 - s.state_bits)
-        return 32 - s.exchange_bits, dropped, _OFFLOADS.index(s.offload)
+        # With the weights on the host too, every pass copies them to the GPU.
+        slowness = 2 * _OFFLOADS.index(s.offload) + ("weights" in self.costs.host)
+        return 32 - s.exchange_bits, dropped, slowness
 
     def fits(self, job: Job) -> bool:
         return self.costs.on_device <= job.memory and self.fits_the_host(job)
@@ -143,8 +145,14 @@ def _offloads(job: Job) -> list[str | None]:
 
 def _compact_bits(job: Job) -> list[tuple[int, int]]:
     """Returns pairs of `master_bits` and `state_bits`."""
-    return [(32, 32)]
+    is_compact = job.optimizer is not None and not job.is_compressed
+    masters = (32, 24, 16) if is_compact and job.dtype == "bf16" else (32,)
+    return list(product(masters, (32, 16, 8) if is_compact else (32,)))
 
 
 def _exchange_bits(job: Job, layout: Setting) -> tuple[int, ...]:
-    return (32,)
+    """One group exchanges nothing, and a node's ranks would each send over its link."""
+    group = layout.group_size(job)
+    if group == job.ranks or (group < job.ranks_per_host and job.hosts > 1):
+        return (32,)
+    return (32, 16) if job.optimizer == "zerooneadam" else (32, 16, 8)

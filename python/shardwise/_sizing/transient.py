@@ -34,8 +34,7 @@ def owners_gradients(job: Job, setting: Setting) -> int:
 
 def message_buffers(job: Job, setting: Setting) -> int:
     """For gradients on their way, one bucket of weights, and at stage 3 the next block."""
-    group = setting.group_size(job)
-    ranks = job.ranks if group == 1 and not job.is_compressed else group
+    ranks = setting.reducing_ranks(job)
     if ranks == 1:
         return 0
     bucket, in_flight = _bucket(job, setting), _in_flight(job, setting)
@@ -53,8 +52,8 @@ def message_buffers(job: Job, setting: Setting) -> int:
 
 def exchange_buffers(job: Job, setting: Setting) -> int:
     """For the sums that shard groups exchange. Offload moves them to the host with the sums."""
-    group = setting.group_size(job)
-    if group == job.ranks or (group == 1 and not job.is_compressed):
+    group = setting.reducing_ranks(job)
+    if group == job.ranks:
         return 0
     return _in_flight(job, setting) * _FLOAT * _bucket(job, setting) // group
 

@@ -77,6 +77,9 @@ def shard_keywords(
     config: Config, model: nn.Module, optimizer: torch.optim.Optimizer, more: dict[str, Any] | None
 ) -> dict[str, Any]:
     keywords = {"overlap_step": "auto", **config.sharding(more)}
+    if not any(group["params"] for group in optimizer.param_groups):
+        # A reference model shares the trained one's config, but has nothing to round.
+        keywords = {name: value for name, value in keywords.items() if name not in config.bits}
     if keywords["stage"] == 3:
         keywords["units"] = units_with_leaves(model, keywords.get("units"))
     steps_on_cpu = isinstance(optimizer, DeepSpeedCPUAdagrad | DeepSpeedCPUAdam | DeepSpeedCPULion)

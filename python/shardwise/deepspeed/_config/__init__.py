@@ -8,6 +8,7 @@ from typing import Any
 from shardwise._base.errors import InvalidInput
 from shardwise._base.loss_scale import DynamicLossScale
 from shardwise._base.text import printable
+from shardwise._sizing.job import COMPRESSED
 from shardwise.deepspeed._config.batch import BATCH_KEYS, Batch
 from shardwise.deepspeed._config.keys import AUTO, REQUIRED, Fate
 from shardwise.deepspeed._config.source import Source, read
@@ -17,6 +18,14 @@ STAGE = "zero_optimization.stage"
 _STATE_DEVICE = "zero_optimization.offload_optimizer.device"
 _STATE_FOLDER = "zero_optimization.offload_optimizer.nvme_path"
 _WEIGHT_DEVICE = "zero_optimization.offload_param.device"
+_GROUP_SIZE = "zero_optimization.mics_shard_size"
+_WIRE = "communication_data_type"
+# Each of these keys sets its keyword of `shard` to 16.
+BITS_KEYS = {
+    "master_bits": "bf16.bf16_master_weights_and_grads",
+    "state_bits": "bf16.bf16_optimizer_states",
+    "exchange_bits": _WIRE,
+}
 _DTYPES = {
     "float32": "fp32",
     "float": "fp32",
@@ -38,6 +47,9 @@ class Config:
             findings = Walk(self.document)
             self.optimizer, self.scheduler = findings.optimizer, findings.scheduler
             self.given, self.no_effect = findings.given, findings.no_effect
+            # No trainer has a value for these, so "auto" leaves them off.
+            for path in set(BITS_KEYS.values()).intersection(self.auto):
+                del self.given[path]
             self._keys = {p: key for p, key in findings.keys.items() if key.fate is Fate.HONOURED}
             self._check()
 
@@ -147,10 +159,25 @@ class Config:
             minimum=self["fp16.min_loss_scale"],
         )
 
+    @property
+    def bits(self) -> dict[str, int]:
+        """The keywords of `shard` that change the maths."""
+        is_on = {path: self[path] for path in BITS_KEYS.values()}
+        is_on[_WIRE] = self.dtype(_WIRE) == "bf16" and self._has_shard_groups
+        return {keyword: 16 for keyword, path in BITS_KEYS.items() if is_on[path]}
+
+    @property
+    def _is_compressed(self) -> bool:
+        return self.rule in COMPRESSED
+
+    @property
+    def _has_shard_groups(self) -> bool:
+        return self[STAGE] == 0 or (self[_GROUP_SIZE] or 0) > 0 or self._is_compressed
+
     def sharding(self, more: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The keywords of `shard`: the config's, and `more` that a config cannot express."""
         offload, _ = self.offload
-        group_size = self["zero_optimization.mics_shard_size"] or 0
+        group_size = self[_GROUP_SIZE] or 0
         keywords = {
             "stage": self[STAGE],
             "clip_norm": self["gradient_clipping"] or None,
@@ -158,6 +185,7 @@ class Config:
             "offload": offload,
             "offload_dir": self[_STATE_FOLDER] if offload == "disk" else None,
             **({"shard_group_size": group_size} if group_size > 0 else {}),
+            **self.bits,
         }
         if twice := sorted(keywords.keys() & (more or {}).keys()):
             raise InvalidInput(f"sharding has {', '.join(twice)}, which {self.title} decides")
@@ -170,9 +198,16 @@ class Config:
             notes.append('the type "Adam" means AdamW, since adam_w_mode is true')
         if clipping := self.assumed_clipping():
             notes.append(clipping)
+        notes += self.rounding()
         if self.no_effect:
             notes.append("these keys have no effect here: " + ", ".join(self.no_effect))
         return notes
+
+    def rounding(self) -> list[str]:
+        return [
+            f"{BITS_KEYS[keyword]} means {keyword}={bits}, which changes the maths"
+            for keyword, bits in self.bits.items()
+        ]
 
     def assumed_clipping(self) -> str | None:
         """A config that is silent on clipping may well have been written to have none."""
@@ -191,6 +226,7 @@ class Config:
             if key.default is REQUIRED and path not in self.given:
                 raise InvalidInput(f"{path} is missing")
         self._check_precision()
+        self._check_bits()
         self._check_offload()
 
     def _check_precision(self) -> None:
@@ -205,6 +241,21 @@ class Config:
         scale = self.loss_scale
         if isinstance(scale, DynamicLossScale) and scale.minimum > scale.initial:
             raise InvalidInput("fp16.min_loss_scale is above 2 to the fp16.initial_scale_power")
+
+    def _check_bits(self) -> None:
+        for path in (BITS_KEYS[keyword] for keyword in self.bits if keyword != "exchange_bits"):
+            if not self["bf16.enabled"] and "bf16.enabled" not in self.auto:
+                raise InvalidInput(f"{path} is true, but bf16.enabled is not; change one")
+            if self.optimizer and (self._is_compressed or not self.rule):
+                raise InvalidInput(
+                    f"{path} is true, but {self.optimizer.name} keeps masters and state in fp32; "
+                    "remove the key, or use an optimizer such as AdamW or Lamb"
+                )
+        self.no_effect.pop(_WIRE, None)
+        if self.dtype(_WIRE) == "fp16":
+            self.no_effect[_WIRE] = "gradients are never rounded to fp16, which can overflow"
+        elif self.dtype(_WIRE) == "bf16" and not self._has_shard_groups:
+            self.no_effect[_WIRE] = "only shard groups round what they exchange, and there is one"
 
     def _check_offload(self) -> None:
         if self[_WEIGHT_DEVICE] != "none" and self[STAGE] < 3 and STAGE not in self.auto:

@@ -52,6 +52,11 @@ def _no_flag(value: Any) -> Any:
     return value
 
 
+def _dtype_name(value: Any) -> str:
+    """Old configs write bf16 as bfp16."""
+    return str(value).lower().removeprefix("torch.").replace("bfp16", "bf16")
+
+
 _NO_FLAG = BeforeValidator(_no_flag)
 
 
@@ -75,7 +80,7 @@ DTYPE = Kind(
     "fp32, fp16, bf16, or torch's name for one, such as bfloat16 or torch.bfloat16",
     Annotated[
         Literal["fp32", "fp16", "bf16", "float32", "float16", "bfloat16", "float", "half"],
-        BeforeValidator(lambda value: str(value).lower().removeprefix("torch.")),
+        BeforeValidator(_dtype_name),
     ],
 )
 FLAG = Kind("true or false", bool)

@@ -28,7 +28,6 @@ _FP32_SUMS = "gradients are summed in fp32 and divided once"
 _UNITS = "stage 3 gathers one block at a time"
 _BUFFERS = "offload manages its own buffers"
 _NO_TIMERS = "there are no built-in timers or dumps; see `optimizer.last_step`"
-_NARROW_STATE = "16-bit optimizer state: masters and state are always fp32"
 
 _DEVICE = one_of("none", "cpu", "nvme")
 
@@ -59,13 +58,13 @@ _TOP = [
     ),
     honoured("steps_per_print", INTERVAL, note="Updates between two lines of progress"),
     honoured("dataloader_drop_last", FLAG, False, "For `training_data`"),
-    *no_effect(
-        _FP32_SUMS,
+    honoured(
         "communication_data_type",
-        "gradient_predivide_factor",
-        "prescale_gradients",
-        "fp32_allreduce",
+        DTYPE,
+        note="bf16 is `exchange_bits=16` at stage 0, with `mics_shard_size` or with a 1-bit "
+        "optimizer. In any other case gradients are not rounded",
     ),
+    *no_effect(_FP32_SUMS, "gradient_predivide_factor", "prescale_gradients", "fp32_allreduce"),
     *no_effect(_MESSAGES, "disable_allgather"),
     *no_effect(
         "any optimizer can be sharded and offloaded",
@@ -146,16 +145,24 @@ _FP16 = [
     honoured("hysteresis", whole(0), 2, "Overflows that it takes to start halving"),
     honoured("min_loss_scale", POSITIVE, 1, "An overflow at this scale is an error"),
     *unsupported("a hysteresis that every clean step restores", "consecutive_hysteresis"),
-    *unsupported(_NARROW_STATE, "fp16_master_weights_and_grads"),
+    *unsupported(
+        "fp16 masters: use bf16, with `bf16_master_weights_and_grads`",
+        "fp16_master_weights_and_grads",
+    ),
 ]
 
 _BF16 = [
     honoured("enabled", FLAG, False, "bf16 weights with fp32 masters"),
+    honoured(
+        "bf16_master_weights_and_grads",
+        FLAG,
+        note="If true, `master_bits=16`: there are no masters. Gradients are still summed in fp32",
+    ),
+    honoured("bf16_optimizer_states", FLAG, note="If true, `state_bits=16`: moments are bf16"),
     *no_effect(_FP32_SUMS, "immediate_grad_update"),
     *no_effect(
         "a non-finite gradient always skips the step", "check_grad_overflow", "check_overflow"
     ),
-    *unsupported(_NARROW_STATE, "bf16_master_weights_and_grads", "bf16_optimizer_states"),
 ]
 
 _AUTOCAST = [
@@ -252,11 +259,15 @@ _ZERO = [
     *no_effect(_NO_TIMERS, "log_trace_cache_warnings"),
     *no_effect(_BUFFERS, "cpu_offload_use_pin_memory", "save_muon_momentum_buffer_in_memory"),
     *unsupported(
-        "quantised communication (ZeRO++): see the 1-bit optimizers",
+        "4-bit gradients (ZeRO++): for 8 bits between nodes, set `mics_shard_size` and pass "
+        '`sharding={"exchange_bits": 8}`',
         "zero_quantized_gradients",
+        "zeropp_loco_param",
+    ),
+    *unsupported(
+        "quantised weights (ZeRO++): `mics_shard_size` keeps all-gathers inside a node",
         "zero_quantized_nontrainable_weights",
         "zero_quantized_weights",
-        "zeropp_loco_param",
     ),
     *unsupported("ZenFlow", "zenflow", is_on=lambda value: value is not None),
 ]

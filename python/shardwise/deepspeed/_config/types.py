@@ -79,13 +79,8 @@ _COMPRESSED = [
 _MOMENTUM = [*_amounts(momentum=0, dampening=0, weight_decay=0), *_flags(nesterov=False)]
 
 COMMON_OPTIMIZER_KEYS = [
-    *no_effect(
-        "there is one kernel, with fp32 state",
-        "foreach",
-        "fp32_optimizer_states",
-        "fused",
-        "set_grad_none",
-    ),
+    *no_effect("there is one kernel", "foreach", "fused", "set_grad_none"),
+    *no_effect("only `bf16.bf16_optimizer_states` narrows the state", "fp32_optimizer_states"),
     *unsupported("clipping in the optimizer: use `gradient_clipping`", "max_grad_norm"),
 ]
 

@@ -35,6 +35,8 @@ class Explanation:
     stage: int
     offload: str | None
     weights: str
+    bits: dict[str, int]
+    """The keywords of `shard` that change the maths."""
     ranks: int
     hosts: int
     parameters: int
@@ -70,7 +72,8 @@ def explain(config: Config, job: Job) -> Explanation:
         scheduler=config.scheduler.name if config.scheduler else None,
         stage=config[STAGE],
         offload=offload,
-        weights=config.precision or "fp32",
+        weights=_weights(config),
+        bits=config.bits,
         ranks=ranks,
         hosts=job.hosts,
         parameters=job.parameters or _USUAL_PARAMETERS,
@@ -113,6 +116,11 @@ def _batch(config: Config, ranks: int) -> dict[str, int | str]:
     return dict(zip(BATCH_KEYS, (batch.total, batch.micro, batch.accumulation), strict=True))
 
 
+def _weights(config: Config) -> str:
+    """Without masters they must be bf16, even if a trainer has yet to say so."""
+    return "bf16" if "master_bits" in config.bits else config.precision or "fp32"
+
+
 def _kernel(config: Config, offload: str | None) -> str:
     if config.optimizer and not config.rule:
         where = "the CPU" if offload else "the weights' device"
@@ -139,6 +147,8 @@ def _estimate(
 
     options = core.Options()
     options.stage = config[STAGE]
+    for keyword, bits in config.bits.items():
+        setattr(options, keyword, bits)
     with config.naming_errors():
         if (group_size := config.sharding().get("shard_group_size")) is not None:
             options.shard_group_size = min(group_size, 2**30)
@@ -147,7 +157,7 @@ def _estimate(
         text, state_bytes = ("", 0.0) if rule else _custom_optimizer(config, assumptions)
         workload = core.Workload(
             parameters=parameters,
-            dtype=core.DType[config.precision or "fp32"],
+            dtype=core.DType[_weights(config)],
             root_parameters=job.root_parameters,
             ranks=ranks,
             nodes=job.hosts,

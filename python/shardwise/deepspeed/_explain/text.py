@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise._base.text import counted
 from shardwise._sizing.terminal import labelled, size
+from shardwise.deepspeed._config import BITS_KEYS
 from shardwise.deepspeed._explain import Explanation
 
 
@@ -14,6 +15,10 @@ def as_text(e: Explanation) -> str:
         "optimizer": [_optimizer(e)],
         "scheduler": [e.scheduler or "none in the config"],
         "sharding": [_sharding(e)],
+        "rounding": [
+            f"{BITS_KEYS[keyword]} → {keyword}={bits}, which changes the maths"
+            for keyword, bits in e.bits.items()
+        ],
         "batch": [
             "{} = {} per micro-batch x {} accumulated".format(*e.batch.values())
             + f" x {counted(e.ranks, 'rank')}"
@@ -38,7 +43,7 @@ def _sharding(e: Explanation) -> str:
     weights = (
         "fp32, unless the model has another dtype"
         if e.weights == "fp32"
-        else f"{e.weights} with fp32 masters"
+        else f"{e.weights} {'without' if 'master_bits' in e.bits else 'with fp32'} masters"
     )
     return (
         f"stage {e.stage} on {counted(e.ranks, 'rank')} and {counted(e.hosts, 'node')}; "
