@@ -6,6 +6,7 @@ from functools import partial
 from benchmarks.compression.training import (
     CONTENDERS,
     Curve,
+    sharded,
     train,
     use_fp16,
     use_power_sgd,
