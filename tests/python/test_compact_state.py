@@ -90,7 +90,7 @@ def test_what_cannot_have_it_is_told_what_to_use():
     def own(model):
         return torch.optim.RMSprop(model.parameters())
 
-    assert "RMSprop is not one; use one such as AdamW" in refusal(own, state_bits=8)
+    assert "RMSprop does not run as one; use the rule's class" in refusal(own, state_bits=8)
     assert "leave master_bits at 32" in refusal(own, master_bits=24)
     one_bit = Rule("OneBitAdam")
     assert "compressed" in refusal(lambda model: one_bit(sw.optim, model), state_bits=16)

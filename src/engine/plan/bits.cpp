@@ -34,20 +34,18 @@ void Bits::require_all_32(std::string_view optimizer) const {
   if (state == 32 && master == 32) return;
   const std::string_view name = state < 32 ? "state_bits" : "master_bits";
   throw InvalidInput(concat(name, " is for the built-in uncompressed rules, and ", optimizer,
-                            " is not one; use one such as AdamW or Lamb, or leave ", name,
-                            " at 32"));
+                            " does not run as one; use the rule's class from shardwise.optim, or ",
+                            "leave ", name, " at 32"));
 }
 
 std::string Bits::describe() const {
   std::vector<std::string> lines;
-  if (state == 16) lines.emplace_back("moments in 16 bits, each within 0.8% of its value");
-  if (state == 8)
-    lines.emplace_back(
-        "moments in 8 bits, each within about 6% of its value, unless far below its neighbours");
-  if (master == 24) lines.emplace_back("masters in 24 bits, each within 0.003% of its value");
-  if (master == 16) lines.emplace_back("no masters; weights are within 0.8% of their new values");
+  if (state == 16) lines.emplace_back("each step rounds the moments to 16 bits, by up to 0.8%");
+  if (state == 8) lines.emplace_back("each step rounds the moments to 8 bits, most by up to 6%");
+  if (master == 24) lines.emplace_back("each step rounds the masters to 24 bits, by up to 0.003%");
+  if (master == 16) lines.emplace_back("no masters: each step rounds the weights, by up to 0.8%");
   if (lines.empty()) return "";
-  lines.emplace_back("this changes the maths: every step rounds them so, up or down at random");
+  lines.emplace_back("this changes the maths; values go up or down at random");
   return join(lines, "\n");
 }
 
