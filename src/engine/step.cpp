@@ -116,7 +116,9 @@ void Step::discard(std::size_t tensor) {
 }
 
 StepReport Step::finish() {
-  if (std::isfinite(report_.grad_norm)) grads_.sums().exchange_errors().keep_pending();
+  if (std::isfinite(report_.grad_norm)) {
+    grads_.sums().exchange_errors().keep_pending(report_.clip_factor);
+  }
   grads_.reset(present_, report_.clip_factor / divisor_);
   updater_.state().note_step();
   const Traffic traffic = std::exchange(*context_.traffic, {});

@@ -188,3 +188,17 @@ def test_bits_that_cannot_be_honoured_are_named():
     with pytest.warns(RuntimeWarning, match="exchange_bits=16 has no effect"):
         opt.step()
     opt.close()
+
+
+def after_a_spike(ctx):
+    run = Run(ctx, Bag(), SGD, stage=0, exchange_bits=8, clip_norm=1)
+    for size in (1e6, 0.1):
+        (size * run.model(ctx.rank)).backward()
+        run.opt.step()
+        run.opt.zero_grad()
+    return run.opt.last_step.grad_norm
+
+
+def test_a_clipped_spike_does_not_return(ranks):
+    mean = torch.cat([gradient.flatten() for gradient in Bag().exact_mean(2).values()])
+    assert ranks.run(2, after_a_spike)[0] == pytest.approx(0.1 * mean.norm().item(), rel=0.5)

@@ -167,6 +167,12 @@ def test_a_tied_weight_counts_once_in_the_norm_and_stays_equal(four_ranks, rule,
     assert results[0][1].clip_factor < 1
 
 
+def test_tied_copies_round_their_compact_state_alike(four_ranks):
+    results = four_ranks.run(4, train, LAMB, state_bits=8)
+    first, last = results[0][0]["embed.weight"], results[-1][0]["head.weight"]
+    assert torch.equal(first, last) and not torch.equal(first, Part().embed.weight)
+
+
 def test_tied_weights_take_16_exchange_bits_but_not_8(four_ranks):
     options = {"stage": 0, "steps": 1}
     expected, _ = train(PLAIN, SGD, 1, stages=1)

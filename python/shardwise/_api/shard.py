@@ -192,6 +192,11 @@ def shard(
     with raise_on_all_ranks(ranks):
         if threads is None and not is_launched():
             threads = torch.get_num_threads()
+        bits = {
+            "state_bits": state_bits,
+            "master_bits": master_bits,
+            "exchange_bits": exchange_bits,
+        }
         options = make_options(
             stage=stage,
             clip_norm=clip_norm,
@@ -201,12 +206,10 @@ def shard(
             reduce=reduce,
             reshard_after=reshard_after,
             shard_group_size=shard_group_size,
-            exchange_bits=exchange_bits,
             bucket_size=bucket_size,
             threads=threads,
-            state_bits=state_bits,
-            master_bits=master_bits,
             max_skipped_steps=max_skipped_steps,
+            **bits,
         )
         module = as_one_module(model)
         if units is not None and stage != 3:
@@ -218,11 +221,7 @@ def shard(
                 loss_scale=loss_scale,
                 offload=offload,
                 needs=needs,
-                state_bits=None if state_bits == 32 else state_bits,
-                master_bits=None if master_bits == 32 else master_bits,
-            )
-            _require_no_training(
-                stage, exchange_bits=None if exchange_bits == 32 else exchange_bits
+                **{name: None if value == 32 else value for name, value in bits.items()},
             )
         if weights is not None and model_group is not None:
             raise InvalidInput(

@@ -52,7 +52,7 @@ def costs_of(job: Job, setting: Setting) -> Costs:
     memory = estimate.memory
     # The sums of `no_sync` are what more micro-batches add, and no offload moves them.
     sums = _estimate(replace(job, micro_batches=1), setting).memory.gradients
-    # The errors that a rounded exchange feeds back count as state, but never go to disk.
+    # The errors that a rounded exchange feeds back count as state.
     state = _estimate(job, replace(setting, exchange_bits=32)).memory.state
     device = {
         "weights": memory.weights,
@@ -75,7 +75,7 @@ def costs_of(job: Job, setting: Setting) -> Costs:
         device["buffers"] += transient.exchange_buffers(job, setting)
     if setting.offload == "disk":
         streams_through = host or device
-        disk["state"] = streams_through.pop("state")
+        disk = {name: streams_through.pop(name) for name in ("state", "exchange_errors")}
         streams_through["disk_buffers"] = min(_DISK_BUFFER_BYTES, disk["state"])
 
     compressed = estimate.compressed_bytes_sent

@@ -155,4 +155,5 @@ def _exchange_bits(job: Job, layout: Setting) -> tuple[int, ...]:
     group = layout.group_size(job)
     if group == job.ranks or (group < job.ranks_per_host and job.hosts > 1):
         return (32,)
+    # 0/1 Adam has so few exact steps that 8 bits would save nothing.
     return (32, 16) if job.optimizer == "zerooneadam" else (32, 16, 8)

@@ -1,5 +1,7 @@
 #include "engine/grads/exchange_errors.h"
 
+#include <algorithm>
+
 #include "util/lists.h"
 
 namespace shardwise {
@@ -61,12 +63,15 @@ void ExchangeErrors::prepare() {
   is_pending_.assign(is_pending_.size(), true);
 }
 
-void ExchangeErrors::keep_pending() {
+void ExchangeErrors::keep_pending(double clip_factor) {
   if (!contains(is_pending_, true)) return;
+  // The errors of a spike would drown the next gradients, so beyond this they are clipped with it.
+  constexpr double kMostClipped = 16;
+  const double factor = std::min(1.0, kMostClipped * clip_factor) / guard_.scale();
   is_pending_.resize(context_.table.size());
   const Access access = contains(is_pending_, false) ? Access::kUpdate : Access::kOverwrite;
   for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) {
-    copy(bucket, open(bucket, access), pending(bucket), is_pending_, 1 / guard_.scale());
+    copy(bucket, open(bucket, access), pending(bucket), is_pending_, factor);
   }
   store_->flush();
   drop_pending();

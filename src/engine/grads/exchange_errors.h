@@ -35,7 +35,7 @@ class ExchangeErrors {
   [[nodiscard]] const Arrays& pending(std::size_t bucket) const { return buckets_[bucket].pending; }
 
   /// Call one of these when the gradient has been used for a step, or will never be.
-  void keep_pending();
+  void keep_pending(double clip_factor);
   void drop_pending(std::size_t tensor);
   void drop_pending() { is_pending_.clear(); }
 
