@@ -4,31 +4,12 @@
 #include <utility>
 
 #include "comm/messages.h"
+#include "engine/context/packed_exchange.h"
 #include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
 namespace {
-
-/// This is one side of an all-to-all. The pieces, listed by rank, lie end to end in one buffer.
-struct PackedMessage {
-  std::vector<std::int64_t> counts;
-  TensorView message;
-  std::vector<Copy> unpacking;
-
-  PackedMessage(BufferPool& buffers, DType dtype,
-                const std::vector<std::vector<TensorView>>& pieces_by_rank) {
-    for (const auto& pieces : pieces_by_rank) counts.push_back(sum_over(pieces, &TensorView::size));
-    message = buffers.take(dtype, sum_over(counts, std::identity()));
-    std::int64_t at = 0;
-    for (const auto& pieces : pieces_by_rank) {
-      for (const TensorView& piece : pieces) {
-        unpacking.push_back({piece, message.slice(at, piece.size)});
-        at += piece.size;
-      }
-    }
-  }
-};
 
 /// Updates each `{master, weight}` pair's master. That of an fp32 weight is only a working copy.
 void follow_weights(Backend& backend, std::span<const Copy> masters) {
@@ -107,8 +88,8 @@ void CustomUpdater::exchange(std::size_t bucket, const TensorView& shard,
   Communicator& ranks = *context_.shard_group;
   const Bucket& layout = context_.table.buckets()[bucket];
   if (!state_.has_owner()[layout.segments.front().tensor]) return;  // It is another optimizer's.
-  std::vector<std::vector<TensorView>> by_owner(ranks.size());
-  std::vector<std::vector<TensorView>> by_holder(ranks.size());
+  std::vector<Pieces> by_owner(ranks.size());
+  std::vector<Pieces> by_holder(ranks.size());
   for (int holder = 0; holder < ranks.size(); ++holder) {
     for (const Segment& s : layout.segments_in(layout.share(holder, ranks.size()))) {
       if (!chosen[s.tensor]) continue;
@@ -119,19 +100,9 @@ void CustomUpdater::exchange(std::size_t bucket, const TensorView& shard,
   }
 
   const bool to_owners = direction == Towards::kOwners;
-  if (ranks.size() == 1) {
-    std::vector<Copy> copies;
-    for (std::size_t i = 0; i < by_owner[0].size(); ++i) {
-      copies.push_back({by_holder[0][i], by_owner[0][i]});
-    }
-    return context_.backend->copy(to_owners ? copies : reversed(copies));
-  }
-  const PackedMessage outgoing(context_.buffers, shard.dtype, to_owners ? by_owner : by_holder);
-  PackedMessage incoming(context_.buffers, shard.dtype, to_owners ? by_holder : by_owner);
-  context_.backend->copy(reversed(outgoing.unpacking));
-  window.push(
-      ranks.all_to_all(outgoing.message, outgoing.counts, incoming.message, incoming.counts),
-      [this, copies = std::move(incoming.unpacking)] { context_.backend->copy(copies); });
+  window.push(start_packed_exchange(ranks, *context_.backend, context_.buffers, shard.dtype,
+                                    to_owners ? by_owner : by_holder,
+                                    to_owners ? by_holder : by_owner));
 }
 
 std::vector<Copy> CustomUpdater::masters_from_weights() {

@@ -1,0 +1,52 @@
+#include "engine/context/packed_exchange.h"
+
+#include <utility>
+
+#include "util/lists.h"
+
+namespace shardwise {
+namespace {
+
+/// This is one side of an all-to-all. The other ranks' pieces lie end to end in one buffer.
+struct PackedMessage {
+  std::vector<std::int64_t> counts;
+  TensorView message;
+  std::vector<Copy> unpacking;
+
+  PackedMessage(BufferPool& buffers, DType dtype, std::span<const Pieces> by_rank, int own_rank) {
+    for (const Pieces& pieces : by_rank) counts.push_back(sum_over(pieces, &TensorView::size));
+    counts[own_rank] = 0;
+    message = buffers.take(dtype, sum_over(counts, std::identity()));
+    std::int64_t at = 0;
+    for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
+      if (counts[rank] == 0) continue;
+      for (const TensorView& piece : by_rank[rank]) {
+        unpacking.push_back({piece, message.slice(at, piece.size)});
+        at += piece.size;
+      }
+    }
+  }
+};
+
+}  // namespace
+
+Pending start_packed_exchange(Communicator& ranks, Backend& backend, BufferPool& buffers,
+                              DType dtype, std::span<const Pieces> send,
+                              std::span<const Pieces> receive) {
+  const int rank = ranks.rank();
+  std::vector<Copy> own;
+  for (std::size_t i = 0; i < send[rank].size(); ++i) {
+    own.push_back({receive[rank][i], send[rank][i]});
+  }
+  backend.copy(own);
+  if (ranks.size() == 1) return make_transfer([] {});
+
+  const PackedMessage outgoing(buffers, dtype, send, rank);
+  PackedMessage incoming(buffers, dtype, receive, rank);
+  backend.copy(reversed(outgoing.unpacking));
+  return followed_by(
+      ranks.all_to_all(outgoing.message, outgoing.counts, incoming.message, incoming.counts),
+      [&backend, copies = std::move(incoming.unpacking)] { backend.copy(copies); });
+}
+
+}  // namespace shardwise
