@@ -64,6 +64,7 @@ nav:
       - guides/speed.md
       - guides/pipelines.md
       - guides/optimizers.md
+      - guides/muon.md
       - guides/custom-optimizers.md
       - guides/compression.md
       - guides/troubleshooting.md

@@ -1,62 +1,93 @@
-"""The demo's model at 1, 8 and 32 times the batch, for the same amount of text.
+"""GPTs of two sizes at several batch sizes, for the same amount of text.
 
-Sharded LAMB, AdamW, and LAMB as an optimizer that is handed flat slices computes it. Each gets the
-best of a few rates at each batch. Draws docs/results/large-batch.svg.
+LAMB, AdamW, Muon, and LAMB as an optimizer that is handed flat slices computes it. Each gets the
+best of a few rates for each model and batch, and then more seeds. Sharding changes none of the
+first three, so each core trains runs of its own. Draws docs/results/large-batch.svg.
 """
 
 import math
+import multiprocessing
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from statistics import mean
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 import shardwise as sw
 from benchmarks.charts import new_figure, save_figure
-from shardwise._distributed.launch import run_on_ranks
 from shardwise.demo.model import ByteGPT
-from shardwise.demo.settings import CLIP_NORM, RECIPES, Settings
+from shardwise.demo.settings import CLIP_NORM, CONTEXT, RECIPES, Settings
 from shardwise.demo.task import Task
 from shardwise.demo.text import Corpus
 
-RANKS = 2
+SLICES = 2
 BATCH, STEPS = 2, 1600  # at 1x: sequences per step, and steps
-MULTIPLES = (1, 8, 32)
+SEEDS = range(3)
 FLAT = "LAMB on flat slices"
-# The rule, and the rate at 1x from which the search starts.
-CONTENDERS = {"LAMB": ("lamb", 1e-2), "AdamW": ("adamw", 2e-3), FLAT: ("lamb", 1e-2)}
+# The rule, and the rate from which the first search starts.
+CONTENDERS = {
+    "Muon": ("muon", 2.5e-3),
+    "LAMB": ("lamb", 1e-2),
+    FLAT: ("lamb", 1e-2),
+    "AdamW": ("adamw", 1e-3),
+}
 
-Results = dict[str, dict[int, tuple[float, float]]]
+
+@dataclass(frozen=True)
+class Cell:
+    width: int
+    depth: int
+    multiple: int
+
+    def __str__(self) -> str:
+        return f"{12 * self.depth * self.width**2 / 1e6:.1f}M, {self.multiple}x"
+
+
+# One batch size of the larger model takes longer than all three of the demo's.
+CELLS = [Cell(128, 3, 1), Cell(128, 3, 8), Cell(128, 3, 32), Cell(256, 8, 8)]
+
+Row = dict[Cell, tuple[float, list[float]]]  # the best rate, and each seed's loss at it
 
 
 def run() -> None:
-    results = run_on_ranks(_study, RANKS)[0]
-    print("\nValidation loss at the best rate")
-    for name, by_multiple in results.items():
-        cells = (f"{m}x: {loss:.3f} at {rate:.2g}" for m, (loss, rate) in by_multiple.items())
-        print(f"{name:22}{'   '.join(cells)}")
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        results = dict(zip(CONTENDERS, pool.map(_study, CONTENDERS), strict=True))
+    print("\nValidation loss at the best rate: the mean, and the range over seeds")
+    for name, row in results.items():
+        for cell, (rate, losses) in row.items():
+            spread = f"{min(losses):.3f} to {max(losses):.3f}"
+            print(f"{name:22}{cell!s:12}{mean(losses):.3f} ({spread}) at {rate:.2g}")
+    _draw(results)
 
+
+def _draw(results: dict[str, Row]) -> None:
     figure = new_figure(6, 3.4)
     panel = figure.subplots()
-    for name, by_multiple in results.items():
-        panel.plot(MULTIPLES, [loss for loss, _ in by_multiple.values()], "o-", label=name)
-    panel.set(xscale="log", xlabel="sequences per step", ylabel="validation loss, nats per byte")
-    panel.minorticks_off()
-    panel.set_xticks(MULTIPLES, [f"{BATCH * m} ({m}x)" for m in MULTIPLES])
+    for number, (name, row) in enumerate(results.items()):
+        losses = [losses for _, losses in row.values()]
+        spread = [[abs(bound(seeds) - mean(seeds)) for seeds in losses] for bound in (min, max)]
+        places = [place + 0.12 * (number - 1.5) for place in range(len(row))]
+        panel.errorbar(places, list(map(mean, losses)), spread, fmt="o", label=name)
+    panel.set(xlabel="parameters and batch size", ylabel="validation loss, nats per byte")
+    panel.set_xticks(range(len(CELLS)), list(map(str, CELLS)))
     panel.legend()
     save_figure(figure, "large-batch")
 
 
-def _study() -> Results:
-    results: Results = {name: {} for name in CONTENDERS}
-    for name, (_, rate) in CONTENDERS.items():
-        for multiple in MULTIPLES:
-            results[name][multiple] = _search(lambda lr, n=name, m=multiple: _train(n, m, lr), rate)
-            rate = results[name][multiple][1]
-    return results
+def _study(name: str) -> Row:
+    torch.set_num_threads(1)
+    row: Row = {}
+    for cell in CELLS:
+        # A search starts from the same batch size's best rate, or else from the last one.
+        alike = [c for c in row if c.multiple == cell.multiple] or list(row)
+        rate = row[alike[-1]][0] if alike else CONTENDERS[name][1]
+        loss, rate = _search(partial(_train, name, cell, SEEDS[0]), rate)
+        row[cell] = rate, [loss, *(_train(name, cell, seed, rate) for seed in SEEDS[1:])]
+    return row
 
 
 def _search(train: Callable[[float], float], rate: float) -> tuple[float, float]:
@@ -67,36 +98,31 @@ def _search(train: Callable[[float], float], rate: float) -> tuple[float, float]
     return loss_at(rate), rate
 
 
-def _train(name: str, multiple: int, rate: float) -> float:
-    settings = Settings(optimizer=CONTENDERS[name][0], steps=STEPS // multiple)
+def _train(name: str, cell: Cell, seed: int, rate: float) -> float:
+    settings = Settings(optimizer=CONTENDERS[name][0], steps=STEPS // cell.multiple, seed=seed)
     task, recipe = Task(settings, Corpus.python_reference()), RECIPES[settings.optimizer]
-    model = task.model()
+    torch.manual_seed(seed)
+    model = ByteGPT(CONTEXT, cell.width, cell.depth)
     optimizer = task.optimizer(model.parameters(), replace(recipe, lr=rate))
+    options = {}
     if name == FLAT:
-        optimizer = _FlatSlices(optimizer, type(optimizer))
-    # At stage 0 with needs="all", each rank steps every slice, from the same mean gradient.
-    options = {"stage": 0, "needs": "all"} if name == FLAT else {"stage": 2}
+        optimizer, options = _FlatSlices(optimizer, type(optimizer)), {"needs": "all"}
     optimizer = sw.shard(model, optimizer, clip_norm=CLIP_NORM, verbose=False, **options)
-    loss = _run(task, model, optimizer, BATCH * multiple)
-    optimizer.close()
-    if dist.get_rank() == 0:
-        print(f"{name}, {multiple}x, rate {rate:.2g}: {loss:.3f}", flush=True)
-    return loss if math.isfinite(loss) else math.inf
-
-
-def _run(task: Task, model: ByteGPT, optimizer: Optimizer, batch_size: int) -> float:
     schedule = task.schedule(optimizer)
-    for step in range(task.settings.steps):
-        batch = task.corpus.training_batch(batch_size, seed=0, step=step)
-        model.loss(torch.from_numpy(batch).long().chunk(RANKS)[dist.get_rank()]).backward()
+    for step in range(settings.steps):
+        batch = task.corpus.training_batch(BATCH * cell.multiple, seed=seed, step=step)
+        model.loss(torch.from_numpy(batch).long()).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    return task.validation_loss(model)
+    optimizer.close()
+    loss = task.validation_loss(model)
+    print(f"{name}, {cell}, seed {seed}, rate {rate:.2g}: {loss:.4f}", flush=True)
+    return loss if math.isfinite(loss) else math.inf
 
 
 class _FlatSlices(Optimizer):
-    """Each group laid end to end and cut into one slice per rank, each with one trust ratio."""
+    """Each group laid end to end and cut as for 2 ranks, with one trust ratio for each slice."""
 
     def __init__(self, whole: Optimizer, make: Callable[..., Optimizer]) -> None:
         super().__init__(whole.param_groups, whole.defaults)
@@ -108,14 +134,14 @@ class _FlatSlices(Optimizer):
         groups = self.param_groups
         flats = [nn.utils.parameters_to_vector(group["params"]) for group in groups]
         if self._inner is None:
-            slices = ([piece.clone() for piece in flat.chunk(RANKS)] for flat in flats)
+            slices = ([piece.clone() for piece in flat.chunk(SLICES)] for flat in flats)
             self._inner = self._make(
                 [g | {"params": s} for g, s in zip(groups, slices, strict=True)]
             )
         for group, inner in zip(groups, self._inner.param_groups, strict=True):
             inner["lr"] = group["lr"]
             gradient = nn.utils.parameters_to_vector(p.grad for p in group["params"])
-            for piece, values in zip(inner["params"], gradient.chunk(RANKS), strict=True):
+            for piece, values in zip(inner["params"], gradient.chunk(SLICES), strict=True):
                 piece.grad = values
         self._inner.step()
         for group, inner in zip(groups, self._inner.param_groups, strict=True):

@@ -153,6 +153,8 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def(nb::init<std::vector<FrontendArray>, decltype(Model::exported_as),
                     decltype(Model::left_out)>());
+  nb::class_<AttachedState>(module, "AttachedState")
+      .def(nb::init<std::int64_t, decltype(AttachedState::keys)>());
   module.def("check_dtype", [](std::string_view name) { ElementType::named(name); });
 
   nb::class_<DeviceMesh>(module, "Place")
@@ -169,13 +171,14 @@ void bind_checkpoint(nb::module_& module) {
   module.def(
       "load",
       [](Checkpointable& engine, const Path& folder, const Model& model, const Callback& check,
-         const Callback& restore) {
+         const Callback& restore, const std::optional<AttachedStates>& attached) {
         // The reader goes by pointer, which Python gets as a reference rather than as a copy.
         load(engine, folder, model,
              {[&](Reader& reader) { return check(&reader); },
-              [&](Reader& reader) { return restore(&reader); }});
+              [&](Reader& reader) { return restore(&reader); }, attached});
       },
-      WithoutGil());
+      nb::arg("engine"), nb::arg("folder"), nb::arg("model"), nb::arg("check"), nb::arg("restore"),
+      nb::arg("attached") = nb::none(), WithoutGil());
 }
 
 }  // namespace shardwise::bindings

@@ -4,6 +4,7 @@
 #include "bindings.h"
 #include "engine/core.h"
 #include "engine/update/list_updater.h"
+#include "muon/muon_updater.h"
 
 namespace shardwise::bindings {
 
@@ -39,6 +40,7 @@ void bind_engine(nb::module_& module) {
 
   const nb::class_<UpdaterFactory> updater(module, "Updater");
   module.def("built_in_updater", &built_in_updater);
+  module.def("muon_updater", &muon::updater);
   module.def("list_updater", &list_updater);
 
   nb::class_<StateReader>(module, "StateReader")

@@ -1,7 +1,11 @@
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
+
 #include "bindings.h"
 #include "compress/kinds.h"
 #include "engine/core.h"
 #include "engine/update/standalone.h"
+#include "muon/muon_updater.h"
 #include "util/lists.h"
 
 namespace shardwise::bindings {
@@ -28,8 +32,9 @@ std::vector<std::vector<bool>> state_in_use(const RuleKind& kind,
 /// Takes flat lists, since with thousands of small tensors Python objects cost more than the maths.
 /// For each parameter, `arrays` has its weight, gradient, master and state, and `counts` its group
 /// and its step counts. Returns the new updates and syncs.
-std::pair<Counts, Counts> step(const RuleKind& kind, const std::vector<Hyperparameters>& groups,
-                               const nb::list& arrays, const Counts& counts, int threads) {
+template <class Step>
+std::pair<Counts, Counts> step_with(const RuleKind& kind, const nb::list& arrays,
+                                    const Counts& counts, const Step& take_step) {
   std::vector<StandaloneTensor> tensors(counts.size() / 4);
   if (arrays.size() != tensors.size() * (3 + kind.state.size())) {
     throw Error("the arrays of a step do not match its counts");
@@ -46,15 +51,50 @@ std::pair<Counts, Counts> step(const RuleKind& kind, const std::vector<Hyperpara
   }
   {
     const nb::gil_scoped_release no_gil;
-    step_standalone(kind, groups, tensors, threads);
+    take_step(tensors);
   }
   return {mapped(tensors, [](const StandaloneTensor& t) { return t.counts.updates; }),
           mapped(tensors, [](const StandaloneTensor& t) { return t.counts.syncs; })};
 }
 
+std::pair<Counts, Counts> step(const RuleKind& kind, const std::vector<Hyperparameters>& groups,
+                               const nb::list& arrays, const Counts& counts, int threads) {
+  return step_with(kind, arrays, counts,
+                   [&](auto& tensors) { step_standalone(kind, groups, tensors, threads); });
+}
+
+std::pair<Counts, Counts> step_muon(const std::vector<Shape>& shapes,
+                                    const muon::Orthogonalize& orthogonalize,
+                                    const std::vector<Hyperparameters>& groups,
+                                    const nb::list& arrays, const Counts& counts, int threads) {
+  return step_with(RuleKind::named(Muon::kName), arrays, counts, [&](auto& tensors) {
+    muon::step_standalone(groups, tensors, shapes, threads, orthogonalize);
+  });
+}
+
+void bind_muon(nb::module_& module) {
+  using muon::Matrix;
+  nb::class_<Matrix>(module, "MuonMatrix")
+      .def_ro("rows", &Matrix::rows)
+      .def_ro("columns", &Matrix::columns)
+      .def_ro("coefficients", &Matrix::coefficients)
+      .def_ro("steps", &Matrix::steps)
+      .def_ro("eps", &Matrix::eps)
+      .def_ro("in_gram_form", &Matrix::in_gram_form)
+      .def_ro("in_fp32", &Matrix::in_fp32)
+      .def_ro("factor", &Matrix::factor);
+  module.def("step_muon", &step_muon);
+  module.def("check_muon_shapes",
+             [](const std::map<std::string, Shape>& shapes, const Hyperparameters& group) {
+               const Settings settings(Muon::kSettings, group);
+               for (const auto& [who, shape] : shapes) muon::check_shape(who, shape, settings);
+             });
+}
+
 }  // namespace
 
 void bind_rules(nb::module_& module) {
+  bind_muon(module);
   nb::class_<CompressedKind>(module, "CompressedRule")
       .def_static("named", &CompressedKind::find, nb::rv_policy::reference)
       .def_ro("name", &CompressedKind::name)

@@ -67,7 +67,7 @@ class Estimator {
     const std::int64_t errors = std::llround(exchange_errors());
     result.memory.gradients += errors;
     if (compressed_ == nullptr) result.memory.state += errors;
-    const double every_step = rounds() + to_owners() + weights();
+    const double every_step = rounds() + to_owners() + muon_directions() + weights();
     result.bytes_sent = std::llround(every_step + exact_exchange());
     if (compressed_ != nullptr && plan_.mesh.replicate_size > 1) {
       const double signs = 2 * others_shares(shard_ / 8, plan_.mesh.replicate_size);
@@ -128,6 +128,16 @@ class Estimator {
 
   [[nodiscard]] double to_owners() const {
     return workload_.rule.empty() ? others_shares(kFloat * shard_, plan_.mesh.shard_size) : 0;
+  }
+
+  /// Each replica's owners get and return its share of the matrices, and the replicas then share.
+  [[nodiscard]] double muon_directions() const {
+    if (workload_.rule != Muon::kName) return 0;
+    const DeviceMesh& mesh = plan_.mesh;
+    const bool in_fp32 = Settings(Muon::kSettings, workload_.settings).flag("ns_fp32");
+    const double bytes = (in_fp32 ? kFloat : 2) * shard_;
+    return 2 * others_shares(bytes / mesh.replicate_size, mesh.shard_size) +
+           others_shares(bytes, mesh.replicate_size);
   }
 
   [[nodiscard]] double weights() const {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -48,12 +49,24 @@ std::shared_ptr<BackgroundSave> start_save(Checkpointable& engine, const Path& f
                                            const std::vector<FrontendArray>& attachments,
                                            BackgroundGroups& groups);
 
+/// This is a tensor's state, saved as attachments by a custom optimizer that is built in by now.
+struct AttachedState {
+  std::int64_t updates = 0;
+  /// This has the key of each array, which must be fp32 and have the tensor's shape.
+  std::map<std::string, std::string, std::less<>> keys;
+};
+
+/// This is indexed by the tensor's name.
+using AttachedStates = std::map<std::string, AttachedState, std::less<>>;
+
 /// The frontend takes part in a load through these. Each returns this rank's error, if any.
 struct FrontendLoad {
   /// Verifies all that `restore` could need, and changes nothing.
   std::function<std::string(Reader&)> check;
   /// Runs once the engine is restored.
   std::function<std::string(Reader&)> restore;
+  /// With this the state is read from there, and only `restore` changes the groups' settings.
+  std::optional<AttachedStates> attached = {};
 };
 
 /// After an InvalidInput, nothing has changed. If a file fails once it has been verified, the

@@ -10,15 +10,28 @@
 namespace shardwise::checkpoint {
 namespace {
 
+/// Makes the manifest read as if the engine's rule had saved the `attached` state.
+void migrate(Manifest& manifest, Checkpointable& engine, const AttachedStates& attached) {
+  manifest.optimizer = engine.optimizer_name();
+  if (manifest.groups.size() == engine.groups().size()) manifest.groups = engine.groups();
+  for (SavedTensor& tensor : manifest.tensors) {
+    const auto found = attached.find(tensor.name);
+    if (found == attached.end()) continue;
+    tensor.counts = {.updates = found->second.updates, .steps = found->second.updates};
+    for (const auto& [array, key] : found->second.keys) tensor.state[array] = 1;
+  }
+}
+
 /// Restores this rank's weights and state from a checkpoint that fits the engine.
 class Restorer {
  public:
-  Restorer(Checkpointable& engine, Reader& reader, const Model& model)
+  Restorer(Checkpointable& engine, Reader& reader, const Model& model, AttachedStates attached)
       : engine_(engine),
         context_(engine.context()),
         state_(engine.state()),
         reader_(reader),
         model_(model),
+        attached_(std::move(attached)),
         records_(require_fit(reader, engine, Weights(context_, model))) {}
 
   void verify() {
@@ -54,6 +67,10 @@ class Restorer {
   [[nodiscard]] std::vector<std::string> sources(std::size_t tensor, std::string_view array) const {
     const SavedTensor* saved = records_[tensor];
     if (saved == nullptr || !saved->state.contains(array)) return {};
+    if (const auto found = attached_.find(saved->name); found != attached_.end()) {
+      const auto key = found->second.keys.find(array);
+      if (key != found->second.keys.end()) return {key->second};
+    }
     const int copies = saved->state.find(array)->second;
     const DeviceMesh& mesh = context_.plan.mesh;
     if (engine_.state_with(array).is_per_replica(array) && copies == mesh.replicate_size) {
@@ -107,6 +124,7 @@ class Restorer {
   OptimizerState& state_;
   Reader& reader_;
   const Model& model_;
+  AttachedStates attached_;
   std::vector<const SavedTensor*> records_;
 };
 
@@ -129,7 +147,8 @@ void load_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
     if (!reader) reader.emplace(folder, std::move(text));
     const auto& not_saved = reader->manifest().left_out;
     saved.left_out.insert(not_saved.begin(), not_saved.end());
-    restorer.emplace(engine, *reader, saved).verify();
+    if (frontend.attached) migrate(reader->manifest_to_migrate(), engine, *frontend.attached);
+    restorer.emplace(engine, *reader, saved, frontend.attached.value_or(AttachedStates())).verify();
     reader->verify_headers(world.rank(), world.size());
   });
   if (error.empty()) error = frontend.check(*reader);

@@ -36,6 +36,7 @@ class Reader {
   [[nodiscard]] const Path& folder() const { return folder_; }
   [[nodiscard]] const std::string& manifest_text() const { return text_; }
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+  [[nodiscard]] Manifest& manifest_to_migrate() { return manifest_; }
 
   [[nodiscard]] bool has(std::string_view key) const;
   [[nodiscard]] const Array& array(std::string_view key) const;

@@ -56,7 +56,7 @@ void EngineCore::register_parameters(std::vector<Hyperparameters> groups,
   }
 
   const std::size_t known = table.size();
-  table.register_parameters(parameters);
+  table.register_parameters(parameters, updater_->state_kinds(groups));
   broadcast_tensors(*context_.dp_group, mapped(table.tensors().subspan(known), &Parameter::weight));
   context_.shards.follow_layout();
 

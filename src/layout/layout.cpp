@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "util/lists.h"
@@ -40,10 +41,10 @@ std::vector<Bucket> plan_buckets(std::span<const TensorExtent> tensors, int rank
     std::size_t last_arrival = 0;
   };
   std::vector<Filling> all;
-  std::map<std::pair<DTypes, std::size_t>, std::size_t> newest;
+  std::map<std::tuple<DTypes, std::size_t, int>, std::size_t> newest;
   for (std::size_t arrival = 0; arrival < tensors.size(); ++arrival) {
-    const auto [tensor, size, dtypes, optimizer] = tensors[arrival];
-    const std::pair kind(dtypes, optimizer);
+    const auto [tensor, size, dtypes, optimizer, state_kind] = tensors[arrival];
+    const std::tuple kind(dtypes, optimizer, state_kind);
     for (std::int64_t begin = 0; begin < size;) {
       if (!newest.contains(kind) || all[newest[kind]].bucket.size == capacity) {
         newest[kind] = all.size();

@@ -60,8 +60,9 @@ struct TensorExtent {
   std::size_t tensor = 0;
   std::int64_t size = 0;
   DTypes dtypes = {};
-  /// Tensors of two optimizers share no bucket, since state is allocated by the bucket.
+  /// Tensors that differ in these share no bucket, since state is allocated by the bucket.
   std::size_t optimizer = 0;
+  int state_kind = 0;
 };
 
 std::int64_t default_bucket_size(int ranks);

@@ -19,6 +19,14 @@ std::string name_of() {
 }
 
 template <Rule R>
+AnyRule make(const Settings& s, const StepCounts& counts) {
+  if constexpr (std::is_same_v<R, Muon>) {
+    if (!s.flag("use_muon")) return make<AdamW>(Muon::adamw_settings(s), counts);
+  }
+  return AnyRule(std::in_place_type<R>, s, counts);
+}
+
+template <Rule R>
 RuleKind kind_of() {
   static_assert(R::kState.size() <= kMaxState);
   return {
@@ -27,8 +35,7 @@ RuleKind kind_of() {
       .state = {R::kState.begin(), R::kState.end()},
       .layerwise = LayerwiseRule<R>,
       .describe = &R::describe,
-      .make = [](const Settings& s,
-                 const StepCounts& counts) { return AnyRule(std::in_place_type<R>, s, counts); },
+      .make = &make<R>,
   };
 }
 

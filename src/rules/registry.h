@@ -13,6 +13,7 @@
 #include "rules/optimizers/lars.h"
 #include "rules/optimizers/lion.h"
 #include "rules/optimizers/lookahead.h"
+#include "rules/optimizers/muon.h"
 #include "rules/optimizers/radam.h"
 #include "rules/optimizers/ralamb.h"
 #include "rules/optimizers/sgd.h"
@@ -20,11 +21,11 @@
 namespace shardwise {
 
 template <Rule... Rules>
-using AloneAndInLookahead = std::variant<Rules..., Lookahead<Rules>...>;
+using WithLookaheadAndMuon = std::variant<Rules..., Lookahead<Rules>..., Muon>;
 
 /// This lists every built-in rule. Names, kernels and bindings all follow from it.
 using AnyRule =
-    AloneAndInLookahead<Adam, AdamW, Sgd, Adagrad, Lion, Lamb, Lars, RAdam, Ralamb, ClampedLamb>;
+    WithLookaheadAndMuon<Adam, AdamW, Sgd, Adagrad, Lion, Lamb, Lars, RAdam, Ralamb, ClampedLamb>;
 
 /// This describes a rule before it has settings.
 struct RuleKind {

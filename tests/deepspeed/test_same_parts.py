@@ -56,13 +56,17 @@ def test_a_schedule_is_the_same(name, params):
 def test_muon_takes_the_same_direction(shape):
     from deepspeed.runtime.zero.muon.original_muon import muon_update
 
-    from shardwise.deepspeed._muon import _muon_direction
+    from shardwise.deepspeed._muon import Muon
 
     torch.manual_seed(0)
-    state, momentum = {}, torch.zeros(shape)
+    weight, momentum = torch.nn.Parameter(torch.zeros(shape)), torch.zeros(shape)
+    options = {"muon_lr": None, "adam_lr": None, "betas": (0.9, 0.95), "eps": 1e-10}
+    # With this rate and decay, a step leaves minus its direction in the weight.
+    muon = Muon([{"params": [weight]}], {}, lr=1, weight_decay=1, **options)
     for _ in range(3):
-        gradient = torch.randn(shape)
-        actual = _muon_direction(gradient, state, {"momentum": 0.95})
+        weight.grad = gradient = torch.randn(shape)
+        muon.step()
+        actual = -weight.detach()
         with torch.compiler.set_stance("force_eager"):
             expected = muon_update(gradient.clone(), momentum).view(shape)
         # DeepSpeed iterates in 16 bits.

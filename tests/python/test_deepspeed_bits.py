@@ -62,7 +62,7 @@ def test_fp32_and_auto_leave_the_maths_alone():
     [
         ({"bf16": {MASTERS: True}}, "but bf16.enabled is not"),
         (ALL_THREE | {"optimizer": {"type": "OneBitAdam"}}, "OneBitAdam keeps masters and state"),
-        (ALL_THREE | {"optimizer": {"type": "Muon"}}, "Muon keeps masters and state"),
+        (ALL_THREE | {"optimizer": {"type": "Adamax"}}, "Adamax keeps masters and state"),
         ({"fp16": {"fp16_master_weights_and_grads": True}}, MASTERS),
         ({"zero_optimization": {"zero_quantized_gradients": True}}, '"exchange_bits": 8'),
         ({WIRE: "int8"}, "must be fp32, fp16, bf16"),

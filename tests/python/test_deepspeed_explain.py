@@ -127,6 +127,9 @@ RUNS = [
 def measure(ctx, config, width):
     torch.manual_seed(0)
     engine = engines.start(ctx, config, Stack(width))
+    for group in engine.optimizer.param_groups:
+        if "ns_fp32" in group:
+            group["ns_fp32"] = False  # The figures are those of a GPU.
     reports = [engines.train(engine, 1).optimizer.last_step for _ in range(5)]
     figures = asdict(engine.optimizer.memory) | {"exact": reports[1].bytes_sent}
     return figures | {

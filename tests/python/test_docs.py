@@ -195,7 +195,7 @@ def test_every_rule_stands_with_its_settings():
     with pytest.raises(sw.InvalidInput) as refusal:
         core.Rule.named("")
     names = str(refusal.value).partition("there are ")[2].split(", ")
-    rules = [core.Rule.named(name) for name in names if "+" not in name]
+    rules = [core.Rule.named(name) for name in names if "+" not in name and name != "muon"]
     rules += map(core.CompressedRule.named, ["onebitadam", "zerooneadam", "onebitlamb"])
     assert documented == {rule.name: set(rule.settings) for rule in rules}
 
@@ -213,7 +213,7 @@ class Model(nn.Module):
 RUNNABLE = [
     ROOT / "README.md",
     *map(path_of, ["choosing-a-stage", "training", "mixed-precision", "checkpoints", "speed"]),
-    *map(path_of, ["optimizers", "custom-optimizers", "compression"]),
+    *map(path_of, ["optimizers", "muon", "custom-optimizers", "compression"]),
 ]
 
 

@@ -21,7 +21,7 @@ CPP_LAYERS = [
     {"engine/grads", "engine/stage3"},
     {"engine/state"},
     {"engine/update", "checkpoint"},
-    {"engine", "compress"},
+    {"engine", "compress", "muon"},
     {"custom"},
     {"api"},
 ]

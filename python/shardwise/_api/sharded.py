@@ -555,6 +555,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if idle and self.param_groups:
             more = f" and {len(idle) - 1} more are" if len(idle) > 1 else " is"
             notes.append(f"'{idle[0]}'{more} trainable but in no group, so not kept in step here")
+        notes += [note for member in self._update.members for note in member.notes(self._runtime)]
         if self._runtime.buffers.broadcasts:
             notes.append("rank 0's buffers go to all ranks after each step")
         if self._runtime.overlap and torch_compat.has_compiled():

@@ -16,6 +16,7 @@ from shardwise._base.text import printable
 from shardwise._checkpoint import custom, groups
 from shardwise._checkpoint.encoding.attachments import has_attachment, read_bytes
 from shardwise._checkpoint.encoding.object_codec import EXTRA, read_extra
+from shardwise._checkpoint.migration import Migration
 from shardwise._checkpoint.model import CONFIG, CurrentModel
 from shardwise._distributed.transport import deferring_errors, describe_error
 from shardwise._model.tensors import note_overwritten
@@ -26,12 +27,13 @@ from shardwise.optim._rates import tensor_rates_kept
 
 def load(update: Update, runtime: Runtime, path: str | os.PathLike[str], strict: bool) -> Any:
     engine = runtime.engine
-    folder, model = Path(), core.Model([], {}, set())
+    folder, model, migration = Path(), core.Model([], {}, set()), None
     with deferring_errors(engine):
         folder = as_folder(path)
         runtime.before_writing()
         now = CurrentModel(runtime)
         model = now.describe(set()) if strict else now.describe_as_in(core.Checkpoint(folder))
+        migration = Migration.find(update, runtime, folder)
     extra: Any = None
     conflicts: list[str] = []
     restorers: list[Callable[[], list[str]]] = []
@@ -54,6 +56,7 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str], strict:
                 )
         for member in update.members:
             prepare = custom.prepare_load if member.is_custom else groups.prepare_load
+            prepare = migration.prepare_load if migration else prepare
             restorers.append(prepare(member, runtime, checkpoint))
         device, is_whole = runtime.tensors.device, core.place_of(engine).pp_size == 1
         module_states = now.read_extra_states(checkpoint, device, is_whole, strict)
@@ -74,7 +77,8 @@ def load(update: Update, runtime: Runtime, path: str | os.PathLike[str], strict:
             for restore_optimizer in restorers:
                 conflicts.extend(restore_optimizer())
 
-    core.load(engine, folder, model, partial(_error_text, check), partial(_error_text, restore))
+    steps = partial(_error_text, check), partial(_error_text, restore)
+    core.load(engine, folder, model, *steps, migration.states if migration else None)
     runtime.after_writing()
     if conflicts:
         warnings.warn(

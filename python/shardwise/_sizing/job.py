@@ -9,7 +9,8 @@ from shardwise._base.text import counted
 # These are the classes of `shardwise.optim`, in lower case.
 COMPRESSED = ("onebitadam", "onebitlamb", "zerooneadam")
 OPTIMIZERS = (
-    *("adagrad", "adam", "adamw", "lamb", "lars", "lion", "radam", "ralamb", "rangerlars", "sgd"),
+    *("adagrad", "adam", "adamw", "lamb", "lars", "lion", "muon", "radam", "ralamb"),
+    *("rangerlars", "sgd"),
     *COMPRESSED,
 )
 

@@ -149,6 +149,8 @@ class Report:
     def _assumptions(self) -> list[str]:
         job = self.job
         found = ["all parameters are trained"]
+        if job.optimizer == "muon":
+            found.append("all parameters are Muon's; each of AdamW's has twice the state")
         if job.optimizer in WITH_MOMENTUM:
             found.append("the optimizer has momentum")
         if job.optimizer is None:

@@ -28,8 +28,10 @@ def unsent_gradients(job: Job, setting: Setting) -> int:
 
 
 def owners_gradients(job: Job, setting: Setting) -> int:
-    """An optimizer that is not built in steps on fp32 copies of its own tensors' sums."""
-    return 0 if job.optimizer else _FLOAT * job.model.parameters // setting.group_size(job)
+    """An optimizer that is not built in steps on fp32 copies of its own tensors' sums. Muon
+    has its shard of the directions in bf16."""
+    item = {None: _FLOAT, "muon": 2}.get(job.optimizer, 0)
+    return item * job.model.parameters // setting.group_size(job)
 
 
 def message_buffers(job: Job, setting: Setting) -> int:

@@ -17,16 +17,22 @@ from shardwise._updates.state_view import StateView, check_stubs
 from shardwise._updates.update import Closure, Update
 from shardwise.optim._base import BuiltIn
 from shardwise.optim._lookahead import Lookahead
+from shardwise.optim._muon_groups import embeddings_in
 from shardwise.optim._rules import (
     MASTER,
+    MUON,
     AnyRule,
     full_state,
     restore_group,
     settings_of,
     step_counts_of,
+    updater_of,
 )
 from shardwise.optim._single_rank import adopt_scalars, send_masks
 from shardwise.optim._state_dict import Part
+
+# A rule's other arrays may come into use only later.
+_MOMENTS = {"exp_avg", "exp_avg_sq", "momentum_buffer", "sum"}
 
 
 class FusedUpdate(Update):
@@ -37,10 +43,21 @@ class FusedUpdate(Update):
         self._was_filled = False
 
     def updater(self) -> core.Updater:
-        return core.built_in_updater(self.rule.name)
+        return updater_of(self.rule)
 
     def settings(self, groups: list[dict[str, Any]]) -> list[dict[str, float]]:
         return settings_of(self.rule, groups)
+
+    def notes(self, runtime: Runtime) -> list[str]:
+        if self.rule.name != MUON:
+            return []
+        tables = embeddings_in(runtime.tensors.model)
+        groups = self.optimizer.param_groups
+        return [
+            f"Muon has the embedding '{entry.name}'; given the model, it leaves that to AdamW"
+            for _, entry in self.trained(runtime)
+            if entry.tensor in tables and groups[entry.group - self.first_group]["use_muon"]
+        ][:1]
 
     def existing_state(
         self, entries: list[ModelTensor], loaded: Part | None
@@ -71,8 +88,7 @@ class FusedUpdate(Update):
         for index, entry in self.trained(runtime):
             state = table.get(entry.tensor, {})
             given = {k for k, v in state.items() if isinstance(v, torch.Tensor) and k != "step"}
-            # A rule lists its moments first. Its other arrays may come into use only later.
-            needed = (set(outline[index].arrays) & set(self.rule.state[:2])) - {"lookahead_slow"}
+            needed = set(outline[index].arrays) & _MOMENTS
             if given - {MASTER, *self.rule.state} or (given - {MASTER} and needed - given):
                 raise InvalidInput(
                     f"this state comes from another optimizer: '{entry.name}' has "

@@ -115,6 +115,10 @@ class Update(ABC):
     def admit_new_group(self) -> None:  # noqa: B027
         """Raises if the optimizer's last group, just added, cannot be run like the others."""
 
+    def notes(self, runtime: Runtime) -> list[str]:
+        """For the plan."""
+        return []
+
     def changed_options(self) -> list[str]:
         """What ranks must agree on, besides `settings`."""
         return []

@@ -82,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--state-bytes",
         type=checked(float, lambda n: 0 <= n <= 1024, "expected 0 to 1024, got {!r}"),
         metavar="N",
-        help="for any other optimizer, its state per parameter, such as 4 for Muon",
+        help="for any other optimizer, its state per parameter, such as 4 for a momentum",
     )
     search.add_argument("--micro-batches", type=count, metavar="N", help="per step (default: 1)")
     search.add_argument(

@@ -32,6 +32,8 @@ RECIPES = {
     "rangerlars": Recipe("RangerLars", 2e-2, 0.01, {"betas": (0.9, 0.95)}, compared_steps=12),
     "ralamb": Recipe("Ralamb", 1e-2, 0.01, {"betas": (0.9, 0.95)}, compared_steps=8),
     "radam": Recipe("RAdam", lr=5e-3, options={"betas": (0.9, 0.95)}, compared_steps=8),
+    # Most CPUs multiply bf16 matrices far more slowly than fp32 ones.
+    "muon": Recipe("Muon", 1e-2, 0.1, {"adjust_lr_fn": "match_rms_adamw", "ns_fp32": True}),
     "adamw": Recipe("AdamW", lr=3e-3, weight_decay=0.1, options={"betas": (0.9, 0.95)}),
     "adam": Recipe("Adam", lr=3e-3, options={"betas": (0.9, 0.95)}),
     "lion": Recipe("Lion", lr=5e-4, weight_decay=0.5),

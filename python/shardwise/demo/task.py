@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,10 +31,13 @@ class Task:
     def optimizer(self, parameters: Iterable[Tensor], recipe: Recipe | None = None) -> Optimizer:
         recipe = recipe or RECIPES[self.settings.optimizer]
         parameters = list(parameters)
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters if p.ndim == 2], "weight_decay": recipe.weight_decay},
             {"params": [p for p in parameters if p.ndim != 2], "weight_decay": 0.0},
         ]
+        if recipe.rule == "Muon":
+            embedding = groups[0]["params"].pop(0)
+            groups.append(groups[0] | {"params": [embedding], "use_muon": False})
         optimizer: Optimizer = getattr(sw.optim, recipe.rule)(
             groups, lr=recipe.lr, **recipe.options
         )

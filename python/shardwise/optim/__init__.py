@@ -15,6 +15,7 @@ from shardwise.optim._compressed import OneBitAdam, OneBitLamb, ZeroOneAdam
 from shardwise.optim._elementwise import SGD, Adagrad, Adam, AdamW, Lion, RAdam
 from shardwise.optim._layerwise import Lamb, Lars, Ralamb, RangerLars
 from shardwise.optim._lookahead import Lookahead
+from shardwise.optim._muon import Muon
 
 __all__ = [
     "SGD",
@@ -25,6 +26,7 @@ __all__ = [
     "Lars",
     "Lion",
     "Lookahead",
+    "Muon",
     "OneBitAdam",
     "OneBitLamb",
     "RAdam",

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core_for_call
 from shardwise.optim import _rules
+from shardwise.optim._newton_schulz import orthogonalize
 from shardwise.optim._rates import tensor_rates_kept
 from shardwise.optim._state_dict import KEY, require_no_loaded_part
 
@@ -166,7 +168,10 @@ def step_alone(
             stepped.append(parameter)
             stepped_states.append(state)
 
-    new_counts = rule.step(settings, to_core_for_call(arrays), counts, torch.get_num_threads())
+    step = rule.step
+    if rule.name == _rules.MUON:
+        step = partial(core.step_muon, [p.shape for p in stepped], orthogonalize)
+    new_counts = step(settings, to_core_for_call(arrays), counts, torch.get_num_threads())
     for state, updates, syncs in zip(stepped_states, *new_counts, strict=True):
         state["step"] = updates
         if looks_ahead:

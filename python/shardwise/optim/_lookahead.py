@@ -9,7 +9,7 @@ from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
 from shardwise.optim._base import BuiltIn, evaluate, step_alone
-from shardwise.optim._rules import MASTER
+from shardwise.optim._rules import MASTER, MUON
 
 
 class Lookahead(torch.optim.Optimizer):
@@ -203,6 +203,6 @@ def fused_rule(optimizer: torch.optim.Optimizer) -> core.Rule | None:
         return optimizer._rule
     if isinstance(optimizer, Lookahead):
         inner = fused_rule(optimizer.optimizer)
-        if inner is not None and "lookahead_k" not in inner.settings:
+        if inner is not None and "lookahead_k" not in inner.settings and inner.name != MUON:
             return core.Rule.named(f"lookahead+{inner.name}")
     return None

@@ -1,7 +1,7 @@
 """How parameter groups and per-parameter state translate to the core's built-in rules."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,11 @@ import torch
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import FLOATING, core, to_core
 from shardwise._grads.gradient import GradientPlaceholder
+from shardwise.optim._newton_schulz import orthogonalize
 
 MASTER = "master"
+MUON = "muon"
+_ADJUSTMENTS = ("original", "match_rms_adamw", "spectral_unclamped")
 
 AnyRule = core.Rule | core.CompressedRule
 
@@ -27,8 +30,33 @@ def settings_of(rule: AnyRule, groups: Iterable[Mapping[str, Any]]) -> list[dict
             given["beta1"], given["beta2"] = betas if paired else (None, None)
         if group.get("corrected_weight_decay"):
             given["decay_reference_lr"] = group["max_lr_snapshot"]
-        settings.append({name: _number(given[name]) for name in names if name in given})
+        chosen = {name: given[name] for name in names if name in given}
+        if rule.name == MUON:
+            chosen.pop("split", None)
+            chosen |= _muon_settings(group)
+        settings.append({name: _number(value) for name, value in chosen.items()})
     return settings
+
+
+def _muon_settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The core's settings are numbers. For bad values these are NaN, which it refuses."""
+    coefficients = group.get("ns_coefficients")
+    if not isinstance(coefficients, Sequence) or len(coefficients) != 3:
+        coefficients = (None, None, None)
+    settings = {f"ns_coefficients[{i}]": value for i, value in enumerate(coefficients)}
+    adjust = group.get("adjust_lr_fn") or "original"
+    settings["adjust_lr_fn"] = _ADJUSTMENTS.index(adjust) if adjust in _ADJUSTMENTS else -1
+    if (flatten := group.get("flatten")) is not None:
+        settings |= {"flatten_from_dims": 1, "flatten_up_to_dims": 2**31 if flatten else 1}
+    split = group.get("split")
+    parts = split if isinstance(split, Sequence) else () if split is None else [None]
+    return settings | {f"split[{i}]": rows for i, rows in enumerate(parts)}
+
+
+def updater_of(rule: AnyRule) -> core.Updater:
+    if rule.name == MUON:
+        return core.muon_updater(orthogonalize)
+    return core.built_in_updater(rule.name)
 
 
 def restore_group(group: dict[str, Any], saved: Mapping[str, Any]) -> None:

@@ -30,6 +30,7 @@ SHARDWISE_MATH float widen(Word bf16) { return float_of(bf16 << 16); }
 
 /// These are the arrays that have noise of their own.
 inline constexpr std::size_t kMaster = kMaxCompact;
+static_assert(kMaster < 4, "noise_of_group() tells four arrays apart");
 
 /// Returns the noise of a group's first element, from Wellons's lowbias32. The group's number in
 /// its tensor enters, but no rank or thread does, so sharding changes no bit.

@@ -24,7 +24,7 @@ enum class Encoding : std::uint8_t {
 inline constexpr std::int64_t kScaleGroup = 32;
 
 /// Only a rule's first arrays, its moments, are ever compact.
-inline constexpr std::size_t kMaxCompact = 2;
+inline constexpr std::size_t kMaxCompact = 3;
 
 constexpr bool has_scales(Encoding encoding) {
   return encoding == Encoding::kSigned8 || encoding == Encoding::kSquare8;
@@ -88,12 +88,12 @@ struct CompactArrays {
   /// then run again before apply().
   bool repeats_measure = false;
 
-  [[nodiscard]] bool has_state() const { return state[0] || state[1]; }
+  [[nodiscard]] bool has_state() const { return state[0] || state[1] || state[2]; }
   [[nodiscard]] bool any() const { return master || has_state(); }
 
   [[nodiscard]] CompactArrays after(std::int64_t elements) const {
     return {master.after(elements),
-            {state[0].after(elements), state[1].after(elements)},
+            {state[0].after(elements), state[1].after(elements), state[2].after(elements)},
             key,
             repeats_measure};
   }

@@ -219,8 +219,11 @@ SHARDWISE_MATH void run(const CompactApplyJob& job, Range range) {
   for (std::int64_t done = 0; done < range.size; done += MomentTile::kSize) {
     const Range tile{range.begin + done, smaller(MomentTile::kSize, range.size - done)};
     const auto for_each_moment = [&](auto place, const auto& work) {
-      if (job.compact.state[0]) work(0, static_cast<int>(place.at - tile.begin));
-      if (job.compact.state[1]) work(1, static_cast<int>(place.at - tile.begin));
+      // Constant indices let the moments stay in registers.
+      const auto at = static_cast<int>(place.at - tile.begin);
+      if (job.compact.state[0]) work(0, at);
+      if (job.compact.state[1]) work(1, at);
+      if (job.compact.state[2]) work(2, at);
     };
     on_all_places<Gpu>(job.extent, tile, [&](auto place) {
       CompactElement element(job, place);

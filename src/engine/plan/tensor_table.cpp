@@ -131,7 +131,9 @@ void TensorTable::check(std::span<const Parameter> parameters, std::size_t group
   check_disjoint(std::move(trained));
 }
 
-void TensorTable::register_parameters(std::span<const Parameter> parameters) {
+void TensorTable::register_parameters(std::span<const Parameter> parameters,
+                                      std::vector<int> state_kinds) {
+  state_kinds_ = std::move(state_kinds);
   std::vector<bool> wanted(size() + parameters.size());
   for (const Parameter& p : parameters) {
     const std::size_t index = by_name_.emplace(p.name, size()).first->second;
@@ -150,8 +152,10 @@ void TensorTable::place(const std::vector<bool>& wanted) {
     if (!wanted[tensor] || placed_[tensor]) continue;
     placed_[tensor] = true;
     const std::int64_t key = bucket_keys_.contains(tensor) ? bucket_keys_[tensor] : 0;
-    backward_orders[key].push_back(
-        {tensor, tensors_[tensor].weight.size, dtypes(tensor), optimizer_of(tensor)});
+    const auto group = static_cast<std::size_t>(tensors_[tensor].group);
+    backward_orders[key].push_back({tensor, tensors_[tensor].weight.size, dtypes(tensor),
+                                    optimizer_of(tensor),
+                                    group < state_kinds_.size() ? state_kinds_[group] : 0});
   }
   for (const auto& [key, tensors] : backward_orders) {
     for (Bucket& planned : plan_buckets(tensors, plan_.mesh.dp_size(), plan_.bucket_size)) {

@@ -22,8 +22,10 @@ class TensorTable {
   /// Throws InvalidInput unless `parameters` can be registered, given the number of `groups`.
   void check(std::span<const Parameter> parameters, std::size_t groups) const;
 
-  /// Appends each parameter, or gives a group to the known tensor of its name.
-  void register_parameters(std::span<const Parameter> parameters);
+  /// Appends each parameter, or gives a group to the known tensor of its name. `state_kinds` is
+  /// indexed by group, and no bucket will mix two kinds.
+  void register_parameters(std::span<const Parameter> parameters,
+                           std::vector<int> state_kinds = {});
 
   /// Gives new buckets to the `wanted` tensors that have none yet, after which they are "placed".
   void place(const std::vector<bool>& wanted);
@@ -89,6 +91,7 @@ class TensorTable {
  private:
   const Plan& plan_;
   std::vector<int> first_groups_;
+  std::vector<int> state_kinds_;
   std::map<std::size_t, std::size_t> units_;
   /// No bucket mixes tensors of two keys, and lower keys come first. The usual key is 0.
   std::map<std::size_t, std::int64_t> bucket_keys_;

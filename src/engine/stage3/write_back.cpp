@@ -81,7 +81,7 @@ WriteBack write_back(EngineContext& context, const UnitEdits& edits, std::option
       context.shards.keep(edits.unit, {{tensor, full}});
       continue;
     }
-    if (only_rank) editors.resize(*only_rank == 0 ? 1 : 0);
+    if (only_rank) editors.erase(editors.begin() + (*only_rank == 0 ? 1 : 0), editors.end());
     merge(context, tensor, full, editors);
     outdated[tensor] = full;
   }

@@ -30,6 +30,15 @@ class ListUpdater final : public Updater {
     return signature;
   }
 
+  [[nodiscard]] std::vector<int> state_kinds(
+      std::span<const Hyperparameters> groups) const override {
+    std::vector<int> kinds;
+    for (std::size_t i = 0; i < members_.size(); ++i) {
+      std::ranges::copy(members_[i]->state_kinds(groups_of(i, groups)), std::back_inserter(kinds));
+    }
+    return kinds;
+  }
+
   void prepare(std::span<const Hyperparameters> groups) override {
     for (std::size_t i = 0; i < members_.size(); ++i) members_[i]->prepare(groups_of(i, groups));
   }

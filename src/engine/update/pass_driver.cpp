@@ -62,7 +62,47 @@ void PassDriver::run(const Pass& pass, std::size_t bucket, const Kernel& kernel)
     masks.push_back(context_.backend->offloads() ? context_.backend->clone_as_state(own) : own);
     span.state[passes::kMask] = static_cast<float*>(masks.back().data);
   }
+  follow_directions(bucket, spans);
   kernel(spans);
+}
+
+std::vector<Segment> PassDriver::chosen_segments(std::size_t bucket) const {
+  const std::span<const Segment> all = context_.table.shard_segments(bucket);
+  std::vector<Segment> segments;
+  std::ranges::copy_if(all, std::back_inserter(segments),
+                       [&](const Segment& s) { return chosen_[s.tensor]; });
+  return segments;
+}
+
+PassDriver PassDriver::along(Directions directions) const {
+  PassDriver driver = *this;
+  driver.directions_ = std::move(directions);
+  return driver;
+}
+
+void PassDriver::follow_directions(std::size_t bucket, std::span<UpdateSpan> spans) const {
+  if (directions_.by_bucket.empty() || directions_.by_bucket[bucket].data == nullptr) return;
+  const std::vector<Segment> segments = chosen_segments(bucket);
+  for (std::size_t i = 0; i < spans.size(); ++i) {
+    spans[i].gradient = place_of(directions_.by_bucket[bucket], segments[i]);
+    spans[i].gradient_scale = directions_.scales[spans[i].tensor];
+  }
+}
+
+void PassDriver::apply_into(const Directions& directions, const RuleFor& rule_for) const {
+  Pass pass = prepare(rule_for, Phase::kApply);
+  pass.use.touches_weight = pass.use.writes_weight = false;
+  state_.for_each_bucket(pass.use, [&](std::size_t bucket) {
+    if (directions.by_bucket[bucket].data == nullptr) return;
+    run(pass, bucket, [&](std::span<UpdateSpan> spans) {
+      const std::vector<Segment> segments = chosen_segments(bucket);
+      for (std::size_t i = 0; i < spans.size(); ++i) {
+        spans[i].weight = place_of(directions.by_bucket[bucket], segments[i]);
+        spans[i].compact.master = {};
+      }
+      context_.backend->apply(spans);
+    });
+  });
 }
 
 void PassDriver::run_all(const Pass& pass, const Kernel& kernel) const {

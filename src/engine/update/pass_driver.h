@@ -12,6 +12,14 @@
 
 namespace shardwise {
 
+/// These are what a rule steps along in place of the gradient, if it finds them in a first pass.
+struct Directions {
+  /// Each is laid out like this rank's shard of its bucket. Other buckets have no data here.
+  std::vector<TensorView> by_bucket;
+  /// Each tensor's direction counts this many times.
+  std::vector<float> scales;
+};
+
 /// Runs a rule, or a pass of a compressed one, over this rank's shards of the chosen tensors.
 /// This is the only loop that takes buckets to the kernels.
 class PassDriver {
@@ -35,6 +43,12 @@ class PassDriver {
 
   /// Returns a driver that does not scale, for passes that find a message in the gradient's place.
   [[nodiscard]] PassDriver on_messages() const { return {context_, state_, gradients_, chosen_}; }
+
+  /// Returns a driver whose rules find `directions` in the gradient's place.
+  [[nodiscard]] PassDriver along(Directions directions) const;
+
+  /// Runs plain rules with `directions` in the place of the weights, which are left alone.
+  void apply_into(const Directions& directions, const RuleFor& rule_for) const;
 
   /// Returns the squares of each tensor's two norms, over this rank's elements only.
   [[nodiscard]] std::vector<NormSums> measure(const RuleFor& rule_for) const;
@@ -72,7 +86,9 @@ class PassDriver {
   using Kernel = std::function<void(std::span<UpdateSpan>)>;
   [[nodiscard]] Pass prepare(const RuleFor& rule_for, Phase phase) const;
   void add_plain_rule(Pass& pass, const AnyRule* rule, Phase phase) const;
+  [[nodiscard]] std::vector<Segment> chosen_segments(std::size_t bucket) const;
   void run(const Pass& pass, std::size_t bucket, const Kernel& kernel) const;
+  void follow_directions(std::size_t bucket, std::span<UpdateSpan> spans) const;
   void run_all(const Pass& pass, const Kernel& kernel) const;
   void measure_into(const RuleFor& rule_for, const DeviceArray<LayerNorms>& norms) const;
 
@@ -81,6 +97,7 @@ class PassDriver {
   const Reducer* gradients_;
   std::vector<bool> chosen_;
   float gradient_scale_;
+  Directions directions_;
 };
 
 }  // namespace shardwise

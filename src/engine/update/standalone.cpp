@@ -55,7 +55,6 @@ UpdateSpan span_of(const RuleKind& kind, StateMask in_use, const StandaloneTenso
 
 void step_tensors(Backend& backend, const RuleStep& step, std::span<UpdateSpan> spans) {
   const auto is_adaptive = [&](const UpdateSpan& span) { return step.adaptive()[span.tensor]; };
-  for (UpdateSpan& span : spans) span.rule = step.rule(span.tensor);
   const std::vector<std::size_t> positions = where(spans, is_adaptive);
   if (positions.empty()) return backend.apply(spans);
 
@@ -87,7 +86,7 @@ void step_device(DeviceTensors& device, const RuleStep& step) {
 }  // namespace
 
 void step_standalone(const RuleKind& kind, std::span<const Hyperparameters> groups,
-                     std::span<StandaloneTensor> tensors, int threads) {
+                     std::span<StandaloneTensor> tensors, int threads, const OwnStep& own_step) {
   const std::vector<Settings> settings = kind.resolve(groups);
   if (tensors.empty()) return;
   const auto in_use = mapped(settings, [&](const Settings& s) { return kind.state_in_use(s); });
@@ -104,7 +103,15 @@ void step_standalone(const RuleKind& kind, std::span<const Hyperparameters> grou
     ++tensors[i].counts.steps;
     step.include(i, tensors[i].group, tensors[i].counts);
   }
-  for (DeviceTensors& device : devices) step_device(device, step);
+  for (DeviceTensors& device : devices) {
+    std::vector<UpdateSpan> left;
+    for (UpdateSpan& span : device.spans) {
+      span.rule = step.rule(span.tensor);
+      if (!own_step || !own_step(*device.backend, span)) left.push_back(std::move(span));
+    }
+    device.spans = std::move(left);
+    step_device(device, step);
+  }
 }
 
 }  // namespace shardwise

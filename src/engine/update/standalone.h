@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <vector>
 
-#include "rules/registry.h"
-#include "shardwise/tensor.h"
+#include "backend/backend.h"
 
 namespace shardwise {
 
@@ -21,9 +21,13 @@ struct StandaloneTensor {
   StepCounts counts;
 };
 
+/// This may take the step of one full tensor itself, and returns whether it did.
+using OwnStep = std::function<bool(Backend&, const UpdateSpan&)>;
+
 /// Takes a plain optimizer step in one process, on the engine's kernels. It neither clips nor
 /// skips. Advances the step counts.
 void step_standalone(const RuleKind& kind, std::span<const Hyperparameters> groups,
-                     std::span<StandaloneTensor> tensors, int threads);
+                     std::span<StandaloneTensor> tensors, int threads,
+                     const OwnStep& own_step = {});
 
 }  // namespace shardwise

@@ -39,6 +39,12 @@ class Updater {
     return signature;
   }
 
+  /// Returns a number for each group. Groups that have no state array in common differ in it.
+  [[nodiscard]] virtual std::vector<int> state_kinds(
+      std::span<const Hyperparameters> groups) const {
+    return std::vector<int>(groups.size());
+  }
+
   /// Makes ready the state of every placed tensor.
   virtual void prepare(std::span<const Hyperparameters> groups) = 0;
 

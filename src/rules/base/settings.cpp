@@ -17,6 +17,8 @@ void check(const Setting& setting, double value) {
   };
   require(std::isfinite(value), "a finite number");
   switch (setting.domain) {
+    case Domain::kAnySign:
+      return;
     case Domain::kNonNegative:
       return require(value >= 0, "at least 0");
     case Domain::kBelowOne:
@@ -24,6 +26,7 @@ void check(const Setting& setting, double value) {
     case Domain::kUpToOne:
       return require(value >= 0 && value <= 1, "between 0 and 1");
     case Domain::kCount:
+    case Domain::kCounts:
       return require(value >= 1 && value < 0x1p53 && value == std::floor(value),
                      "a whole number of at least 1");
     case Domain::kFlag:
@@ -31,10 +34,28 @@ void check(const Setting& setting, double value) {
   }
 }
 
+/// Returns the entries of the list with this name.
+std::vector<Hyperparameters::const_iterator> entries_of(std::string_view name,
+                                                        const Hyperparameters& all) {
+  std::vector<Hyperparameters::const_iterator> entries;
+  for (;;) {
+    const auto found = all.find(concat(name, "[", entries.size(), "]"));
+    if (found == all.end()) return entries;
+    entries.push_back(found);
+  }
+}
+
 }  // namespace
 
 Settings::Settings(std::span<const Setting> declared, const Hyperparameters& given) {
   for (const Setting& setting : declared) {
+    if (setting.domain == Domain::kCounts) {
+      for (const auto& entry : entries_of(setting.name, given)) {
+        check({entry->first, 0, setting.domain}, entry->second);
+        values_.insert(*entry);
+      }
+      continue;
+    }
     const auto found = given.find(setting.name);
     const double value = found == given.end() ? setting.fallback : found->second;
     check(setting, value);
@@ -51,6 +72,11 @@ double Settings::operator[](std::string_view name) const {
   const auto found = values_.find(name);
   if (found == values_.end()) throw Error(concat("a rule read the undeclared setting ", name));
   return found->second;
+}
+
+std::vector<std::int64_t> Settings::counts(std::string_view name) const {
+  return mapped(entries_of(name, values_),
+                [](const auto& entry) { return static_cast<std::int64_t>(entry->second); });
 }
 
 std::vector<Settings> resolve_groups(std::string_view rule, std::span<const Setting> declared,

@@ -13,11 +13,13 @@ namespace shardwise {
 
 /// A domain is the values that a setting may take. None admits NaN or infinity.
 enum class Domain : std::uint8_t {
+  kAnySign,
   kNonNegative,
   kBelowOne,  ///< [0, 1)
   kUpToOne,   ///< [0, 1]
   kCount,     ///< 1, 2, 3, ...
   kFlag,
+  kCounts,  ///< A list of kCount, given as "name[0]" and so on. It is empty by default.
 };
 
 struct Setting {
@@ -37,6 +39,8 @@ class Settings {
   [[nodiscard]] float single(std::string_view name) const {
     return static_cast<float>((*this)[name]);
   }
+
+  [[nodiscard]] std::vector<std::int64_t> counts(std::string_view name) const;
 
   [[nodiscard]] const Hyperparameters& values() const { return values_; }
 

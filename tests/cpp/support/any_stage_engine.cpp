@@ -28,8 +28,13 @@ std::vector<Unit> units_of(const ToyModel& model, const Options& options) {
 AnyStageEngine::AnyStageEngine(std::string_view rule, const ToyModel& model,
                                std::vector<Hyperparameters> groups, const Options& options,
                                const std::shared_ptr<Communicator>& ranks)
-    : EngineInternals(std::make_unique<EngineCore>(built_in_updater(rule), model.parameters(),
-                                                   std::move(groups), options, ranks,
+    : AnyStageEngine(built_in_updater(rule), model, std::move(groups), options, ranks) {}
+
+AnyStageEngine::AnyStageEngine(const UpdaterFactory& updater, const ToyModel& model,
+                               std::vector<Hyperparameters> groups, const Options& options,
+                               const std::shared_ptr<Communicator>& ranks)
+    : EngineInternals(std::make_unique<EngineCore>(updater, model.parameters(), std::move(groups),
+                                                   options, ranks,
                                                    Partition{units_of(model, options), 1, {}})),
       model_(model),
       units_(units_of(model, options)) {

@@ -21,6 +21,9 @@ class AnyStageEngine : public EngineInternals, private UnitMemory {
  public:
   AnyStageEngine(std::string_view rule, const ToyModel& model, std::vector<Hyperparameters> groups,
                  const Options& options, const std::shared_ptr<Communicator>& ranks);
+  AnyStageEngine(const UpdaterFactory& updater, const ToyModel& model,
+                 std::vector<Hyperparameters> groups, const Options& options,
+                 const std::shared_ptr<Communicator>& ranks);
 
   /// A forward and a backward pass over the trainable tensors.
   void backward(std::int64_t micro_batch);

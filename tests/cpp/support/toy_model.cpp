@@ -24,7 +24,8 @@ ToyModel::ToyModel(const ToyTensors& tensors, std::uint64_t seed) {
   Random random{seed};
   for (const ToyTensor& t : tensors) {
     const TensorView weight = make_tensor(random_values(random, t.size, t.magnitude), t.dtype);
-    parameters_.push_back({t.name, {t.size}, weight, t.group, t.trainable});
+    parameters_.push_back(
+        {t.name, t.shape.empty() ? std::vector{t.size} : t.shape, weight, t.group, t.trainable});
   }
 }
 

@@ -18,6 +18,8 @@ struct ToyTensor {
   /// Of its weights. Gradients are all of order 1.
   double magnitude = 1;
   bool trainable = true;
+  /// By default it is a vector.
+  std::vector<std::int64_t> shape = {};
 };
 
 using ToyTensors = std::vector<ToyTensor>;

@@ -141,6 +141,7 @@ OPTIMIZERS = [
             *unsupported("orthogonalising each head", "per_head_muon"),
         ],
         "Muon for matrices, unless their name has `embed` or `lm_head`, and AdamW for the rest.",
+        "muon",
     ),
     _built_in("OneBitAdam", [*_COMPRESSED, *_counts(freeze_step=100_000)]),
     _built_in(

@@ -11,7 +11,6 @@ from shardwise.deepspeed._config.batch import BATCH_KEYS
 
 _USUAL_RANKS = 8
 _USUAL_PARAMETERS = 10**9
-_MUON_STATE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -144,6 +143,9 @@ def _estimate(
     if config.optimizer is None:
         assumptions.append("the script's optimizer is AdamW")
     rule = config.rule if config.optimizer else "adamw"
+    if rule == "muon":
+        assumptions.append("all parameters are Muon's; each of AdamW's has twice the state")
+        assumptions.append("Muon's matrices travel in bf16, as on a GPU; on a CPU they do in fp32")
 
     options = core.Options()
     options.stage = config[STAGE]
@@ -182,17 +184,13 @@ def _settings(rule: str, params: dict[str, Any]) -> dict[str, float]:
         params["beta1"], params["beta2"] = params["betas"]
     params |= {f"lookahead_{name}": params[name] for name in ("alpha", "k") if name in params}
     known = (core.CompressedRule.named(rule) or core.Rule.named(rule)).settings
-    return {name: float(params[name]) for name in known if name in params}
+    return {name: float(params[name]) for name in known if params.get(name) is not None}
 
 
 def _custom_optimizer(config: Config, assumptions: list[str]) -> tuple[str, float]:
     """Its rule in words, and its bytes of state per parameter."""
     assert config.optimizer is not None
     assumptions.append("whole tensors divide evenly among the ranks")
-    if config.optimizer.name == "Muon":
-        assumptions.append("all parameters are Muon's; each of AdamW's takes 4 more bytes of state")
-        decay = "decoupled" if config["optimizer.params.weight_decay"] else "no"
-        return f"Muon on matrices and AdamW on the rest, {decay} weight decay", _MUON_STATE_BYTES
 
     import torch
 

@@ -1,0 +1,191 @@
+#include "muon/muon_updater.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <utility>
+
+#include "engine/update/fused_updater.h"
+#include "muon/owner_exchange.h"
+#include "util/lists.h"
+#include "util/text.h"
+
+namespace shardwise::muon {
+namespace {
+
+const RuleKind& kind() { return RuleKind::named(Muon::kName); }
+
+class MuonUpdater final : public FusedUpdater {
+ public:
+  MuonUpdater(EngineContext& context, std::size_t optimizer, Orthogonalize orthogonalize)
+      : FusedUpdater(context, kind(), optimizer), orthogonalize_(std::move(orthogonalize)) {}
+
+  [[nodiscard]] std::vector<std::string> check(
+      std::span<const Hyperparameters> groups) const override {
+    const std::vector<Settings> wanted = kind().resolve(groups);
+    for (std::size_t group = 0; group < std::min(wanted.size(), settings().size()); ++group) {
+      if (wanted[group].flag("use_muon") == settings()[group].flag("use_muon")) continue;
+      throw InvalidInput(concat("muon, parameter group ", group, ": use_muon cannot change once ",
+                                "the optimizer is sharded, since the two rules share no state"));
+    }
+    const TensorTable& table = context().table;
+    for (const std::size_t tensor : where(own(std::vector<bool>(table.size(), true)))) {
+      const std::size_t group = table.group_in_optimizer(tensor);
+      if (group >= wanted.size()) continue;
+      check_shape(concat("'", table[tensor].name, "'"), table[tensor].shape, wanted[group]);
+    }
+    return settings_signature(Muon::kName, wanted);
+  }
+
+  [[nodiscard]] std::vector<int> state_kinds(
+      std::span<const Hyperparameters> groups) const override {
+    return mapped(kind().resolve(groups),
+                  [](const Settings& s) { return static_cast<int>(s.flag("use_muon")); });
+  }
+
+  [[nodiscard]] std::string describe() const override {
+    const std::vector<bool> placed = own(context().table.placed());
+    const std::vector<bool> chosen = for_muon(placed);
+    std::vector<bool> others = placed;
+    for (const std::size_t tensor : where(chosen)) others[tensor] = false;
+    return concat(FusedUpdater::describe(), "\nMuon has ", share_text(chosen), ", and AdamW ",
+                  share_text(others), owners_text(chosen));
+  }
+
+ private:
+  Directions find_directions(const ReducedGradient& gradient, const std::vector<bool>& present,
+                             const RuleStep& step) override {
+    const TensorTable& table = context().table;
+    const std::vector<bool> chosen = for_muon(present);
+    Directions directions{std::vector<TensorView>(table.buckets().size()), {}};
+    const std::vector<Matrix> matrices = matrices_in(chosen, directions.scales);
+    const DType dtype = dtype_for(matrices);
+
+    std::map<const AnyRule*, AnyRule> first_passes;
+    for (const std::size_t tensor : where(chosen)) {
+      const AnyRule* rule = step.rule(tensor);
+      first_passes.emplace(rule, std::get<Muon>(*rule).first_pass());
+      for (const std::size_t bucket : table.buckets_of(tensor)) {
+        TensorView& shard = directions.by_bucket[bucket];
+        if (shard.data != nullptr) continue;
+        shard = context().backend->allocate_state(dtype, table.shard(bucket).size);
+      }
+    }
+    driver_of(gradient, chosen).apply_into(directions, [&](std::size_t tensor) {
+      return PassDriver::PlainRule{&first_passes.at(step.rule(tensor))};
+    });
+    orthogonalize_on_owners(context(), dealt(matrices), directions.by_bucket, dtype,
+                            orthogonalize_);
+    share_tied(chosen, directions);
+    return directions;
+  }
+
+  /// Matrix products may round differently on another node, and tied copies must not drift apart.
+  void share_tied(const std::vector<bool>& chosen, const Directions& directions) const {
+    for (const Tie& tie : context().ties) {
+      if (!chosen[tie.tensor]) continue;
+      // Another stage may hold its directions in another dtype.
+      for (const std::size_t bucket : context().table.buckets_of(tie.tensor)) {
+        const TensorView& shard = directions.by_bucket[bucket];
+        const TensorView message = context().buffers.take(DType::kFloat32, shard.size);
+        context().backend->copy_one(message, shard);
+        tie.holders->broadcast(message, 0)->wait();
+        context().backend->copy_one(shard, message);
+      }
+    }
+  }
+
+  [[nodiscard]] const Settings& group_of(std::size_t tensor) const {
+    return settings()[context().table.group_in_optimizer(tensor)];
+  }
+
+  [[nodiscard]] std::vector<bool> for_muon(std::vector<bool> tensors) const {
+    for (const std::size_t t : where(tensors)) tensors[t] = group_of(t).flag("use_muon");
+    return tensors;
+  }
+
+  /// Also fills in each tensor's factor on the learning rate.
+  std::vector<Matrix> matrices_in(const std::vector<bool>& chosen,
+                                  std::vector<float>& rate_factors) const {
+    std::vector<Matrix> all;
+    rate_factors.resize(chosen.size());
+    for (const std::size_t t : where(chosen)) {
+      const auto [matrices, rate_factor] = matrices_of(t, context().table[t].shape, group_of(t));
+      all.insert(all.end(), matrices.begin(), matrices.end());
+      rate_factors[t] = rate_factor;
+    }
+    return all;
+  }
+
+  /// A batch is about as large as a bucket, unless that has fewer matrices than there are ranks.
+  [[nodiscard]] std::vector<Batch> dealt(std::vector<Matrix> matrices) const {
+    const int ranks = context().plan.mesh.dp_size();
+    return deal(std::move(matrices), ranks, context().plan.bucket_size / ranks);
+  }
+
+  [[nodiscard]] std::string share_text(const std::vector<bool>& chosen) const {
+    const std::vector<std::size_t> tensors = where(chosen);
+    const auto size = [&](std::size_t tensor) { return context().table[tensor].weight.size; };
+    return concat(counted(std::ssize(tensors), "tensor"), " with ",
+                  counted(sum_over(tensors, size), "element"));
+  }
+
+  [[nodiscard]] std::string owners_text(const std::vector<bool>& chosen) const {
+    std::vector<float> unused;
+    const std::vector<Matrix> matrices = matrices_in(chosen, unused);
+    const int ranks = context().plan.mesh.dp_size();
+    if (ranks == 1 || matrices.empty()) return "";
+    const std::vector<double> work = work_by_rank(dealt(matrices), ranks);
+    const double mean = sum_over(work, std::identity()) / ranks;
+    return concat("\none rank orthogonalizes each of ", matrices.size(),
+                  matrices.size() == 1 ? " matrix" : " matrices", "; the busiest does ",
+                  std::lround(100 * std::ranges::max(work) / mean), "% of the mean work");
+  }
+
+  Orthogonalize orthogonalize_;
+};
+
+void step_full_tensor(Backend& backend, const UpdateSpan& span, const Muon& rule,
+                      const TensorMatrices& parts, const Orthogonalize& orthogonalize) {
+  const TensorView direction = backend.allocate(dtype_for(parts.matrices), span.weight.size);
+  const AnyRule first_pass = rule.first_pass();
+  UpdateSpan first = span;
+  first.rule = &first_pass;
+  first.weight = direction;
+  first.master = nullptr;
+  backend.apply({&first, 1});
+  for (const Matrix& m : parts.matrices) orthogonalize(direction.slice(m.begin, m.size()), m);
+  UpdateSpan second = span;
+  second.gradient = direction;
+  second.gradient_scale = parts.rate_factor;
+  backend.apply({&second, 1});
+}
+
+}  // namespace
+
+UpdaterFactory updater(Orthogonalize orthogonalize) {
+  return {[call = std::move(orthogonalize)](EngineContext& context, std::size_t optimizer) {
+    return std::make_unique<MuonUpdater>(context, optimizer, call);
+  }};
+}
+
+void step_standalone(std::span<const Hyperparameters> groups, std::span<StandaloneTensor> tensors,
+                     std::span<const Shape> shapes, int threads,
+                     const Orthogonalize& orthogonalize) {
+  const std::vector<Settings> settings = kind().resolve(groups);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const std::size_t group = tensors[i].group;
+    check_shape(concat("a parameter of group ", group), shapes[i], settings.at(group));
+  }
+  const auto own_step = [&](Backend& backend, const UpdateSpan& span) {
+    const auto* rule = std::get_if<Muon>(std::get<const AnyRule*>(span.rule));
+    if (rule == nullptr) return false;
+    const std::size_t i = span.tensor;
+    step_full_tensor(backend, span, *rule, matrices_of(i, shapes[i], settings[tensors[i].group]),
+                     orthogonalize);
+    return true;
+  };
+  shardwise::step_standalone(kind(), groups, tensors, threads, own_step);
+}
+
+}  // namespace shardwise::muon
