@@ -13,22 +13,11 @@ import shardwise as sw
 from shardwise.optim import _newton_schulz
 from support.checks import assert_in_step, assert_same_bits, distance, message_of, reference
 from support.models import Bag, Branching, Tower, randn
-from support.muon import ExactMuon, orthogonalized
+from support.muon import Muon, orthogonalized
 from support.training import Run, train
 
 MATRICES = ((37, 19), (24, 70), (33, 33), (5, 7))
 has_torchs = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
-
-
-class Muon:
-    """Ours on the ranks, and the exact one in a reference run."""
-
-    def __init__(self, groups=None, **options):
-        self.groups, self.options = groups, {"lr": 0.02} | options
-
-    def __call__(self, optim, model):
-        ours = sw.optim.Muon(self.groups(model) if self.groups else model, **self.options)
-        return ours if optim is sw.optim else ExactMuon(ours.param_groups)
 
 
 def torchs(_optim, model):

@@ -13,6 +13,7 @@ import shardwise as sw
 from shardwise.cli import main
 from support.checks import TOLERANCE, assert_same_bits, distance, message_of
 from support.models import Block, fill
+from support.muon import Muon
 from support.optimizers import Clipping, Layerwise, Noisy, Own
 from support.reference import PLAIN
 from support.training import ADAMW, LAMB, Rule, weights_of
@@ -186,6 +187,20 @@ def test_tied_weights_take_16_exchange_bits_but_not_8(four_ranks):
 
 def refuse_8_bits(ctx):
     return message_of(sw.InvalidInput, Piped, ctx, stage=0, exchange_bits=8)
+
+
+def all_matrices(model):
+    """The tied weight is Muon's too. Every stage has both groups."""
+    by_rule = {
+        use: [p for p in model.parameters() if (p.ndim == 2) == use] for use in (True, False)
+    }
+    return [{"params": members, "use_muon": use} for use, members in by_rule.items()]
+
+
+def test_muon_keeps_tied_copies_equal(four_ranks):
+    rule = Muon(all_matrices, ns_fp32=True, adamw_eps=1e-3)
+    actual = joined(weights for weights, _ in four_ranks.run(4, train, rule))
+    assert distance(actual, train(PLAIN, rule, stages=1)[0], weights_of(Part())) < 1e-4
 
 
 @pytest.mark.parametrize("tie", [True, False])

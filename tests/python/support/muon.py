@@ -1,6 +1,8 @@
-"""Muon by its formula, in fp64 and through the singular values, sharing nothing with shardwise."""
+"""Muon for scenarios, and its reference: the formula in fp64, through the singular values."""
 
 import torch
+
+import shardwise as sw
 
 
 def orthogonalized(matrix, coefficients=(3.4445, -4.775, 2.0315), steps=5):
@@ -58,3 +60,14 @@ class ExactMuon(torch.optim.Optimizer):
                     step = average("m", gradient, first) / (1 - first**t)
                     step = step / (square.sqrt() + group["eps"])
                 p.copy_((1 - group["lr"] * group["weight_decay"]) * p - group["lr"] * step)
+
+
+class Muon:
+    """Ours on the ranks, and the exact one in a reference run."""
+
+    def __init__(self, groups=None, **options):
+        self.groups, self.options = groups, {"lr": 0.02} | options
+
+    def __call__(self, optim, model):
+        ours = sw.optim.Muon(self.groups(model) if self.groups else model, **self.options)
+        return ours if optim is sw.optim else ExactMuon(ours.param_groups)
