@@ -66,16 +66,17 @@ class OwnerExchange {
     return exchange(routes.by_holder, routes.by_owner);
   }
 
-  /// An all-gather needs equal shares, so the shorter ones are padded.
-  [[nodiscard]] Pending all_gather(std::span<const Pieces> by_replica) const {
+  /// The replicas' shares differ in size, so an all-gather would mostly send padding.
+  [[nodiscard]] Pending broadcast(std::span<const Pieces> by_replica) const {
+    if (mesh_.replicate_size == 1) return nullptr;
     const auto size = [](const Pieces& pieces) { return sum_over(pieces, &TensorView::size); };
-    const std::int64_t share = std::ranges::max(mapped(by_replica, size));
-    if (mesh_.replicate_size == 1 || share == 0) return nullptr;
-    const TensorView buffer = context_.buffers.take(dtype_, share * mesh_.replicate_size);
+    const TensorView buffer = context_.buffers.take(dtype_, sum_over(by_replica, size));
     std::vector<Copy> own;
     std::vector<Copy> others;
+    std::vector<TensorView> shares;
+    std::int64_t at = 0;
     for (int replica = 0; replica < mesh_.replicate_size; ++replica) {
-      std::int64_t at = share * replica;
+      shares.push_back(buffer.slice(at, size(by_replica[replica])));
       for (const TensorView& piece : by_replica[replica]) {
         (replica == mesh_.replicate_rank() ? own : others)
             .push_back({piece, buffer.slice(std::exchange(at, at + piece.size), piece.size)});
@@ -83,8 +84,15 @@ class OwnerExchange {
     }
     Backend& backend = *context_.backend;
     backend.copy(reversed(own));
-    return followed_by(context_.replicate_group->all_gather(buffer),
-                       [&backend, copies = std::move(others)] { backend.copy(copies); });
+    std::vector<Pending> transfers;
+    for (int replica = 0; replica < mesh_.replicate_size; ++replica) {
+      if (shares[replica].size == 0) continue;
+      transfers.push_back(context_.replicate_group->broadcast(shares[replica], replica));
+    }
+    return make_transfer([&backend, all = std::move(transfers), copies = std::move(others)] {
+      for (const Pending& transfer : all) transfer->wait();
+      backend.copy(copies);
+    });
   }
 
  private:
@@ -127,7 +135,7 @@ void orthogonalize_on_owners(EngineContext& context, std::span<const Batch> batc
                              std::span<const TensorView> shards, DType dtype,
                              const Orthogonalize& orthogonalize) {
   const OwnerExchange exchange(context, shards, dtype);
-  TransferWindow all_gathers(1);
+  TransferWindow broadcasts(1);
   TransferWindow scatters(1);
   TransferWindow gathers(1);
   const auto work_on = [&](const Routes& routes) {
@@ -136,7 +144,7 @@ void orthogonalize_on_owners(EngineContext& context, std::span<const Batch> batc
       orthogonalize(values, matrix);
     }
     scatters.push(exchange.scatter(routes), [&, by_replica = routes.by_replica] {
-      all_gathers.push(exchange.all_gather(by_replica));
+      broadcasts.push(exchange.broadcast(by_replica));
     });
   };
   for (const Batch& batch : batches) {
@@ -145,7 +153,7 @@ void orthogonalize_on_owners(EngineContext& context, std::span<const Batch> batc
   }
   gathers.drain();
   scatters.drain();
-  all_gathers.drain();
+  broadcasts.drain();
 }
 
 }  // namespace shardwise::muon
