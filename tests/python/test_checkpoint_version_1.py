@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
+from shardwise import deepspeed
 from shardwise._base.native import core
 from shardwise.cli import main
 from support.checks import TOLERANCE, distance
@@ -187,6 +188,38 @@ def test_a_pipeline_loads_into_the_unsplit_model(ranks):
         assert_ends_as_in_torch(weights)
 
 
+def deepspeeds_muon(ctx, first=0, end=STEPS, stage=2, save=False):
+    """That release ran it as a custom optimizer."""
+    model = Model(torch.bfloat16)
+    model.embed.weight = nn.Parameter(model.embed.weight.detach().clone())
+    model.kernel = nn.Parameter(ramp(torch.empty(9, 2, 2, 1)))
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "optimizer": {"type": "Muon", "params": {"adam_lr": 0.01, "weight_decay": 0.1}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.02, "warmup_num_steps": 9}},
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": stage},
+    }
+    engine, *_ = deepspeed.initialize(model=model, config=config, sharding={"verbose": False})
+    ctx.callback(engine.destroy)
+    if first:
+        engine.load_checkpoint(DATA, "deepspeed-muon")
+    for number in range(first, end):
+        engine.backward(engine(number))
+        engine.step()
+    if save:
+        engine.save_checkpoint(DATA, "deepspeed-muon", save_latest=False)
+    return engine.optimizer.full_parameters()
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_the_deepspeed_layers_muon_takes_its_state_from_the_old_owners(ranks, stage):
+    start, unbroken = (ranks.run(3, deepspeeds_muon, end=end)[0] for end in (0, STEPS))
+    for weights in ranks.run(3, deepspeeds_muon, first=SAVED_AT, stage=stage):
+        # The gradients have a low rank, where the iteration magnifies rounding errors.
+        assert distance(weights, unbroken, start) < 1e-3
+
+
 @pytest.mark.parametrize("name", sorted(p.parent.name for p in DATA.glob("*/manifest.json")))
 def test_every_byte_is_as_it_was_written(name):
     checkpoint = core.Checkpoint(DATA / name)
@@ -199,6 +232,7 @@ def write_all():
         pool.run(2, write_stage_3)
         pool.run(2, compressed, end=SAVED_AT, save=True)
         pool.run(2, write_pipeline)
+        pool.run(2, deepspeeds_muon, end=SAVED_AT, save=True)
     with Rank() as ctx:
         model, opt = fp16_after_an_overflow(ctx)
         opt.save(DATA / "fp16")
