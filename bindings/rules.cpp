@@ -77,6 +77,7 @@ void bind_muon(nb::module_& module) {
   nb::class_<Matrix>(module, "MuonMatrix")
       .def_ro("rows", &Matrix::rows)
       .def_ro("columns", &Matrix::columns)
+      .def_ro("count", &Matrix::count)
       .def_ro("coefficients", &Matrix::coefficients)
       .def_ro("steps", &Matrix::steps)
       .def_ro("eps", &Matrix::eps)

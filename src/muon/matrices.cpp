@@ -14,6 +14,9 @@
 namespace shardwise::muon {
 namespace {
 
+/// Below about this size, starting a product takes longer than the product.
+constexpr std::int64_t kElementsPerCall = 1 << 20;
+
 std::int64_t product(std::span<const std::int64_t> extents) {
   return std::reduce(extents.begin(), extents.end(), std::int64_t{1}, std::multiplies<>());
 }
@@ -22,7 +25,8 @@ std::int64_t product(std::span<const std::int64_t> extents) {
 std::pair<std::int64_t, std::int64_t> sides_of(std::span<const std::int64_t> shape,
                                                const Settings& group) {
   const auto dims = static_cast<double>(shape.size());
-  if (dims >= group["flatten_from_dims"] && dims <= group["flatten_up_to_dims"]) {
+  const bool is_kernel = dims >= 4 && dims <= group["flatten_up_to_dims"];
+  if (group["flatten"] == Muon::kByShape ? is_kernel : group.flag("flatten")) {
     return {shape.front(), product(shape.subspan(1))};
   }
   return {shape[shape.size() - 2], shape.back()};
@@ -42,7 +46,8 @@ double rate_factor(std::int64_t rows, std::int64_t columns, const Settings& grou
 double Matrix::flops() const {
   const auto n = static_cast<double>(std::min(rows, columns));
   const auto l = static_cast<double>(std::max(rows, columns));
-  return n * n * (in_gram_form ? 8 * l + 28 * n : steps * (4 * l + 2 * n));
+  return static_cast<double>(count) * n * n *
+         (in_gram_form ? 8 * l + 28 * n : steps * (4 * l + 2 * n));
 }
 
 void check_shape(std::string_view who, std::span<const std::int64_t> shape, const Settings& group) {
@@ -83,6 +88,8 @@ TensorMatrices matrices_of(std::size_t tensor, std::span<const std::int64_t> sha
                                         : first);
   for (std::size_t part = 0; matrix.begin < size; matrix.begin += matrix.size(), ++part) {
     matrix.rows = split[part % split.size()];
+    const std::int64_t left = std::min(size - matrix.begin, kElementsPerCall);
+    if (split.size() == 1) matrix.count = std::max<std::int64_t>(1, left / (rows * columns));
     matrix.factor = rate_factor(matrix.rows, columns, group) / first;
     // The Gram form is the cheaper one from this aspect on.
     const auto [shorter, longer] = std::minmax(matrix.rows, matrix.columns);

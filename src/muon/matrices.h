@@ -21,6 +21,9 @@ struct Matrix {
   std::int64_t begin = 0;
   std::int64_t rows = 0;
   std::int64_t columns = 0;
+  /// Small matrices of a stack go several at a time. Their shape alone decides how many, since a
+  /// batched product may round differently.
+  std::int64_t count = 1;
 
   std::array<double, 3> coefficients = {};
   int steps = 0;
@@ -30,7 +33,7 @@ struct Matrix {
   /// The result is multiplied by this. It is 1 unless the parts of a split differ in their rates.
   double factor = 1;
 
-  [[nodiscard]] std::int64_t size() const { return rows * columns; }
+  [[nodiscard]] std::int64_t size() const { return count * rows * columns; }
   [[nodiscard]] double flops() const;
 };
 

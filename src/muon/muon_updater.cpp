@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "comm/messages.h"
 #include "engine/update/fused_updater.h"
 #include "muon/owner_exchange.h"
 #include "util/lists.h"
@@ -74,8 +75,16 @@ class MuonUpdater final : public FusedUpdater {
     driver_of(gradient, chosen).apply_into(directions, [&](std::size_t tensor) {
       return PassDriver::PlainRule{&first_passes.at(step.rule(tensor))};
     });
-    orthogonalize_on_owners(context(), dealt(matrices), directions.by_bucket, dtype,
-                            orthogonalize_);
+    // A rank that runs out of memory goes on with the exchange, so that it can tell the others.
+    std::string failure;
+    const auto attempt = [&](const TensorView& values, const Matrix& matrix) {
+      if (!failure.empty()) return;
+      const std::string error = error_from<std::exception>([&] { orthogonalize_(values, matrix); });
+      if (error.empty()) return;
+      failure = concat("Muon could not orthogonalize '", table[matrix.tensor].name, "': ", error);
+    };
+    orthogonalize_on_owners(context(), dealt(matrices), directions.by_bucket, dtype, attempt);
+    context().coordinator.fail_if_any(failure);
     share_tied(chosen, directions);
     return directions;
   }
@@ -137,9 +146,10 @@ class MuonUpdater final : public FusedUpdater {
     if (ranks == 1 || matrices.empty()) return "";
     const std::vector<double> work = work_by_rank(dealt(matrices), ranks);
     const double mean = sum_over(work, std::identity()) / ranks;
-    return concat("\none rank orthogonalizes each of ", matrices.size(),
-                  matrices.size() == 1 ? " matrix" : " matrices", "; the busiest does ",
-                  std::lround(100 * std::ranges::max(work) / mean), "% of the mean work");
+    const std::int64_t count = sum_over(matrices, &Matrix::count);
+    return concat("\none rank orthogonalizes each of ", count, count == 1 ? " matrix" : " matrices",
+                  "; the busiest does ", std::lround(100 * std::ranges::max(work) / mean),
+                  "% of the mean work");
   }
 
   Orthogonalize orthogonalize_;

@@ -35,12 +35,14 @@ ToyTensors tensors(const std::vector<DType>& dtypes) {
 }
 
 /// This stands in for the iteration. It needs the whole matrix, and shows any misplaced element.
-void reverse(const TensorView& values, const muon::Matrix& /*matrix*/) {
+void reverse(const TensorView& values, const muon::Matrix& matrix) {
   const TensorView host = on_host(values);
   const std::int64_t item = item_size(values.dtype);
   std::vector<std::byte> bytes;
-  for (std::int64_t i = values.size; i-- > 0;) {
-    const auto* element = static_cast<const std::byte*>(host.data) + i * item;
+  const std::int64_t each = matrix.rows * matrix.columns;
+  for (std::int64_t i = 0; i < values.size; ++i) {
+    const std::int64_t from = i / each * each + each - 1 - i % each;
+    const auto* element = static_cast<const std::byte*>(host.data) + from * item;
     bytes.insert(bytes.end(), element, element + item);
   }
   overwrite(values, bytes);
@@ -50,7 +52,7 @@ std::vector<TensorView> train_muon(const ToyTensors& toy, const Placement& place
                                    bool in_fp32 = false) {
   std::atomic<int> calls = 0;
   const UpdaterFactory updater = muon::updater([&](const auto& values, const auto& matrix) {
-    ++calls;
+    calls += static_cast<int>(matrix.count);
     reverse(values, matrix);
   });
   const auto all = run_on_ranks(placement.ranks, [&](const Ranks& ranks) {

@@ -183,3 +183,15 @@ def test_a_bad_dynamic_loss_scale_is_named(setting):
     scale = sw.DynamicLossScale(**setting)
     message = message_of(sw.InvalidInput, sw.shard, Bag(), torch.optim.SGD, loss_scale=scale)
     assert f"{next(iter(setting))} of" in message
+
+
+def added_to_muon(ctx):
+    settings = config(optimizer={"type": "Muon", "params": {"betas": [0.8, 0.99]}})
+    optimizer = start(ctx, settings).optimizer
+    optimizer.add_param_group({"params": list(torch.nn.Linear(3, 4).parameters())})
+    return [optimizer.param_groups[-1][key] for key in ("use_muon", "lr", "betas")]
+
+
+def test_a_group_that_is_added_to_muon_is_adamws(ranks):
+    use_muon, rate, betas = ranks.run(3, added_to_muon)[0]
+    assert (use_muon, rate, tuple(betas)) == (False, 3e-4, (0.8, 0.99))

@@ -9,9 +9,12 @@ from torch import nn
 import shardwise as sw
 from support.checks import assert_same_bits, distance
 from support.gpu import DEVICE, IS_CHOSEN, Slopes, masters_of, start, train
+from support.models import Bag
+from support.muon import Muon
 from support.optimizers import Layerwise, Own, Prepared
 from support.pool import Rank
-from support.training import ADAMW, EVERY_RULE, Rule
+from support.reference import PLAIN
+from support.training import ADAMW, EVERY_RULE, Rule, Run
 
 # On the CPU these compare it with itself, which only rehearses them.
 pytestmark = pytest.mark.skipif(DEVICE != "cuda" and not IS_CHOSEN, reason="needs a GPU")
@@ -47,6 +50,22 @@ def test_adamw_matches_torchs_fused_kernel():
 
     fused = weights_under(torch.optim.AdamW, fused=True)
     assert distance(weights_under(sw.optim.AdamW), fused, Slopes().to(DEVICE).state_dict()) < 1e-5
+
+
+@pytest.mark.parametrize("offload", [None, "cpu"])
+@pytest.mark.parametrize("gram", [False, True])
+def test_muon_is_near_its_formula(gram, offload):
+    """The products are not the CPU's, so neither are the bits."""
+    with Rank() as ctx:
+        model = Bag(((96, 300), (3, 64, 40), (50,))).to(DEVICE)
+        run = Run(ctx, model, Muon(ns_gram=gram), offload=offload)
+        for batch in range(4):
+            model.loss_for({n: g.to(DEVICE) for n, g in model.gradients(batch).items()}).backward()
+            run.opt.step()
+            run.opt.zero_grad()
+        actual = {name: weight.cpu() for name, weight in run.opt.full_parameters().items()}
+    exact = Run(PLAIN, Bag([p.shape for p in model.p]), Muon()).train(4, window=1).outcome()
+    assert distance(actual, exact.masters, exact.start) < 0.05
 
 
 @pytest.mark.parametrize("offload", [None, "cpu", "disk"])

@@ -1,6 +1,7 @@
 """`sw.optim.Muon`. The C++ tests have its owners' exchange on every mesh and on a GPU."""
 
 import copy
+import functools
 import itertools
 from types import SimpleNamespace
 from unittest import mock
@@ -242,12 +243,62 @@ def test_a_module_is_sorted():
     ]
 
 
-def test_the_plan_notes_an_embedding_that_muon_was_given():
-    model = Tower()
-    plan = sw.shard(model, sw.optim.Muon, verbose=False).describe()
-    assert "Muon has the embedding 'embed.weight'" in plan
-    model = Tower()
-    assert "embedding" not in sw.shard(model, sw.optim.Muon(model), verbose=False).describe()
+def test_a_wrapped_head_and_loras_tables_are_adamws():
+    import peft
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    lora = peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], modules_to_save=["lm_head"])
+    model = peft.get_peft_model(LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes)), lora)
+    trained = [n for n in names_by_group(model)[0][2] if model.get_parameter(n).requires_grad]
+    assert len(trained) == 2 and all("q_proj" in name for name in trained)
+
+
+def test_the_plan_notes_what_only_the_model_could_have_told():
+    def plan(make):
+        model = nn.Sequential(nn.Embedding(9, 4), nn.Conv1d(4, 4, 3), nn.Linear(4, 9))
+        return sw.shard(model, make, verbose=False).describe()
+
+    by_shape = plan(lambda parameters: sw.optim.Muon(parameters))
+    assert "Muon has '0.weight' and 1 more, which Muon(model) would leave to AdamW" in by_shape
+    assert "Muon has '1.weight', which Muon(model) would flatten" in by_shape
+    by_module = plan(functools.partial(sw.optim.Muon, lr=0.02))
+    assert "would" not in by_module and "AdamW has '2', the last linear layer" in by_module
+
+
+def test_each_rule_gets_its_own_options():
+    def rates(group, **options):
+        muon = sw.optim.Muon([{"params": nn.Linear(3, 4).parameters(), **group}], **options)
+        torch.optim.lr_scheduler.ConstantLR(muon, factor=0.5)
+        return [2 * float(group["lr"]) for group in muon.param_groups]
+
+    assert rates({"lr": 4}) == rates({}, lr=torch.tensor(4.0)) == [4, 4]
+    assert rates({"lr": 4}, adamw_lr=1) == rates({"adamw_lr": 1}, lr=4, adamw_lr=2) == [4, 1]
+    assert rates({"lr": 4, "use_muon": False}, adamw_lr=1) == [4]
+
+
+def failing(ctx, folder):
+    def orthogonalize(values, matrix):
+        if is_full and ctx.rank == 1:
+            raise torch.OutOfMemoryError("no room")
+        _newton_schulz.orthogonalize(values, matrix)
+
+    with mock.patch("shardwise.optim._rules.orthogonalize", orthogonalize):
+        run = Run(ctx, Tower(), Muon())
+    is_full = False
+    run.train(2).opt.save(folder)
+    is_full = True
+    message = message_of(sw.Error, run.train)
+    is_full, run.dealt = False, 12
+    run.opt.load(folder)
+    return message, run.train(2).outcome().masters
+
+
+def test_an_owners_failure_is_named_on_all_ranks_and_a_load_ends_it(ranks, tmp_path):
+    [expected] = ranks.run(1, train, Tower(), Muon())
+    for message, masters in ranks.run(2, failing, tmp_path):
+        assert "Muon could not orthogonalize 'blocks." in message and "no room" in message
+        assert_same_bits(masters, expected.masters)
 
 
 @pytest.mark.parametrize(
@@ -261,6 +312,7 @@ def test_the_plan_notes_an_embedding_that_muon_was_given():
         ({"ns_steps": 100}, "ns_steps must be below 100"),
         ({"ns_steps": 6, "ns_gram": True}, "ns_gram needs the default"),
         ({"adjust_lr_fn": "rms"}, "adjust_lr_fn must be None, 'original',"),
+        ({"flatten": "no"}, "flatten must be None, True or False"),
         ({"amsgrad": True}, "does not support amsgrad"),
     ],
     ids=str,

@@ -42,6 +42,7 @@ from shardwise._updates.optimizer_list import OptimizerList
 from shardwise._updates.update import Update
 from shardwise.optim._compressed import Compressed, OneBitAdam, OneBitLamb, ZeroOneAdam
 from shardwise.optim._lookahead import fused_rule
+from shardwise.optim._muon import Muon
 
 OptimizerFactory = Callable[[Any], torch.optim.Optimizer | Sequence[torch.optim.Optimizer]]
 
@@ -255,6 +256,8 @@ def shard(
             if optimizer is None:
                 update: Update = NoUpdate()
             else:
+                if getattr(optimizer, "func", optimizer) is Muon:  # It sorts a model's parameters.
+                    optimizer = cast(OptimizerFactory, optimizer)(module)
                 instance = instance_of(optimizer, module.parameters())
                 meta.require_no_state(instance)
                 update = _choose_update(instance, needs)

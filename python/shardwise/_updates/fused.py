@@ -17,7 +17,7 @@ from shardwise._updates.state_view import StateView, check_stubs
 from shardwise._updates.update import Closure, Update
 from shardwise.optim._base import BuiltIn
 from shardwise.optim._lookahead import Lookahead
-from shardwise.optim._muon_groups import embeddings_in
+from shardwise.optim._muon_groups import notes_on
 from shardwise.optim._rules import (
     MASTER,
     MUON,
@@ -49,15 +49,8 @@ class FusedUpdate(Update):
         return settings_of(self.rule, groups)
 
     def notes(self, runtime: Runtime) -> list[str]:
-        if self.rule.name != MUON:
-            return []
-        tables = embeddings_in(runtime.tensors.model)
-        groups = self.optimizer.param_groups
-        return [
-            f"Muon has the embedding '{entry.name}'; given the model, it leaves that to AdamW"
-            for _, entry in self.trained(runtime)
-            if entry.tensor in tables and groups[entry.group - self.first_group]["use_muon"]
-        ][:1]
+        is_muon = self.rule.name == MUON
+        return notes_on(runtime.tensors.model, self.optimizer.param_groups) if is_muon else []
 
     def existing_state(
         self, entries: list[ModelTensor], loaded: Part | None
@@ -92,7 +85,7 @@ class FusedUpdate(Update):
             if given - {MASTER, *self.rule.state} or (given - {MASTER} and needed - given):
                 raise InvalidInput(
                     f"this state comes from another optimizer: '{entry.name}' has "
-                    f"{sorted(given)}, but {self.rule.name} keeps {self.rule.state}"
+                    f"{sorted(given)}, but {self.rule.name} keeps {sorted(needed) or self.rule.state}"
                 )
             if given and not outline[index].is_placed:
                 raise InvalidInput(

@@ -34,12 +34,19 @@ class Muon(optim.Muon):
             for use_muon, rate in rates.items():
                 half = [p for p in group["params"] if _is_matrix(p, names.get(p, "")) == use_muon]
                 if half:
-                    options = {"lr": rate, "betas": betas, **_SHAPES, **group}
+                    options = {"lr": rate, "betas": betas, **group}
                     halves.append(options | {"params": half, "use_muon": use_muon})
         # Most CPUs multiply bf16 matrices far more slowly.
         on_cpu = device().type == "cpu"
-        super().__init__(halves, rates[False], ns_fp32=on_cpu, adamw_eps=eps, **defaults)
+        adamw: dict[str, Any] = {"adamw_betas": betas, "adamw_eps": eps}
+        super().__init__(halves, rates[False], ns_fp32=on_cpu, **adamw, **defaults)
         self.defaults["betas"] = betas  # DeepSpeed's OneCycle looks for them there.
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """A group is AdamW's unless it says `use_muon`."""
+        for key, value in {"use_muon": False, **_SHAPES}.items():
+            param_group.setdefault(key, value)
+        super().add_param_group(param_group)
 
 
 def _first_given(*rates: float | None) -> float:

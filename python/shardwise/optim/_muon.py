@@ -84,7 +84,9 @@ class Muon(BuiltIn):
         adamw_weight_decay: float | None = None,
     ) -> None:
         defaults = arguments(locals())
-        super().__init__(_sorted(params), **defaults, use_muon=True, split=None, flatten=None)
+        super().__init__(
+            _sorted(params, adamw_lr), **defaults, use_muon=True, split=None, flatten=None
+        )
 
     def _check(self, groups: list[dict[str, Any]]) -> None:
         for option in ("amsgrad", "maximize"):
@@ -111,8 +113,10 @@ class Muon(BuiltIn):
                 "groups, or set use_muon=False"
             )
         if not group.get("use_muon", True):
-            adamw = {name: self.defaults[f"adamw_{name}"] for name in _ADAMW_OPTIONS}
-            group = {name: value for name, value in adamw.items() if value is not None} | group
+            group = _for_adamw(self.defaults) | group | _for_adamw(group)
+        rate = group.get("lr", self.defaults["lr"])
+        if isinstance(rate, torch.Tensor) and any(g["lr"] is rate for g in self.param_groups):
+            group["lr"] = rate.clone()  # Schedulers edit it in place, once for each group.
         param_group.update(group)
         super().add_param_group(param_group)
         # These have done their work, and an edit of them would do nothing.
@@ -134,10 +138,21 @@ class Muon(BuiltIn):
         core.check_muon_shapes(shapes, _rules.settings_of(self._rule, [group])[0])
 
 
-def _sorted(params: nn.Module | Params) -> Any:
+def _for_adamw(options: dict[str, Any]) -> dict[str, Any]:
+    given = {name: options.get(f"adamw_{name}") for name in _ADAMW_OPTIONS}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _sorted(params: nn.Module | Params, adamw_lr: Rate | None) -> Any:
     if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
         return groups_of(params)
     if isinstance(params, torch.Tensor) or not (items := list(params)):
         return params  # torch refuses these in its own words.
-    groups: list[Any] = items if isinstance(items[0], dict) else [{"params": items}]
-    return [half for g in groups for half in (halves_of(g) if isinstance(g, dict) else [g])]
+    given: list[Any] = items if isinstance(items[0], dict) else [{"params": items}]
+    groups = []
+    for group in given:
+        halves = halves_of(group) if isinstance(group, dict) else [group]
+        if len(halves) == 2:  # The rate of such a group is one for Muon.
+            halves[1].setdefault("adamw_lr", adamw_lr)
+        groups += halves
+    return groups

@@ -15,24 +15,21 @@ _CONVOLUTIONS = (
 )
 
 
-def embeddings_in(model: nn.Module) -> set[torch.Tensor]:
-    return {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
-
-
 def is_matrix(parameter: torch.Tensor) -> bool:
     return sum(side > 1 for side in parameter.shape) >= 2
 
 
 def groups_of(model: nn.Module) -> list[dict[str, Any]]:
     """Returns Muon's groups and then AdamW's, leaving out any that would be empty."""
-    head = _output_head(model)
-    for_adamw = embeddings_in(model)
+    head = _named_head(model) or _last_linear(model)
+    for_adamw: set[torch.Tensor] = set(head.parameters() if head else ())
     kernels: set[torch.Tensor] = set()
-    for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            # Vision models keep position embeddings, and experts their biases, in bare parameters.
-            is_table = "embed" in name or name.endswith("bias")
-            if is_table or module is head or not is_matrix(parameter):
+    for path, module in model.named_modules():
+        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        for key, parameter in module.named_parameters(recurse=False):
+            # Position embeddings, LoRA's tables and the biases of experts are bare parameters.
+            name = path.rpartition(".")[2] if isinstance(module, nn.ParameterDict) else key
+            if is_table or "embed" in name or name.endswith("bias") or not is_matrix(parameter):
                 for_adamw.add(parameter)
             elif isinstance(module, _CONVOLUTIONS) and parameter.ndim == 3:
                 kernels.add(parameter)  # Its shape alone would make it a stack of matrices.
@@ -47,12 +44,36 @@ def groups_of(model: nn.Module) -> list[dict[str, Any]]:
     return [group for group in groups if group["params"]]
 
 
-def _output_head(model: nn.Module) -> nn.Module | None:
-    """A Transformers model names its own. Any other's is its last linear layer outside a list of
-    blocks."""
-    named = getattr(model, "get_output_embeddings", lambda: None)()
-    if isinstance(named, nn.Module):
-        return named
+def notes_on(model: nn.Module, groups: list[dict[str, Any]]) -> list[str]:
+    """For the plan: where `groups` differ from those of the model, and what was a guess."""
+    group_of = {p: group for group in groups for p in group["params"] if p.requires_grad}
+    usual = {p: group for group in groups_of(model) for p in group["params"]}
+    tables, kernels, notes = [], [], []
+    for name, parameter in model.named_parameters():
+        if parameter in group_of and group_of[parameter]["use_muon"]:
+            if not usual[parameter]["use_muon"]:
+                tables.append(name)
+            elif usual[parameter].get("flatten") and group_of[parameter]["flatten"] is None:
+                kernels.append(name)
+    for names, how in ((tables, "leave to AdamW"), (kernels, "flatten as a kernel")):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            notes.append(f"Muon has '{names[0]}'{more}, which Muon(model) would {how}")
+    guess = None if _named_head(model) else _last_linear(model)
+    for name, module in model.named_modules():
+        if module is guess and not group_of.get(module.weight, {}).get("use_muon", True):
+            notes.append(f"AdamW has '{name}', the last linear layer, as the output head")
+    return notes
+
+
+def _named_head(model: nn.Module) -> nn.Module | None:
+    """A Transformers model says which module is its output head."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    return head if isinstance(head, nn.Module) else None
+
+
+def _last_linear(model: nn.Module) -> nn.Linear | None:
+    """It is looked for outside the lists of blocks."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     in_blocks = {module for blocks in lists for module in blocks.modules()}
     outside = [m for m in model.modules() if isinstance(m, nn.Linear) and m not in in_blocks]

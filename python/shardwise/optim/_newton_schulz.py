@@ -12,11 +12,11 @@ _STEPS_BEFORE_RESTART = 2
 @torch.no_grad()
 def orthogonalize(values: Tensor, matrix: core.MuonMatrix) -> None:
     """Brings the singular values of the flat `values` near 1, in place."""
-    view = values.view(matrix.rows, matrix.columns)
+    view = values.view(matrix.count, matrix.rows, matrix.columns).squeeze(0)
     dtype = torch.float32 if matrix.in_fp32 else torch.bfloat16
     is_tall = matrix.rows > matrix.columns
     with torch.autocast(values.device.type, enabled=False):
-        x = (view.T if is_tall else view).to(dtype)
+        x = (view.mT if is_tall else view).to(dtype)
         if matrix.in_gram_form:
             # This form is too coarse in bf16, and most CPUs have no fast fp16.
             inner = torch.float16 if x.is_cuda and not matrix.in_fp32 else torch.float32
@@ -25,20 +25,25 @@ def orthogonalize(values: Tensor, matrix: core.MuonMatrix) -> None:
             x = iterate(_normalized(x, matrix), matrix)
         if matrix.factor != 1:
             x = x * matrix.factor
-        view.copy_((x.T if is_tall else x).to(dtype))
+        view.copy_((x.mT if is_tall else x).to(dtype))
 
 
 def _normalized(x: Tensor, matrix: core.MuonMatrix) -> Tensor:
     """The Frobenius norm bounds every singular value."""
-    scaled: Tensor = x / torch.linalg.vector_norm(x).clamp(min=matrix.eps)
-    return scaled
+    norm: Tensor = torch.linalg.vector_norm(x, dim=(-2, -1), keepdim=True)
+    return x / norm.clamp(min=matrix.eps)
+
+
+def _add_product(term: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1) -> Tensor:
+    """Returns `beta * term + alpha * a @ b`, rounded once."""
+    return (term.addmm if term.ndim == 2 else term.baddbmm)(a, b, beta=beta, alpha=alpha)
 
 
 def iterate(x: Tensor, matrix: core.MuonMatrix) -> Tensor:
     linear, cubic, quintic = matrix.coefficients
     for _ in range(matrix.steps):
-        gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+        gram = x @ x.mT
+        x = _add_product(x, _add_product(gram, gram, gram, cubic, quintic), x, linear)
     return x
 
 
@@ -47,17 +52,17 @@ def iterate_on_gram(x: Tensor, matrix: core.MuonMatrix) -> Tensor:
     square factors together, and touches the wide `x` only at the ends of a run of steps."""
     linear, cubic, quintic = matrix.coefficients
     for steps in (_STEPS_BEFORE_RESTART, matrix.steps - _STEPS_BEFORE_RESTART):
-        gram, product = x @ x.T, None
+        gram, product = x @ x.mT, None
         for left in reversed(range(steps)):
-            higher = gram.addmm(gram, gram, beta=cubic, alpha=quintic)
+            higher = _add_product(gram, gram, gram, cubic, quintic)
             if product is None:
                 product = higher.clone()
-                product.diagonal().add_(linear)
+                product.diagonal(dim1=-2, dim2=-1).add_(linear)
             else:
-                product = product.addmm(product, higher, beta=linear)
+                product = _add_product(product, product, higher, linear)
             if left:
-                half = gram.addmm(gram, higher, beta=linear)
-                gram = half.addmm(higher, half, beta=linear)
+                half = _add_product(gram, gram, higher, linear)
+                gram = _add_product(half, higher, half, linear)
         assert product is not None
         x = product @ x
     return x

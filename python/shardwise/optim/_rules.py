@@ -39,15 +39,15 @@ def settings_of(rule: AnyRule, groups: Iterable[Mapping[str, Any]]) -> list[dict
 
 
 def _muon_settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    """The core's settings are numbers. For bad values these are NaN, which it refuses."""
+    """The core's settings are numbers. Bad values become ones that it refuses, on every rank."""
     coefficients = group.get("ns_coefficients")
     if not isinstance(coefficients, Sequence) or len(coefficients) != 3:
         coefficients = (None, None, None)
     settings = {f"ns_coefficients[{i}]": value for i, value in enumerate(coefficients)}
     adjust = group.get("adjust_lr_fn") or "original"
     settings["adjust_lr_fn"] = _ADJUSTMENTS.index(adjust) if adjust in _ADJUSTMENTS else -1
-    if (flatten := group.get("flatten")) is not None:
-        settings |= {"flatten_from_dims": 1, "flatten_up_to_dims": 2**31 if flatten else 1}
+    flatten = group.get("flatten")
+    settings["flatten"] = -1 if flatten is None else flatten if flatten in (True, False) else 2
     split = group.get("split")
     parts = split if isinstance(split, Sequence) else () if split is None else [None]
     return settings | {f"split[{i}]": rows for i, rows in enumerate(parts)}
@@ -60,8 +60,9 @@ def updater_of(rule: AnyRule) -> core.Updater:
 
 
 def restore_group(group: dict[str, Any], saved: Mapping[str, Any]) -> None:
-    """In place, since schedulers hold the group. Members and mask belong to the running program."""
-    kept = ("params", "param_names", "exp_avg_mask")
+    """In place, since schedulers hold the group. Members and mask belong to the running program,
+    and the dtype of Muon's iteration to its hardware."""
+    kept = ("params", "param_names", "exp_avg_mask", "ns_fp32")
     group.update({key: value for key, value in saved.items() if key not in kept})
 
 

@@ -12,6 +12,8 @@ class Muon {
   static constexpr double kOriginal = 0;
   static constexpr double kMatchRmsAdamW = 1;
   static constexpr double kSpectralUnclamped = 2;
+  /// "flatten" is this, or a flag.
+  static constexpr double kByShape = -1;
 
   static constexpr std::string_view kName = "muon";
   static constexpr auto kSettings = std::to_array<Setting>({
@@ -33,7 +35,7 @@ class Muon {
       {"ns_fp32", 0, Domain::kFlag},
       {"adjust_lr_fn", kOriginal, Domain::kAnySign},
       {"adjust_by_last_dims", 0, Domain::kFlag},
-      {"flatten_from_dims", 4, Domain::kCount},
+      {"flatten", kByShape, Domain::kAnySign},
       {"flatten_up_to_dims", 5, Domain::kCount},
       {"split", 0, Domain::kCounts},
   });
@@ -64,6 +66,9 @@ class Muon {
     if (adjust != kOriginal && adjust != kMatchRmsAdamW && adjust != kSpectralUnclamped) {
       throw InvalidInput(
           "adjust_lr_fn must be None, 'original', 'match_rms_adamw' or 'spectral_unclamped'");
+    }
+    if (const double flatten = s["flatten"]; flatten != kByShape && flatten != 0 && flatten != 1) {
+      throw InvalidInput("flatten must be None, True or False");
     }
     // The restart that keeps the Gram form stable has only been placed for this polynomial.
     for (const Setting& setting : kSettings) {
