@@ -83,9 +83,10 @@ class FusedUpdate(Update):
             given = {k for k, v in state.items() if isinstance(v, torch.Tensor) and k != "step"}
             needed = set(outline[index].arrays) & _MOMENTS
             if given - {MASTER, *self.rule.state} or (given - {MASTER} and needed - given):
+                kept = sorted(needed) or self.rule.state
                 raise InvalidInput(
                     f"this state comes from another optimizer: '{entry.name}' has "
-                    f"{sorted(given)}, but {self.rule.name} keeps {sorted(needed) or self.rule.state}"
+                    f"{sorted(given)}, but {self.rule.name} keeps {kept}"
                 )
             if given and not outline[index].is_placed:
                 raise InvalidInput(
