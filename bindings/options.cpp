@@ -57,6 +57,7 @@ void bind_options(nb::module_& module) {
       .def_rw("threads", &Options::threads)
       .def_rw("max_skipped_steps", &Options::max_skipped_steps)
       .def_rw("offload", &Options::offload)
+      .def_rw("offload_weights", &Options::offload_weights)
       .def_rw("offload_dir", &Options::offload_dir)
       .def_rw("overlap_step", &Options::overlap_step)
       .def_rw("reshard_after", &Options::reshard_after);

@@ -1,3 +1,4 @@
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/trampoline.h>
 
 #include "bindings.h"
@@ -46,6 +47,23 @@ std::size_t count_buckets(const std::vector<std::int64_t>& sizes, int ranks) {
   return table.buckets().size();
 }
 
+/// This keeps bytes for a model that has no engine yet. Its calls hold the GIL, since a garbage
+/// collector may make them from any thread.
+void bind_disk_store(nb::module_& module) {
+  nb::class_<Store>(module, "Store")
+      .def_static("on_disk",
+                  [](const std::filesystem::path& folder) {
+                    return make_disk_store(folder, kDiskBufferBytes, "the weights");
+                  })
+      .def("create", [](Store& self, std::int64_t size) { return self.create(DType::kByte, size); })
+      .def("destroy", &Store::destroy)
+      .def("reserve", [](Store& self) { self.reserve(0); })
+      .def("read", [](Store& self, std::size_t array) { return self.open(array, Access::kRead); })
+      .def("overwrite",
+           [](Store& self, std::size_t array) { return self.open(array, Access::kOverwrite); })
+      .def("failure", &Store::failure);
+}
+
 }  // namespace
 
 void bind_units(nb::module_& module) {
@@ -66,9 +84,8 @@ void bind_units(nb::module_& module) {
             {static_cast<const char*>(host.data), static_cast<std::size_t>(host.bytes())});
       },
       WithoutGil());
-  nb::class_<WeightPiece>(module, "WeightPiece")
-      .def_ro("begin", &WeightPiece::begin)
-      .def_ro("values", &WeightPiece::values);
+  bind_disk_store(module);
+  nb::class_<Range>(module, "Range").def_ro("begin", &Range::begin).def_ro("size", &Range::size);
   nb::class_<Unsharder> unsharder(module, "Unsharder");
   nb::class_<UnitMemory, PythonUnitMemory>(module, "UnitMemory")
       .def(nb::init<Unsharder&>(), nb::keep_alive<1, 2>());
@@ -85,6 +102,14 @@ void bind_units(nb::module_& module) {
       .def("refresh", &Unsharder::refresh, WithoutGil())
       .def("agree_on_shard_edit", &Unsharder::agree_on_shard_edit, WithoutGil())
       .def("idle_pieces", &Unsharder::idle_pieces, WithoutGil())
+      .def(
+          "open_piece",
+          [](Unsharder& self, std::size_t tensor, Range piece, bool writes) {
+            return self.open_piece(tensor, piece, writes ? Access::kUpdate : Access::kRead);
+          },
+          nb::arg("tensor"), nb::arg("piece"), nb::arg("writes"), WithoutGil())
+      .def("end_shard_edit", &Unsharder::end_shard_edit, WithoutGil())
+      .def("require_intact", &Unsharder::require_intact, WithoutGil())
       .def("gathers_much_on_demand", &Unsharder::gathers_much_on_demand)
       .def("release_idle", &Unsharder::release_idle, WithoutGil())
       .def("open", &Unsharder::open, WithoutGil())

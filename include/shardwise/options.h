@@ -90,6 +90,9 @@ struct Options {
   /// than 32 change the maths. They are for the built-in uncompressed rules.
   int state_bits = 32;
   int master_bits = 32;
+  /// Stage 3 keeps its weight shards here, which by default is where `offload` says. Like that
+  /// stage, this needs the Python package.
+  std::optional<Offload> offload_weights = {};
 };
 
 }  // namespace shardwise

@@ -34,7 +34,7 @@ struct MemoryUse {
   /// This counts master weights and the rule's state.
   std::int64_t state = 0;
   std::int64_t gradients = 0;
-  /// This counts the buffers for messages.
+  /// This counts the buffers for messages, and for weights that are kept on disk.
   std::int64_t buffers = 0;
 };
 

@@ -28,6 +28,7 @@ class Restorer {
 
   void restore() {
     const Manifest& manifest = reader_.manifest();
+    context_.shards.forget_failure();
     engine_.groups() = manifest.groups;
     engine_.restart(
         mapped(records_, [](const SavedTensor* t) { return t != nullptr && t->placed; }));
@@ -142,6 +143,7 @@ void load_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
   if (!error.empty()) error = "loading failed after the checkpoint was verified: " + error;
   context.coordinator.rendezvous({.call = Call::kLoad, .fatal = !error.empty()}, error);
   engine.state().after_load();
+  context.shards.require_intact();
   // The next step's report is to count its own traffic only.
   *context.traffic = {};
 }

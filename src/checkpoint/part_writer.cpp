@@ -28,8 +28,12 @@ TensorView allocate_copy(std::int64_t bytes) {
 
 void PartWriter::add(const std::string& key, std::int64_t begin, const TensorView& values) {
   if (values.size == 0) return;
-  announce(key, {begin, values.bytes() / arrays_.at(key).type->bytes});
-  values_.back() = values;
+  add(key, {begin, values.bytes() / arrays_.at(key).type->bytes}, [values] { return values; });
+}
+
+void PartWriter::add(const std::string& key, Range elements, std::function<TensorView()> open) {
+  announce(key, elements);
+  values_.back() = std::move(open);
 }
 
 void PartWriter::add_full(const std::string& key, const ElementType& type, const Shape& shape,
@@ -72,9 +76,8 @@ void PartWriter::write_ready() {
   std::vector<PartLayout::Slot>& slots = layout_.value().slots();
   for (; next_slot_ < slots.size(); ++next_slot_) {
     PartLayout::Slot& slot = slots[next_slot_];
-    const std::optional<TensorView>& values = values_[slot.run];
-    if (!values) return;
-    const TensorView bytes = bytes_of(*values);
+    if (!values_[slot.run]) return;
+    const TensorView bytes = bytes_of(values_[slot.run]());
     if (!copy_) {
       if (std::ssize(buffer_) < slot.bytes) buffer_.resize(slot.bytes);
       const TensorView host{buffer_.data(), slot.bytes, DType::kByte};
@@ -94,9 +97,9 @@ void PartWriter::write(const std::string& key, std::int64_t begin, const TensorV
       runs_[run].elements.size != values.size) {
     throw Error(concat("'", key, "' has elements from ", begin, " on that come out of order"));
   }
-  values_[run] = values;
+  values_[run] = [values] { return values; };
   write_ready();
-  values_[run].reset();
+  values_[run] = nullptr;
 }
 
 void PartWriter::release() {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,6 +35,9 @@ class PartWriter {
   /// must last until release().
   void add(const std::string& key, std::int64_t begin, const TensorView& values);
 
+  /// This is add() for values that are not in memory. `open` is called when it is their turn.
+  void add(const std::string& key, Range elements, std::function<TensorView()> open);
+
   /// Describes and adds an array that this rank has in full.
   void add_full(const std::string& key, const ElementType& type, const Shape& shape,
                 const TensorView& values);
@@ -63,8 +67,8 @@ class PartWriter {
   int rank_;
   Arrays arrays_;
   std::vector<Run> runs_;
-  /// There is one entry for each run.
-  std::vector<std::optional<TensorView>> values_;
+  /// Each run has an entry, which is empty until its values are available.
+  std::vector<std::function<TensorView()>> values_;
   std::optional<PartLayout> layout_;
   std::size_t next_slot_ = 0;
   Path path_;

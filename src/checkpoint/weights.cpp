@@ -6,6 +6,13 @@
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
+namespace {
+
+void require_no_failure(const WeightShards& shards) {
+  if (const std::string cause = shards.failure(); !cause.empty()) throw Error(cause);
+}
+
+}  // namespace
 
 const ElementType& checked_type(const FrontendArray& array) {
   try {
@@ -26,15 +33,13 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
     const std::string dtype(ElementType::of(p.weight.dtype).name);
     Weight& weight =
         weights_.emplace_back(Weight{{p.name, dtype, p.shape, p.weight}, tensor, p.group});
-    weight.pieces =
-        is_sharded ? context.shards.pieces_of(tensor) : std::vector{WeightPiece{0, p.weight}};
     if (is_sharded) weight.writer.reset();
     weight.is_copy = context.is_tied_duplicate(tensor);
   }
   assign_writers();
   for (const FrontendArray& array : model.untrained) {
     if (model.left_out.contains(array.name)) continue;
-    weights_.push_back({.array = array, .tensor = {}, .pieces = {{0, array.memory}}});
+    weights_.push_back({.array = array, .tensor = {}});
   }
 
   std::set<std::string_view> names;
@@ -79,26 +84,62 @@ void Weights::add_to(PartWriter& writer, const RankList& first_replica) const {
       continue;
     }
     writer.describe(key, {&checked_type(array), array.shape, stripes[weight.tensor.value()]});
-    for (const WeightPiece& piece : weight.pieces) writer.add(key, piece.begin, piece.values);
+    for (const Range piece : context_.shards.pieces_of(*weight.tensor)) {
+      writer.add(key, piece, [&shards = context_.shards, tensor = *weight.tensor, piece] {
+        TensorView values = shards.open_piece(tensor, piece, Access::kRead);
+        require_no_failure(shards);
+        return values;
+      });
+    }
+  }
+}
+
+bool Weights::is_sharded(const Weight& weight) const {
+  return weight.tensor && context_.table.unit_of(*weight.tensor);
+}
+
+std::vector<bool> Weights::sharded_tensors() const {
+  std::vector<bool> sharded(context_.table.size());
+  for (const Weight& weight : weights_) {
+    if (is_sharded(weight)) sharded[weight.tensor.value()] = true;
+  }
+  return sharded;
+}
+
+void Weights::require_lost_weights_saved() const {
+  context_.shards.flush();
+  if (context_.shards.failure().empty()) return;
+  for (const std::size_t tensor : where(sharded_tensors(), std::logical_not())) {
+    if (!context_.table.unit_of(tensor)) continue;
+    throw InvalidInput(concat("the weights on disk were lost, and this checkpoint leaves '",
+                              context_.table[tensor].name,
+                              "' out; build and shard the model anew, ",
+                              "and then load it. The cause: ", context_.shards.failure()));
   }
 }
 
 void Weights::verify(Reader& reader) const {
+  require_lost_weights_saved();
   for (const Weight& weight : weights_) {
-    for (const WeightPiece& piece : weight.pieces) {
-      const std::int64_t size = piece.values.bytes() / checked_type(weight.array).bytes;
-      reader.verify(weight_key(weight.array.name), {piece.begin, size});
-    }
+    const std::vector<Range> pieces =
+        is_sharded(weight) ? context_.shards.pieces_of(weight.tensor.value())
+                           : std::vector{Range{0, element_count(weight.array.shape)}};
+    for (const Range piece : pieces) reader.verify(weight_key(weight.array.name), piece);
   }
 }
 
 void Weights::read(Reader& reader) const {
-  context_.shards.note_edit();
+  const auto read = [&](const std::string& name, std::int64_t begin, const TensorView& values) {
+    reader.read(weight_key(name), begin, values, context_.backend.get());
+  };
   for (const Weight& weight : weights_) {
-    for (const WeightPiece& piece : weight.pieces) {
-      reader.read(weight_key(weight.array.name), piece.begin, piece.values, context_.backend.get());
-    }
+    if (!is_sharded(weight)) read(weight.array.name, 0, weight.array.memory);
   }
+  context_.shards.fill(sharded_tensors(),
+                       [&](std::size_t tensor, std::int64_t begin, const TensorView& values) {
+                         read(context_.table[tensor].name, begin, values);
+                       });
+  require_no_failure(context_.shards);
 }
 
 }  // namespace shardwise::checkpoint

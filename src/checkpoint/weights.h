@@ -19,8 +19,6 @@ class Weights {
     /// This is its index in the engine, if it is in a parameter group or is sharded.
     std::optional<std::size_t> tensor;
     int group = Parameter::kNoGroup;
-    /// This rank has these pieces of it.
-    std::vector<WeightPiece> pieces = {};
     /// This rank writes it in full. If unset, each rank of the first shard group writes its pieces.
     std::optional<int> writer = 0;
     /// It is a tied weight that an earlier pipeline stage saves.
@@ -40,6 +38,10 @@ class Weights {
  private:
   void assign_writers();
   [[nodiscard]] bool writes(const Weight& weight) const;
+  [[nodiscard]] bool is_sharded(const Weight& weight) const;
+  /// Returns whether each of the engine's tensors is sharded, and is among these weights.
+  [[nodiscard]] std::vector<bool> sharded_tensors() const;
+  void require_lost_weights_saved() const;
 
   EngineContext& context_;
   std::vector<Weight> weights_;

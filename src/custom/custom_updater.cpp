@@ -133,15 +133,17 @@ void CustomUpdater::follow_shards() {
 
 void CustomUpdater::scatter_to_shards() {
   TransferWindow window;
-  std::vector<TensorView> shards;
   for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
-    const TensorView shard = context_.shards.shard(bucket);
+    if (!state_.has_owner()[context_.table.buckets()[bucket].segments.front().tensor]) continue;
+    const TensorView shard = context_.shards.open(bucket, Access::kOverwrite);
     if (shard.data == nullptr) continue;
     exchange(bucket, shard, state_.masters(), state_.has_owner(), Towards::kShards, window);
-    shards.push_back(shard);
+    if (context_.replicate_group->size() == 1) continue;
+    window.drain();
+    broadcast_tensors(*context_.replicate_group, {&shard, 1});
   }
   window.drain();
-  broadcast_tensors(*context_.replicate_group, shards);
+  context_.shards.require_intact();
   // Only one owner's result counts, and the others' masters must follow it.
   const DeviceMesh& mesh = context_.plan.mesh;
   if ((optimizer_.replicated ? mesh.dp_size() : mesh.replicate_size) > 1)

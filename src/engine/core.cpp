@@ -23,6 +23,7 @@ EngineCore::EngineCore(const UpdaterFactory& make_updater, std::span<const Param
                std::move(channel)) {
   try_on_all_ranks(*context_.world, [&] { updater_ = make_updater.make(context_, 0); });
   register_parameters(std::move(groups), parameters, frontend_signature);
+  context_.shards.take_weights(*context_.world);
   context_.broadcast_tied_weights();
   if (context_.plan.stage != 3) allocate_state();
 }
@@ -255,7 +256,7 @@ MemoryUse EngineCore::memory() const {
   MemoryUse use{.weights = context_.shards.bytes(),
                 .state = updater_->state().bytes() + exchange_state_.bytes(),
                 .gradients = grads_.bytes(),
-                .buffers = context_.buffers.bytes()};
+                .buffers = context_.buffers.bytes() + context_.shards.buffer_bytes()};
   for (const Parameter& p : context_.table.tensors()) {
     if (p.weight.data != nullptr) use.weights += p.weight.bytes();
   }

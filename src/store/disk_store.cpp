@@ -2,6 +2,7 @@
 #include <cstring>
 #include <future>
 #include <list>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -25,14 +26,22 @@ TensorView allocate_aligned(std::int64_t bytes) {
 
 class DiskStore final : public Store {
  public:
-  DiskStore(const std::filesystem::path& folder, std::int64_t buffer_bytes)
-      : file_(folder), budget_(buffer_bytes) {}
+  DiskStore(const std::filesystem::path& folder, std::int64_t buffer_bytes, std::string contents)
+      : file_(folder, std::move(contents)), budget_(buffer_bytes) {}
 
   std::size_t create(DType dtype, std::int64_t size) override {
     const std::int64_t bytes = round_up(size * item_size(dtype), ScratchFile::kAlignment);
-    arrays_.push_back({.dtype = dtype, .size = size, .offset = end_, .bytes = bytes});
-    end_ += bytes;
+    arrays_.push_back({.dtype = dtype, .size = size, .offset = take_space(bytes), .bytes = bytes});
     return arrays_.size() - 1;
+  }
+
+  void destroy(std::size_t array) override {
+    if (Buffer* buffer = holder_of(array)) {
+      buffer->dirty = false;
+      // A write that is under way must not land on the array that comes next.
+      if (buffer->state != State::kOpen) retire(*buffer);
+    }
+    free_space(arrays_.at(array).offset, arrays_[array].bytes);
   }
 
   void reserve(std::int64_t later_bytes) override { file_.reserve(end_ + later_bytes); }
@@ -70,6 +79,10 @@ class DiskStore final : public Store {
     failure_.clear();
   }
 
+  [[nodiscard]] std::int64_t buffer_bytes() const override {
+    return sum_over(buffers_, [](const Buffer& buffer) { return buffer.memory.size; });
+  }
+
  private:
   struct Array {
     DType dtype = DType::kFloat32;
@@ -91,6 +104,33 @@ class DiskStore final : public Store {
     /// This is the last member, so that it is waited for before the memory is freed.
     std::future<void> transfer = {};
   };
+
+  /// Returns the offset of the first gap that is large enough, or else the file's end.
+  std::int64_t take_space(std::int64_t bytes) {
+    const auto gap = std::ranges::find_if(gaps_, [&](const auto& g) { return g.second >= bytes; });
+    if (gap == gaps_.end()) return std::exchange(end_, end_ + bytes);
+    const auto [offset, size] = *gap;
+    gaps_.erase(gap);
+    if (size > bytes) gaps_[offset + bytes] = size - bytes;
+    return offset;
+  }
+
+  void free_space(std::int64_t offset, std::int64_t bytes) {
+    if (bytes == 0) return;
+    if (const auto after = gaps_.extract(offset + bytes)) bytes += after.mapped();
+    if (auto before = gaps_.lower_bound(offset); before != gaps_.begin()) {
+      if (--before; before->first + before->second == offset) {
+        offset = before->first;
+        bytes += before->second;
+        gaps_.erase(before);
+      }
+    }
+    if (offset + bytes == end_) {
+      end_ = offset;
+    } else {
+      gaps_[offset] = bytes;
+    }
+  }
 
   Buffer* holder_of(std::size_t array) {
     const auto found = std::ranges::find_if(
@@ -174,8 +214,7 @@ class DiskStore final : public Store {
   }
 
   [[nodiscard]] bool has_room_for(std::int64_t bytes) const {
-    for (const Buffer& buffer : buffers_) bytes += buffer.memory.size;
-    return bytes <= budget_ && buffers_.size() < kMostBuffers;
+    return buffer_bytes() + bytes <= budget_ && buffers_.size() < kMostBuffers;
   }
 
   Buffer& add_buffer(std::int64_t bytes) {
@@ -186,6 +225,8 @@ class DiskStore final : public Store {
   std::int64_t budget_;
   std::vector<Array> arrays_;
   std::int64_t end_ = 0;
+  /// These are the sizes of the unused stretches before the end, by offset.
+  std::map<std::int64_t, std::int64_t> gaps_;
   std::string failure_;
   std::list<Buffer> buffers_;
 };
@@ -193,8 +234,8 @@ class DiskStore final : public Store {
 }  // namespace
 
 std::unique_ptr<Store> make_disk_store(const std::filesystem::path& folder,
-                                       std::int64_t buffer_bytes) {
-  return std::make_unique<DiskStore>(folder, buffer_bytes);
+                                       std::int64_t buffer_bytes, std::string contents) {
+  return std::make_unique<DiskStore>(folder, buffer_bytes, std::move(contents));
 }
 
 }  // namespace shardwise

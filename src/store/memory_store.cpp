@@ -14,6 +14,8 @@ class MemoryStore final : public Store {
     return arrays_.size() - 1;
   }
 
+  void destroy(std::size_t array) override { arrays_.at(array) = {}; }
+
   TensorView open(std::size_t array, Access /*access*/) override { return arrays_.at(array); }
 
  private:

@@ -29,7 +29,8 @@ bool takes_writes_at_offsets(const std::filesystem::path& folder) {
   return works || is_full;
 }
 
-ScratchFile::ScratchFile(std::filesystem::path folder) : folder_(std::move(folder)) {
+ScratchFile::ScratchFile(std::filesystem::path folder, std::string contents)
+    : folder_(std::move(folder)), contents_(std::move(contents)) {
   if (!takes_writes_at_offsets(folder_)) {
     throw InvalidInput(concat("offload_dir ", in_quotes(folder_), " is on a file system that ",
                               "writes files only from start to end, as a mounted object store ",
@@ -60,9 +61,9 @@ void ScratchFile::reserve(std::int64_t bytes) {
   if (bytes <= reserved_) return;
   const std::int64_t more = bytes - reserved_;
   const auto refuse = [&](const std::string& cause) {
-    throw InvalidInput(concat("offload_dir ", in_quotes(folder_), " has too little space: the ",
-                              "optimizer's state needs ", bytes_text(more),
-                              reserved_ > 0 ? " more" : "", " on this rank, but ", cause));
+    throw InvalidInput(concat("offload_dir ", in_quotes(folder_), " has too little space: this ",
+                              "rank needs ", bytes_text(more), reserved_ > 0 ? " more" : "",
+                              " for ", contents_, ", but ", cause));
   };
   // An allocation that is bound to fail would first fill the disk, for everybody.
   struct statfs system {};
@@ -89,7 +90,7 @@ void ScratchFile::write(std::int64_t offset, std::span<const std::byte> bytes) c
 }
 
 void ScratchFile::fail(std::string_view verb, std::string_view cause) const {
-  throw Error(concat(verb, " the optimizer's state in ", in_quotes(folder_), " failed: ", cause));
+  throw Error(concat(verb, " ", contents_, " in ", in_quotes(folder_), " failed: ", cause));
 }
 
 }  // namespace shardwise

@@ -22,8 +22,9 @@ class ScratchFile {
   static constexpr std::int64_t kAlignment = 4096;
 
   /// Throws InvalidInput, with the cause, if the folder is missing or cannot be written
-  /// at any offset.
-  explicit ScratchFile(std::filesystem::path folder);
+  /// at any offset. Later errors name its `contents`.
+  explicit ScratchFile(std::filesystem::path folder,
+                       std::string contents = "the optimizer's state");
 
   /// Returns how its bytes travel, such as "bypassing the page cache".
   [[nodiscard]] std::string describe() const;
@@ -39,6 +40,7 @@ class ScratchFile {
   [[noreturn]] void fail(std::string_view verb, std::string_view cause) const;
 
   std::filesystem::path folder_;
+  std::string contents_;
   Descriptor descriptor_;
   bool direct_ = false;
   std::int64_t reserved_ = 0;

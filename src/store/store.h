@@ -10,13 +10,16 @@
 
 namespace shardwise {
 
-/// Optimizer state lives here between steps, in numbered arrays that start at zero.
+/// Optimizer state or weight shards live here between uses, in numbered arrays that start at zero.
 class Store {
  public:
   virtual ~Store() = default;
 
   /// Adds an array and returns its number.
   virtual std::size_t create(DType dtype, std::int64_t size) = 0;
+
+  /// Frees an array, whose number must not be used again. Later arrays take its space.
+  virtual void destroy(std::size_t array) = 0;
 
   /// Claims the space of all arrays so far, and of arrays of `later_bytes` that are yet to come.
   /// Throws InvalidInput if there is too little.
@@ -38,6 +41,9 @@ class Store {
 
   /// Call this before overwriting every array.
   virtual void forget_failure() {}
+
+  /// Returns the host memory through which the arrays stream, if they do.
+  [[nodiscard]] virtual std::int64_t buffer_bytes() const { return 0; }
 };
 
 /// Keeps every array in memory.
@@ -49,8 +55,10 @@ inline constexpr std::int64_t kDiskBufferBytes = 256 << 20;
 /// An array has at most this many elements, so that the buffers hold several buckets' arrays.
 inline constexpr std::int64_t kLargestDiskArray = 1 << 22;
 
-/// Keeps the arrays in a nameless file in `folder`, and streams them through host memory.
+/// Keeps the arrays in a nameless file in `folder`, and streams them through host memory. Errors
+/// call them `contents`.
 std::unique_ptr<Store> make_disk_store(const std::filesystem::path& folder,
-                                       std::int64_t buffer_bytes = kDiskBufferBytes);
+                                       std::int64_t buffer_bytes = kDiskBufferBytes,
+                                       std::string contents = "the optimizer's state");
 
 }  // namespace shardwise

@@ -62,6 +62,28 @@ TEST(DiskStore, DoesNotWriteBackWhatWasOpenedForReading) {
   EXPECT_EQ(values_of(store->open(array, Access::kRead)), Values(128, 1));
 }
 
+TEST(DiskStore, NewArraysTakeTheSpaceOfDestroyedOnesAndStartAtZero) {
+  constexpr std::int64_t kPage = 1024;
+  const ScratchFolder folder;
+  const auto store = make_disk_store(folder.path());
+  const auto filled = [&](std::int64_t pages, double value) {
+    const std::size_t array = store->create(DType::kFloat32, pages * kPage);
+    EXPECT_EQ(values_of(store->open(array, Access::kRead)), Values(pages * kPage));
+    fill(store->open(array, Access::kUpdate), value);
+    return array;
+  };
+  const std::array old = {filled(1, 1), filled(2, 2), filled(1, 3), filled(1, 4), filled(1, 5)};
+  for (const int i : {0, 2, 1, 4}) store->destroy(old.at(i));
+  const std::array fresh = {filled(3, 6), filled(2, 7), filled(1, 8)};
+  store->reserve(0);
+  store->flush();
+  EXPECT_EQ(std::filesystem::file_size(scratch_files_in(folder.path()).at(0)), 7 * 4 * kPage);
+  EXPECT_EQ(values_of(store->open(old[3], Access::kRead)), Values(kPage, 4));
+  EXPECT_EQ(values_of(store->open(fresh[0], Access::kRead)), Values(3 * kPage, 6));
+  EXPECT_EQ(values_of(store->open(fresh[1], Access::kRead)), Values(2 * kPage, 7));
+  EXPECT_EQ(values_of(store->open(fresh[2], Access::kRead)), Values(kPage, 8));
+}
+
 TEST(DiskStore, ItsFileHasNoNameAndGoesWithIt) {
   const ScratchFolder folder;
   auto store = make_disk_store(folder.path());

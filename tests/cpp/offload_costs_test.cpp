@@ -3,6 +3,9 @@
 
 #include "api/built_in.h"
 #include "backend/cuda/cuda.h"
+#include "engine/core.h"
+#include "engine/state/sharded_state.h"
+#include "engine/update/fused_updater.h"
 #include "support/devices.h"
 #include "support/scratch_files.h"
 #include "support/scratch_folder.h"
@@ -169,6 +172,30 @@ TEST(DiskOffload, ClaimsSpaceAtTheStartForStateThatComesLater) {
     }
     EXPECT_EQ(claimed, engine.memory().state);
   });
+}
+
+TEST(DiskOffload, APassThatTouchesNoWeightReadsNone) {
+  const ScratchFolder scratch;
+  const ToyModel model({{"w", 1000}});
+  EngineCore engine(fused_updater("sgd"), model.parameters(), {{}},
+                    {.stage = 3, .offload = Offload::kDisk, .offload_dir = scratch.path()},
+                    single_rank(), Partition{{{"the root", {}, {0}}}, 1, {}});
+  ShardedState state(engine.context(), {});
+  state.require_all(0, {});
+  const auto elements_in_pass = [&](const StateUse& use) {
+    std::int64_t elements = 0;
+    state.for_each_bucket(use, [&](std::size_t bucket) {
+      for (const UpdateSpan& span : state.spans(bucket, state.open(bucket, use), nullptr, {true})) {
+        elements += size_of(span);
+      }
+    });
+    return elements;
+  };
+  cut_scratch_files(scratch.path());
+  EXPECT_EQ(elements_in_pass({}), 1000);
+  EXPECT_EQ(state.failure(), "");
+  EXPECT_EQ(elements_in_pass({.touches_weight = true}), 0);
+  EXPECT_THAT(state.failure(), HasSubstr("reading the weights"));
 }
 
 TEST(CudaTensors, AreRefusedByNameWhereCudaCannotRun) {

@@ -9,6 +9,7 @@
 #include "engine/update/fused_updater.h"
 #include "support/gpu_test.h"
 #include "support/scratch_folder.h"
+#include "support/thrown.h"
 #include "support/training.h"
 
 namespace shardwise::test {
@@ -21,6 +22,8 @@ struct Arrangement {
   bool custom = false;
   /// Pipeline stages, which then share their first tensor.
   int parts = 1;
+  /// With any offload, this says where the weight shards are.
+  std::optional<Offload> weights = {};
 };
 
 /// Plays the model and its framework. Records every weight that a forward pass would see.
@@ -40,7 +43,8 @@ class Job final : private UnitMemory {
                  .bucket_size = 384,
                  .threads = 1,
                  .offload = offload,
-                 .offload_dir = offload == Offload::kDisk ? scratch.path() : ""},
+                 .offload_dir = uses_disk() ? scratch.path() : "",
+                 .offload_weights = weights()},
                 ranks, partition()) {
     if (how.stage < 3) return;
     engine_.unsharder().connect(this);
@@ -75,6 +79,13 @@ class Job final : private UnitMemory {
   }
 
  private:
+  [[nodiscard]] std::optional<Offload> weights() const {
+    return offload_ == Offload::kNone ? std::nullopt : how_.weights;
+  }
+  [[nodiscard]] bool uses_disk() const {
+    return offload_ == Offload::kDisk || weights() == Offload::kDisk;
+  }
+
   [[nodiscard]] Partition partition() const {
     Partition parts{.units = {}, .pp_size = how_.parts, .tied = {}};
     if (how_.stage == 3) parts.units = units_;
@@ -206,6 +217,29 @@ TEST_P(OffloadingStages, ACustomOptimizerKeepsItsBitsAndRunsOnTheHost) {
       expect_cpus_bits({.ranks = ranks, .stage = stage, .custom = true});
   }
   expect_cpus_bits({.ranks = 4, .group_size = 2, .custom = true});
+}
+
+TEST_P(OffloadingStages, WeightsThatAreApartFromTheStateKeepTheirBits) {
+  const auto expect_same = [](const Arrangement& how, Offload offload) {
+    const auto expected = on_cpu([&] { return third_step(how, Offload::kNone, Offload::kNone); });
+    EXPECT_TRUE(on_gpu([&] { return third_step(how, Offload::kNone, offload); }) == expected);
+  };
+  expect_same({.ranks = 2, .weights = Offload::kCpu}, Offload::kDisk);
+  expect_same({.ranks = 2, .weights = Offload::kDisk}, Offload::kCpu);
+  expect_same({.ranks = 4, .group_size = 2, .custom = true, .weights = Offload::kDisk},
+              Offload::kCpu);
+}
+
+TEST_P(OffloadingStages, WeightsLeaveAGpuAloneOnlyIfTheyAreNotTrained) {
+  if (GetParam() == TestDevice::kCpu) GTEST_SKIP() << "there is no GPU to leave";
+  const UsingDevice device(GetParam());
+  const ToyModel model({{"w", 10}});
+  std::vector<Parameter> parameters = model.parameters();
+  const Options options{.stage = 3, .threads = 1, .offload_weights = Offload::kCpu};
+  EXPECT_THAT(thrown<InvalidInput>([&] { shardwise::Placement::resolve(options, parameters, {}); }),
+              testing::HasSubstr("offload_weights needs offload too"));
+  parameters[0].group = Parameter::kNoGroup;
+  EXPECT_TRUE(shardwise::Placement::resolve(options, parameters, {}).make_backend()->offloads());
 }
 
 TEST_P(OffloadingStages, PipelinesWithATiedWeightKeepTheirBits) {

@@ -140,7 +140,8 @@ def test_too_little_space_on_one_rank_stops_shard_on_all(ranks, tmp_path):
 
 
 def lose_state_and_recover(ctx, folder, stage):
-    run = Run(ctx, Tower().bfloat16(), LAMB, stage=stage, **placed("disk", folder)).train(2)
+    options = placed("disk", folder) | ({"offload_weights": "cpu"} if stage == 3 else {})
+    run = Run(ctx, Tower().bfloat16(), LAMB, stage=stage, **options).train(2)
     run.opt.save(folder / "saved", run.dealt)
     for file in scratch_files(folder) if ctx.rank == 1 else ():
         os.truncate(file, 0)

@@ -162,7 +162,7 @@ def test_inputs_are_still_cast_once_the_handle_is_dropped():
 def test_what_needs_an_optimizer_is_refused_without_one():
     model = Tower()
     assert "only stage 3" in message_of(sw.InvalidInput, sw.shard, model, None)
-    assert "offload" in message_of(sw.InvalidInput, sw.shard, model, None, stage=3, offload="cpu")
+    assert "clip_norm" in message_of(sw.InvalidInput, sw.shard, model, None, stage=3, clip_norm=1)
     with Rank() as ctx:
         handle = ctx.shard(model, None, stage=3)
         assert "no optimizer" in handle.describe()

@@ -168,6 +168,8 @@ def _fill(setup: ModelSetup, runtime: Runtime, ranks: core.Communicator) -> None
         if sources := setup.sources:
             fill(sources, shows_progress=bool(setup.stored) and setup.verbose and ranks.rank == 0)
             runtime.masters.read(sources)
+    if unsharding and setup.sources:
+        unsharding.after_filling()
     if setup.stored:
         setup.stored.finish()
 

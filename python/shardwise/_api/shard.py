@@ -59,6 +59,7 @@ def shard(
     broadcast_buffers: bool = False,
     overlap_step: bool | Literal["auto"] = False,
     offload: Literal["cpu", "disk"] | None = None,
+    offload_weights: Literal["cpu", "disk"] | None = None,
     offload_dir: str | os.PathLike[str] | None = None,
     reduce: Literal["auto", "ordered", "native"] = "auto",
     needs: Needs | None = None,
@@ -115,7 +116,9 @@ def shard(
             stage 3 has no need of it. `"auto"` turns it on where it is safe and gains time.
         offload: `"cpu"` keeps the fp32 master weights and the optimizer's state in CPU memory, and
             `"disk"` keeps them in scratch files.
-        offload_dir: The folder for the files of `offload="disk"`.
+        offload_weights: At stage 3, where this rank's shards of the weights are kept, trained or
+            frozen: `"cpu"` or `"disk"`. By default they go where `offload` says.
+        offload_dir: The folder for the files of whatever is on `"disk"`.
         reduce: How gradients are summed. `"ordered"` adds them in the order of the micro-batches,
             which gives the same bits on any number of ranks. `"native"` uses the backend's
             reduce-scatter, which can send less between nodes. `"auto"` is ordered unless there
@@ -202,6 +205,7 @@ def shard(
             clip_norm=clip_norm,
             loss_scale=loss_scale,
             offload=offload,
+            offload_weights=offload_weights,
             offload_dir=offload_dir,
             reduce=reduce,
             reshard_after=reshard_after,
@@ -219,10 +223,14 @@ def shard(
                 stage,
                 clip_norm=clip_norm,
                 loss_scale=loss_scale,
-                offload=offload,
                 needs=needs,
                 **{name: None if value == 32 else value for name, value in bits.items()},
             )
+            if offload and offload_weights not in (None, offload):
+                raise InvalidInput(
+                    f"offload={offload!r} would move nothing: there is no optimizer, and "
+                    f"offload_weights is {offload_weights!r}. Pass only one of them"
+                )
         if weights is not None and model_group is not None:
             raise InvalidInput(
                 "weights cannot fill a pipeline; load each stage's part before shard()"

@@ -16,6 +16,7 @@ def make_options(
     loss_scale: Any,
     reduce: Any,
     offload: Any,
+    offload_weights: Any,
     offload_dir: Any,
     reshard_after: Any,
     **numbers: Any,
@@ -30,6 +31,12 @@ def make_options(
     if offload not in (None, "cpu", "disk"):
         raise InvalidInput(f"offload must be None, 'cpu' or 'disk', but is {offload!r}")
     options.offload = core.Offload[offload or "none"]
+    if offload_weights not in (None, "cpu", "disk"):
+        raise InvalidInput(
+            f"offload_weights must be None, 'cpu' or 'disk', but is {offload_weights!r}"
+        )
+    if offload_weights is not None:
+        options.offload_weights = core.Offload[offload_weights]
     if offload_dir is not None:
         if not isinstance(offload_dir, str | os.PathLike):
             raise InvalidInput(f"offload_dir must be a path, but is {offload_dir!r}")

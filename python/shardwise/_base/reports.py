@@ -52,10 +52,10 @@ class MemoryUse:
     """The bytes that this rank uses, from `ShardedOptimizer.memory`. Activations are not counted.
 
     Attributes:
-        weights: The model's weights.
+        weights: The model's weights, or at stage 3 this rank's shards, in memory or on disk.
         state: The fp32 master weights and the optimizer's state.
         gradients: The sums of the gradients.
-        buffers: The buffers for messages between ranks.
+        buffers: The buffers for messages between ranks, and for weights that are kept on disk.
 
     Examples:
         >>> import torch

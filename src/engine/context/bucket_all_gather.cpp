@@ -17,12 +17,16 @@ std::vector<Copy> unpacking(const Bucket& bucket, Range range, const TensorView&
   return copies;
 }
 
-BucketAllGather::Message BucketAllGather::start(const Bucket& bucket,
-                                                const TensorView& shard) const {
+BucketAllGather::Message BucketAllGather::pack(const Bucket& bucket,
+                                               const TensorView& shard) const {
   if (shard_group_.size() == 1) return {bucket, shard, nullptr};
   const TensorView buffer = buffers_.take(shard.dtype, bucket.size);
   backend_.copy_one(buffer.slice(own(bucket).begin, shard.size), shard);
-  return {bucket, buffer, shard_group_.all_gather(buffer)};
+  return {bucket, buffer, nullptr};
+}
+
+void BucketAllGather::start(Message& message) const {
+  if (shard_group_.size() > 1) message.transfer = shard_group_.all_gather(message.buffer);
 }
 
 Pending BucketAllGather::receive(Message message, const FullTensorOf& full) const {

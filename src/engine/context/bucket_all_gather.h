@@ -15,7 +15,7 @@ std::vector<Copy> unpacking(const Bucket& bucket, Range range, const TensorView&
 /// All-gathers buckets within a shard group. Starting one is collective.
 class BucketAllGather {
  public:
-  /// A message is a bucket whose all-gather is in flight.
+  /// A message is a bucket on its way from shards to full tensors.
   struct Message {
     Bucket bucket;
     TensorView buffer;
@@ -25,8 +25,9 @@ class BucketAllGather {
   BucketAllGather(Backend& backend, BufferPool& buffers, Communicator& shard_group)
       : backend_(backend), buffers_(buffers), shard_group_(shard_group) {}
 
-  /// Starts from a flat shard, so the full tensors need no memory yet.
-  [[nodiscard]] Message start(const Bucket& bucket, const TensorView& shard) const;
+  /// A message is packed from a flat shard, so the full tensors need no memory yet.
+  [[nodiscard]] Message pack(const Bucket& bucket, const TensorView& shard) const;
+  void start(Message& message) const;
 
   /// The full tensors are filled once the result has been waited for.
   [[nodiscard]] Pending receive(Message message, const FullTensorOf& full) const;

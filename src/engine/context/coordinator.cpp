@@ -235,4 +235,14 @@ void Coordinator::fail_if_any(const std::string& failure) {
   throw Error(first);
 }
 
+void Coordinator::fail_anywhere_if_any(const std::string& failure) {
+  try {
+    errors_.guarded([&] { fail_if_any(failure); });
+  } catch (const Error&) {
+    // A load would otherwise have to serve the rest of the pass first.
+    channel_->replay.abandon();
+    throw;
+  }
+}
+
 }  // namespace shardwise

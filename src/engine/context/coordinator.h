@@ -109,6 +109,10 @@ class Coordinator {
   /// Throws Error on all ranks, as a failure that a load can end, if `failure` is set on any.
   void fail_if_any(const std::string& failure);
 
+  /// This is fail_if_any() for work that may be serving a turn, in a replay or in another engine's
+  /// call.
+  void fail_anywhere_if_any(const std::string& failure);
+
  private:
   /// Adds how this rank's weights and gradients stand.
   void complete(ControlMessage& message);

@@ -142,9 +142,12 @@ void EngineContext::place(const std::vector<bool>& wanted) {
   shards.follow_layout();
 }
 
-TensorView EngineContext::weight_in(std::size_t bucket, const Segment& segment) const {
-  return table.unit_of(segment.tensor) ? place_of(shards.shard(bucket), segment)
-                                       : elements_of(table[segment.tensor].weight, segment);
+TensorView EngineContext::weight_in(std::size_t bucket, const Segment& segment,
+                                    std::optional<Access> access) {
+  const TensorView& weight = table[segment.tensor].weight;
+  if (!table.unit_of(segment.tensor)) return elements_of(weight, segment);
+  if (!access && shards.is_on_disk()) return backend->allocate_state(weight.dtype, segment.size());
+  return place_of(shards.open(bucket, access.value_or(Access::kRead)), segment);
 }
 
 bool EngineContext::is_tied_duplicate(std::size_t tensor) const {

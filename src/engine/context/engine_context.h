@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/context/coordinator.h"
@@ -48,8 +49,10 @@ struct EngineContext {
   /// Collective. See TensorTable::place().
   void place(const std::vector<bool>& wanted);
 
-  /// Returns the weights of a segment of this rank's shard of `bucket`.
-  [[nodiscard]] TensorView weight_in(std::size_t bucket, const Segment& segment) const;
+  /// Returns the weights of a segment of this rank's shard of `bucket`. Without an `access`, their
+  /// values must not matter, and zeros stand in for those on disk.
+  [[nodiscard]] TensorView weight_in(std::size_t bucket, const Segment& segment,
+                                     std::optional<Access> access);
 
   /// Collective. The copies of each tied weight must be alike once `added` is in the table.
   void require_matching_ties(std::span<const Parameter> added) const;
@@ -76,7 +79,7 @@ struct EngineContext {
   const std::unique_ptr<Backend> backend = plan.placement.make_backend();
   BufferPool buffers{*backend};
   TensorTable table{plan, partition};
-  WeightShards shards{table, *backend, buffers, *shard_group, partition.units, plan};
+  WeightShards shards{table, *backend, buffers, *shard_group, partition.units, plan, coordinator};
   PendingWeights pending_weights;
   Coordinator coordinator;
 };

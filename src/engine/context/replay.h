@@ -37,6 +37,12 @@ class Replay {
   /// Takes the next exchange of the replay, as one message that stands for all.
   std::optional<ControlMessage> next();
 
+  /// Drops the rest of the pass. All ranks must do so at the same exchange.
+  void abandon() {
+    current_.clear();
+    ahead_.clear();
+  }
+
  private:
   /// This is all of a message that decides which collectives follow it.
   struct Entry {

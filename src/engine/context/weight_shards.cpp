@@ -1,10 +1,15 @@
 #include "engine/context/weight_shards.h"
 
 #include <algorithm>
+#include <cstring>
 #include <set>
 #include <utility>
 
+#include "backend/host_values.h"
+#include "comm/messages.h"
+#include "engine/context/coordinator.h"
 #include "util/lists.h"
+#include "util/text.h"
 
 namespace shardwise {
 namespace {
@@ -17,24 +22,46 @@ FullTensorOf lookup_in(const FullTensors& full) {
 
 }  // namespace
 
-void WeightShards::follow_layout() {
-  const bool is_first = shards_.empty();
-  shards_.resize(units_.size());
-  const auto is_newly_placed = [&](std::size_t tensor) {
-    return std::ranges::any_of(table_.buckets_of(tensor), [&](std::size_t bucket) {
-      return !bucket_shards_.contains(bucket);
-    });
+void WeightShards::take_weights(Communicator& ranks) {
+  if (units_.empty()) return;
+  const auto make_room = [&] {
+    store_ = plan_.placement.make_weight_store(backend_);
+    shards_.resize(units_.size());
+    pieces_.resize(table_.size());
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) lay_out(unit);
+    store_->reserve(0);
   };
+  is_on_disk() ? try_on_all_ranks(ranks, make_room) : make_room();
   for (std::size_t unit = 0; unit < units_.size(); ++unit) {
-    const std::vector<std::size_t>& tensors = units_[unit].tensors;
-    if (!is_first && std::ranges::none_of(tensors, is_newly_placed)) continue;
-    FullTensors full = is_first ? FullTensors{} : copy_of(unit);
-    for (std::size_t i = 0; is_first && i < tensors.size(); ++i) {
-      full[tensors[i]] = table_.take_weight(tensors[i]);
-    }
-    lay_out(unit);
+    FullTensors full;
+    for (const std::size_t tensor : units_[unit].tensors) full[tensor] = table_.take_weight(tensor);
     keep(unit, full);
   }
+  require_intact();
+}
+
+void WeightShards::follow_layout() {
+  const auto is_newly_placed = [&](std::size_t tensor) {
+    return std::ranges::any_of(table_.buckets_of(tensor), [&](std::size_t bucket) {
+      return !bucket_arrays_.contains(bucket);
+    });
+  };
+  for (std::size_t unit = 0; unit < shards_.size(); ++unit) {
+    if (std::ranges::none_of(units_[unit].tensors, is_newly_placed)) continue;
+    const FullTensors full = allocate_full(unit);
+    all_gather_unchecked(unit, full);
+    // The table has changed, so the layout must follow even if the values are lost. The next use
+    // of the weights reports that.
+    const std::string lost = is_on_disk() ? first_error(shard_group_, failure()) : "";
+    if (failure_.empty()) failure_ = lost;
+    lay_out(unit);
+    if (failure_.empty()) failure_ = error_from([&] { store_->reserve(0); });
+    keep(unit, full);
+  }
+}
+
+std::size_t WeightShards::create_array(const Bucket& layout) {
+  return store_->create(layout.dtypes.compute, mine(layout).size);
 }
 
 void WeightShards::lay_out(std::size_t unit) {
@@ -45,33 +72,78 @@ void WeightShards::lay_out(std::size_t unit) {
     if (table_.is_placed(tensor)) continue;
     frozen.push_back({tensor, table_[tensor].weight.size, table_.dtypes(tensor)});
   }
-  const auto add_shard = [&](const Bucket& layout) {
-    TensorView values = backend_.allocate_state(layout.dtypes.compute, mine(layout).size);
-    shards_[unit].push_back({layout, values});
-    return values;
-  };
-  shards_[unit].clear();
-  for (const std::size_t bucket : buckets)
-    bucket_shards_[bucket] = add_shard(table_.buckets()[bucket]);
+  last_opened_ = {};
+  for (const Shard& shard : std::exchange(shards_[unit], {})) {
+    if (shard.is_frozen) store_->destroy(shard.array);
+  }
+  for (const std::size_t bucket : buckets) {
+    const Bucket& layout = table_.buckets()[bucket];
+    if (!bucket_arrays_.contains(bucket)) bucket_arrays_[bucket] = create_array(layout);
+    shards_[unit].push_back({layout, bucket_arrays_[bucket]});
+  }
   std::ranges::sort(frozen, std::greater(), &TensorExtent::tensor);
-  for (const Bucket& b : plan_buckets(frozen, plan_.mesh.dp_size(), plan_.bucket_size))
-    add_shard(b);
+  for (const Bucket& layout : plan_buckets(frozen, plan_.mesh.dp_size(), plan_.bucket_size)) {
+    shards_[unit].push_back({layout, create_array(layout), /*is_frozen=*/true});
+  }
+  index_pieces(unit);
 }
 
-TensorView WeightShards::shard(std::size_t bucket) const {
-  const auto found = bucket_shards_.find(bucket);
-  return found == bucket_shards_.end() ? TensorView{} : found->second;
-}
-
-std::vector<WeightPiece> WeightShards::pieces_of(std::size_t tensor) const {
-  std::vector<WeightPiece> pieces;
-  for (const Shard& shard : shards_[table_.unit_of(tensor).value()]) {
+void WeightShards::index_pieces(std::size_t unit) {
+  for (const std::size_t tensor : units_[unit].tensors) pieces_[tensor].clear();
+  for (const Shard& shard : shards_[unit]) {
     for (const Segment& segment : shard.layout.segments_in(mine(shard.layout))) {
-      if (segment.tensor != tensor) continue;
-      pieces.push_back({segment.begin, place_of(shard.values, segment)});
+      pieces_[segment.tensor].push_back({shard.array, segment});
     }
   }
-  return pieces;
+}
+
+TensorView WeightShards::open_array(std::size_t array, Access access) {
+  last_opened_ = store_->open(array, access);
+  return last_opened_;
+}
+
+TensorView WeightShards::open(std::size_t bucket, Access access) {
+  const auto found = bucket_arrays_.find(bucket);
+  return found == bucket_arrays_.end() ? TensorView{} : open_array(found->second, access);
+}
+
+void WeightShards::prefetch(std::size_t bucket) {
+  if (bucket_arrays_.contains(bucket)) store_->prefetch(bucket_arrays_[bucket]);
+}
+
+std::vector<Range> WeightShards::pieces_of(std::size_t tensor) const {
+  return mapped(pieces_.at(tensor), [](const Piece& piece) {
+    return Range{piece.segment.begin, piece.segment.size()};
+  });
+}
+
+TensorView WeightShards::open_piece(std::size_t tensor, Range piece, Access access) {
+  const std::vector<Piece>& all = pieces_.at(tensor);
+  const auto found = std::ranges::find_if(all, [&](const Piece& held) {
+    return held.segment.begin == piece.begin && held.segment.size() == piece.size;
+  });
+  if (found == all.end()) {
+    throw Error(concat("the shards of '", table_[tensor].name, "' moved while they were in use"));
+  }
+  TensorView values = place_of(open_array(found->array, access), found->segment);
+  if (found + 1 != all.end()) store_->prefetch((found + 1)->array);
+  return values;
+}
+
+void WeightShards::fill(const std::vector<bool>& chosen, const Filler& filler) {
+  note_edit();
+  for (const std::vector<Shard>& unit : shards_) {
+    for (const Shard& shard : unit) {
+      std::vector<Segment> segments = shard.layout.segments_in(mine(shard.layout));
+      const bool has_others =
+          std::erase_if(segments, [&](const Segment& s) { return !chosen[s.tensor]; }) > 0;
+      if (segments.empty()) continue;
+      const TensorView values =
+          open_array(shard.array, has_others ? Access::kUpdate : Access::kOverwrite);
+      for (const Segment& s : segments) filler(s.tensor, s.begin, place_of(values, s));
+    }
+  }
+  flush();
 }
 
 std::vector<Bucket> WeightShards::layouts() const {
@@ -82,17 +154,51 @@ std::vector<Bucket> WeightShards::layouts() const {
   return all;
 }
 
-void WeightShards::all_gather(std::size_t unit, const FullTensors& full) {
-  TransferWindow window;
-  for (const Shard& s : shards_[unit]) {
-    window.push(all_gather_.receive(all_gather_.start(s.layout, s.values), lookup_in(full)));
+void WeightShards::read_ahead(std::size_t unit) {
+  if (!is_on_disk() || unit_ahead_ == unit) return;
+  // What was read in vain would keep its buffers from the units that do come.
+  if (unit_ahead_) flush();
+  unit_ahead_ = unit;
+  for (const Shard& shard : shards_[unit]) store_->prefetch(shard.array);
+}
+
+void WeightShards::read_unit(std::size_t unit,
+                             const std::function<void(const Bucket&, const TensorView&)>& work) {
+  constexpr std::size_t kShardsAhead = 4;
+  if (unit_ahead_ == unit) unit_ahead_.reset();
+  const std::vector<Shard>& shards = shards_[unit];
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    for (std::size_t next = i; next < std::min(i + 1 + kShardsAhead, shards.size()); ++next) {
+      store_->prefetch(shards[next].array);
+    }
+    work(shards[i].layout, store_->open(shards[i].array, Access::kRead));
   }
+}
+
+void WeightShards::all_gather(std::size_t unit, const FullTensors& full) {
+  all_gather_unchecked(unit, full);
+  exchange_failures();
+}
+
+void WeightShards::all_gather_unchecked(std::size_t unit, const FullTensors& full) {
+  TransferWindow window;
+  read_unit(unit, [&](const Bucket& layout, const TensorView& values) {
+    BucketAllGather::Message message = all_gather_.pack(layout, values);
+    all_gather_.start(message);
+    window.push(all_gather_.receive(std::move(message), lookup_in(full)));
+  });
   window.drain();
 }
 
 WeightShards::Messages WeightShards::start_all_gather(std::size_t unit) {
-  return mapped(shards_[unit],
-                [&](const Shard& s) { return all_gather_.start(s.layout, s.values); });
+  Messages messages;
+  read_unit(unit, [&](const Bucket& layout, const TensorView& values) {
+    messages.push_back(all_gather_.pack(layout, values));
+  });
+  // Behind the messages, this would wait for them, and they would overlap nothing.
+  exchange_failures();
+  for (auto& message : messages) all_gather_.start(message);
+  return messages;
 }
 
 void WeightShards::finish_all_gather(Messages& messages, const FullTensors& full) {
@@ -101,22 +207,77 @@ void WeightShards::finish_all_gather(Messages& messages, const FullTensors& full
 
 void WeightShards::keep(std::size_t unit, const FullTensors& full) {
   note_edit();
-  for (const auto& [layout, values] : shards_[unit]) {
-    backend_.copy(reversed(unpacking(layout, mine(layout), values, lookup_in(full))));
+  const FullTensorOf full_of = lookup_in(full);
+  const auto is_given = [&](const Segment& s) { return full_of(s.tensor).data != nullptr; };
+  for (const Shard& shard : shards_[unit]) {
+    if (std::ranges::any_of(shard.layout.segments, is_given)) write_changes(shard, full_of);
   }
 }
 
-FullTensors WeightShards::copy_of(std::size_t unit) {
+void WeightShards::write_changes(const Shard& shard, const FullTensorOf& full) {
+  const TensorView stored = open_array(shard.array, Access::kRead);
+  // Most units that were opened have only been read, and writing them would wear the disk.
+  const TensorView values = is_on_disk() ? host_copy(backend_, stored) : stored;
+  backend_.copy(reversed(unpacking(shard.layout, mine(shard.layout), values, full)));
+  if (!is_on_disk() || std::memcmp(values.data, stored.data, stored.bytes()) == 0) return;
+  backend_.copy_one(open_array(shard.array, Access::kUpdate), values);
+}
+
+FullTensors WeightShards::allocate_full(std::size_t unit) const {
   FullTensors full;
   for (const std::size_t tensor : units_[unit].tensors) {
     full[tensor] = backend_.allocate(table_[tensor].weight.dtype, table_[tensor].weight.size);
   }
+  return full;
+}
+
+FullTensors WeightShards::copy_of(std::size_t unit) {
+  FullTensors full = allocate_full(unit);
   all_gather(unit, full);
   return full;
 }
 
+void WeightShards::flush() {
+  last_opened_ = {};
+  unit_ahead_.reset();
+  if (store_) store_->flush();
+}
+
+std::string WeightShards::failure() const {
+  return store_ && failure_.empty() ? store_->failure() : failure_;
+}
+
+void WeightShards::exchange_failures() {
+  if (is_on_disk()) coordinator_.fail_anywhere_if_any(failure());
+}
+
+void WeightShards::require_intact() {
+  flush();
+  exchange_failures();
+}
+
+void WeightShards::forget_failure() {
+  flush();
+  if (failure().empty()) return;
+  failure_ = error_from([&] {
+    store_ = plan_.placement.make_weight_store(backend_);
+    std::map<std::size_t, std::size_t> renumbered;
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      for (Shard& shard : shards_[unit]) {
+        const std::size_t array = create_array(shard.layout);
+        renumbered[std::exchange(shard.array, array)] = array;
+      }
+      index_pieces(unit);
+    }
+    for (auto& [bucket, array] : bucket_arrays_) array = renumbered.at(array);
+    store_->reserve(0);
+  });
+}
+
 std::int64_t WeightShards::bytes() const {
-  const auto bytes = [](const Shard& shard) { return shard.values.bytes(); };
+  const auto bytes = [&](const Shard& shard) {
+    return mine(shard.layout).size * item_size(shard.layout.dtypes.compute);
+  };
   return sum_over(shards_, [&](const std::vector<Shard>& unit) { return sum_over(unit, bytes); });
 }
 

@@ -19,6 +19,10 @@ struct Placement {
   int gpu = 0;
   int threads = 1;
   Offload offload = Offload::kNone;
+  /// This is where stage 3 keeps its weight shards. Below that stage it is kNone.
+  Offload weights = Offload::kNone;
+  /// A model that is not trained has no state to place.
+  bool has_state = true;
   std::filesystem::path offload_dir = {};
   /// This tells the user how files in that folder are read and written.
   std::string disk_access = {};
@@ -33,6 +37,10 @@ struct Placement {
   /// Returns whether the view is in the memory that the weights are in.
   [[nodiscard]] bool holds(const TensorView& view) const;
 
+  [[nodiscard]] bool uses_disk() const {
+    return offload == Offload::kDisk || weights == Offload::kDisk;
+  }
+
   /// Returns all that must be equal on every rank, as a line for require_agreement().
   [[nodiscard]] std::string signature() const;
 
@@ -41,6 +49,7 @@ struct Placement {
 
   [[nodiscard]] std::unique_ptr<Backend> make_backend() const;
   [[nodiscard]] std::unique_ptr<Store> make_store(Backend& backend) const;
+  [[nodiscard]] std::unique_ptr<Store> make_weight_store(Backend& backend) const;
 };
 
 }  // namespace shardwise

@@ -123,7 +123,7 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
   require_positive("threads", plan.placement.threads);
   // No model is this large, and rounding it up cannot overflow.
   plan.bucket_size = std::min(plan.bucket_size, std::int64_t{1} << 60);
-  if (plan.placement.offload == Offload::kDisk) {
+  if (plan.placement.uses_disk()) {
     plan.bucket_size = std::min(plan.bucket_size, kLargestDiskArray * plan.mesh.shard_size);
   }
   return plan;

@@ -141,6 +141,7 @@ void Unsharder::unshard(std::size_t unit, bool on_demand, bool begins_backward) 
                                        .unit = unit,
                                        .prefetch = next.value_or(kNoUnit),
                                        .settings = is_in_backward_ ? graph_ ^ reached_ : 0});
+    if (!on_demand) read_ahead_of({unit, is_in_backward_});
   });
 }
 
@@ -184,6 +185,17 @@ std::optional<std::size_t> Unsharder::predict_after(UnitPass pass) {
       next == 0 || in_memory_.contains(next) || context_.plan.mesh.shard_size == 1;
   if (is_pointless || (prefetch_ && prefetch_->unit == next)) return std::nullopt;
   return next;
+}
+
+// A unit that is prefetched has left the disk already, so the disk is then two units ahead.
+void Unsharder::read_ahead_of(UnitPass pass) {
+  for (int step = 0; step < 2; ++step) {
+    const auto found = successors_.find(pass);
+    if (found == successors_.end() || found->second == 0) return;
+    const std::size_t next = pass.first = found->second;
+    const bool is_on_its_way = prefetch_ && prefetch_->unit == next;
+    if (!is_on_its_way && !in_memory_.contains(next)) return context_.shards.read_ahead(next);
+  }
 }
 
 bool Unsharder::encloses(std::size_t outer, std::size_t inner) const {
@@ -296,7 +308,7 @@ void Unsharder::refresh() {
   });
 }
 
-std::optional<std::vector<WeightPiece>> Unsharder::idle_pieces(std::size_t tensor) {
+std::optional<std::vector<Range>> Unsharder::idle_pieces(std::size_t tensor) {
   const std::size_t unit = context_.table.unit_of(tensor).value();
   if (is_in_pass() || is_in_use(unit)) return std::nullopt;
   if (in_memory_.contains(unit)) save_edits(unit, /*in_pass=*/false);
@@ -317,6 +329,16 @@ bool Unsharder::agree_on_shard_edit(const std::string& description) {
     was_overtaken_ &= !agree;
     return agree;
   });
+}
+
+void Unsharder::end_shard_edit(const std::vector<const Unsharder*>& operands) {
+  bool uses_disk = false;
+  std::string failure;
+  for (const Unsharder* operand : operands) {
+    uses_disk |= operand->context_.shards.is_on_disk();
+    if (failure.empty()) failure = operand->context_.shards.failure();
+  }
+  if (uses_disk) context_.coordinator.fail_anywhere_if_any(failure);
 }
 
 bool Unsharder::gathers_much_on_demand() const {

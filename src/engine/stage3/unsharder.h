@@ -65,11 +65,22 @@ class Unsharder final : private Coordinator::Weights {
   void refresh();
 
   /// Returns whether all ranks are about to make the edit of this `description`. Each must then
-  /// make it on its own pieces.
+  /// make it on its own pieces, and then call end_shard_edit() or require_intact().
   bool agree_on_shard_edit(const std::string& description);
 
+  /// Collective. Throws Error on all ranks if one could not read a piece of any of the `operands`.
+  void end_shard_edit(const std::vector<const Unsharder*>& operands);
+
   /// Returns this rank's pieces of a tensor, unless its unit has to stay in memory.
-  std::optional<std::vector<WeightPiece>> idle_pieces(std::size_t tensor);
+  std::optional<std::vector<Range>> idle_pieces(std::size_t tensor);
+
+  /// Hold the view only while it is in use. See WeightShards::open_piece().
+  TensorView open_piece(std::size_t tensor, Range piece, Access access) {
+    return context_.shards.open_piece(tensor, piece, access);
+  }
+
+  /// Collective. See WeightShards::require_intact().
+  void require_intact() { context_.shards.require_intact(); }
 
   /// Returns whether uses on demand have come to account for much of the traffic.
   [[nodiscard]] bool gathers_much_on_demand() const;
@@ -111,6 +122,7 @@ class Unsharder final : private Coordinator::Weights {
   void agree_on(Call call, const Units& units);
   void unshard(std::size_t unit, bool on_demand, bool begins_backward);
   [[nodiscard]] std::optional<std::size_t> predict_after(UnitPass pass);
+  void read_ahead_of(UnitPass pass);
   [[nodiscard]] bool encloses(std::size_t outer, std::size_t inner) const;
   [[nodiscard]] FullTensors memory_of(std::size_t unit) const;
   void update_access(std::size_t unit);

@@ -26,21 +26,25 @@ void take_changes(const TensorView& merged, const TensorView& before, const Tens
 void merge(EngineContext& context, std::size_t tensor, const TensorView& mine,
            const std::vector<int>& editors) {
   Backend& backend = *context.backend;
-  const std::vector<WeightPiece> pieces = context.shards.pieces_of(tensor);
-  const auto copy_of = [&](const WeightPiece& piece) { return host_copy(backend, piece.values); };
-  const std::vector<TensorView> before = mapped(pieces, copy_of);
-  const std::vector<TensorView> merged = mapped(pieces, copy_of);
+  const std::vector<Range> pieces = context.shards.pieces_of(tensor);
+  const std::vector<TensorView> before = mapped(pieces, [&](Range piece) {
+    return host_copy(backend, context.shards.open_piece(tensor, piece, Access::kRead));
+  });
+  const std::vector<TensorView> merged =
+      mapped(before, [&](const TensorView& values) { return host_copy(backend, values); });
   const TensorView& weight = context.table[tensor].weight;
   const TensorView received = backend.allocate(weight.dtype, weight.size);
   for (std::size_t turn = editors.size(); turn-- > 0;) {
     const TensorView& theirs = editors[turn] == context.dp_group->rank() ? mine : received;
     broadcast_tensors(*context.dp_group, {&theirs, 1}, {&editors[turn], 1});
     for (std::size_t i = 0; i < pieces.size(); ++i) {
-      const TensorView part = theirs.slice(pieces[i].begin, pieces[i].values.size);
+      const TensorView part = theirs.slice(pieces[i].begin, pieces[i].size);
       take_changes(merged[i], before[i], host_copy(backend, part));
     }
   }
-  for (std::size_t i = 0; i < pieces.size(); ++i) backend.copy_one(pieces[i].values, merged[i]);
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    backend.copy_one(context.shards.open_piece(tensor, pieces[i], Access::kUpdate), merged[i]);
+  }
   context.shards.note_edit();
 }
 

@@ -43,6 +43,7 @@ void reserve_on_all_ranks(EngineContext& context, OptimizerState& state) {
 }
 
 void require_state_intact(EngineContext& context, const OptimizerState& state) {
+  context.shards.require_intact();
   if (context.plan.placement.offload != Offload::kDisk) return;
   context.coordinator.fail_if_any(state.failure());
 }

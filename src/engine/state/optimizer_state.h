@@ -143,7 +143,8 @@ class OptimizerState {
   std::vector<StepCounts> counts_;
 };
 
-/// Collective. For state on disk, these claim its space, and see that none of it was lost.
+/// Collective. For state on disk, these claim its space, and see that none of it was lost,
+/// nor any weight.
 void reserve_on_all_ranks(EngineContext& context, OptimizerState& state);
 void require_state_intact(EngineContext& context, const OptimizerState& state);
 

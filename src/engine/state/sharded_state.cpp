@@ -111,6 +111,7 @@ void ShardedState::discard() {
 
 ShardedState::Arrays ShardedState::open(std::size_t bucket, const StateUse& use, Access writing) {
   Arrays arrays;
+  if (use.touches_weight) arrays.weights = use.writes_weight ? Access::kUpdate : Access::kRead;
   if (bucket >= buckets_.size()) return arrays;
   const auto opened = [&](std::size_t number, bool written) {
     return store_->open(number, written ? writing : Access::kRead);
@@ -139,15 +140,36 @@ void ShardedState::prefetch(std::size_t bucket, const StateUse& use) {
 void ShardedState::for_each_bucket(const StateUse& use,
                                    const std::function<void(std::size_t)>& work, Access writing,
                                    Order order) {
+  walk(use, work, writing, order, /*runs_rule=*/true);
+}
+
+bool ShardedState::updates(std::size_t bucket) const {
+  const std::span<const Segment> segments = context_.table.shard_segments(bucket);
+  return !segments.empty() && segments[0].tensor < tensors_.size() && tensors_[segments[0].tensor];
+}
+
+void ShardedState::walk(const StateUse& use, const std::function<void(std::size_t)>& work,
+                        Access writing, Order order, bool runs_rule) {
+  const auto fetch = [&](std::size_t bucket) {
+    const bool needs_weights = runs_rule || master_encoding(bucket) == Encoding::kMaster24;
+    if (use.touches_weight && needs_weights && updates(bucket)) context_.shards.prefetch(bucket);
+    prefetch(bucket, use);
+  };
   constexpr std::size_t kBucketsAhead = 2;
   const std::size_t count = context_.table.buckets().size();
   const auto bucket = [&](std::size_t i) { return order == Order::kBackward ? i : count - 1 - i; };
   for (std::size_t i = 0; i < count; ++i) {
     const std::size_t end = writing == Access::kOverwrite ? i : i + 1 + kBucketsAhead;
-    for (std::size_t next = i; next < std::min(end, count); ++next) prefetch(bucket(next), use);
+    for (std::size_t next = i; next < std::min(end, count); ++next) fetch(bucket(next));
     work(bucket(i));
   }
   store_->flush();
+  context_.shards.flush();
+}
+
+std::string ShardedState::failure() const {
+  const std::string cause = store_->failure();
+  return cause.empty() ? context_.shards.failure() : cause;
 }
 
 void ShardedState::require_no_failure() const {
@@ -157,6 +179,8 @@ void ShardedState::require_no_failure() const {
 std::vector<UpdateSpan> ShardedState::spans(std::size_t bucket, const Arrays& arrays,
                                             const Reducer* gradients,
                                             const std::vector<bool>& chosen) {
+  // A failed read shows only once it has been waited for.
+  if (arrays.weights && updates(bucket)) context_.shards.open(bucket, Access::kRead);
   if (!failure().empty()) return {};  // Lost state must not reach the weights.
   std::array<float*, kMaxState> starts{};
   const std::int64_t size = context_.table.shard(bucket).size;
@@ -182,7 +206,7 @@ std::vector<UpdateSpan> ShardedState::spans(std::size_t bucket, const Arrays& ar
     UpdateSpan& span = spans.emplace_back(UpdateSpan{
         .tensor = segment.tensor,
         .begin = segment.begin,
-        .weight = context_.weight_in(bucket, segment),
+        .weight = context_.weight_in(bucket, segment, arrays.weights),
         .gradient = gradients == nullptr ? TensorView{} : gradients->sum_of(bucket, segment),
         .master = compact.master ? nullptr : at(arrays.master.data),
         .compact = compact.after(segment.offset),
@@ -229,7 +253,8 @@ void ShardedState::decoded(std::size_t bucket, const StateUse& use, Access acces
   decode(arrays.master, master_encoding(bucket));
   if (reads && !compact.empty()) {
     for (const Segment& segment : context_.table.shard_segments(bucket)) {
-      compact.front().add_weights(segment.offset, context_.weight_in(bucket, segment));
+      compact.front().add_weights(segment.offset,
+                                  context_.weight_in(bucket, segment, Access::kRead));
     }
   }
   for (std::size_t i = 0; i < specs_.size(); ++i) decode(arrays.state[i], specs_[i].encoding);
@@ -246,7 +271,7 @@ void ShardedState::visit(Access access, const StateVisitor& visitor) {
       visitor(pieces_in(bucket, arrays));
     });
   };
-  for_each_bucket(StateUse::everything(), show, access);
+  walk(StateUse::everything(), show, access, Order::kBackward, /*runs_rule=*/false);
   require_no_failure();
 }
 
@@ -275,14 +300,15 @@ std::vector<StatePiece> ShardedState::pieces() const {
 
 void ShardedState::gather_masters(const std::vector<TensorView>& full) {
   const StateUse use{.touches_weight = true};
-  for_each_bucket(use, [&](std::size_t bucket) {
+  const auto copy_out = [&](std::size_t bucket) {
     decoded(bucket, use, Access::kRead, [&](const Arrays& arrays) {
       if (arrays.master.data == nullptr) return;
       context_.backend->copy(unpacking(context_.table.buckets()[bucket],
                                        context_.table.shard(bucket), arrays.master,
                                        [&](std::size_t t) { return full[t]; }));
     });
-  });
+  };
+  walk(use, copy_out, Access::kUpdate, Order::kBackward, /*runs_rule=*/false);
   context_.all_gather(full);
 }
 

@@ -24,6 +24,8 @@ class ShardedState : public OptimizerState {
   struct Arrays {
     TensorView master;
     std::array<TensorView, kMaxState> state;
+    /// This is what the work does with the weights, if anything. spans() opens those.
+    std::optional<Access> weights;
   };
 
   /// Buckets are numbered in the order of the backward pass.
@@ -62,7 +64,7 @@ class ShardedState : public OptimizerState {
   [[nodiscard]] std::vector<StatePiece> pieces() const override;
   void reserve() override;
   void discard() override;
-  [[nodiscard]] std::string failure() const override { return store_->failure(); }
+  [[nodiscard]] std::string failure() const override;
   [[nodiscard]] std::int64_t bytes() const override { return bytes_; }
 
  protected:
@@ -79,6 +81,13 @@ class ShardedState : public OptimizerState {
   /// Calls `work` with the arrays as fp32, and keeps what it has written to them.
   void decoded(std::size_t bucket, const StateUse& use, Access access,
                const std::function<void(const Arrays&)>& work);
+
+  /// Returns whether this rank's shard of the bucket has any of this optimizer's tensors.
+  [[nodiscard]] bool updates(std::size_t bucket) const;
+
+  /// This is for_each_bucket(). Work that runs no rule needs weights only for compact masters.
+  void walk(const StateUse& use, const std::function<void(std::size_t)>& work, Access writing,
+            Order order, bool runs_rule);
 
   void prefetch(std::size_t bucket, const StateUse& use);
   void require_no_failure() const;

@@ -14,7 +14,7 @@ StateReader::StateReader(Checkpointable& engine, Coordinator& coordinator) : eng
   coordinator.connect(Read::Kind::kState, [this](const Read& read, int, bool wanted) {
     if (!is_same_on_all_ranks(wanted)) return;
     serve_array(read, wanted);
-    if (engine_.context().plan.placement.offload != Offload::kDisk) return;
+    if (!engine_.context().plan.placement.uses_disk()) return;
     failure_ = first_error(*engine_.context().dp_group, engine_.state().failure());
   });
   coordinator.connect(Read::Kind::kCustomState, [this](const Read& read, int, bool wanted) {

@@ -34,7 +34,7 @@ def fill(sources: dict[torch.Tensor, Source], shows_progress: bool) -> None:
 def _targets(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
     """Yields the parts that this rank holds, each with the position of its first element."""
     if unsharding := unsharding_of(tensor):
-        yield from ((piece.begin, piece.values) for piece in unsharding.pieces_of(tensor))
+        yield from unsharding.pieces_to_fill(tensor)
     elif tensor.is_contiguous():
         for begin in range(0, tensor.numel(), _ELEMENTS_PER_READ):
             yield begin, tensor.detach().view(-1)[begin : begin + _ELEMENTS_PER_READ]

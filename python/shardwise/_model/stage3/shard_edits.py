@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shardwise._base import torch_compat
+from shardwise._base.native import core
 from shardwise._model.stage3.storage import digest_of
 
 if TYPE_CHECKING:
@@ -55,11 +56,17 @@ def try_on_shards(
     if not unsharder.agree_on_shard_edit(repr([name, *kwargs, *map(describe, operands)])):
         return False
 
-    for number, piece in enumerate(pieces[id(target)]):
-        parts = {key: all_pieces[number].values for key, all_pieces in pieces.items()}
-        end = piece.begin + parts[id(target)].numel()
+    unsharders = {key: weight.require_passes().unsharder for key, weight in weights.items()}
+    for piece in pieces:
+        # A part may be a buffer on its way to disk, so only one of each operand is held at a time.
+        parts = {
+            key: unsharders[key].open_piece(weight.index, piece, writes=key == id(target))
+            for key, weight in weights.items()
+        }
+        end = piece.begin + piece.size
         parts |= {id(t): t.reshape(-1)[piece.begin : end] if t.dim() else t for t in others}
         _call_with(parts, func, args, kwargs)
+    unsharder.end_shard_edit(list(unsharders.values()))
     torch.autograd.graph.increment_version(target)
     return True
 
@@ -87,11 +94,11 @@ def _call_with(parts: dict[int, Any], func: Callable[..., Any], args: Any, kwarg
     func(*args, **kwargs)
 
 
-def _equal_pieces(weights: dict[int, "Weight"]) -> dict[int, list[Any]] | None:
-    pieces = {}
-    for key, weight in weights.items():
+def _equal_pieces(weights: dict[int, "Weight"]) -> list[core.Range] | None:
+    """Returns the elements that this rank holds of each, if those are the same."""
+    cuts = {}
+    for weight in weights.values():
         if (found := weight.require_passes().unsharder.idle_pieces(weight.index)) is None:
             return None
-        pieces[key] = found
-    cuts = {tuple((p.begin, p.values.numel()) for p in found) for found in pieces.values()}
-    return pieces if len(cuts) == 1 else None
+        cuts[tuple((piece.begin, piece.size) for piece in found)] = found
+    return cuts.popitem()[1] if len(cuts) == 1 else None

@@ -172,11 +172,18 @@ class Unsharding:
         """Collective. Call this before writing to the pieces."""
         self._unsharder.agree_on_shard_edit("fill")
 
-    def pieces_of(self, parameter: torch.Tensor) -> list[core.WeightPiece]:
-        """Returns this rank's part of a weight that is in no use."""
-        pieces = self._unsharder.idle_pieces(released.weights[id(parameter)].index)
+    def pieces_to_fill(self, parameter: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yields this rank's parts of a weight that is in no use, each with its first element's
+        position. A part may be a buffer on its way to disk, so it must not be kept."""
+        index = released.weights[id(parameter)].index
+        pieces = self._unsharder.idle_pieces(index)
         assert pieces is not None
-        return pieces
+        for piece in pieces:
+            yield piece.begin, self._unsharder.open_piece(index, piece, writes=True)
+
+    def after_filling(self) -> None:
+        """Collective."""
+        self._unsharder.require_intact()
 
     @contextmanager
     def unguarded(self, entries: list[tuple[int, ModelTensor]]) -> Iterator[None]:
