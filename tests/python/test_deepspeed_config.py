@@ -194,7 +194,7 @@ def test_keys_without_effect_are_listed_once_in_any_spelling():
         (nested("zero_optimization.offload_optimizer.device", "nvme"), "nvme_path"),
         (
             {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}},
-            "weights on disk",
+            "offload_param.nvme_path must name a folder",
         ),
         ({"optimizer": {"params": {}}}, "needs a 'type'"),
         ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 1}}}, "gradient_clipping"),

@@ -31,6 +31,13 @@ def explained(tmp_path, capsys):
     return explained
 
 
+def test_it_says_that_weights_are_on_disk_and_what_goes_along(explained):
+    zero = {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "scratch"}}
+    text = explained({"train_batch_size": 1, "zero_optimization": zero}, "--params", "1B")
+    assert "weights 3.73 GiB on disk, state 7.45 GiB in host memory" in text
+    assert "offload_optimizer is off, but any state goes to host memory" in text
+
+
 def test_it_says_what_adam_means_and_where_it_runs(explained):
     zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}, "overlap_comm": True}
     adam = {"type": "adam", "params": {"weight_decay": 0.1}}

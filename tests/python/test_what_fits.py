@@ -65,7 +65,8 @@ def test_offload_puts_each_part_where_the_manual_says(ask):
     assert bytes_per_parameter(stage=2) == [18, 0, 0]
     assert bytes_per_parameter(stage=2, offload="cpu") == [2, 16, 0]
     assert bytes_per_parameter(stage=2, **disk) == [2, 4, 12]
-    assert bytes_per_parameter(stage=3, **disk) == [0, 6, 12]
+    assert bytes_per_parameter(stage=3, **disk) == [0, 4, 14]
+    assert bytes_per_parameter(stage=3, offload_weights="cpu", **disk) == [0, 6, 12]
 
 
 def test_fewer_bits_are_offered_only_where_they_make_room(ask):
@@ -278,7 +279,8 @@ def test_the_figures_are_those_of_real_runs(
         for name, figure in predicted(entry).items():
             tolerance = 0.03 if name in ("exact", "last") else 0.01
             assert figure == pytest.approx(mean[name], rel=tolerance), (name, entry["keywords"])
-        assert max(run["buffers"] for run in runs) <= entry["device"]["buffers"], entry["keywords"]
+        buffers = entry["device"]["buffers"] + entry["device"].get("weight_buffers", 0)
+        assert max(run["buffers"] for run in runs) <= buffers, entry["keywords"]
 
 
 LLAMA_2_7B = {

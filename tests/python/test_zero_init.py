@@ -12,6 +12,7 @@ from torch import nn
 import shardwise as sw
 import shardwise.deepspeed as deepspeed
 from shardwise._model.presharding import parameters, store
+from shardwise._model.presharding.chunks import InMemory
 from support.checks import TOLERANCE, distance, reference
 from support.engines import ADAMW, config, masters, start, train
 from support.models import Bag, Tower
@@ -44,7 +45,7 @@ def bytes_held(model):
     with torch._C.DisableTorchFunctionSubclass():
         whole = sum(p.untyped_storage().nbytes() for p in model.parameters())
     tensors = parameters._current.store._tensors.values()
-    return whole + sum(c.nbytes for t in tensors for c in t.chunks if c is not None)
+    return whole + sum(c.size for t in tensors for c in t.chunks if isinstance(c, InMemory))
 
 
 class Habits(nn.Module):

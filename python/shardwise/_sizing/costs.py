@@ -77,6 +77,10 @@ def costs_of(job: Job, setting: Setting) -> Costs:
         streams_through = host or device
         disk = {name: streams_through.pop(name) for name in ("state", "exchange_errors")}
         streams_through["disk_buffers"] = min(_DISK_BUFFER_BYTES, disk["state"])
+    if setting.has_weights_on_disk:
+        streams_through = host or device
+        disk["weights"] = streams_through.pop("weights")
+        streams_through["weight_buffers"] = min(_DISK_BUFFER_BYTES, disk["weights"])
 
     compressed = estimate.compressed_bytes_sent
     return Costs(

@@ -76,6 +76,7 @@ class Setting:
     stage: int
     shard_group_size: int | None = None
     offload: str | None = None
+    offload_weights: str | None = None
     master_bits: int = 32
     state_bits: int = 32
     exchange_bits: int = 32
@@ -92,6 +93,10 @@ class Setting:
     def bits(self) -> dict[str, int]:
         """Returns the keywords that change the maths."""
         return {name: int(n) for name, n in self.keywords().items() if name.endswith("_bits")}
+
+    @property
+    def has_weights_on_disk(self) -> bool:
+        return self.stage == 3 and (self.offload_weights or self.offload) == "disk"
 
     def group_size(self, job: Job) -> int:
         usual = job.ranks_per_host if job.is_compressed else job.ranks

@@ -29,7 +29,8 @@ class Choice:
         s = self.setting
         dropped = (32 - s.master_bits) + 2 * (32 - s.state_bits)
         # With the weights on the host too, every pass copies them to the GPU.
-        slowness = 2 * _OFFLOADS.index(s.offload) + ("weights" in self.costs.host)
+        distance = ("weights" in self.costs.host) + 2 * ("weights" in self.costs.disk)
+        slowness = 3 * _OFFLOADS.index(s.offload) + distance
         return 32 - s.exchange_bits, dropped, slowness
 
     def fits(self, job: Job) -> bool:
@@ -121,6 +122,9 @@ def _choices(job: Job, group_sizes: list[int] | None = None) -> Iterator[Choice]
                 exchange_bits=exchange,
             )
             yield Choice(setting, costs_of(job, setting))
+            if setting.has_weights_on_disk:
+                setting = replace(setting, offload_weights="cpu")
+                yield Choice(setting, costs_of(job, setting))
 
 
 def _layouts(job: Job, group_sizes: list[int]) -> Iterator[Setting]:

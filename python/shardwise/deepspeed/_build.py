@@ -85,12 +85,19 @@ def shard_keywords(
     steps_on_cpu = isinstance(optimizer, DeepSpeedCPUAdagrad | DeepSpeedCPUAdam | DeepSpeedCPULion)
     if steps_on_cpu and keywords["offload"] is None:
         keywords["offload"] = "cpu"
-    if folder := keywords["offload_dir"]:
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InvalidInput(f"{config.title}: nvme_path cannot be made: {error}") from None
+    made_folder(config)
     return keywords
+
+
+def made_folder(config: Config) -> Path | None:
+    """Returns the folder of whatever the config keeps on disk."""
+    if (folder := config.offload_dir) is None:
+        return None
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidInput(f"{config.title}: nvme_path cannot be made: {error}") from None
+    return Path(folder)
 
 
 def print_notes(config: Config, keywords: dict[str, Any]) -> None:

@@ -132,7 +132,8 @@ def initialize(
     if autocast_dtype(settings) == torch.float16 and keywords["loss_scale"] is None:
         keywords["loss_scale"] = "dynamic"
     if is_taken:
-        _takeover.end_stage3(model)
+        stay_on_disk = settings.offload_weights == "disk"
+        _takeover.end_stage3(model, _build.made_folder(settings) if stay_on_disk else None)
         _convert(model, settings)
     _takeover.end_training_of(
         model.parameters() if keywords["stage"] == 3 else parameters_of(stepped)

@@ -13,7 +13,7 @@ from shardwise._base.errors import InvalidInput
 from shardwise._distributed.transport import wait_for_job
 from shardwise._model.presharding.parameters import Presharding, can_be_sharded
 from shardwise._model.stage3.unsharding import unsharding_of
-from shardwise.deepspeed._build import DTYPES
+from shardwise.deepspeed._build import DTYPES, made_folder
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source
 from shardwise.deepspeed._job import device, init_distributed
@@ -40,8 +40,9 @@ class Init:
         module: A model that is already built, and is to be sharded now.
         data_parallel_group: Must be `None` or the group of all ranks.
         mem_efficient_linear: Has no effect.
-        remote_device: With `"cpu"` or `"nvme"`, the shards wait for `initialize` in CPU memory
-            rather than on the GPU. By default the config's `offload_param` decides.
+        remote_device: With `"cpu"`, the shards wait for `initialize` in CPU memory rather than on
+            the GPU. With `"nvme"` they wait on disk if the config keeps the weights there, and else
+            in CPU memory. By default the config's `offload_param` decides.
         pin_memory: Has no effect.
         config_dict_or_path: A config, whose `fp16` or `bf16` section gives the dtype.
         config: Another name for `config_dict_or_path`.
@@ -82,47 +83,57 @@ class Init:
         init_distributed()
         if mpu is not None or data_parallel_group not in (None, dist.group.WORLD):
             raise InvalidInput("zero.Init is data-parallel over all ranks; use shardwise.shard")
+        folder = None
         if source := config_dict_or_path or config:
             settings = Config(source)
             self._dtype = dtype or DTYPES.get(settings.precision or "")
             remote_device = remote_device or settings["zero_optimization.offload_param.device"]
-        self._home = torch.device("cpu") if remote_device in ("cpu", "nvme") else device()
+            if remote_device == "nvme" and settings.offload_weights == "disk":
+                folder = made_folder(settings)
+        self._home = folder or (
+            torch.device("cpu") if remote_device in ("cpu", "nvme") else device()
+        )
+        # One rank has nothing to divide, but may still have no room for the model.
+        self._stores = dist.get_world_size() > 1 or folder is not None
         if module is not None:
             with self:
-                _shard_child(module, "", module)
+                _shard_child(module, "", module, stores=self._stores)
 
     def __enter__(self) -> None:
         self._entered.append(undo := ExitStack())
         if not self._enabled:
             return
-        if dist.get_world_size() > 1:
+        if self._stores:
             presharding = Presharding.start(device())
             presharding.store.home = self._home
             undo.push(partial(_shard_last_layer, presharding))
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(self._dtype or torch.get_default_dtype())
-        undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(_shard))
-        undo.enter_context(nn.modules.module.register_module_module_registration_hook(_shard_child))
+        on_parameter = partial(_shard, stores=self._stores)
+        on_child = partial(_shard_child, stores=self._stores)
+        hooks = nn.modules.module
+        undo.enter_context(hooks.register_module_parameter_registration_hook(on_parameter))
+        undo.enter_context(hooks.register_module_module_registration_hook(on_child))
 
     def __exit__(self, *error: Any) -> None:
         self._entered.pop().__exit__(*error)
 
 
 def _shard(
-    module: nn.Module, _name: str, parameter: torch.Tensor, *, is_built: bool = False
+    module: nn.Module, _name: str, parameter: torch.Tensor, *, stores: bool, is_built: bool = False
 ) -> None:
     if not can_be_sharded(parameter):
         return
     mark_as_sharded([parameter])
-    if dist.get_world_size() > 1 and parameter not in (presharding := Presharding.start(device())):
+    if stores and parameter not in (presharding := Presharding.start(device())):
         # The module has yet to initialise those that it made before this one.
         presharding.add(parameter, in_use=() if is_built else module.parameters(recurse=False))
 
 
-def _shard_child(_parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def _shard_child(_parent: nn.Module, name: str, child: nn.Module | None, *, stores: bool) -> None:
     """A module that was copied or unpickled has registered no parameter."""
     for parameter in child.parameters() if child is not None else ():
-        _shard(_parent, name, parameter, is_built=True)
+        _shard(_parent, name, parameter, stores=stores, is_built=True)
 
 
 def _shard_last_layer(presharding: Presharding, error_kind: object, *_: object) -> None:

@@ -7,14 +7,16 @@ All take part in every transfer, so one rank may read while the others wait in `
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from shardwise._base.errors import InvalidInput
+from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.heap import return_free_heap, unmap_weight_files
 from shardwise._distributed.transport import job_communicator
+from shardwise._model.presharding.chunks import Chunk, Home, InMemory, keep
 
 # A tensor travels in chunks of this many elements, which bounds the memory in flight.
 CHUNK = 1 << 21
@@ -25,7 +27,7 @@ _TRIM_EVERY = 16 << 20
 class _Shards:
     numel: int
     dtype: torch.dtype
-    chunks: list[torch.Tensor | None] = field(default_factory=list)
+    chunks: list[Chunk | None] = field(default_factory=list)
     """This rank's bytes of each chunk. One of zeros, as fresh memory is, needs none."""
 
 
@@ -41,7 +43,7 @@ class Store:
     def __init__(self, device: torch.device) -> None:
         """Messages are on `device`."""
         self.device = device
-        self.home = device
+        self.home: Home = device
         """New shards are kept here."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._ranks = job_communicator()
@@ -50,6 +52,7 @@ class Store:
         self._drops: list[int] = []
         self._dropped_by: dict[int, int] = {}
         self._moved = 0
+        self._uses_disk, self._failure = False, ""
 
     def __contains__(self, key: int) -> bool:
         return key in self._tensors
@@ -67,14 +70,20 @@ class Store:
 
     def read(self, reads: Sequence[Read]) -> None:
         """Takes one round, in which the other ranks may read something else, or wait."""
-        self._round(reads, None)
+        if failure := self._round(reads, None)[1]:
+            raise Error(failure)
 
     def meet(self, place: str, note: Any = None) -> list[Any]:
         """Serves the other ranks until all are at this place. Returns each one's note."""
         places: list[str | None] = [None]
+        failure = ""
         while None in places:
-            ranks = self._round((), place, note)
+            # A rank that has raised may still come here, so this one must stay until it has.
+            ranks, latest = self._round((), place, note)
+            failure = failure or latest
             places = [rank["place"] for rank in ranks]
+        if failure:
+            raise Error(failure)
         if other := next((rank for rank, at in enumerate(places) if at != places[0]), 0):
             raise InvalidInput(
                 "every rank must build and gather a sharded model in the same way, but rank 0 "
@@ -82,7 +91,11 @@ class Store:
             )
         return [rank["note"] for rank in ranks]
 
-    def _round(self, reads: Sequence[Read], place: str | None, note: Any = None) -> list[Any]:
+    def _round(
+        self, reads: Sequence[Read], place: str | None, note: Any = None
+    ) -> tuple[list[Any], str]:
+        """Returns what each rank has said, and why a rank's disk has failed, if one has."""
+        self._uses_disk |= isinstance(self.home, Path)
         writes, drops, self._writes, self._drops = self._writes, self._drops, {}, []
         readers: dict[tuple[int, int], list[Read]] = {}
         for read in reads:
@@ -96,6 +109,7 @@ class Store:
             ],
             "reads": list(readers),
             "drops": drops,
+            "uses_disk": self._uses_disk,
         }
         ranks = self._exchange(own)
         for writer, rank in enumerate(ranks):
@@ -114,7 +128,11 @@ class Store:
             if self._dropped_by[key] == self.size:
                 del self._dropped_by[key]
                 self._tensors.pop(key, None)
-        return ranks
+        has_moved = any(rank["writes"] or rank["reads"] for rank in ranks)
+        if not (has_moved and any(rank["uses_disk"] for rank in ranks)):
+            return ranks, ""
+        failure, self._failure = self._failure, ""
+        return ranks, self._ranks.first_error(failure)
 
     def _exchange(self, own: Any) -> list[Any]:
         return [json.loads(text) for text in self._ranks.gather_texts(json.dumps(own))]
@@ -123,7 +141,7 @@ class Store:
         for begin in range(0, shards.numel, CHUNK):
             given = None if values is None else values[begin : begin + CHUNK]
             data = None if given is None else given.to(shards.dtype).contiguous().view(torch.uint8)
-            own = None
+            kept = None
             if self._exchange(data is not None and bool(data.any()))[writer]:
                 size = -(-min(CHUNK, shards.numel - begin) * shards.dtype.itemsize // self.size)
                 own, parts = torch.empty(size, dtype=torch.uint8, device=self.device), None
@@ -132,9 +150,24 @@ class Store:
                     padded[: len(data)] = data
                     parts = list(padded.view(self.size, size))
                 dist.scatter(own, parts, writer)
-                own = own.to(self.home)
-            shards.chunks.append(own)
+                kept = self._keep(own)
+            shards.chunks.append(kept)
             self._count_moved(min(CHUNK, shards.numel - begin) * shards.dtype.itemsize)
+
+    def _keep(self, values: torch.Tensor) -> Chunk:
+        try:
+            return keep(values, self.home)
+        except InvalidInput as error:
+            self._failure = self._failure or str(error)
+            return InMemory(values)
+
+    def _values_of(self, chunk: Chunk) -> torch.Tensor:
+        """The other ranks wait for this one's part, so a failure waits for the round's end."""
+        try:
+            return chunk.read()
+        except Error as error:
+            self._failure = self._failure or str(error)
+            return torch.zeros(chunk.size, dtype=torch.uint8, device=self.device)
 
     def _count_moved(self, size: int) -> None:
         """What the values came from would pile up to the whole model, in the heap or as a file."""
@@ -148,6 +181,6 @@ class Store:
         numel, own = min(CHUNK, shards.numel - chunk * CHUNK), shards.chunks[chunk]
         if own is None:
             return torch.zeros(1, dtype=shards.dtype, device="cpu").expand(numel)
-        whole = torch.empty(self.size, len(own), dtype=torch.uint8, device=self.device)
-        dist.all_gather(list(whole), own.to(self.device))
+        whole = torch.empty(self.size, own.size, dtype=torch.uint8, device=self.device)
+        dist.all_gather(list(whole), self._values_of(own).to(self.device))
         return whole.view(-1)[: numel * shards.dtype.itemsize].view(shards.dtype)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.loss_scale import DynamicLossScale
@@ -18,6 +18,7 @@ STAGE = "zero_optimization.stage"
 _STATE_DEVICE = "zero_optimization.offload_optimizer.device"
 _STATE_FOLDER = "zero_optimization.offload_optimizer.nvme_path"
 _WEIGHT_DEVICE = "zero_optimization.offload_param.device"
+_WEIGHT_FOLDER = "zero_optimization.offload_param.nvme_path"
 _GROUP_SIZE = "zero_optimization.mics_shard_size"
 _WIRE = "communication_data_type"
 # Each of these keys sets its keyword of `shard` to 16.
@@ -142,11 +143,25 @@ class Config:
         if self[_STATE_DEVICE] != "none":
             device = self[_STATE_DEVICE]
             return ("cpu" if device == "cpu" else "disk"), f"offload_optimizer.device is {device}"
-        if self[_WEIGHT_DEVICE] == "cpu" and self[STAGE] == 3:
-            return "cpu", "offload_param.device is cpu, which takes the state along"
+        if self[_WEIGHT_DEVICE] != "none" and self[STAGE] == 3:
+            device = self[_WEIGHT_DEVICE]
+            return "cpu", f"offload_param.device is {device}, which takes the state off the GPU too"
         if self.optimizer and self.optimizer.wants_cpu:
             return "cpu", f"optimizer.type is {self['optimizer.type']}"
         return None, "nothing is offloaded"
+
+    @property
+    def offload_weights(self) -> str | None:
+        """Where stage 3's weight shards are, if they are offloaded."""
+        if self[STAGE] != 3 or self.offload[0] is None:
+            return None
+        return "disk" if self[_WEIGHT_DEVICE] == "nvme" else "cpu"
+
+    @property
+    def offload_dir(self) -> str | None:
+        if self.offload[0] == "disk":
+            return cast(str, self[_STATE_FOLDER])
+        return self[_WEIGHT_FOLDER] if self.offload_weights == "disk" else None
 
     @property
     def loss_scale(self) -> DynamicLossScale | float | None:
@@ -176,14 +191,15 @@ class Config:
 
     def sharding(self, more: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The keywords of `shard`: the config's, and `more` that a config cannot express."""
-        offload, _ = self.offload
+        (offload, _), weights = self.offload, self.offload_weights
         group_size = self[_GROUP_SIZE] or 0
         keywords = {
             "stage": self[STAGE],
             "clip_norm": self["gradient_clipping"] or None,
             "loss_scale": self.loss_scale,
             "offload": offload,
-            "offload_dir": self[_STATE_FOLDER] if offload == "disk" else None,
+            "offload_dir": self.offload_dir,
+            **({"offload_weights": weights} if weights not in (None, offload) else {}),
             **({"shard_group_size": group_size} if group_size > 0 else {}),
             **self.bits,
         }
@@ -199,6 +215,7 @@ class Config:
         if clipping := self.assumed_clipping():
             notes.append(clipping)
         notes += self.rounding()
+        notes += self.offload_differences()
         if self.no_effect:
             notes.append("these keys have no effect here: " + ", ".join(self.no_effect))
         return notes
@@ -208,6 +225,20 @@ class Config:
             f"{BITS_KEYS[keyword]} means {keyword}={bits}, which changes the maths"
             for keyword, bits in self.bits.items()
         ]
+
+    def offload_differences(self) -> list[str]:
+        """Says what is kept elsewhere than under DeepSpeed."""
+        if self.offload_weights is None:
+            return []
+        state, weights = self[_STATE_DEVICE], self[_WEIGHT_DEVICE]
+        if weights == "none":
+            return ["offload_param is off, but the weight shards go to host memory with the update"]
+        if state == "none":
+            return ["offload_optimizer is off, but any state goes to host memory with the update"]
+        folders = {os.path.normpath(self[path] or "") for path in (_STATE_FOLDER, _WEIGHT_FOLDER)}
+        if state == weights == "nvme" and len(folders) > 1:
+            return ["a rank has one folder, so the weights are in offload_optimizer.nvme_path too"]
+        return []
 
     def assumed_clipping(self) -> str | None:
         """A config that is silent on clipping may well have been written to have none."""
@@ -260,11 +291,8 @@ class Config:
     def _check_offload(self) -> None:
         if self[_WEIGHT_DEVICE] != "none" and self[STAGE] < 3 and STAGE not in self.auto:
             self.no_effect[_WEIGHT_DEVICE] = "weights are whole below stage 3"
-        elif self[_WEIGHT_DEVICE] == "nvme":
-            raise InvalidInput(
-                f"{_WEIGHT_DEVICE} is nvme, but shardwise does not keep weights on disk: "
-                'write "cpu", which leaves offload_optimizer free to use "nvme"'
-            )
+        elif self[_WEIGHT_DEVICE] == "nvme" and _WEIGHT_FOLDER not in self.given:
+            raise InvalidInput(f"{_WEIGHT_DEVICE} is nvme, so {_WEIGHT_FOLDER} must name a folder")
         if self[_STATE_DEVICE] == "nvme" and _STATE_FOLDER not in self.given:
             raise InvalidInput(f"{_STATE_DEVICE} is nvme, so {_STATE_FOLDER} must name a folder")
         if self[_STATE_DEVICE] == "nvme" and self.optimizer and not self.rule:

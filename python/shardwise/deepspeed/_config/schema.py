@@ -289,8 +289,11 @@ _OFFLOAD_OPTIMIZER = [
 ]
 
 _OFFLOAD_PARAM = [
-    honoured("device", _DEVICE, "none", "At stage 3, `cpu` offloads weights and state; no `nvme`"),
-    *no_effect(_BUFFERS, "buffer_count", "buffer_size", "max_in_cpu", "nvme_path", "pin_memory"),
+    honoured(
+        "device", _DEVICE, "none", "Where stage 3 keeps the weights. State leaves the GPU too"
+    ),
+    honoured("nvme_path", TEXT, note="The folder for `nvme`, unless the state is on `nvme` too"),
+    *no_effect(_BUFFERS, "buffer_count", "buffer_size", "max_in_cpu", "pin_memory"),
 ]
 
 KEYS = {

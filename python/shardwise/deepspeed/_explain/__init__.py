@@ -34,6 +34,9 @@ class Explanation:
     scheduler: str | None
     stage: int
     offload: str | None
+    offload_weights: str | None
+    offload_notes: list[str]
+    """What is kept elsewhere than under DeepSpeed."""
     weights: str
     bits: dict[str, int]
     """The keywords of `shard` that change the maths."""
@@ -72,6 +75,8 @@ def explain(config: Config, job: Job) -> Explanation:
         scheduler=config.scheduler.name if config.scheduler else None,
         stage=config[STAGE],
         offload=offload,
+        offload_weights=config.offload_weights,
+        offload_notes=config.offload_differences(),
         weights=_weights(config),
         bits=config.bits,
         ranks=ranks,

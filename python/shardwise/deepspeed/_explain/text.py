@@ -24,6 +24,7 @@ def as_text(e: Explanation) -> str:
             + f" x {counted(e.ranks, 'rank')}"
         ],
         "per rank": [_memory(e)],
+        "offload": e.offload_notes,
         "traffic": [_traffic(e)],
         "assumed": e.assumptions,
         "given": _values(e.given),
@@ -56,7 +57,8 @@ def _memory(e: Explanation) -> str:
     if e.offload:
         places = {"state": " on disk" if e.offload == "disk" else " in host memory"}
         places["gradients"] = " in host memory"
-        places["weights"] = " in host memory" if e.stage == 3 else ""
+    if e.offload_weights:
+        places["weights"] = " on disk" if e.offload_weights == "disk" else " in host memory"
     parts = (f"{name} {size(n)}{places.get(name, '')}" for name, n in e.bytes_per_rank.items())
     return ", ".join(parts) + "; besides activations and messages"
 

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
@@ -39,15 +40,19 @@ def stage3_optimizer_of(model: nn.Module) -> ShardedOptimizer | None:
     return next((o for o in _live_optimizers() if o._runtime.unsharding in found), None)
 
 
-def end_stage3(model: nn.Module) -> None:
-    """An earlier engine gives its shards back, so that the model is never whole."""
+def end_stage3(model: nn.Module, folder: Path | None = None) -> None:
+    """An earlier engine gives its shards back, so that the model is never whole. With a `folder`,
+    they wait for the next one on disk."""
     for unsharding in dict.fromkeys(filter(None, map(unsharding_of, model.parameters()))):
         owner = next((o for o in _live_optimizers() if o._runtime.unsharding is unsharding), None)
         if owner is None and not unsharding.is_abandoned:
             continue  # It belongs to a call of `shard`, which will say so.
-        if dist.get_world_size() > 1:
+        if dist.get_world_size() > 1 or folder:
             close = unsharding.remove if owner is None else partial(owner.close, keep_weights=False)
-            take_back(unsharding, Presharding.start(_job.device()), close)
+            presharding = Presharding.start(_job.device())
+            if folder or isinstance(presharding.store.home, Path):
+                presharding.store.home = folder or torch.device("cpu")
+            take_back(unsharding, presharding, close)
         elif owner is not None:
             owner.close()
 
