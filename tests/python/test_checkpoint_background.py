@@ -258,7 +258,7 @@ def refusals(ctx, path):
     opt = Run(ctx, Net(), ADAMW).opt
     messages = [
         message_of(sw.InvalidInput, opt.save, path, wait=ctx.rank == 0),
-        message_of(sw.InvalidInput, opt.save, path, object(), wait=False),
+        message_of(sw.InvalidInput, opt.save, path, lambda: 0, wait=False),
         message_of(sw.InvalidInput, opt.save, Path(__file__) / "below", wait=False),
     ]
     with mock.patch.object(torch.distributed, "is_initialized", return_value=False):
@@ -268,7 +268,7 @@ def refusals(ctx, path):
 
 
 def test_bad_input_is_refused_by_the_call_itself(ranks, tmp_path):
-    causes = ["differ in `wait`", "object", "is not a folder", "has been destroyed"]
+    causes = ["differ in `wait`", "cannot be saved", "is not a folder", "has been destroyed"]
     for messages in ranks.run(2, refusals, tmp_path):
         for cause, message in zip(causes, messages, strict=True):
             assert cause in message
