@@ -19,7 +19,8 @@ from shardwise._distributed.transport import deferring_errors
 from shardwise._grads.gradient import GradientPlaceholder
 from shardwise._grads.values import GradientValues
 from shardwise._runtime.runtime import Runtime
-from shardwise._updates import custom_state, full_state
+from shardwise._updates import full_state
+from shardwise._updates.custom import whole_state
 from shardwise._updates.update import Update
 from shardwise.optim import _state_dict
 
@@ -89,7 +90,7 @@ class OptimizerWatch:
 
     def custom_state(self, number: int) -> bytes:
         with self._plain_state_dicts():
-            return custom_state.serialize(self._update.members[number], self._runtime)
+            return whole_state.serialize(self._update.members[number], self._runtime)
 
     @contextmanager
     def _plain_state_dicts(self) -> Iterator[None]:

@@ -23,9 +23,9 @@ from shardwise._probe.numbers import numbers_of
 from shardwise._probe.probe import Finding, probe
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step import begin_step, take_step, writing_weights
-from shardwise._updates import custom_state
-from shardwise._updates.custom_gradients import OwnedGradients
-from shardwise._updates.custom_options import Options
+from shardwise._updates.custom import whole_state
+from shardwise._updates.custom.gradients import OwnedGradients
+from shardwise._updates.custom.options import Options
 from shardwise._updates.update import Closure, Update, as_float, shared_loss
 from shardwise.optim._base import evaluate
 from shardwise.optim._state_dict import Part
@@ -222,7 +222,7 @@ class CustomUpdate(Update):
         self._drop_state_of_others(runtime, core.ownership(runtime.engine, self.number).elsewhere)
 
     def full_state_dict(self, runtime: Runtime) -> dict[str, Any]:
-        return custom_state.gather(self, runtime)
+        return whole_state.gather(self, runtime)
 
     def _native(self, runtime: Runtime) -> core.CustomUpdater:
         return core.CustomUpdater.of(runtime.engine, self.number)
