@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "shardwise/error.h"
+#include "store/mapped_store.h"
 #include "util/digest.h"
 #include "util/text.h"
 
@@ -75,6 +76,8 @@ void PartWriter::write_ready() {
     const std::optional<TensorView>& values = values_[slot.run];
     if (!values) return;
     const TensorView bytes = bytes_of(*values);
+    // A custom optimizer's state may be on disk, and must not all come into memory.
+    if (slot.from == 0) MappedStore::use_in_any(bytes);
     if (!copy_) {
       if (std::ssize(buffer_) < slot.bytes) buffer_.resize(slot.bytes);
       const TensorView host{buffer_.data(), slot.bytes, DType::kByte};

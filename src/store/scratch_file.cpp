@@ -58,22 +58,35 @@ std::string ScratchFile::describe() const {
 
 void ScratchFile::reserve(std::int64_t bytes) {
   if (bytes <= reserved_) return;
-  const std::int64_t more = bytes - reserved_;
-  const auto refuse = [&](const std::string& cause) {
-    throw InvalidInput(concat("offload_dir ", in_quotes(folder_), " has too little space: the ",
-                              "optimizer's state needs ", bytes_text(more),
-                              reserved_ > 0 ? " more" : "", " on this rank, but ", cause));
-  };
-  // An allocation that is bound to fail would first fill the disk, for everybody.
-  struct statfs system {};
-  if (::fstatfs(descriptor_.number(), &system) == 0 && system.f_blocks > 0) {
-    const auto available = static_cast<std::int64_t>(system.f_bavail * system.f_frsize);
-    if (more > available) refuse(bytes_text(available) + " is free");
-  }
-  if (!descriptor_.allocate(reserved_, more) && errno != EOPNOTSUPP) {
-    refuse("that cannot be claimed: " + last_error());
-  }
+  claim(reserved_, bytes - reserved_);
   reserved_ = bytes;
+}
+
+void ScratchFile::require_room(std::int64_t bytes) const {
+  struct statfs system {};
+  if (::fstatfs(descriptor_.number(), &system) != 0 || system.f_blocks == 0) return;
+  const auto available = static_cast<std::int64_t>(system.f_bavail * system.f_frsize);
+  if (bytes > available) refuse(bytes, bytes_text(available) + " is free");
+}
+
+void ScratchFile::claim(std::int64_t offset, std::int64_t bytes) const {
+  // An allocation that is bound to fail would first fill the disk, for everybody.
+  require_room(bytes);
+  if (descriptor_.allocate(offset, bytes)) return;
+  // Where space cannot be claimed, a mapping still needs the file to be long enough.
+  const int file = descriptor_.number();
+  if (errno == EOPNOTSUPP &&
+      (::lseek(file, 0, SEEK_END) >= offset + bytes || ::ftruncate(file, offset + bytes) == 0)) {
+    return;
+  }
+  refuse(bytes, "that cannot be claimed: " + last_error());
+}
+
+void ScratchFile::refuse(std::int64_t bytes, const std::string& cause) const {
+  const bool has_some = ::lseek(descriptor_.number(), 0, SEEK_END) > 0;
+  throw InvalidInput(concat("offload_dir ", in_quotes(folder_), " has too little space: the ",
+                            "optimizer's state needs ", bytes_text(bytes), has_some ? " more" : "",
+                            " on this rank, but ", cause));
 }
 
 void ScratchFile::read(std::int64_t offset, std::span<std::byte> bytes) const {

@@ -31,12 +31,21 @@ class ScratchFile {
   /// Makes it at least this long. Throws InvalidInput if there is too little space.
   void reserve(std::int64_t bytes);
 
+  /// These throw the same. The first claims nothing, and the second space at any offset.
+  void require_room(std::int64_t bytes) const;
+  void claim(std::int64_t offset, std::int64_t bytes) const;
+
   // These throw Error, with the cause.
   void read(std::int64_t offset, std::span<std::byte> bytes) const;
   void write(std::int64_t offset, std::span<const std::byte> bytes) const;
 
- private:
+  // These are for a caller that maps the file.
+  [[nodiscard]] const Descriptor& descriptor() const { return descriptor_; }
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[noreturn]] void fail(std::string_view verb, std::string_view cause) const;
+
+ private:
+  [[noreturn]] void refuse(std::int64_t bytes, const std::string& cause) const;
 
   std::filesystem::path folder_;
   Descriptor descriptor_;

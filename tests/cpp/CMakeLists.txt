@@ -28,7 +28,7 @@ gtest_discover_tests(shardwise_tests
 # Left out are the tests of parts below the engine, and those that choose a device themselves.
 string(JOIN ":" engine_suite
   -Kernels* RuleKernels.* SignKernels.* ScalarConversion.* *AcrossInstructionSets* ExactSum.* Layout.*
-  DeviceMesh.* Owners.* ThreadRanks.* Transports/* *SharedMemory* DiskStore.* CheckpointCrash.* CheckpointDamage.*
+  DeviceMesh.* Owners.* ThreadRanks.* Transports/* *SharedMemory* DiskStore.* MappedStore.* CheckpointCrash.* CheckpointDamage.*
   CheckpointScale.* SafetensorsHeader.* Cpu/* Simulated*)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/engine-suite.txt ${engine_suite})
 if(NOT SHARDWISE_SANITIZE)  # There it would take minutes, and the offload tests cover the same code.
