@@ -82,5 +82,34 @@ TEST(Owners, EachShapeIsDealtOutEvenly) {
   }
 }
 
+TEST(Owners, ACheapGiantsOwnerTakesOverWork) {
+  const std::vector<TensorCost> costs = {{1, 100}, {50, 4}, {50, 4}, {50, 4}, {50, 4}};
+  const std::vector<int> owners = balance_owners(std::vector{0, 1, 1, 1, 1}, costs, 2);
+  EXPECT_EQ(highest_cost(owners, costs, 2), (TensorCost{101, 108}));
+}
+
+TEST(Owners, BalancingSavesWorkWithinATenthMoreMemoryOrChangesNothing) {
+  Random random{3};
+  int changed = 0;
+  for (int round = 0; round < 500; ++round) {
+    const std::vector<Shape> shapes = random_shapes(random);
+    const int count = random.pick<int>({2, 3, 8});
+    std::vector<std::int64_t> loads(count);
+    const std::vector<int> dealt = assign_owners(shapes, loads);
+    std::vector<TensorCost> costs;
+    for (const Shape& shape : shapes) {
+      costs.push_back({size_of(shape) * random.pick<std::int64_t>({1, 30}), size_of(shape)});
+    }
+    const std::vector<int> balanced = balance_owners(dealt, costs, count);
+    if (balanced == dealt) continue;
+    ++changed;
+    const TensorCost before = highest_cost(dealt, costs, count);
+    const TensorCost after = highest_cost(balanced, costs, count);
+    ASSERT_LE(after.work, before.work - before.work / 20);
+    ASSERT_LE(after.bytes * 10, before.bytes * 11);
+  }
+  EXPECT_GT(changed, 50);
+}
+
 }  // namespace
 }  // namespace shardwise::test
