@@ -114,6 +114,8 @@ void load_on_all_ranks(Checkpointable& engine, const Path& folder, const Model& 
                        const FrontendLoad& frontend) {
   EngineContext& context = engine.context();
   Communicator& world = *context.world;
+  // A step that failed may have left weights on their way, which must not land on the loaded ones.
+  context.pending_weights.wait_for_all();
   BackgroundSave::rendezvous_after(context, folder, {.call = Call::kLoad});
 
   // One rank reads the manifest, so that all load the same save.

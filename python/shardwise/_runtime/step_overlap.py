@@ -111,7 +111,8 @@ class StepOverlap:
 
     def wait_for_all(self) -> None:
         with _lock:
-            self._engine.wait_for_weights()
+            if self._in_flight:  # After a failed step this would raise, and so keep a load out.
+                self._engine.wait_for_weights()
             self._let_go(list(self._in_flight))
 
     def close(self) -> None:
