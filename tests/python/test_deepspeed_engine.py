@@ -46,6 +46,14 @@ def test_offload_matches(device, ranks, tmp_path):
     assert (tmp_path / "new").is_dir() == (device == "nvme")
 
 
+def test_nvme_takes_one_of_torchs_optimizers(ranks, tmp_path):
+    zero = {"stage": 2, "offload_optimizer": {"device": "nvme", "nvme_path": tmp_path}}
+    adamax = {"type": "Adamax", "params": {"lr": 0.02}}
+    model = Bag([(40, 48), (1100,)])
+    results = ranks.run(3, trained, config(optimizer=adamax, zero_optimization=zero), model)
+    assert_matches(results, reference(plain_training, model, rule=Rule("Adamax", lr=0.02)))
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_16_bit_weights_get_masters(name, dtype, ranks):
     results = ranks.run(3, trained, config(**{name: {"enabled": True}}), Bag(dtype=dtype).float())

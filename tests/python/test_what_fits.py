@@ -68,6 +68,14 @@ def test_offload_puts_each_part_where_the_manual_says(ask):
     assert bytes_per_parameter(stage=3, **disk) == [0, 6, 12]
 
 
+def test_a_custom_optimizer_has_six_of_its_largest_tensors_in_memory(ask):
+    answer = ask("--params 1e9 --ranks 1 --memory 80GB --state-bytes 4 --all --json")
+    entry = entry_of(answer, stage=2, offload="disk", offload_dir=".")
+    assert entry["disk"] == pytest.approx({"state": 8 * GB})
+    assert entry["host"]["disk_buffers"] == 6 * 4 * answer["model"]["largest_tensor"]
+    assert entry["host"]["owners_gradients"] == 4 * GB
+
+
 def test_fewer_bits_are_offered_only_where_they_make_room(ask):
     answer = ask(f"{SEVEN_B} --ranks 1 --memory 80GB --json")
     # That leaves 5 bytes for each parameter's master and moments.

@@ -76,7 +76,8 @@ def costs_of(job: Job, setting: Setting) -> Costs:
     if setting.offload == "disk":
         streams_through = host or device
         disk = {name: streams_through.pop(name) for name in ("state", "exchange_errors")}
-        streams_through["disk_buffers"] = min(_DISK_BUFFER_BYTES, disk["state"])
+        most = _DISK_BUFFER_BYTES if job.optimizer else transient.resident_state(job)
+        streams_through["disk_buffers"] = min(most, disk["state"])
 
     compressed = estimate.compressed_bytes_sent
     return Costs(

@@ -139,8 +139,7 @@ def _layouts(job: Job, group_sizes: list[int]) -> Iterator[Setting]:
 
 
 def _offloads(job: Job) -> list[str | None]:
-    """Only a built-in rule's state can be streamed from disk."""
-    return [None, *["cpu"] * (job.device != "cpu"), *["disk"] * (job.optimizer is not None)]
+    return [None, *["cpu"] * (job.device != "cpu"), "disk"]
 
 
 def _compact_bits(job: Job) -> list[tuple[int, int]]:

@@ -6,6 +6,7 @@ The sizes of messages follow src/engine/plan/plan.cpp and src/engine/grads/reduc
 import math
 
 from shardwise._sizing.job import Job, Setting
+from shardwise._sizing.native import core
 
 _FLOAT = 4
 _USUAL_BUCKET = 2**22
@@ -30,6 +31,11 @@ def unsent_gradients(job: Job, setting: Setting) -> int:
 def owners_gradients(job: Job, setting: Setting) -> int:
     """An optimizer that is not built in steps on fp32 copies of its own tensors' sums."""
     return 0 if job.optimizer else _FLOAT * job.model.parameters // setting.group_size(job)
+
+
+def resident_state(job: Job) -> int:
+    """Of state on disk, an optimizer that is not built in has a few whole tensors in memory."""
+    return max(core.LEAST_RESIDENT_BYTES, core.RESIDENT_ARRAYS * _FLOAT * job.model.largest_tensor)
 
 
 def message_buffers(job: Job, setting: Setting) -> int:

@@ -267,11 +267,6 @@ class Config:
             )
         if self[_STATE_DEVICE] == "nvme" and _STATE_FOLDER not in self.given:
             raise InvalidInput(f"{_STATE_DEVICE} is nvme, so {_STATE_FOLDER} must name a folder")
-        if self[_STATE_DEVICE] == "nvme" and self.optimizer and not self.rule:
-            raise InvalidInput(
-                f"{_STATE_DEVICE} is nvme, but {self.optimizer.name} keeps its state in tensors "
-                'of its own, which cannot be streamed; write "cpu"'
-            )
         if self.optimizer and self.optimizer.wants_cpu and self.given.get(_STATE_DEVICE) == "none":
             raise InvalidInput(
                 f"optimizer.type {self['optimizer.type']} steps on the CPU, "
