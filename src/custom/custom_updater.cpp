@@ -1,9 +1,12 @@
 #include "custom/custom_updater.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "comm/messages.h"
+#include "comm/wait.h"
+#include "custom/owner_transfers.h"
 #include "engine/context/packed_exchange.h"
 #include "util/lists.h"
 #include "util/text.h"
@@ -39,7 +42,7 @@ CustomUpdater& CustomUpdater::of(EngineCore& engine, std::size_t number) {
 CustomUpdater::CustomUpdater(EngineContext& context, Optimizer optimizer, std::size_t number)
     : context_(context),
       optimizer_(std::move(optimizer)),
-      state_(context, number, optimizer_.replicated) {
+      state_(context, number, optimizer_.replicated, optimizer_.least_resident) {
   context.plan.bits.require_all_32(optimizer_.name);
   if (optimizer_.replicated && context.is_pipelined()) {
     throw InvalidInput(concat(optimizer_.name,
@@ -49,10 +52,26 @@ CustomUpdater::CustomUpdater(EngineContext& context, Optimizer optimizer, std::s
   }
 }
 
+// After a failed step, the transport may still be writing to gradients that nobody asked for.
+CustomUpdater::~CustomUpdater() {
+  error_from<std::exception>([&] { wait_for_gradients(); });
+}
+
+std::string CustomUpdater::describe() const {
+  const std::string owners = state_.describe_owners();
+  return optimizer_.description + (owners.empty() ? "" : "\n" + owners);
+}
+
+void CustomUpdater::prepare(std::span<const Hyperparameters> /*groups*/) {
+  if (std::exchange(has_started_, true)) return state_.grow();
+  state_.start(optimizer_.costs);
+}
+
 std::vector<std::string> CustomUpdater::check(std::span<const Hyperparameters> groups) const {
   std::vector<std::string> signature = {
       "the optimizer " + optimizer_.name,
       concat("needs=", optimizer_.replicated ? "all" : "tensor"),
+      state_.owners_signature(),
   };
   for (std::size_t group = 0; group < groups.size(); ++group) {
     const auto lr = groups[group].find("lr");
@@ -66,53 +85,97 @@ std::vector<std::string> CustomUpdater::check(std::span<const Hyperparameters> g
 }
 
 void CustomUpdater::update(const ReducedGradient& gradient, StepReport& /*report*/) {
+  wait_for_gradients();
   // Each step gets new memory, because an optimizer may keep a gradient, as in plain PyTorch.
   std::vector<bool> mine = gradient.present;
   for (const std::size_t tensor : where(mine)) mine[tensor] = state_.owns(tensor);
   gradients_ = context_.allocate_full(mine);
   if (optimizer_.replicated || context_.plan.mesh.shard_size == 1) {
-    return gradient.sums.gather(gradients_, gradient.scale);
+    gradient.sums.gather(gradients_, gradient.scale);
+  } else {
+    send_to_owners(gradient);
   }
-  TransferWindow window;
-  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
-    exchange(bucket, gradient.sums.shard(bucket), gradients_, gradient.present, Towards::kOwners,
-             window);
-  }
-  window.drain();
-  context_.backend->scale(gradients_, gradient.scale);
+  // On a GPU this has run on a stream of its own, for which the optimizer's must wait.
+  if (context_.plan.overlap_step) context_.pending_weights.add(0, context_.backend->mark());
 }
 
-void CustomUpdater::exchange(std::size_t bucket, const TensorView& shard,
-                             const std::vector<TensorView>& full, const std::vector<bool>& chosen,
-                             Towards direction, TransferWindow& window) {
-  Communicator& ranks = *context_.shard_group;
+void CustomUpdater::send_to_owners(const ReducedGradient& gradient) {
+  Backend& backend = *context_.backend;
+  const bool is_on_host = context_.plan.placement.device == Device::kCpu || backend.offloads();
+  TransferWindow window;
+  // Optimizers go through the model from its start, which is in the last bucket.
+  for (std::size_t bucket = context_.table.buckets().size(); bucket-- > 0;) {
+    if (!has_bucket(bucket)) continue;
+    const auto [send, receive] =
+        routes(bucket, gradient.sums.shard(bucket), gradients_, gradient.present);
+    Pieces received;
+    for (const Pieces& pieces : receive)
+      received.insert(received.end(), pieces.begin(), pieces.end());
+    Pending arrival = followed_by(
+        is_on_host ? start_host_exchange(context_, send, receive)
+                   : start_packed_exchange(*context_.shard_group, backend, context_.buffers,
+                                           DType::kFloat32, send, receive),
+        [&backend, received, scale = gradient.scale] { backend.scale(received, scale); });
+    if (is_on_host && optimizer_.waits_for_gradients) {
+      arrivals_[bucket] = std::move(arrival);
+    } else {
+      window.push(std::move(arrival));
+    }
+  }
+  window.drain();
+}
+
+void CustomUpdater::wait_for_gradient(std::size_t tensor) {
+  const CurrentCall call(name_of(Call::kStep));
+  for (const std::size_t bucket : context_.table.buckets_of(tensor)) {
+    if (const auto found = arrivals_.extract(bucket)) found.mapped()->wait();
+  }
+}
+
+void CustomUpdater::wait_for_gradients() {
+  const CurrentCall call(name_of(Call::kStep));
+  while (!arrivals_.empty()) arrivals_.extract(std::prev(arrivals_.end())).mapped()->wait();
+}
+
+bool CustomUpdater::has_bucket(std::size_t bucket) const {
+  return state_.has_owner()[context_.table.buckets()[bucket].segments.front().tensor];
+}
+
+CustomUpdater::Routes CustomUpdater::routes(std::size_t bucket, const TensorView& shard,
+                                            const std::vector<TensorView>& full,
+                                            const std::vector<bool>& chosen) const {
+  const Communicator& ranks = *context_.shard_group;
   const Bucket& layout = context_.table.buckets()[bucket];
-  if (!state_.has_owner()[layout.segments.front().tensor]) return;  // It is another optimizer's.
-  std::vector<Pieces> by_owner(ranks.size());
-  std::vector<Pieces> by_holder(ranks.size());
+  Routes all{std::vector<Pieces>(ranks.size()), std::vector<Pieces>(ranks.size())};
   for (int holder = 0; holder < ranks.size(); ++holder) {
     for (const Segment& s : layout.segments_in(layout.share(holder, ranks.size()))) {
       if (!chosen[s.tensor]) continue;
       const int owner = state_.owners()[s.tensor];
-      if (holder == ranks.rank()) by_owner[owner].push_back(place_of(shard, s));
-      if (owner == ranks.rank()) by_holder[holder].push_back(elements_of(full[s.tensor], s));
+      if (holder == ranks.rank()) all.by_owner[owner].push_back(place_of(shard, s));
+      if (owner == ranks.rank()) all.by_holder[holder].push_back(elements_of(full[s.tensor], s));
     }
   }
-
-  const bool to_owners = direction == Towards::kOwners;
-  window.push(start_packed_exchange(ranks, *context_.backend, context_.buffers, shard.dtype,
-                                    to_owners ? by_owner : by_holder,
-                                    to_owners ? by_holder : by_owner));
+  return all;
 }
 
-std::vector<Copy> CustomUpdater::masters_from_weights() {
-  std::vector<Copy> copies;
-  for (std::size_t tensor = 0; tensor < state_.masters().size(); ++tensor) {
-    const TensorView& master = state_.masters()[tensor];
-    if (master.size == 0 || context_.table.unit_of(tensor)) continue;
-    copies.push_back({master, context_.table[tensor].weight});
+std::vector<std::size_t> CustomUpdater::with_full_weights() {
+  std::vector<std::size_t> tensors =
+      where(state_.masters(), [](const auto& m) { return m.size > 0; });
+  std::erase_if(tensors, [&](std::size_t t) { return context_.table.unit_of(t).has_value(); });
+  return tensors;
+}
+
+void CustomUpdater::with_masters(const FullTensors& weights,
+                                 const std::function<void(std::vector<Copy>)>& work) {
+  std::vector<Copy> pairs;
+  std::vector<std::size_t> tensors = mapped(weights, &FullTensors::value_type::first);
+  std::erase_if(tensors, [&](std::size_t tensor) { return state_.masters()[tensor].size == 0; });
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const std::size_t next = tensors[std::min(i + 1, tensors.size() - 1)];
+    pairs.push_back({state_.open(tensors[i], next), weights.at(tensors[i])});
+    if (state_.store()) work(std::exchange(pairs, {}));
   }
-  return copies;
+  work(std::move(pairs));
 }
 
 void CustomUpdater::follow_shards() {
@@ -122,13 +185,22 @@ void CustomUpdater::follow_shards() {
   followed_ = context_.shards.version();
   if (!any_of_ranks(*context_.dp_group, {state_.take_was_written() || was_edited})[0]) return;
   for (std::size_t unit = 0; unit < context_.partition.units.size(); ++unit) {
-    std::vector<Copy> pairs;
-    for (const auto& [tensor, weight] : context_.shards.copy_of(unit)) {
-      const TensorView& master = state_.masters()[tensor];
-      if (master.size > 0) pairs.push_back({master, weight});
-    }
-    follow_weights(*context_.backend, pairs);
+    with_masters(context_.shards.copy_of(unit),
+                 [&](const auto& pairs) { follow_weights(*context_.backend, pairs); });
   }
+}
+
+Pending CustomUpdater::start_scatter(std::size_t bucket, const TensorView& shard) {
+  const auto [receive, send] = routes(bucket, shard, state_.masters(), state_.has_owner());
+  if (const std::shared_ptr<MappedStore>& store = state_.store()) {
+    std::vector<const void*> addresses;
+    for (const Pieces& pieces : send) {
+      for (const TensorView& piece : pieces) addresses.push_back(piece.data);
+    }
+    store->use_in_pass(addresses, {});
+  }
+  return start_packed_exchange(*context_.shard_group, *context_.backend, context_.buffers,
+                               shard.dtype, send, receive);
 }
 
 void CustomUpdater::scatter_to_shards() {
@@ -137,7 +209,7 @@ void CustomUpdater::scatter_to_shards() {
   for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
     const TensorView shard = context_.shards.shard(bucket);
     if (shard.data == nullptr) continue;
-    exchange(bucket, shard, state_.masters(), state_.has_owner(), Towards::kShards, window);
+    if (has_bucket(bucket)) window.push(start_scatter(bucket, shard));
     shards.push_back(shard);
   }
   window.drain();
@@ -150,10 +222,20 @@ void CustomUpdater::scatter_to_shards() {
 
 CustomUpdater::Handover CustomUpdater::hand_over() {
   state_.grow();
-  follow_weights(*context_.backend, masters_from_weights());
+  FullTensors edited;
+  for (const std::size_t tensor : with_full_weights()) {
+    if (!state_.take_is_unedited(tensor)) edited[tensor] = context_.table[tensor].weight;
+  }
+  with_masters(edited, [&](const auto& pairs) { follow_weights(*context_.backend, pairs); });
   Handover handover{state_.masters(), std::exchange(gradients_, {}), state_.has_owner()};
   handover.gradients.resize(handover.masters.size());
   for (const std::size_t t : where(state_.has_owner())) handover.elsewhere[t] = !state_.owns(t);
+  for (const std::size_t tensor : where(handover.gradients, std::mem_fn(&TensorView::size))) {
+    const auto is_in_flight = [&](std::size_t bucket) { return arrivals_.contains(bucket); };
+    if (std::ranges::any_of(context_.table.buckets_of(tensor), is_in_flight)) {
+      handover.in_flight.push_back(tensor);
+    }
+  }
   return handover;
 }
 
@@ -216,33 +298,59 @@ void CustomUpdater::overwrite_sums(const ReducedGradient& gradient, const Gradie
   }
 }
 
+void CustomUpdater::round_masters() {
+  FullTensors weights;
+  for (const std::size_t t : with_full_weights()) weights[t] = context_.table[t].weight;
+  with_masters(weights, [&](auto pairs) { context_.backend->copy(reversed(std::move(pairs))); });
+  for (const auto& [tensor, weight] : weights) state_.note_rounded(tensor);
+}
+
+// On a GPU, a weight's first use must also wait for what was done to it besides the broadcast.
+void CustomUpdater::mark_own_stream() {
+  PendingWeights& pending = context_.pending_weights;
+  const std::size_t buckets = context_.table.buckets().size();
+  for (std::size_t bucket = 0; bucket < buckets; ++bucket) {
+    const std::size_t first = context_.table.buckets()[bucket].segments.front().tensor;
+    const bool is_tied = std::ranges::count(context_.ties, first, &Tie::tensor) > 0;
+    if (bucket == 0 || is_tied || context_.dp_group->size() == 1) {
+      pending.add(bucket, context_.backend->mark());
+    }
+  }
+}
+
 void CustomUpdater::finish_update(EngineCore& engine, const std::string& failure,
                                   const GradientChanges& changes) {
   engine.errors().guarded([&] {
+    wait_for_gradients();
     const ControlExchange exchange =
         context_.coordinator.rendezvous({.call = Call::kEndOfCustomStep,
                                          .fatal = !failure.empty(),
                                          .changed_gradients = !changes.empty()},
                                         failure);
-    context_.backend->copy(reversed(masters_from_weights()));
+    round_masters();
+    scatter_to_shards();
+    if (state_.store()) state_.store()->evict_all();
+    require_state_intact(context_, state_);
     // Replicas get the first shard group's result too. They would drift apart if the optimizer drew
     // random numbers, or rounded differently on another node.
-    broadcast_tensors(*context_.dp_group, context_.table.weights(state_.has_owner()),
-                      state_.owners());
-    scatter_to_shards();
+    broadcast_from_owners(context_, state_.has_owner(), state_.owners());
+    for (const Tie& tie : context_.ties) {
+      context_.pending_weights.wait_for(context_.table.buckets_of(tie.tensor));
+    }
     context_.broadcast_tied_weights();
     if (exchange.any(&ControlMessage::changed_gradients)) follow_gradients(engine, changes);
+    if (context_.plan.overlap_step) mark_own_stream();
   });
 }
 
 void CustomUpdater::gather_masters(const std::vector<TensorView>& full) {
   state_.grow();
-  std::vector<Copy> copies;
+  require_agreement(*context_.dp_group, {state_.owners_signature()});
+  FullTensors wanted;
   for (std::size_t tensor = 0; tensor < full.size(); ++tensor) {
-    const TensorView& master = state_.masters()[tensor];
-    if (master.size > 0 && full[tensor].data != nullptr) copies.push_back({full[tensor], master});
+    if (full[tensor].data != nullptr) wanted[tensor] = full[tensor];
   }
-  context_.backend->copy(copies);
+  with_masters(wanted, [&](auto pairs) { context_.backend->copy(reversed(std::move(pairs))); });
   broadcast_tensors(*context_.dp_group, full, state_.owners());
 }
 

@@ -28,6 +28,20 @@ std::string exchange_text(const Plan& plan) {
          "each group's gradient, and their sum, is rounded to 255 levels per 128 elements";
 }
 
+std::string offload_text(Placement placement, OptimizerState& state) {
+  const std::vector<OptimizerState*> members = state.members();
+  const auto custom = std::ranges::count_if(members, [](const OptimizerState* member) {
+    return member->cut_of(kMasterName) == Cut::kFullTensors;
+  });
+  const std::string mapped = "in a file mapping, of which a few tensors at a time are in memory";
+  if (placement.offload != Offload::kDisk || custom == 0) return placement.describe_offload();
+  if (custom < std::ssize(members) || placement.disk_access.find("tmpfs") != std::string::npos) {
+    return concat(placement.describe_offload(), "\na custom optimizer's is ", mapped);
+  }
+  placement.disk_access = mapped;
+  return placement.describe_offload();
+}
+
 std::string units_text(std::span<const Unit> units, const TensorTable& table) {
   const auto bytes = [&](const Unit& unit) {
     return sum_over(unit.tensors, [&](std::size_t tensor) { return table[tensor].weight.bytes(); });
@@ -61,8 +75,8 @@ std::string weights_text(const TensorTable& table, const Bits& bits) {
 
 }  // namespace
 
-std::string describe_plan(const EngineContext& context, const Updater& updater,
-                          const MemoryUse& memory, const std::vector<std::string>& notes) {
+std::string describe_plan(const EngineContext& context, Updater& updater, const MemoryUse& memory,
+                          const std::vector<std::string>& notes) {
   std::ostringstream table;
   table << "shardwise " SHARDWISE_VERSION;
   const auto row = [&](std::string_view label, const std::string& text) {
@@ -74,7 +88,7 @@ std::string describe_plan(const EngineContext& context, const Updater& updater,
   const Plan& plan = context.plan;
   row("rule", updater.describe());
   row("kernel", context.backend->describe());
-  row("offload", plan.placement.describe_offload());
+  row("offload", offload_text(plan.placement, updater.state()));
   row("sharding", sharding_text(plan.stage, plan.mesh, *context.dp_group));
   if (plan.stage == 3) row("units", units_text(context.partition.units, context.table));
   if (plan.reshard_after != ReshardAfter::kForward) {

@@ -8,7 +8,7 @@
 namespace shardwise {
 
 /// Returns a small table that tells the user what will run.
-std::string describe_plan(const EngineContext& context, const Updater& updater,
-                          const MemoryUse& memory, const std::vector<std::string>& notes);
+std::string describe_plan(const EngineContext& context, Updater& updater, const MemoryUse& memory,
+                          const std::vector<std::string>& notes);
 
 }  // namespace shardwise

@@ -21,6 +21,7 @@ struct Arrangement {
   bool custom = false;
   /// Pipeline stages, which then share their first tensor.
   int parts = 1;
+  bool overlap = false;
 };
 
 /// Plays the model and its framework. Records every weight that a forward pass would see.
@@ -40,7 +41,8 @@ class Job final : private UnitMemory {
                  .bucket_size = 384,
                  .threads = 1,
                  .offload = offload,
-                 .offload_dir = offload == Offload::kDisk ? scratch.path() : ""},
+                 .offload_dir = offload == Offload::kDisk ? scratch.path() : "",
+                 .overlap_step = how.overlap},
                 ranks, partition()) {
     if (how.stage < 3) return;
     engine_.unsharder().connect(this);
@@ -131,6 +133,7 @@ class Job final : private UnitMemory {
   void step_by_hand() {
     ASSERT_TRUE(engine_.begin_step(Call::kStep, 2).finite);
     engine_.apply_step();
+    engine_.wait_for_weights();
     CustomUpdater& custom = CustomUpdater::of(engine_, 0);
     custom.follow_shards();
     const CustomUpdater::Handover given = custom.hand_over();
@@ -149,6 +152,7 @@ class Job final : private UnitMemory {
     }
     custom.finish_update(engine_, "", {});
     engine_.finish_step();
+    engine_.wait_for_weights();
   }
 
   const std::vector<Unit> units_ = {
@@ -181,8 +185,7 @@ class OffloadingStages : public GpuTest {
   }
 
   static void expect_cpus_bits(const Arrangement& how) {
-    std::vector offloads = {Offload::kNone, Offload::kCpu};
-    if (!how.custom) offloads.push_back(Offload::kDisk);
+    const std::vector offloads = {Offload::kNone, Offload::kCpu, Offload::kDisk};
     const auto expected = on_cpu([&] { return third_step(how, Offload::kNone, Offload::kNone); });
     for (const Offload first : offloads) {
       // Here both pipeline stages use the same names, which a checkpoint refuses.
@@ -206,6 +209,7 @@ TEST_P(OffloadingStages, ACustomOptimizerKeepsItsBitsAndRunsOnTheHost) {
       expect_cpus_bits({.ranks = ranks, .stage = stage, .custom = true});
   }
   expect_cpus_bits({.ranks = 4, .group_size = 2, .custom = true});
+  expect_cpus_bits({.ranks = 2, .stage = 2, .custom = true, .overlap = true});
 }
 
 TEST_P(OffloadingStages, PipelinesWithATiedWeightKeepTheirBits) {

@@ -114,7 +114,6 @@ def test_scratch_files_have_no_name_and_go_with_close(tmp_path):
         ({"offload": "cpu", "offload_dir": "."}, "would not be used"),
         ({"offload": "disk", "offload_dir": "no/such"}, "'no/such': No such file"),
         ({"offload": "disk", "offload_dir": "/proc/self"}, "can be written"),
-        ({"offload": "disk", "offload_dir": ".", "rule": Own(Shampoo)}, "needs a built-in rule"),
     ],
 )
 def test_refusals(tmp_path, monkeypatch, options, why):

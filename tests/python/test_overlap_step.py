@@ -16,7 +16,6 @@ import shardwise as sw
 from shardwise._base import torch_compat
 from support.checks import FREED, assert_matches, assert_same_bits, message_of
 from support.models import Bag, Tower, fill, randn
-from support.optimizers import Layerwise, Own
 from support.pool import Rank
 from support.reference import PLAIN
 from support.training import ADAMW, LAMB, SGD, Rule, Run, train, weights_of
@@ -332,8 +331,7 @@ def scripted():
 
 
 UNSAFE = {
-    "custom": (Tower, Own(Layerwise, lr=0.02), "a built-in rule that does not compress"),
-    "compressed": (Tower, Rule("OneBitAdam"), "a built-in rule that does not compress"),
+    "compressed": (Tower, Rule("OneBitAdam"), "an optimizer that does not compress"),
     "scripted": (scripted, SGD, "TorchScript"),
 }
 

@@ -120,8 +120,8 @@ def attach(
             engine.allocate_state()
         if state:
             core.adopt_state(engine, state, keep_masters=False)
-        if loaded is not None:
-            with raise_on_all_ranks(ranks):
+        if part is not None and loaded is not None:
+            with raise_on_all_ranks(ranks), update.owners_of(engine, part):
                 core.restore_local_state(engine, loaded)
         masters = Masters(engine, tensors, cast)
         masters.start(setup.sources)

@@ -111,8 +111,9 @@ def shard(
         broadcast_buffers: Whether every step ends by copying rank 0's buffers, such as batch-norm
             statistics, to all ranks.
         overlap_step: Whether `step` may return while the new weights are still on their way. Each
-            weight's first use then waits for it. It is for the built-in uncompressed rules, and
-            stage 3 has no need of it. `"auto"` turns it on where it is safe and gains time.
+            weight's first use then waits for it. A custom optimizer also starts while its later
+            gradients arrive. It is not for a compressed optimizer, and stage 3 has no need of it.
+            `"auto"` turns it on where it is safe and gains time.
         offload: `"cpu"` keeps the fp32 master weights and the optimizer's state in CPU memory, and
             `"disk"` keeps them in scratch files.
         offload_dir: The folder for the files of `offload="disk"`.
@@ -260,6 +261,8 @@ def shard(
                 update = _choose_update(instance, needs)
             if _wants_overlap(overlap_step, options, module, ranks, pp_size):
                 options.overlap_step = _can_overlap(update, module, must=overlap_step != "auto")
+            if stage > 0 and (shard_group_size or ranks.size // pp_size) > 1:
+                update.prepare_owners(options.overlap_step)
             if not is_filled_first:
                 meta.allocate(blocks)
                 if blocks is None:
@@ -302,8 +305,8 @@ def _wants_overlap(
 
 def _can_overlap(update: Update, model: nn.Module, *, must: bool) -> bool:
     obstacle = obstacle_in(model)
-    if any(member.is_custom or isinstance(member, CompressedUpdate) for member in update.members):
-        obstacle = "it needs a built-in rule that does not compress"
+    if isinstance(update, CompressedUpdate):
+        obstacle = "it needs an optimizer that does not compress"
     if obstacle and must:
         raise InvalidInput(f"overlap_step cannot be used here: {obstacle}; leave it off")
     return not obstacle

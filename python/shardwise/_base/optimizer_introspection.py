@@ -49,9 +49,11 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def state_tensors(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+def state_tensors(
+    optimizer: torch.optim.Optimizer, skip: Container[int] = ()
+) -> list[torch.Tensor]:
     """The tensors that it holds, but for those of a model. A wrapper gives those inside it."""
-    items = list(reachable(optimizer))
+    items = list(reachable(optimizer, skip))
     foreign = {id(parameter) for parameter in parameters_of(optimizer)}
     for item in items:
         if isinstance(item, torch.nn.Module):

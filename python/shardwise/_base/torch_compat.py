@@ -1,7 +1,8 @@
 """Every private part of PyTorch that shardwise uses, so that a new release breaks one file at most.
 
 All of it is known to work on PyTorch 2.8 to 2.16, unless its comment gives other versions.
-What serves reads of `p.grad` and stage 3's gathers on demand has run on 2.16 only.
+What serves reads of `p.grad`, stage 3's gathers on demand and a custom optimizer's state on disk
+has run on 2.16 only.
 """
 
 import ctypes
@@ -77,6 +78,8 @@ is_profiling = torch._C._autograd._profiler_enabled
 
 # Tensors.
 FOREACH = "_foreach_"
+LIST_OPERATORS, ITEM = (FOREACH, "_fused_"), "_local_scalar_dense"
+TENSOR_BASE = torch._C.TensorBase
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 use_count_of: Callable[[torch.Tensor], int] = methodcaller("_use_count")
@@ -260,6 +263,28 @@ _HEAD_BYTES = 64
 
 # It exchanges the memory of two storages, of which one may be empty. Older versions lack it.
 swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+
+
+# The DataPtr of c10::StorageImpl lies between these offsets, and the size follows it.
+_DATA_PTR, _SIZE = 16, 48
+
+
+def exchange_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """For CPU storages of one size. Unlike `swap_memory`, it leaves a storage resizable."""
+    pair = first, second
+    for storage in pair:
+        expected = [storage.data_ptr(), storage.nbytes()]
+        words = (
+            ctypes.c_uint64.from_address(storage_id(storage) + at) for at in (_DATA_PTR, _SIZE)
+        )
+        if [word.value for word in words] != expected:
+            raise Error(
+                f"offload='disk' cannot move a custom optimizer's state in this build of PyTorch "
+                f"{torch.__version__}; use offload='cpu', or the PyTorch from PyPI"
+            )
+    pointer = ctypes.c_char * (_SIZE - _DATA_PTR)
+    ours, theirs = (pointer.from_address(storage_id(storage) + _DATA_PTR) for storage in pair)
+    ours.raw, theirs.raw = theirs.raw, ours.raw
 
 
 def forbid_access(storage: torch.UntypedStorage, message: str) -> None:

@@ -108,7 +108,9 @@ def prepare_load(
         # The restore merges anew, since tensors that the load unfreezes have owners by then.
         elsewhere = core.ownership(runtime.engine, update.number).elsewhere
         mine = {entry.name for index, entry in update.trained(runtime) if not elsewhere[index]}
-        decoder = GraphDecoder(checkpoint, _state_device(runtime), objects, ran_on_cpu, dry_run)
+        decoder = GraphDecoder(
+            checkpoint, _state_device(runtime), objects, ran_on_cpu, dry_run, update.place_state
+        )
         return Merger(checkpoint, documents, mine), decoder
 
     def restore() -> list[str]:
@@ -119,6 +121,7 @@ def prepare_load(
         options.update(_SCHEDULER_KEYS)
         for group, node in zip(objects.groups, merger.groups(), strict=True):
             decoder.fill(group, node["items"], spare=options.__contains__)
+        update.evict_state()
         return merger.conflicts
 
     merger, decoder = begin(dry_run=True)

@@ -57,7 +57,7 @@ def probe(optimizer: torch.optim.Optimizer, declared: Needs | None = None) -> Fi
 
 
 def _examine(optimizer: torch.optim.Optimizer) -> Finding:
-    first = Trial(_sample(optimizer))
+    first = Trial(sample_of(optimizer))
     trainable = [i for i, p in enumerate(parameters_of(optimizer)) if p.requires_grad]
     failures = []
     # It may insist on the true shapes or on every gradient, and its state may not cut down.
@@ -94,7 +94,7 @@ def _judge(optimizer: torch.optim.Optimizer, trial: Trial) -> Finding:
         has_moved = has_moved or steep.whole.has_moved
     with suppress(Exception):
         wide = _Comparison(
-            optimizer, replace(trial, sample=_sample(optimizer), large=True, size=1, steps=2)
+            optimizer, replace(trial, sample=sample_of(optimizer), large=True, size=1, steps=2)
         )
         if finding := wide.advance(Run.train):
             return finding
@@ -168,7 +168,7 @@ def _refuse_if_hopeless(optimizer: torch.optim.Optimizer, trial: Trial, failure:
             raise InvalidInput(f"{name} cannot be sharded: it needs {reason}") from failure
 
 
-def _sample(optimizer: torch.optim.Optimizer) -> list[int]:
+def sample_of(optimizer: torch.optim.Optimizer) -> list[int]:
     """Positions of the largest and the smallest parameter of each kind, side by side."""
     positions = itertools.count()
     groups = [(g, [(next(positions), p) for p in g["params"]]) for g in optimizer.param_groups]
@@ -178,7 +178,7 @@ def _sample(optimizer: torch.optim.Optimizer) -> list[int]:
     for group, members in sorted(groups, key=lambda pair: -len(pair[1])):
         by_size = [(i, p) for i, p in members if p.is_floating_point() and p.numel() > 0]
         by_size.sort(key=lambda member: member[1].numel())
-        switches = _switches(group)
+        switches = switches_of(group)
         kinds: dict[Any, list[int]] = {}
         for position, p in by_size:
             kinds.setdefault((switches, p.ndim, p.requires_grad, *vars(p)), []).append(position)
@@ -190,7 +190,7 @@ def _sample(optimizer: torch.optim.Optimizer) -> list[int]:
     return list(sample)
 
 
-def _switches(group: dict[str, Any]) -> str:
+def switches_of(group: dict[str, Any]) -> str:
     """What may send a group down another path of the code. Of a rate, only its being 0 does."""
     settings = {k: v == 0 if isinstance(v, float) else v for k, v in group.items() if k != "lr"}
     return repr([(k, v) for k, v in settings.items() if isinstance(v, int | str | None)])

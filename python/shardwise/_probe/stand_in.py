@@ -36,11 +36,15 @@ def _large_shape(shape: torch.Size) -> tuple[int, ...]:
 
 
 def make_stand_in(
-    optimizer: torch.optim.Optimizer, keep_state: bool, large: Iterable[int] = ()
+    optimizer: torch.optim.Optimizer,
+    keep_state: bool,
+    large: Iterable[int] = (),
+    on_meta: bool = False,
 ) -> torch.optim.Optimizer:
     """With `keep_state`, state that is shaped like a parameter is cut down with it.
 
-    The parameters at the positions in `large` are cut down less, or not at all.
+    The parameters at the positions in `large` are cut down less, or not at all. With `on_meta`,
+    nothing is cut down, and only scalars keep their values.
     """
     copies: dict[int, Any] = {}
     parameters, tables = parameters_of(optimizer), per_parameter_tables(optimizer)
@@ -57,7 +61,11 @@ def make_stand_in(
     attributes = [_own_attributes(item) for item in inner]
 
     for item in reachable(attributes, skip=copies):
-        if isinstance(item, torch.Tensor):
+        if isinstance(item, torch.Tensor) and on_meta:
+            has_shape = isinstance(item, torch.nn.Parameter) or item.numel() > 1
+            values = torch.empty(item.shape, dtype=item.dtype, device="meta")
+            copies[id(item)] = _in_place_of(item, values if has_shape else item.detach().cpu())
+        elif isinstance(item, torch.Tensor):
             cut = _large_shape if id(item) in large_ids else _small_shape
             follows = isinstance(item, torch.nn.Parameter) or item.shape in shapes
             copies[id(item)] = _corner(item, cut(item.shape) if follows else item.shape)
@@ -86,6 +94,10 @@ def _corner(tensor: torch.Tensor, shape: Iterable[int]) -> torch.Tensor:
         raise CannotCopy(f"holds a large tensor of shape {list(tensor.shape)}")
     if values.is_meta:
         values = torch.zeros_like(values, device="cpu")
+    return _in_place_of(tensor, values)
+
+
+def _in_place_of(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     values = values.clone(memory_format=torch.contiguous_format)
     if values.dtype in (torch.bfloat16, torch.float16):
         values = values.float()

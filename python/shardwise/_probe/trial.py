@@ -1,7 +1,7 @@
 """A stand-in for an optimizer, stepped as the owner of some of its tensors would step it."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -47,6 +47,7 @@ class Run:
         self.optimizer = make_stand_in(original, trial.keep_state, large)
         self.owned = owned
         self.reevaluates = False
+        self.before_step: Callable[[torch.Tensor], None] = lambda gradient: None
         self._trial = trial
         self._steps = 0
         self._takes_closure = bool(inspect.signature(self.optimizer.step).parameters)
@@ -100,6 +101,9 @@ class Run:
                 self._fill_gradients(positions)
             return torch.tensor(self._trial.size / (self._steps + calls))
 
+        for _, _, gradient in given:
+            assert gradient is not None
+            self.before_step(gradient)
         arguments: list[Any] = [closure] if self._takes_closure else []
         self.optimizer.step(*arguments)
 

@@ -1,5 +1,7 @@
 """Runs a list of optimizers on one gradient, each in the way that suits it."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -23,14 +25,18 @@ class ListUpdate(Update):
         for number, member in enumerate(members):
             member.number, member.first_group = number, [0, *ends][number]
             member.next_first_group = ends[number] if number < len(ends) else None
-        self._updater = core.list_updater([member.updater() for member in members])
+        self.updater()  # This refuses a member that cannot be in a list.
 
     @property
     def members(self) -> list[Update]:
         return self._members
 
+    def prepare_owners(self, overlaps: bool) -> None:
+        for member in self._members:
+            member.prepare_owners(overlaps)
+
     def updater(self) -> core.Updater:
-        return self._updater
+        return core.list_updater([member.updater() for member in self._members])
 
     def settings(self, groups: list[dict[str, Any]]) -> list[dict[str, float]]:
         wanted = set(map(id, groups))
@@ -87,6 +93,16 @@ class ListUpdate(Update):
         shares = self._shares(state_dict) if state_dict else [(m, None) for m in self._members]
         for member, share in shares:
             member.check_loaded(runtime, part, share)
+
+    @contextmanager
+    def owners_of(self, engine: core.Engine, part: Part) -> Iterator[None]:
+        with ExitStack() as stack:
+            for member in self._members:
+                stack.enter_context(member.owners_of(engine, part))
+            yield
+
+    def moved_owners(self, engine: core.Engine) -> dict[str, int]:
+        return {name: n for m in self._members for name, n in m.moved_owners(engine).items()}
 
     def require_no_views_of(self, entries: list[ModelTensor]) -> None:
         for member in self._members:

@@ -128,7 +128,8 @@ class OptimizerWatch:
     def _restore(self, part: _state_dict.Part, state_dict: dict[str, Any] | None = None) -> None:
         local = _state_dict.unpack(part)
         self._update.check_loaded(self._runtime, part, state_dict)
-        core.restore_local_state(self._runtime.engine, local)
+        with self._update.owners_of(self._runtime.engine, part):
+            core.restore_local_state(self._runtime.engine, local)
         _state_dict.drop_loaded_part(self._optimizers)
 
     def _pack(self) -> dict[str, Any]:
@@ -138,6 +139,8 @@ class OptimizerWatch:
         engine.report_state_dict(core.StateDictUse.taken)
         part = _state_dict.pack(engine, partial(_report_pickling, weakref.ref(self._runtime)))
         part.update(self._update.exact_state())
+        if moved := self._update.moved_owners(engine):
+            part[_state_dict.MOVED_OWNERS] = moved
         return part
 
     def _before_state_dict(self, member: Update) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -44,6 +45,9 @@ class Update(ABC):
         if self.first_group == 0 and self.next_first_group is None:
             return runtime.trained
         return [(index, entry) for index, entry in runtime.trained if self.has_group(entry.group)]
+
+    def prepare_owners(self, overlaps: bool) -> None:  # noqa: B027
+        """Call before `updater`, if several ranks will share the state."""
 
     @abstractmethod
     def updater(self) -> core.Updater:
@@ -108,6 +112,21 @@ class Update(ABC):
         self, runtime: Runtime, part: Part, state_dict: dict[str, Any] | None = None
     ) -> None:
         """Raises unless `part` belongs to `state_dict`, or to the state that is loaded."""
+
+    def owners_of(self, engine: core.Engine, part: Part) -> AbstractContextManager[object]:
+        """Surrounds the load of `part`, and keeps the owners that saved it unless that fails."""
+        return nullcontext()
+
+    def moved_owners(self, engine: core.Engine) -> dict[str, int]:
+        """For a rank's part: the owners that are not those of shape and size, by parameter name."""
+        return {}
+
+    def place_state(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Puts a new tensor where the optimizer's state belongs."""
+        return tensor
+
+    def evict_state(self) -> None:  # noqa: B027
+        """Call after reading the optimizer's state. Raises if the disk has lost it."""
 
     def require_no_views_of(self, entries: list[ModelTensor]) -> None:  # noqa: B027
         """Raises if the optimizer would miss these weights moving to other memory."""

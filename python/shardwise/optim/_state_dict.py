@@ -14,6 +14,8 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
 
 KEY = "shardwise"
+# A part without this is of owners that were dealt by shape and size.
+MOVED_OWNERS = "moved_owners"
 
 Part = Mapping[str, Any]
 

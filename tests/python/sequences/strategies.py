@@ -43,13 +43,12 @@ class Sequence:
 
 @st.composite
 def options(draw, optimizer):
-    offloads = [None, None, "cpu", "disk"] if optimizer in BUILT_IN else [None, None, "cpu"]
     stage = draw(choice([0, 1, 2, 3]))
     return {
         "stage": stage,
-        "overlap_step": draw(st.booleans()) and optimizer in BUILT_IN,
+        "overlap_step": draw(st.booleans()),
         "reshard_after": draw(choice(["forward", "backward", "step"][: 3 if stage == 3 else 1])),
-        "offload": draw(choice(offloads)),
+        "offload": draw(choice([None, None, "cpu", "disk"])),
         "bucket_size": draw(choice([384, 100_000])),
         "shared_memory": not draw(rarely()),
     }

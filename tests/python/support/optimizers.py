@@ -54,6 +54,15 @@ class Layerwise(Simple):
         return group.get("boost", 1) * ratio * state["velocity"]
 
 
+class Lion(Simple):
+    def direction(self, p, state, group):
+        if "momentum" not in state:
+            state["momentum"] = torch.zeros_like(p)
+        direction = state["momentum"].lerp(p.grad, 0.1).sign_()
+        state["momentum"].lerp_(p.grad, 0.01)
+        return direction
+
+
 class Shampoo(Simple):
     def direction(self, p, state, group):
         g = p.grad.reshape(len(p), -1)

@@ -165,6 +165,7 @@ class GraphDecoder(Decoder):
     """Updates containers and helpers in place, since wrappers share them with what they wrap.
 
     A `dry_run` verifies tensors instead of reading them. Give it nothing live to update.
+    Each tensor goes through `keep` before the next is read.
     """
 
     def __init__(
@@ -174,11 +175,13 @@ class GraphDecoder(Decoder):
         objects: LiveObjects,
         ran_on_cpu: bool,
         dry_run: bool,
+        keep: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
     ) -> None:
         super().__init__(checkpoint, device)
         self._ran_on_cpu = ran_on_cpu
         self._objects = objects
         self._dry_run = dry_run
+        self._keep = keep
         self._updated: dict[int, tuple[Any, Node]] = {}
 
     def decode(self, node: Node) -> Any:
@@ -286,6 +289,6 @@ class GraphDecoder(Decoder):
 
     def _read(self, key: str) -> torch.Tensor:
         if not self._dry_run:
-            return super()._read(key)
+            return self._keep(super()._read(key))
         self._checkpoint.verify(key)
         return empty_tensor(self._checkpoint, key, "meta")

@@ -1,11 +1,9 @@
 """`p.grad` while a custom optimizer runs, and what the optimizer does to it."""
 
 import warnings
-from typing import Any
 
 import torch
 
-from shardwise._base.native import to_core
 from shardwise._grads.gradient import GradientPlaceholder
 
 
@@ -18,10 +16,11 @@ class OwnedGradients:
         # Copies, since an edit through `.data` leaves no other trace.
         self._given: dict[int, torch.Tensor | None] = {}
 
-    def give(self, index: int, gradient: torch.Tensor) -> None:
+    def give(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
         parameter = self._parameters[index]
         parameter.grad = gradient = gradient.view(parameter.shape)
         self._given[index] = _bits(gradient).clone() if self.outlasts else None
+        return gradient
 
     def give_consumed(self, consumed: list[bool]) -> None:
         """In torch the last step's gradient is still there, and a method may test or clear it."""
@@ -30,9 +29,9 @@ class OwnedGradients:
                 parameter.grad = GradientPlaceholder(parameter, self, index)
                 self._given[index] = None
 
-    def changes(self) -> dict[int, Any]:
+    def changes(self) -> dict[int, torch.Tensor | None]:
         """The new values of those that were edited, and None for those that were cleared."""
-        changes: dict[int, Any] = {}
+        changes: dict[int, torch.Tensor | None] = {}
         for index, parameter in self._parameters.items():
             gradient = parameter.grad
             if gradient is None and index in self._given:
@@ -41,7 +40,7 @@ class OwnedGradients:
                 continue
             given = self._given.get(index)
             if given is None or not torch.equal(_bits(gradient), given):
-                changes[index] = to_core(gradient.detach().to_dense().contiguous())
+                changes[index] = gradient.detach().to_dense().contiguous()
         return changes
 
     def set_to_zero(self, gradient: GradientPlaceholder) -> None:

@@ -6,8 +6,8 @@ Nothing inside the optimizer has to be re-keyed, however it refers to its parame
 With a GPU model and offload, every parameter has host memory as `.data` for that time.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,20 +15,26 @@ from typing import Any
 import torch
 
 from shardwise._base import optimizer_introspection as introspection
+from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import HALF, core, to_core
 from shardwise._base.signals import uninterrupted
+from shardwise._distributed.transport import deferring_errors
 from shardwise._model.tensors import ModelTensor
+from shardwise._probe.cost import Costs, measure_costs
 from shardwise._probe.numbers import numbers_of
 from shardwise._probe.probe import Finding, probe
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step import begin_step, take_step, writing_weights
 from shardwise._updates.custom import whole_state
+from shardwise._updates.custom.arrivals import Arrivals, can_wait_at_first_use
+from shardwise._updates.custom.disk import StateOnDisk
 from shardwise._updates.custom.gradients import OwnedGradients
 from shardwise._updates.custom.options import Options
+from shardwise._updates.custom.paging import Paging
 from shardwise._updates.update import Closure, Update, as_float, shared_loss
 from shardwise.optim._base import evaluate
-from shardwise.optim._state_dict import Part
+from shardwise.optim._state_dict import MOVED_OWNERS, Part
 
 
 class CustomUpdate(Update):
@@ -45,16 +51,57 @@ class CustomUpdate(Update):
         self._mastered: list[int] = []
         self._unguarded = ExitStack()
         self._owned_gradients = OwnedGradients({}, outlasts=False)
+        self._costs: Costs | None = {}
+        self._waits_at_first_use: bool | None = None
+        self._has_stepped = False
+        self._arrivals = Arrivals()
+        self._disk: StateOnDisk | None = None
+        self._paging: Paging | None = None
+
+    def prepare_owners(self, overlaps: bool) -> None:
+        if self.finding.needs == "all":
+            return
+        # Only the probe can vouch that no result depends on which rank owns a tensor.
+        if self.finding.conclusive:
+            self._costs = measure_costs(self.optimizer)
+        if overlaps:
+            self._waits_at_first_use = can_wait_at_first_use(self.optimizer)
 
     def updater(self) -> core.Updater:
         replicated = self.finding.needs == "all"
         placement = "all state on every rank" if replicated else "each tensor whole on one owner"
+        lines = [
+            f"{type(self.optimizer).__module__}.{self._name}, run by its own code in PyTorch",
+            f"{placement}: the probe {self.finding.reason}",
+        ]
+        if self._costs is None:
+            lines.append("its cost could not be counted on tensors without values")
+        if self._waits_at_first_use is False:
+            lines.append("it waits for all its gradients, since its first use of one is not seen")
         return core.custom_updater(
             self._name,
             replicated,
-            f"{type(self.optimizer).__module__}.{self._name}, run by its own code in PyTorch\n"
-            f"{placement}: the probe {self.finding.reason}",
+            "\n".join(lines),
+            self._costs or {},
+            bool(self._waits_at_first_use),
+            core.LEAST_RESIDENT_BYTES,
         )
+
+    @contextmanager
+    def owners_of(self, engine: core.Engine, part: Part) -> Iterator[None]:
+        native, moves = core.CustomUpdater.of(engine, self.number), part.get(MOVED_OWNERS, {})
+        try:
+            before = native.move_owners(moves)
+        except TypeError:
+            raise InvalidInput(f"this state is damaged: its owners are {moves!r}") from None
+        try:
+            yield
+        except BaseException:
+            native.undo(before)
+            raise
+
+    def moved_owners(self, engine: core.Engine) -> dict[str, int]:
+        return core.CustomUpdater.of(engine, self.number).moves()
 
     def settings(self, groups: list[dict[str, Any]]) -> list[dict[str, float]]:
         rates = [group.get("lr") for group in groups]
@@ -129,6 +176,8 @@ class CustomUpdate(Update):
             self._undo_rounding(loaded.get(self._exact_key, {}))
             self._options.accept_notes()
             self._dropped.clear()
+        if self._disk is None and (store := self._native(runtime).store()):
+            self._disk = StateOnDisk(store)
         if core.offloads(runtime.engine):
             self._move_state_to_host([e for _, e in self.trained(runtime) if not e.is_sharded])
         if any(entry.tensor.dtype in HALF for _, entry in self.trained(runtime)):
@@ -137,6 +186,26 @@ class CustomUpdate(Update):
                 if tensor.dtype in HALF:
                     tensor.data = tensor.data.float()
         self._drop_state_of_others(runtime, core.ownership(runtime.engine, self.number).elsewhere)
+        # One rank may be here alone, so a full disk is for the next collective call to raise.
+        with deferring_errors(runtime.engine, Error):
+            self._settle(runtime)
+
+    def _settle(self, runtime: Runtime) -> None:
+        if self._disk:
+            # A scheduler or a model that the optimizer holds leads to much that is not its state.
+            others = self, runtime, *runtime.tensors.model.modules()
+            self._disk.settle(self.optimizer, set(map(id, others)))
+
+    def place_state(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._disk.keep(tensor) if self._disk else tensor
+
+    def evict_state(self) -> None:
+        if self._disk:
+            self._disk.store.evict_all()
+
+    def close(self) -> None:
+        """State on disk stays there, as valid as ever, and the file goes with its last tensor."""
+        self._disk = None
 
     def _move_state_to_host(self, entries: list[ModelTensor]) -> None:
         self._refuse_views(
@@ -156,6 +225,7 @@ class CustomUpdate(Update):
     def after_engine_step(self, runtime: Runtime, closure: Closure | None) -> None:
         self._run(runtime, lambda: self.optimizer.step(*[closure] if closure else []))
         self.had_state = bool(getattr(self.optimizer, "state", None))
+        self._has_stepped = True
 
     @uninterrupted
     def _step_with_evaluations(self, runtime: Runtime, closure: Closure, micro_batches: int) -> Any:
@@ -168,6 +238,7 @@ class CustomUpdate(Update):
             )
         losses: list[Any] = []
 
+        @self._outside_the_optimizer()
         def evaluate_everywhere(earlier: core.GradStatus) -> Any:
             self._finish_update(runtime)
             losses.append(evaluate(closure))
@@ -182,7 +253,8 @@ class CustomUpdate(Update):
             try:
                 self.optimizer.step(lambda: evaluate_everywhere(earlier))
             except _Skipped:
-                self._enter(runtime)
+                with self._outside_the_optimizer():
+                    self._enter(runtime)
 
         def apply(earlier: core.GradStatus) -> None:
             engine.apply_step()
@@ -210,16 +282,20 @@ class CustomUpdate(Update):
         return result
 
     def load_state_dict(self, runtime: Runtime, state_dict: dict[str, Any], part: Part) -> None:
+        runtime.wait_for_step()
         runtime.follow_weights()
         # torch casts the state to its parameter's dtype.
         self._swap_in(runtime, self._native(runtime).masters())
         try:
-            self.optimizer.load_state_dict(state_dict)
+            with self._paged():
+                self.optimizer.load_state_dict(state_dict)
         finally:
             self._swap_out(runtime)
         self._options.accept_notes()
         self._dropped.clear()
         self._drop_state_of_others(runtime, core.ownership(runtime.engine, self.number).elsewhere)
+        with deferring_errors(runtime.engine, Error):
+            self._settle(runtime)
 
     def full_state_dict(self, runtime: Runtime) -> dict[str, Any]:
         return whole_state.gather(self, runtime)
@@ -230,7 +306,8 @@ class CustomUpdate(Update):
     def _run(self, runtime: Runtime, work: Callable[[], Any], outlasts: bool = False) -> Any:
         try:
             self._enter(runtime, outlasts)
-            result = work()
+            with self._paged():
+                result = work()
         except Exception as error:
             # This raises on every rank; here, with the original error as its context.
             self._finish_update(runtime, f"{self._name} raised {type(error).__name__}: {error}")
@@ -241,10 +318,32 @@ class CustomUpdate(Update):
         self._finish_update(runtime)
         return result
 
+    @contextmanager
+    def _paged(self) -> Iterator[None]:
+        self._paging = Paging(self._disk, core.LEAST_RESIDENT_BYTES) if self._disk else None
+        try:
+            with self._paging or nullcontext():
+                yield
+        finally:
+            self._paging = None
+
+    @contextmanager
+    def _outside_the_optimizer(self) -> Iterator[None]:
+        """What the model and the engine make in the middle of a step must stay in memory."""
+        if paging := self._paging:
+            paging.is_paused = True
+        try:
+            yield
+        finally:
+            if paging:
+                paging.resume()
+
     def _enter(self, runtime: Runtime, outlasts: bool = False) -> None:
         """With `outlasts`, the gradients are still there when the optimizer has run."""
-        self._native(runtime).follow_shards()
-        handover = self._native(runtime).hand_over()
+        runtime.wait_for_step()
+        native = self._native(runtime)
+        native.follow_shards()
+        handover = native.hand_over()
         gradients, elsewhere = handover.gradients, handover.elsewhere
         runtime.hooks.clear()
         runtime.hooks.suspended = True
@@ -254,27 +353,39 @@ class CustomUpdate(Update):
             index: entry.tensor for index, entry in self.trained(runtime) if not elsewhere[index]
         }
         self._owned_gradients = OwnedGradients(owned, outlasts)
+        in_flight = set(handover.in_flight)
+        # A wait would break a compiled graph, and only a first step shows whether there is one.
+        if in_flight and (outlasts or not self._has_stepped or torch_compat.has_compiled()):
+            native.wait_for_gradients()
+            in_flight.clear()
         for index in owned:
             if gradients[index] is not None:
-                self._owned_gradients.give(index, gradients[index])
+                given = self._owned_gradients.give(index, gradients[index])
+                if index in in_flight:
+                    self._arrivals.guard(given, partial(native.wait_for_gradient, index))
 
     def _leave(self, runtime: Runtime) -> None:
         self._owned_gradients = OwnedGradients({}, outlasts=False)
         self._options.accept()
         runtime.hooks.suspended = False
         runtime.hooks.clear()
+        self._arrivals.let_all_go()
         self._swap_out(runtime)
+        self._native(runtime).wait_for_gradients()
 
     def _finish_update(self, runtime: Runtime, failure: str = "") -> None:
         changes = {} if failure else self._owned_gradients.changes()
         outlasts = self._owned_gradients.outlasts
         try:
             self._leave(runtime)
+            if not failure:
+                self._settle(runtime)
         except Error as error:
             failure = failure or str(error)
         runtime.follow_weights()
+        edits = {i: None if values is None else to_core(values) for i, values in changes.items()}
         with writing_weights(runtime):
-            self._native(runtime).finish_update(runtime.engine, failure, changes)
+            self._native(runtime).finish_update(runtime.engine, failure, edits)
         if outlasts:
             runtime.hooks.follow_engine()
 
@@ -299,7 +410,10 @@ class CustomUpdate(Update):
                 swapped[index], parameter.data = parameter.data, weight
         self._weights.clear()
         for index in filter(swapped.__contains__, self._mastered):
-            self._native(runtime).rebind_master(index, to_core(swapped[index].contiguous()))
+            master = self.place_state(swapped[index].contiguous())
+            self._native(runtime).rebind_master(index, to_core(master))
+        if self._disk:
+            self._disk.give_back(e.tensor for _, e in self.trained(runtime) if not e.is_sharded)
 
     def _drop_state_of_others(self, runtime: Runtime, elsewhere: list[bool]) -> None:
         fresh = [

@@ -26,6 +26,7 @@ def serialize(update: Update, runtime: Runtime) -> bytes:
         if "state" in share:
             share["state"] = {k: v for k, v in share["state"].items() if k not in left_out}
         torch.save((share, update.had_state and not update.optimizer.state), file)
+        update.evict_state()
     except Exception as error:
         torch.save((describe_error(error), False), file := io.BytesIO())
     return file.getvalue()

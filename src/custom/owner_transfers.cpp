@@ -1,0 +1,145 @@
+#include "custom/owner_transfers.h"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "util/lists.h"
+
+namespace shardwise {
+namespace {
+
+/// Copying this much takes about as long as a call of Gloo's from Python.
+constexpr std::int64_t kSmallBytes = 1 << 18;
+constexpr std::int64_t kCoalescedBytes = 1 << 22;
+constexpr std::int64_t kLargestMessage = 1 << 26;
+/// Most broadcasts need no buffer, and with several under way the owners can send at once.
+constexpr std::size_t kBroadcastsInFlight = 8;
+
+bool is_small(const TensorView& view) { return view.bytes() < kSmallBytes; }
+
+/// Returns the copies from `pieces` into `buffer`, end to end.
+std::vector<Copy> packing(const Pieces& pieces, const TensorView& buffer) {
+  std::int64_t at = 0;
+  return mapped(pieces, [&](const TensorView& piece) {
+    return Copy{buffer.slice(std::exchange(at, at + piece.size), piece.size), piece};
+  });
+}
+
+/// Replaces the small pieces by one buffer, and adds the copies into that to `copies`.
+Pieces coalesced(const Pieces& pieces, BufferPool& buffers, std::vector<Copy>& copies) {
+  Pieces large;
+  Pieces small;
+  for (const TensorView& piece : pieces) (is_small(piece) ? small : large).push_back(piece);
+  if (const std::int64_t size = sum_over(small, &TensorView::size); size > 0) {
+    large.push_back(buffers.take_as_state(DType::kFloat32, size));
+    std::ranges::move(packing(small, large.back()), std::back_inserter(copies));
+  }
+  return large;
+}
+
+struct Broadcast {
+  int owner = 0;
+  std::vector<std::size_t> tensors = {};
+  Pieces pieces = {};
+  std::int64_t bytes = 0;
+};
+
+std::vector<Broadcast> plan_broadcasts(std::span<const TensorView> weights,
+                                       std::span<const int> owners) {
+  std::vector<Broadcast> all;
+  // Each owner has at most one broadcast that takes more small weights.
+  std::map<int, std::size_t> open;
+  for (std::size_t tensor = 0; tensor < weights.size(); ++tensor) {
+    const TensorView& weight = weights[tensor];
+    if (weight.data == nullptr || weight.size == 0) continue;
+    const int owner = owners[tensor];
+    if (!is_small(weight)) {
+      for (std::int64_t at = 0; at < weight.size; at += kLargestMessage) {
+        const TensorView piece = weight.slice(at, std::min(kLargestMessage, weight.size - at));
+        all.push_back({owner, {tensor}, {piece}, piece.bytes()});
+      }
+      continue;
+    }
+    if (open.try_emplace(owner, all.size()).second) all.push_back({owner});
+    Broadcast& shared = all[open[owner]];
+    shared.tensors.push_back(tensor);
+    shared.pieces.push_back(bytes_of(weight));
+    shared.bytes += weight.bytes();
+    if (shared.bytes >= kCoalescedBytes) open.erase(owner);
+  }
+  return all;
+}
+
+Pending start(EngineContext& context, const Broadcast& broadcast) {
+  Communicator& ranks = *context.dp_group;
+  if (broadcast.pieces.size() == 1) return ranks.broadcast(broadcast.pieces[0], broadcast.owner);
+  const TensorView buffer = context.buffers.take(DType::kByte, broadcast.bytes);
+  const std::vector<Copy> copies = packing(broadcast.pieces, buffer);
+  if (ranks.rank() == broadcast.owner) {
+    context.backend->copy(copies);
+    return ranks.broadcast(buffer, broadcast.owner);
+  }
+  return followed_by(ranks.broadcast(buffer, broadcast.owner),
+                     [&backend = *context.backend, copies] { backend.copy(reversed(copies)); });
+}
+
+/// The first use of any of the tensors waits for `arrival`.
+void leave_pending(EngineContext& context, std::span<const std::size_t> tensors, Pending arrival) {
+  const auto shared = std::make_shared<Pending>(std::move(arrival));
+  const auto wait_once = [shared] {
+    if (const Pending first = std::move(*shared)) first->wait();
+  };
+  for (const std::size_t tensor : tensors) {
+    // A use waits for all buckets of its tensor. The first of those has no earlier layer's weights,
+    // unless it is the only one.
+    const std::size_t bucket = std::ranges::min(context.table.buckets_of(tensor));
+    context.pending_weights.add(bucket, make_transfer(wait_once));
+  }
+}
+
+}  // namespace
+
+Pending start_host_exchange(EngineContext& context, std::span<const Pieces> send,
+                            std::span<const Pieces> receive) {
+  Communicator& ranks = *context.shard_group;
+  std::vector<Pieces> outgoing(ranks.size());
+  std::vector<Pieces> incoming(ranks.size());
+  std::vector<Copy> before;
+  std::vector<Copy> after;
+  for (int rank = 0; rank < ranks.size(); ++rank) {
+    if (rank == ranks.rank()) continue;
+    outgoing[rank] = coalesced(send[rank], context.buffers, before);
+    incoming[rank] = coalesced(receive[rank], context.buffers, after);
+  }
+  after = reversed(std::move(after));
+  for (std::size_t i = 0; i < send[ranks.rank()].size(); ++i) {
+    after.push_back({receive[ranks.rank()][i], send[ranks.rank()][i]});
+  }
+  context.backend->copy(before);
+  return followed_by(ranks.send_and_receive(outgoing, incoming),
+                     [&backend = *context.backend, after] { backend.copy(after); });
+}
+
+void broadcast_from_owners(EngineContext& context, const std::vector<bool>& chosen,
+                           std::span<const int> owners) {
+  if (context.dp_group->size() == 1) return;
+  const bool overlaps = context.plan.overlap_step;
+  const std::vector<Broadcast> broadcasts = plan_broadcasts(context.table.weights(chosen), owners);
+  TransferWindow window(kBroadcastsInFlight);
+  for (const Broadcast& broadcast : broadcasts) {
+    Pending transfer = start(context, broadcast);
+    if (!overlaps) {
+      window.push(std::move(transfer));
+    } else if (context.plan.placement.device == Device::kCpu) {
+      leave_pending(context, broadcast.tensors, std::move(transfer));
+    } else {
+      window.push(std::move(transfer),
+                  [&] { leave_pending(context, broadcast.tensors, context.backend->mark()); });
+    }
+  }
+  window.drain();
+}
+
+}  // namespace shardwise
