@@ -39,7 +39,7 @@ quick_tests = awk '/^$(1)/ { print $$2 }' tests/quick.txt
 .PHONY: help demo test test-quick test-cpp test-sanitized test-python test-sequences test-deepspeed \
 	test-threads test-cross test-oldest test-gpu gpu-bundle lint lint-python lint-cpp \
 	format hooks docs bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu \
-	bench-schedule soak sweep fuzz clean gpu build-tools test-tools \
+	bench-custom bench-schedule soak sweep fuzz clean gpu build-tools test-tools \
 	lint-tools environment
 
 help: ## Show this list
@@ -175,6 +175,11 @@ soak: build-tools environment ## Train for long, and watch for leaks and drift
 bench-disk: build-tools environment ## Measure offload to disk against the disk's own rate
 	@$(call install)
 	$(PYTHON) -m benchmarks.disk $(ARGS)
+
+bench-custom: build-tools environment ## Measure a custom optimizer: ARGS=disk, overlap or owners
+	@scripts/require-packages.sh iproute2
+	@$(call install,sweep)
+	$(PYTHON) -m benchmarks.custom $(ARGS)
 
 bench-gpu: export SHARDWISE_CUDA := ON
 bench-gpu: gpu build-tools environment ## Measure the kernels and training steps on a GPU
