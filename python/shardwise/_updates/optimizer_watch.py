@@ -19,7 +19,8 @@ from shardwise._distributed.transport import deferring_errors
 from shardwise._grads.gradient import GradientPlaceholder
 from shardwise._grads.values import GradientValues
 from shardwise._runtime.runtime import Runtime
-from shardwise._updates import custom_state, full_state
+from shardwise._updates import full_state
+from shardwise._updates.custom import whole_state
 from shardwise._updates.update import Update
 from shardwise.optim import _state_dict
 
@@ -89,7 +90,7 @@ class OptimizerWatch:
 
     def custom_state(self, number: int) -> bytes:
         with self._plain_state_dicts():
-            return custom_state.serialize(self._update.members[number], self._runtime)
+            return whole_state.serialize(self._update.members[number], self._runtime)
 
     @contextmanager
     def _plain_state_dicts(self) -> Iterator[None]:
@@ -127,7 +128,8 @@ class OptimizerWatch:
     def _restore(self, part: _state_dict.Part, state_dict: dict[str, Any] | None = None) -> None:
         local = _state_dict.unpack(part)
         self._update.check_loaded(self._runtime, part, state_dict)
-        core.restore_local_state(self._runtime.engine, local)
+        with self._update.owners_of(self._runtime.engine, part):
+            core.restore_local_state(self._runtime.engine, local)
         _state_dict.drop_loaded_part(self._optimizers)
 
     def _pack(self) -> dict[str, Any]:
@@ -137,6 +139,8 @@ class OptimizerWatch:
         engine.report_state_dict(core.StateDictUse.taken)
         part = _state_dict.pack(engine, partial(_report_pickling, weakref.ref(self._runtime)))
         part.update(self._update.exact_state())
+        if moved := self._update.moved_owners(engine):
+            part[_state_dict.MOVED_OWNERS] = moved
         return part
 
     def _before_state_dict(self, member: Update) -> None:
