@@ -8,6 +8,9 @@ target_include_directories(shardwise PUBLIC
 target_include_directories(shardwise SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${JSON_INCLUDE_DIR})
 target_compile_definitions(shardwise PRIVATE SHARDWISE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardwise PRIVATE hwy::hwy OpenMP::OpenMP_CXX Threads::Threads)
+# Highway includes these once for each instruction set.
+shardwise_compile_by_folder(shardwise
+  backend/cpu/kernels.cpp backend/cpu/compact_kernels.cpp backend/cpu/int8_kernels.cpp)
 
 if(SHARDWISE_HAS_CUDA)
   add_library(shardwise_kernels OBJECT backend/cuda/launch.cu)

@@ -7,9 +7,10 @@ function(shardwise_configure_test target)
   target_compile_options(${target} PRIVATE -Og)
 endfunction()
 
-file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+file(GLOB support CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} support/*.cpp)
 add_library(shardwise_test_support STATIC ${support})
 shardwise_configure(shardwise_test_support)
+shardwise_compile_by_folder(shardwise_test_support support/simulated_kernels.cpp)
 target_include_directories(shardwise_test_support PRIVATE .)
 target_link_libraries(shardwise_test_support PUBLIC shardwise hwy::hwy Threads::Threads)
 
@@ -21,6 +22,10 @@ file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 add_executable(shardwise_tests ${tests})
 shardwise_configure_test(shardwise_tests)
 target_link_libraries(shardwise_tests PRIVATE shardwise_test_support GTest::gmock_main)
+if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)  # clang-tidy cannot read what GCC has precompiled.
+  target_precompile_headers(shardwise_tests PRIVATE
+    <gmock/gmock.h> ${CMAKE_CURRENT_SOURCE_DIR}/support/training.h)
+endif()
 gtest_discover_tests(shardwise_tests
   DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
 
@@ -32,9 +37,11 @@ string(JOIN ":" engine_suite
   CheckpointScale.* SafetensorsHeader.* Cpu/* Simulated*)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/engine-suite.txt ${engine_suite})
 if(NOT SHARDWISE_SANITIZE)  # There it would take minutes, and the offload tests cover the same code.
+  # These two are slow there, and other tests give each of their kernels the CPU's bits.
+  set(too_slow Rules/CompactRules.*:SameMaths/EveryOption.MatchesInMixedDtypesEverywhere/*)
   foreach(shard 0 1)
     add_test(NAME Simulated.EngineSuite${shard}
-      COMMAND shardwise_tests --gtest_brief=1 --gtest_filter=${engine_suite}:Cuda/*)
+      COMMAND shardwise_tests --gtest_brief=1 --gtest_filter=${engine_suite}:Cuda/*:${too_slow})
     set_tests_properties(Simulated.EngineSuite${shard} PROPERTIES TIMEOUT 600 COST 100 ENVIRONMENT
       "SHARDWISE_TEST_DEVICE=simulated;GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard}")
   endforeach()

@@ -21,7 +21,7 @@ namespace {
 
 using Bytes = std::vector<std::byte>;
 
-Bytes bytes_of(const TensorView& view) {
+Bytes copy_bytes(const TensorView& view) {
   const TensorView readable = on_host(view);
   const auto* first = static_cast<const std::byte*>(readable.data);
   return {first, first + view.bytes()};
@@ -60,7 +60,7 @@ Bytes with_sizes(const Pieces& pieces) {
     if (piece.device != Device::kCpu || piece.size == 0) throw Error("a piece is not allowed");
     const std::int64_t size = piece.bytes();
     std::ranges::copy(std::as_bytes(std::span(&size, 1)), std::back_inserter(bytes));
-    const Bytes values = bytes_of(piece);
+    const Bytes values = copy_bytes(piece);
     bytes.insert(bytes.end(), values.begin(), values.end());
   }
   return bytes;
@@ -260,14 +260,14 @@ class ThreadCommunicator final : public Communicator {
                 const std::function<void(const Messages&)>& deliver,
                 std::vector<std::int64_t> offsets = {}) {
     const std::shared_ptr<const Messages> messages =
-        exchange_->post(group_, sequence_++, rank_, {call, bytes_of(send), std::move(offsets)});
+        exchange_->post(group_, sequence_++, rank_, {call, copy_bytes(send), std::move(offsets)});
     return std::make_unique<LazyTransfer>(
         [call, send, deliver, messages, exchange = exchange_, group = group_, me = rank_] {
           exchange->await(group, *messages);
           for (const std::optional<Message>& other : *messages) {
             if (other->call != call) throw Error(concat(call, " met ", other->call));
           }
-          if (bytes_of(send) != (*messages)[me]->bytes) {
+          if (copy_bytes(send) != (*messages)[me]->bytes) {
             throw Error(concat("the buffer of ", call, " changed before the wait"));
           }
           deliver(*messages);
