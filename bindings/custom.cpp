@@ -88,12 +88,12 @@ void bind_custom(nb::module_& module) {
   module.def(
       "custom_updater",
       [](std::string name, bool replicated, std::string description, OwnedState::Costs costs,
-         bool waits_for_gradients, std::int64_t least_resident) {
+         bool waits_at_first_use, std::int64_t least_resident) {
         return CustomUpdater::factory({std::move(name), replicated, std::move(description),
-                                       std::move(costs), waits_for_gradients, least_resident});
+                                       std::move(costs), waits_at_first_use, least_resident});
       },
       nb::arg("name"), nb::arg("replicated"), nb::arg("description"), nb::arg("costs"),
-      nb::arg("waits_for_gradients"), nb::arg("least_resident"));
+      nb::arg("waits_at_first_use"), nb::arg("least_resident"));
 
   nb::class_<CustomUpdater>(module, "CustomUpdater")
       .def_static("of", &CustomUpdater::of, nb::rv_policy::reference, nb::keep_alive<0, 1>())

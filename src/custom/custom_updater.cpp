@@ -116,7 +116,7 @@ void CustomUpdater::send_to_owners(const ReducedGradient& gradient) {
                    : start_packed_exchange(*context_.shard_group, backend, context_.buffers,
                                            DType::kFloat32, send, receive),
         [&backend, received, scale = gradient.scale] { backend.scale(received, scale); });
-    if (is_on_host && optimizer_.waits_for_gradients) {
+    if (is_on_host && optimizer_.waits_at_first_use) {
       arrivals_[bucket] = std::move(arrival);
     } else {
       window.push(std::move(arrival));
@@ -303,7 +303,10 @@ void CustomUpdater::overwrite_sums(const ReducedGradient& gradient, const Gradie
 void CustomUpdater::round_masters() {
   FullTensors weights;
   for (const std::size_t t : with_full_weights()) weights[t] = context_.table[t].weight;
-  with_masters(weights, [&](auto pairs) { context_.backend->copy(reversed(std::move(pairs))); });
+  with_masters(weights, [&](auto pairs) {
+    // Lost masters read as zeros, which must not reach the weights.
+    if (state_.failure().empty()) context_.backend->copy(reversed(std::move(pairs)));
+  });
   for (const auto& [tensor, weight] : weights) state_.note_rounded(tensor);
 }
 

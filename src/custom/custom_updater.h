@@ -24,7 +24,7 @@ class CustomUpdater final : public Updater {
     /// These are empty unless they were measured, and no result depends on the owners.
     OwnedState::Costs costs = {};
     /// The frontend can wait for each gradient at its first use.
-    bool waits_for_gradients = false;
+    bool waits_at_first_use = false;
     std::int64_t least_resident = MappedStore::kLeastLimit;
   };
 

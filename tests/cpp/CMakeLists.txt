@@ -37,8 +37,9 @@ string(JOIN ":" engine_suite
   CheckpointScale.* SafetensorsHeader.* Cpu/* Simulated*)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/engine-suite.txt ${engine_suite})
 if(NOT SHARDWISE_SANITIZE)  # There it would take minutes, and the offload tests cover the same code.
-  # These two are slow there, and other tests give each of their kernels the CPU's bits.
-  set(too_slow Rules/CompactRules.*:SameMaths/EveryOption.MatchesInMixedDtypesEverywhere/*)
+  # These are slow there, and the offload tests give their kernels and checkpoints the CPU's bits.
+  string(JOIN ":" too_slow Rules/CompactRules.* Checkpoint.EveryPlacementLoadsEveryOther
+    SameMaths/EveryOption.MatchesInMixedDtypesEverywhere/*)
   foreach(shard 0 1)
     add_test(NAME Simulated.EngineSuite${shard}
       COMMAND shardwise_tests --gtest_brief=1 --gtest_filter=${engine_suite}:Cuda/*:${too_slow})

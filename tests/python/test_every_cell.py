@@ -71,9 +71,15 @@ def kinds():
 
 def attempt(ctx, scenario, model, rule, **options):
     try:
-        return scenario(ctx, copy.deepcopy(model), rule, **options)
+        outcome = scenario(ctx, copy.deepcopy(model), rule, **options)
     except sw.InvalidInput:
         return None
+    if folder := options["offload_dir"]:
+        files = [
+            link for link in Path("/proc/self/fd").iterdir() if folder in link.resolve().parents
+        ]
+        assert any(file.stat().st_size for file in files), "nothing has reached the disk"
+    return outcome
 
 
 def test_the_table_of_kinds_stages_and_offloads(ranks, tmp_path):

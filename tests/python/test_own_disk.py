@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -331,3 +332,25 @@ def test_a_failed_read_blocks_every_rank_until_a_load(ranks, disk, stage, dtype)
         assert "on rank 1" in failed and "reading the optimizer's state" in failed
         assert "until it loads a checkpoint" in refused
         assert_same_bits(outcome.masters, expected.masters)
+
+
+class Holding(Simple):
+    """Has a NumPy view of one tensor, and reaches a dataset."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.table = torch.ones(1 << 14)
+        self.view = np.from_dlpack(self.table)
+        self.data = torch.utils.data.TensorDataset(torch.ones(1 << 14))
+
+
+def test_a_dataset_and_what_numpy_points_into_stay_where_they_are(tmp_path):
+    with Rank() as ctx:
+        model = Bag()
+        optimizer = Holding(model.parameters())
+        held = optimizer.table, optimizer.data.tensors[0]
+        before = [tensor.data_ptr() for tensor in held]
+        opt = ctx.shard(model, optimizer, needs="tensor", offload="disk", offload_dir=tmp_path)
+        model(0).backward()
+        opt.step()
+        assert [tensor.data_ptr() for tensor in held] == before

@@ -110,6 +110,16 @@ def test_an_optimizer_whose_reads_are_not_seen_waits_for_all_gradients(ranks):
     assert_close(outcomes, reference(train_and_describe, Own(Unseen)))
 
 
+class UnseenLater(Unseen):
+    def direction(self, p, state, group):
+        return super().direction(p, state, group) if state["step"] > 4 else p.grad
+
+
+def test_auto_guards_no_gradient(ranks):
+    job, options = (train, Bag(), Own(UnseenLater), 6), OVERLAP | {"overlap_step": "auto"}
+    assert_close(ranks.run(2, *job, **options), reference(*job))
+
+
 def fail_and_load(ctx, folder):
     run = Run(ctx, Bag(SHAPES), Own(Layerwise), bucket_size=300_000, **OVERLAP).train(2, 2)
     run.opt.save(folder, run.dealt)

@@ -1,6 +1,8 @@
 """Owners are balanced by a count of the optimizer's work, and travel with a rank's state."""
 
 import copy
+import ctypes
+import functools
 from contextlib import nullcontext
 from unittest import mock
 
@@ -42,6 +44,30 @@ def test_the_count_has_the_true_shapes_and_takes_no_memory():
     assert matrix.work == pytest.approx(6 * 2 * side**3 / 16, rel=0.01)
     assert matrix.bytes == vector.bytes == 3 * 4 * side**2
     assert vector.work < matrix.work / 1000 and not optimizer.state
+
+
+@functools.cache
+def ramp(size):
+    return torch.linspace(0.5, 1.5, size)
+
+
+class Caching(Simple):
+    def direction(self, p, state, group):
+        return p.grad.clone().mul_(ramp(len(p)))
+
+
+class ByPointer(Simple):
+    def direction(self, p, state, group):
+        out = torch.empty_like(p)
+        ctypes.memmove(out.data_ptr(), p.grad.data_ptr(), p.nbytes)
+        return out
+
+
+def test_a_count_fills_no_cache_and_survives_a_crash():
+    weights = [torch.nn.Parameter(torch.ones(600))]
+    assert measure_costs(Caching(weights))
+    assert not ramp(600).is_meta
+    assert measure_costs(ByPointer(weights)) is None
 
 
 def start(ctx, measures=True, seed=0, make=Whitening, **options):

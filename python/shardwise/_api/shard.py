@@ -113,9 +113,9 @@ def shard(
         broadcast_buffers: Whether every step ends by copying rank 0's buffers, such as batch-norm
             statistics, to all ranks.
         overlap_step: Whether `step` may return while the new weights are still on their way. Each
-            weight's first use then waits for it. A custom optimizer also starts while its later
-            gradients arrive. It is not for a compressed optimizer, and stage 3 has no need of it.
-            `"auto"` turns it on where it is safe and gains time.
+            weight's first use then waits for it. With `True`, a custom optimizer also starts while
+            its later gradients arrive. It is not for a compressed optimizer, and stage 3 has no
+            need of it. `"auto"` turns it on where it is safe and gains time.
         offload: `"cpu"` keeps the fp32 master weights and the optimizer's state in CPU memory, and
             `"disk"` keeps them in scratch files.
         offload_weights: At stage 3, where this rank's shards of the weights are kept, trained or
@@ -273,7 +273,8 @@ def shard(
             if _wants_overlap(overlap_step, options, module, ranks, pp_size):
                 options.overlap_step = _can_overlap(update, module, must=overlap_step != "auto")
             if stage > 0 and (shard_group_size or ranks.size // pp_size) > 1:
-                update.prepare_owners(options.overlap_step)
+                # No trial can show that a late step will not read a gradient unseen.
+                update.prepare_owners(options.overlap_step and overlap_step != "auto")
             if not is_filled_first:
                 meta.allocate(blocks)
                 if blocks is None:

@@ -1,7 +1,8 @@
 """What each tensor costs its owner, counted on a copy of the optimizer.
 
 The copy has the true shapes on the meta device, so it takes no memory and does no arithmetic.
-Unlike a time, a count is the same in every run, on a busy machine too.
+Unlike a time, a count is the same in every run, on a busy machine too. It is taken in a child
+process, since code that expects values may crash on such tensors, or keep one in a cache.
 """
 
 import inspect
@@ -14,7 +15,7 @@ import torch
 from shardwise._base import torch_compat
 from shardwise._base.native import core
 from shardwise._base.optimizer_introspection import parameters_of, state_bytes
-from shardwise._probe.isolation import isolated
+from shardwise._probe.isolation import in_child_process, quiet_and_eager
 from shardwise._probe.probe import switches_of
 from shardwise._probe.stand_in import make_stand_in
 from shardwise._probe.trial import start_training
@@ -25,8 +26,8 @@ Costs = dict[tuple[int, Sequence[int]], core.TensorCost]
 _STEPS = 10
 # Work is counted in bytes moved. A call and an arithmetic operation are worth about this much.
 _CALL, _FLOP = 1 << 15, 1 / 16
-# This bounds the time that `shard` takes, and ends a loop that waits for values to converge.
-_MOST_CALLS = 20_000
+# These bound the time that `shard` takes, and end a loop that waits for values to converge.
+_MOST_CALLS, _MOST_SECONDS = 20_000, 30
 _PRODUCTS = frozenset(["mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv"])
 # A factorization of an m by n matrix takes about this many times m * n * min(m, n) operations.
 _FACTORIZATIONS = {"eig": 10, "svd": 14, "qr": 4, "inv": 2, "solve": 2, "lu_": 1, "cholesky": 1}
@@ -38,18 +39,22 @@ class _TooLong(BaseException):
 
 def measure_costs(optimizer: torch.optim.Optimizer) -> Costs | None:
     """Returns them by group and shape, or None if the optimizer cannot run without values."""
-    try:
-        with isolated():
+
+    def count() -> dict[Any, tuple[int, int]]:
+        with quiet_and_eager():
             return _measure(make_stand_in(optimizer, keep_state=True, on_meta=True))
-    except (Exception, _TooLong):
+
+    if (counts := in_child_process(count, _MOST_SECONDS)) is None:
         return None
+    return {key: core.TensorCost(*cost) for key, cost in counts.items()}
 
 
-def _measure(optimizer: torch.optim.Optimizer) -> Costs:
+def _measure(optimizer: torch.optim.Optimizer) -> dict[Any, tuple[int, int]]:
+    """Returns the work and the bytes."""
     start_training(optimizer)
     meter = _Meter()
-    known: dict[Hashable, core.TensorCost] = {}
-    costs: Costs = {}
+    known: dict[Hashable, tuple[int, int]] = {}
+    costs = {}
     # State that is there already cannot be told apart by tensor, so it counts by size.
     elements = sum(parameter.numel() for parameter in parameters_of(optimizer))
     initial = state_bytes(optimizer) / max(elements, 1)
@@ -64,7 +69,7 @@ def _measure(optimizer: torch.optim.Optimizer) -> Costs:
                 work = _work_of(optimizer, parameter, meter)
                 state = max(state_bytes(optimizer) - before, 0) + initial * parameter.numel()
                 # Its owner also holds its gradient and its master.
-                known[kind] = core.TensorCost(work, int(state) + 2 * parameter.nbytes)
+                known[kind] = work, int(state) + 2 * parameter.nbytes
             costs[number, tuple(parameter.shape)] = known[kind]
     return costs
 

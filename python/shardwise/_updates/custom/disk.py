@@ -74,7 +74,8 @@ class StateOnDisk:
         movable = [
             storage
             for key, storage in storages.items()
-            if storage.resizable() or _is_private(storage, len(holders[key]), arrays)
+            if not any(0 <= at - storage.data_ptr() < storage.nbytes() for at in arrays)
+            and (storage.resizable() or _is_private(storage, len(holders[key])))
         ]
         self.store.require_room(sum(storage.nbytes() for storage in movable))
         for storage in movable:
@@ -113,9 +114,9 @@ def _addresses_of_arrays(optimizer: torch.optim.Optimizer, skip: Container[int])
     return [item.ctypes.data for item in items if isinstance(item, np.ndarray)]
 
 
-def _is_private(storage: torch.UntypedStorage, tensors: int, arrays: list[int]) -> bool:
+def _is_private(storage: torch.UntypedStorage, tensors: int) -> bool:
     """A storage that cannot be resized came from `torch.load` or the engine, or else shares its
     memory with NumPy or another process. That would not follow a move."""
-    if storage.is_shared() or any(0 <= at - storage.data_ptr() < storage.nbytes() for at in arrays):
+    if storage.is_shared():
         return False
     return torch_compat.count_owners(storage) <= autograd.OWNERS_OF_A_NEW_TENSOR + tensors - 1

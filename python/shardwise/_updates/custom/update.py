@@ -36,6 +36,9 @@ from shardwise._updates.update import Closure, Update, as_float, shared_loss
 from shardwise.optim._base import evaluate
 from shardwise.optim._state_dict import MOVED_OWNERS, Part
 
+# With fewer parameters, a step is too quick for its balance to repay the count.
+_WORTH_COUNTING = 1 << 17
+
 
 class CustomUpdate(Update):
     is_custom = True
@@ -56,13 +59,15 @@ class CustomUpdate(Update):
         self._has_stepped = False
         self._arrivals = Arrivals()
         self._disk: StateOnDisk | None = None
+        self._datasets: list[Any] = []
         self._paging: Paging | None = None
 
     def prepare_owners(self, overlaps: bool) -> None:
         if self.finding.needs == "all":
             return
         # Only the probe can vouch that no result depends on which rank owns a tensor.
-        if self.finding.conclusive:
+        size = sum(parameter.numel() for parameter in introspection.parameters_of(self.optimizer))
+        if self.finding.conclusive and size >= _WORTH_COUNTING:
             self._costs = measure_costs(self.optimizer)
         if overlaps:
             self._waits_at_first_use = can_wait_at_first_use(self.optimizer)
@@ -178,6 +183,8 @@ class CustomUpdate(Update):
             self._dropped.clear()
         if self._disk is None and (store := self._native(runtime).store()):
             self._disk = StateOnDisk(store)
+            held = introspection.reachable(self.optimizer)
+            self._datasets = [item for item in held if isinstance(item, torch.utils.data.Dataset)]
         if core.offloads(runtime.engine):
             self._move_state_to_host([e for _, e in self.trained(runtime) if not e.is_sharded])
         if any(entry.tensor.dtype in HALF for _, entry in self.trained(runtime)):
@@ -192,8 +199,8 @@ class CustomUpdate(Update):
 
     def _settle(self, runtime: Runtime) -> None:
         if self._disk:
-            # A scheduler or a model that the optimizer holds leads to much that is not its state.
-            others = self, runtime, *runtime.tensors.model.modules()
+            # A scheduler or a trainer that the optimizer holds leads to much that is not its state.
+            others = self, runtime, *self._datasets, *runtime.tensors.model.modules()
             self._disk.settle(self.optimizer, set(map(id, others)))
 
     def place_state(self, tensor: torch.Tensor) -> torch.Tensor:
