@@ -27,6 +27,9 @@ CONFIGURE = $(USE_CCACHE) cmake -S . --log-level=WARNING -DSHARDWISE_TESTS=ON
 GPU_CHECK = $(USE_CCACHE) $(PYTHON) scripts/gpu/check.py
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
+# Under the sanitizers these take minutes, on code that MatchesInMixedDtypesEverywhere runs too.
+REPEATS = MatchesInEachDtype|^Rules/SameBits
+
 # $(call install,EXTRA): an editable install, with that extra's dependencies.
 install = $(USE_CCACHE) scripts/install-editable.sh $(PYTHON) $(1)
 # $(call oldest,PACKAGE): a constraint that holds it to the first release that pyproject.toml allows.
@@ -70,7 +73,7 @@ test-sanitized: test-tools ## Run the C++ tests under AddressSanitizer and UBSan
 	$(CONFIGURE) -B build/sanitized -DSHARDWISE_SANITIZE=address,undefined -DSHARDWISE_CUDA=OFF \
 		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1 -D_GLIBCXX_ASSERTIONS'
 	cmake --build build/sanitized
-	$(CTEST) --test-dir build/sanitized
+	$(CTEST) --test-dir build/sanitized --exclude-regex '$(REPEATS)'
 
 test-python: build-tools environment ## Run the Python tests
 	@$(call install,test)

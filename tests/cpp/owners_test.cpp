@@ -97,6 +97,7 @@ TEST(Owners, BalancingSavesWorkWithinATenthMoreMemoryOrChangesNothing) {
     std::vector<std::int64_t> loads(count);
     const std::vector<int> dealt = assign_owners(shapes, loads);
     std::vector<TensorCost> costs;
+    costs.reserve(shapes.size());
     for (const Shape& shape : shapes) {
       costs.push_back({size_of(shape) * random.pick<std::int64_t>({1, 30}), size_of(shape)});
     }

@@ -5,8 +5,8 @@ import torch
 
 import shardwise as sw
 from support.checks import assert_in_step, assert_same_bits, distance, message_of, reference
-from support.models import Bag, Tower
-from support.training import ADAMW, LAMB, Rule, Run, train
+from support.models import Bag
+from support.training import ADAMW, LAMB, Rule, Run, resumed, train
 
 BITS = {"master_bits": 24, "state_bits": 8}
 
@@ -22,36 +22,17 @@ def test_it_stays_near_plain_torch(rule, ranks):
     assert 1e-4 < distance(outcomes[0].masters, expected.masters, expected.start) < 0.03
 
 
-def resumed(ctx, folder, way, **options):
-    def start():
-        return Run(ctx, Tower(), ADAMW, param_dtype=torch.bfloat16, **BITS, **options)
-
-    run = start()
-    if way == "save":
-        return run.train(2).opt.save(folder, wait=False).wait()
-    if way == "load":
-        run.opt.load(folder)
-    elif way is None:
-        run.train(2)
-    else:
-        state, weights = getattr(run.train(2).opt, way)(), run.outcome().weights
-        run = start()
-        run.opt.load_state_dict(state)
-        run.model.load_state_dict(weights, strict=False)
-    run.dealt = 12
-    return run.train(2).outcome().masters
-
-
 def test_a_real_model_resumes_with_the_same_bits(ranks, tmp_path):
-    [expected] = ranks.run(1, resumed, None, None)
-    ranks.run(2, resumed, tmp_path, "save", stage=3)
+    [expected] = ranks.run(1, resumed, ADAMW, None, None, **BITS)
+    ranks.run(2, resumed, ADAMW, tmp_path, "save", stage=3, **BITS)
     for way, options in [
         ("load", {"stage": 1, "offload": "disk", "offload_dir": tmp_path}),
         ("load", {"stage": 3, "offload": "cpu"}),
         ("state_dict", {"overlap_step": True}),
         ("full_state_dict", {"stage": 3}),
     ]:
-        assert_same_bits(ranks.run(3, resumed, tmp_path, way, **options)[0], expected)
+        [actual, *_] = ranks.run(3, resumed, ADAMW, tmp_path, way, **options, **BITS)
+        assert_same_bits(actual, expected)
 
 
 def edited(ctx):

@@ -15,7 +15,7 @@ from shardwise.optim import _newton_schulz
 from support.checks import assert_in_step, assert_same_bits, distance, message_of, reference
 from support.models import Bag, Branching, Tower, randn
 from support.muon import Muon, orthogonalized
-from support.training import Run, train
+from support.training import Run, resumed, train
 
 MATRICES = ((37, 19), (24, 70), (33, 33), (5, 7))
 has_torchs = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
@@ -150,32 +150,13 @@ def test_matrices_have_half_of_adamws_state_though_vectors_lie_between_them():
     assert opt.memory.state == 4 * (4 * 128 * 128 + 8 * 128)
 
 
-def resumed(ctx, folder, way, **options):
-    def start():
-        return Run(ctx, Tower(), Muon(), param_dtype=torch.bfloat16, **options)
-
-    run = start()
-    if way == "save":
-        return run.train(2).opt.save(folder)
-    if way == "load":
-        run.opt.load(folder)
-    elif way is None:
-        run.train(2)
-    else:
-        state, weights = getattr(run.train(2).opt, way)(), run.outcome().weights
-        run = start()
-        run.opt.load_state_dict(state)
-        run.model.load_state_dict(weights, strict=False)
-    run.dealt = 12
-    return run.train(2).outcome().masters
-
-
 @pytest.mark.parametrize("bits", [{}, {"master_bits": 24, "state_bits": 8}], ids=str)
 def test_it_resumes_on_another_rank_count_with_the_same_bits(bits, ranks, tmp_path):
-    [expected] = ranks.run(1, resumed, None, None, **bits)
-    ranks.run(2, resumed, tmp_path, "save", stage=3, **bits)
+    [expected] = ranks.run(1, resumed, Muon(), None, None, **bits)
+    ranks.run(2, resumed, Muon(), tmp_path, "save", stage=3, **bits)
     for way, stage in [("load", 0), ("load", 2), ("state_dict", 1), ("full_state_dict", 3)]:
-        assert_same_bits(ranks.run(3, resumed, tmp_path, way, stage=stage, **bits)[0], expected)
+        [actual, *_] = ranks.run(3, resumed, Muon(), tmp_path, way, stage=stage, **bits)
+        assert_same_bits(actual, expected)
 
 
 def test_compact_state_stays_near_the_formula(ranks):

@@ -327,7 +327,9 @@ def lose_state_and_recover(ctx, dtype, **options):
 @pytest.mark.parametrize(("stage", "dtype"), [(2, torch.float32), (3, torch.bfloat16)], ids=str)
 def test_a_failed_read_blocks_every_rank_until_a_load(ranks, disk, stage, dtype):
     [expected] = ranks.run(1, train, Bag(SHAPES, dtype), LION)
-    for outcome in ranks.run(2, lose_state_and_recover, dtype, stage=stage, **disk):
+    # Weights on disk would be lost too, and the forward pass would fail first.
+    place = disk | {"stage": stage, "offload_weights": "cpu" if stage == 3 else None}
+    for outcome in ranks.run(2, lose_state_and_recover, dtype, **place):
         failed, refused = outcome.notes
         assert "on rank 1" in failed and "reading the optimizer's state" in failed
         assert "until it loads a checkpoint" in refused

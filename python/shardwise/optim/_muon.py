@@ -149,7 +149,7 @@ def _sorted(params: nn.Module | Params, adamw_lr: Rate | None) -> Any:
     if isinstance(params, torch.Tensor) or not (items := list(params)):
         return params  # torch refuses these in its own words.
     given: list[Any] = items if isinstance(items[0], dict) else [{"params": items}]
-    groups = []
+    groups: list[Any] = []
     for group in given:
         halves = halves_of(group) if isinstance(group, dict) else [group]
         if len(halves) == 2:  # The rate of such a group is one for Muon.

@@ -60,9 +60,9 @@ def notes_on(model: nn.Module, groups: list[dict[str, Any]]) -> list[str]:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             notes.append(f"Muon has '{names[0]}'{more}, which Muon(model) would {how}")
     guess = None if _named_head(model) else _last_linear(model)
-    for name, module in model.named_modules():
-        if module is guess and not group_of.get(module.weight, {}).get("use_muon", True):
-            notes.append(f"AdamW has '{name}', the last linear layer, as the output head")
+    if guess is not None and not group_of.get(guess.weight, {}).get("use_muon", True):
+        name = next(name for name, module in model.named_modules() if module is guess)
+        notes.append(f"AdamW has '{name}', the last linear layer, as the output head")
     return notes
 
 

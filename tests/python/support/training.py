@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from support.models import Net
+import torch
+
+from support.models import Net, Tower
 
 WINDOW = 6  # micro-batches per step, over all ranks: 1, 2 and 3 ranks share them evenly
 
@@ -89,3 +91,25 @@ class Run:
 def train(ctx, model=None, rule=SGD, steps=4, window=WINDOW, **options):
     """The plainest scenario."""
     return Run(ctx, model, rule, **options).train(steps, window).outcome()
+
+
+def resumed(ctx, rule, folder, way, **options):
+    """Four bf16 steps, which stop halfway to "save", or go on from there in the `way` named."""
+
+    def start():
+        return Run(ctx, Tower(), rule, param_dtype=torch.bfloat16, **options)
+
+    run = start()
+    if way == "save":
+        return run.train(2).opt.save(folder)
+    if way == "load":
+        run.opt.load(folder)
+    elif way is None:
+        run.train(2)
+    else:
+        state, weights = getattr(run.train(2).opt, way)(), run.outcome().weights
+        run = start()
+        run.opt.load_state_dict(state)
+        run.model.load_state_dict(weights, strict=False)
+    run.dealt = 12
+    return run.train(2).outcome().masters
