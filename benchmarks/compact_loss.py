@@ -22,6 +22,8 @@ TUNING_STEPS, TUNING_TOKENS, TUNING_RATE = 50, 128, 1e-5
 def run(_args: argparse.Namespace) -> Iterator[Comparison]:
     yield _compare("The demo's model, 3 seeds", _demo, SEEDS, 1)
     yield _compare(f"distilgpt2 after {TUNING_STEPS} steps at {TUNING_RATE}", _tuned, [0], 0.5)
+    whole = {"32 and 32 bits": [_tuned(0, param_dtype=torch.bfloat16)]}
+    yield Comparison("The same, with masters that start from fp32", "validation loss", whole)
 
 
 def _compare(
@@ -47,9 +49,9 @@ class _Widened(nn.Module):
         return weight.float()
 
 
-def _with_bf16_weights(model: nn.Module) -> nn.Module:
-    """Weights and gradients are bf16. The products are fp32, which most CPUs do far faster."""
-    for module in list(model.bfloat16().modules()):
+def _with_fp32_products(model: nn.Module) -> nn.Module:
+    """Most CPUs do those far faster. Weights and gradients keep their dtype."""
+    for module in list(model.modules()):
         for name, _ in list(module.named_parameters(recurse=False)):
             parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
     return model
@@ -57,7 +59,7 @@ def _with_bf16_weights(model: nn.Module) -> nn.Module:
 
 def _demo(seed: int, **bits: int) -> float:
     task = Task(Settings(ranks=1, optimizer="adamw", seed=seed), Corpus.python_reference())
-    model = _with_bf16_weights(task.model())
+    model = _with_fp32_products(task.model().bfloat16())
     adamw = task.optimizer(model.parameters())
     optimizer = sw.shard(model, adamw, clip_norm=CLIP_NORM, verbose=False, **bits)
     schedule = task.schedule(optimizer)
@@ -69,7 +71,7 @@ def _demo(seed: int, **bits: int) -> float:
     return task.validation_loss(model)
 
 
-def _tuned(seed: int, **bits: int) -> float:
+def _tuned(seed: int, **bits: object) -> float:
     from pydoc_data.topics import topics
 
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -78,7 +80,8 @@ def _tuned(seed: int, **bits: int) -> float:
     tokens = AutoTokenizer.from_pretrained(name)(" ".join(topics.values()), verbose=False).input_ids
     rows = torch.tensor(tokens).unfold(0, TUNING_TOKENS, TUNING_TOKENS)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))]
-    model = _with_bf16_weights(AutoModelForCausalLM.from_pretrained(name))
+    model = AutoModelForCausalLM.from_pretrained(name)
+    model = _with_fp32_products(model if "param_dtype" in bits else model.bfloat16())
     adamw = sw.optim.AdamW(model.parameters(), lr=TUNING_RATE)
     optimizer = sw.shard(model, adamw, clip_norm=CLIP_NORM, verbose=False, **bits)
     for row in rows[:TUNING_STEPS, None]:
