@@ -43,7 +43,7 @@ quick_tests = awk '/^$(1)/ { print $$2 }' tests/quick.txt
 	test-threads test-cross test-oldest test-gpu gpu-bundle lint lint-python lint-cpp \
 	format hooks docs bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu \
 	bench-disk-weights bench-custom bench-schedule soak sweep fuzz clean gpu build-tools test-tools \
-	lint-tools environment
+	lint-tools environment build-sanitized
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
@@ -55,7 +55,7 @@ demo: build-tools environment ## Train a small GPT on 2 ranks with sharded LAMB
 	@$(call install)
 	$(PYTHON) -m shardwise demo $(ARGS)
 
-test: test-cpp test-sanitized test-python ## Run all three test suites
+test: test-cpp test-python test-sanitized ## Run all three test suites
 
 test-quick: test-tools environment ## Run a few tests of every source folder: those in tests/quick.txt
 	$(CONFIGURE) -B build/release -DCMAKE_BUILD_TYPE=Release
@@ -69,10 +69,14 @@ test-cpp: test-tools ## Run the C++ tests
 	cmake --build build/release
 	$(CTEST) --test-dir build/release
 
-test-sanitized: test-tools ## Run the C++ tests under AddressSanitizer and UBSan
-	$(CONFIGURE) -B build/sanitized -DSHARDWISE_SANITIZE=address,undefined -DSHARDWISE_CUDA=OFF \
-		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1 -D_GLIBCXX_ASSERTIONS'
-	cmake --build build/sanitized
+# The lock lets CI build this beside the tests that come before it.
+build-sanitized: test-tools
+	@mkdir -p build/sanitized
+	flock build/sanitized sh -c "$(CONFIGURE) -B build/sanitized -DSHARDWISE_CUDA=OFF \
+		-DSHARDWISE_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug \
+		-DCMAKE_CXX_FLAGS_DEBUG='-Og -g1 -D_GLIBCXX_ASSERTIONS' && cmake --build build/sanitized"
+
+test-sanitized: build-sanitized ## Run the C++ tests under AddressSanitizer and UBSan
 	$(CTEST) --test-dir build/sanitized --exclude-regex '$(REPEATS)'
 
 test-python: build-tools environment ## Run the Python tests

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -31,7 +30,9 @@ def error_of(outcome, expected):
 
 def everywhere(ctx, model, folder):
     outcomes = []
-    for stage, offload in itertools.product(range(4), (None, "cpu", "disk")):
+    # The offloads take turns, so that each meets every stage on one of the three rank counts.
+    for stage in range(4):
+        offload = (None, "cpu", "disk")[(stage + ctx.size) % 3]
         place = {"stage": stage, "offload": offload}
         place["offload_dir"] = folder if offload == "disk" else None
         outcomes.append(train(ctx, copy.deepcopy(model), Muon(), **place))

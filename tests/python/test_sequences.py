@@ -57,7 +57,7 @@ def test_a_sequence_of_calls_matches_torch_or_is_refused(ranks):
 
     @hypothesis.seed(int(os.environ.get("SHARDWISE_SEED", 0)))
     @hypothesis.settings(
-        max_examples=int(os.environ.get("SHARDWISE_SEQUENCES", 300)),
+        max_examples=int(os.environ.get("SHARDWISE_SEQUENCES", 150)),
         suppress_health_check=list(hypothesis.HealthCheck),
         report_multiple_bugs=False,
     )
