@@ -34,6 +34,12 @@ class Both(torch.optim.Optimizer):
             optimizer.step()
 
 
+class ClippingWithState(Clipping):
+    def direction(self, p, state, group):
+        state["velocity"] = 0.9 * state.get("velocity", 0) + super().direction(p, state, group)
+        return state["velocity"]
+
+
 def listed(optim, model):
     both = [Layerwise(model.blocks.parameters(), lr=0.02), optim.SGD(model.head.parameters(), 0.1)]
     return both if optim is sw.optim else Both(both)
@@ -64,7 +70,7 @@ def kinds():
         "`Muon`": against_torch(Muon(ns_fp32=True, adamw_eps=1e-3), near),
         "Compressed, such as `OneBitAdam`": against_its_workers(compressed.ONE_BIT_ADAM),
         "Custom, on whole tensors": against_torch(Own(Layerwise, lr=0.02)),
-        "Custom, on all tensors": against_torch(Own(Clipping)),
+        "Custom, on all tensors": against_torch(Own(ClippingWithState)),
         "A list of custom and built-in": against_torch(listed),
     }
 
