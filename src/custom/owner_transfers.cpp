@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "engine/context/packed_exchange.h"
 #include "util/lists.h"
 
 namespace shardwise {
@@ -18,14 +19,6 @@ constexpr std::int64_t kLargestMessage = 1 << 26;
 constexpr std::size_t kBroadcastsInFlight = 8;
 
 bool is_small(const TensorView& view) { return view.bytes() < kSmallBytes; }
-
-/// Returns the copies from `pieces` into `buffer`, end to end.
-std::vector<Copy> packing(const Pieces& pieces, const TensorView& buffer) {
-  std::int64_t at = 0;
-  return mapped(pieces, [&](const TensorView& piece) {
-    return Copy{buffer.slice(std::exchange(at, at + piece.size), piece.size), piece};
-  });
-}
 
 /// Replaces the small pieces by one buffer, and adds the copies into that to `copies`.
 Pieces coalesced(const Pieces& pieces, BufferPool& buffers, std::vector<Copy>& copies) {

@@ -77,22 +77,22 @@ class OwnerExchange {
     std::int64_t at = 0;
     for (int replica = 0; replica < mesh_.replicate_size; ++replica) {
       shares.push_back(buffer.slice(at, size(by_replica[replica])));
-      for (const TensorView& piece : by_replica[replica]) {
-        (replica == mesh_.replicate_rank() ? own : others)
-            .push_back({piece, buffer.slice(std::exchange(at, at + piece.size), piece.size)});
-      }
+      at += shares.back().size;
+      std::ranges::move(packing(by_replica[replica], shares.back()),
+                        std::back_inserter(replica == mesh_.replicate_rank() ? own : others));
     }
     Backend& backend = *context_.backend;
-    backend.copy(reversed(own));
+    backend.copy(own);
     std::vector<Pending> transfers;
     for (int replica = 0; replica < mesh_.replicate_size; ++replica) {
       if (shares[replica].size == 0) continue;
       transfers.push_back(context_.replicate_group->broadcast(shares[replica], replica));
     }
-    return make_transfer([&backend, all = std::move(transfers), copies = std::move(others)] {
-      for (const Pending& transfer : all) transfer->wait();
-      backend.copy(copies);
-    });
+    return make_transfer(
+        [&backend, all = std::move(transfers), copies = reversed(std::move(others))] {
+          for (const Pending& transfer : all) transfer->wait();
+          backend.copy(copies);
+        });
   }
 
  private:

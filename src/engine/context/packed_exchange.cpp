@@ -11,24 +11,29 @@ namespace {
 struct PackedMessage {
   std::vector<std::int64_t> counts;
   TensorView message;
-  std::vector<Copy> unpacking;
+  /// These go from the pieces into the message.
+  std::vector<Copy> copies;
 
   PackedMessage(BufferPool& buffers, DType dtype, std::span<const Pieces> by_rank, int own_rank) {
     for (const Pieces& pieces : by_rank) counts.push_back(sum_over(pieces, &TensorView::size));
     counts[own_rank] = 0;
     message = buffers.take(dtype, sum_over(counts, std::identity()));
-    std::int64_t at = 0;
+    Pieces sent;
     for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
-      if (counts[rank] == 0) continue;
-      for (const TensorView& piece : by_rank[rank]) {
-        unpacking.push_back({piece, message.slice(at, piece.size)});
-        at += piece.size;
-      }
+      if (counts[rank] > 0) sent.insert(sent.end(), by_rank[rank].begin(), by_rank[rank].end());
     }
+    copies = packing(sent, message);
   }
 };
 
 }  // namespace
+
+std::vector<Copy> packing(const Pieces& pieces, const TensorView& buffer) {
+  std::int64_t at = 0;
+  return mapped(pieces, [&](const TensorView& piece) {
+    return Copy{buffer.slice(std::exchange(at, at + piece.size), piece.size), piece};
+  });
+}
 
 Pending start_packed_exchange(Communicator& ranks, Backend& backend, BufferPool& buffers,
                               DType dtype, std::span<const Pieces> send,
@@ -43,10 +48,10 @@ Pending start_packed_exchange(Communicator& ranks, Backend& backend, BufferPool&
 
   const PackedMessage outgoing(buffers, dtype, send, rank);
   PackedMessage incoming(buffers, dtype, receive, rank);
-  backend.copy(reversed(outgoing.unpacking));
+  backend.copy(outgoing.copies);
   return followed_by(
       ranks.all_to_all(outgoing.message, outgoing.counts, incoming.message, incoming.counts),
-      [&backend, copies = std::move(incoming.unpacking)] { backend.copy(copies); });
+      [&backend, copies = reversed(std::move(incoming.copies))] { backend.copy(copies); });
 }
 
 }  // namespace shardwise

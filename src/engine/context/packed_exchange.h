@@ -6,6 +6,9 @@
 
 namespace shardwise {
 
+/// Returns the copies from `pieces` into `buffer`, end to end.
+std::vector<Copy> packing(const Pieces& pieces, const TensorView& buffer);
+
 /// Collective. Starts an all-to-all of views that lie anywhere, on either side of a GPU. Both lists
 /// are indexed by rank. They travel as `dtype`, packed into buffers, and `receive` is filled by the
 /// wait. What a rank sends to itself is copied at once, so it must be cut alike in both lists.
