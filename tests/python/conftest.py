@@ -51,3 +51,11 @@ def four_ranks():
 
     with Pool(4) as pool:
         yield pool
+
+
+@pytest.fixture
+def nothing_compiled(ranks):
+    """The ranks outlive a test, and one that has compiled would overlap nothing."""
+    from support.pool import forget_compiled_graphs
+
+    ranks.run(3, forget_compiled_graphs)

@@ -8,7 +8,7 @@ import torch
 
 import shardwise as sw
 from support import compressed
-from support.checks import assert_close, assert_in_step, distance, reference
+from support.checks import assert_close, assert_in_step, distance, reference, scratch_files
 from support.models import Tower
 from support.muon import Muon
 from support.optimizers import Clipping, Layerwise, Own, PlainLookahead
@@ -81,9 +81,7 @@ def attempt(ctx, scenario, model, rule, **options):
     except sw.InvalidInput:
         return None
     if folder := options["offload_dir"]:
-        files = [
-            link for link in Path("/proc/self/fd").iterdir() if folder in link.resolve().parents
-        ]
+        files = scratch_files(folder)
         assert any(file.stat().st_size for file in files), "nothing has reached the disk"
     return outcome
 

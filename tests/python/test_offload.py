@@ -3,8 +3,6 @@
 import os
 import resource
 import shutil
-from contextlib import suppress
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +10,14 @@ import torch
 
 import shardwise as sw
 from shardwise._base.native import core
-from support.checks import assert_close, assert_in_step, assert_same_bits, message_of, reference
+from support.checks import (
+    assert_close,
+    assert_in_step,
+    assert_same_bits,
+    message_of,
+    reference,
+    scratch_files,
+)
 from support.models import Bag, Tower
 from support.optimizers import Own, Prepared, Shampoo
 from support.pool import Rank
@@ -21,15 +26,6 @@ from support.training import ADAMW, LAMB, Rule, Run, train
 
 def placed(offload, folder):
     return {"offload": offload, "offload_dir": folder if offload == "disk" else None}
-
-
-def scratch_files(folder):
-    found = []
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with suppress(FileNotFoundError):
-            if descriptor.readlink().parent == folder:
-                found.append(descriptor)
-    return found
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import nn
 
 import shardwise as sw
-from shardwise._base import torch_compat
 from support.checks import FREED, assert_matches, assert_same_bits, message_of
 from support.models import Bag, Tower, fill, randn
 from support.pool import Rank
@@ -24,16 +23,7 @@ from support.training import ADAMW, LAMB, SGD, Rule, Run, train, weights_of
 SHAPES = ((400, 1000), (5,), (300,))
 LARGE = {"bucket_size": None}
 
-
-def forget_compiled_graphs(_ctx):
-    if torch_compat.has_compiled():
-        torch.compiler.reset()
-
-
-@pytest.fixture(autouse=True)
-def nothing_compiled(ranks):
-    """The ranks outlive a test, and one that has compiled would overlap nothing."""
-    ranks.run(3, forget_compiled_graphs)
+pytestmark = pytest.mark.usefixtures("nothing_compiled")
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])

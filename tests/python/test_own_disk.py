@@ -5,9 +5,7 @@ import io
 import os
 import resource
 import weakref
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,7 +16,14 @@ import torch
 import shardwise as sw
 from shardwise._base.native import core
 from shardwise._base.optimizer_introspection import state_tensors
-from support.checks import assert_close, assert_in_step, assert_same_bits, message_of, reference
+from support.checks import (
+    assert_close,
+    assert_in_step,
+    assert_same_bits,
+    message_of,
+    reference,
+    scratch_files,
+)
 from support.models import Bag, fill
 from support.optimizers import (
     Averaging,
@@ -260,15 +265,6 @@ def test_only_a_few_tensors_are_in_memory(disk, tmp_path, rule):
     # Six in the file and four new ones, with the three that one call can add.
     assert tensor <= census.peak <= 13 * tensor + KERNEL_READ_AHEAD
     assert after_save <= 6 * tensor + KERNEL_READ_AHEAD
-
-
-def scratch_files(folder):
-    found = []
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with suppress(FileNotFoundError):
-            if descriptor.readlink().parent == folder:
-                found.append(descriptor)
-    return found
 
 
 def test_state_outlasts_close_and_takes_the_file_with_it(disk, tmp_path):

@@ -19,15 +19,7 @@ from support.training import Outcome, Run, train, weights_of
 SHAPES = ((400, 500), (300, 500), (5,), (300,), (20, 7), (0,))
 OVERLAP = {"overlap_step": True, "shared_memory": False}
 
-
-def forget_compiled_graphs(_ctx):
-    if torch_compat.has_compiled():
-        torch.compiler.reset()
-
-
-@pytest.fixture(autouse=True)
-def nothing_compiled(ranks):
-    ranks.run(3, forget_compiled_graphs)
+pytestmark = pytest.mark.usefixtures("nothing_compiled")
 
 
 def three_kinds(optim, model):

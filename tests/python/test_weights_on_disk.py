@@ -22,12 +22,12 @@ from support.checks import (
     distance,
     message_of,
     reference,
+    scratch_files,
 )
 from support.models import Bag, Net, Tower, randn
 from support.optimizers import Own, Shampoo
 from support.pool import Rank, as_whole_job
 from support.training import ADAMW, LAMB, SGD, Rule, Run, train, weights_of
-from test_offload import scratch_files
 from test_zero_init import built, bytes_held
 
 

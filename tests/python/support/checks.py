@@ -1,6 +1,8 @@
 """How results are compared."""
 
 import copy
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,3 +79,13 @@ def is_in_memory(parameter):
     """Whether a stage-3 weight is whole on this rank. Asking does not gather it."""
     with torch._C.DisableTorchFunctionSubclass():
         return parameter.untyped_storage().nbytes() > 0
+
+
+def scratch_files(folder):
+    """The descriptors of this process's files in `folder`, which have no names."""
+    found = []
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if descriptor.readlink().parent == folder:
+                found.append(descriptor)
+    return found

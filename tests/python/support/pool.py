@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
+from shardwise._base import torch_compat
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -176,3 +177,8 @@ def _serve(rank, size, store, pipe):
         except BaseException:  # pytest's own failures are not Exceptions
             reply = pickle.dumps(Failure(traceback.format_exc()))
         pipe.send_bytes(reply)
+
+
+def forget_compiled_graphs(_ctx):
+    if torch_compat.has_compiled():
+        torch.compiler.reset()
