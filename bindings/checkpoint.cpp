@@ -9,9 +9,9 @@
 
 #include "bindings.h"
 #include "checkpoint/background.h"
-#include "checkpoint/export.h"
 #include "checkpoint/format/safetensors.h"
-#include "checkpoint/inspect.h"
+#include "checkpoint/tools/export.h"
+#include "checkpoint/tools/inspect.h"
 #include "store/scratch_file.h"
 #include "util/text.h"
 

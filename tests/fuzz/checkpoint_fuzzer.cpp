@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "checkpoint/format/safetensors.h"
-#include "checkpoint/inspect.h"
 #include "checkpoint/reader.h"
+#include "checkpoint/tools/inspect.h"
 #include "shardwise/error.h"
 
 namespace shardwise::checkpoint {

@@ -16,7 +16,7 @@ CPP_LAYERS = [
     {"layout", "rules", "comm"},
     {"backend"},
     {"store"},
-    {"engine/plan"},
+    {"engine/plan", "engine/control"},
     {"engine/context"},
     {"engine/grads", "engine/stage3"},
     {"engine/state"},

@@ -5,9 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "engine/context/coordinator.h"
 #include "engine/context/pending_weights.h"
 #include "engine/context/weight_shards.h"
+#include "engine/control/coordinator.h"
 
 namespace shardwise {
 

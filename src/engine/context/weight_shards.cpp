@@ -7,7 +7,7 @@
 
 #include "backend/host_values.h"
 #include "comm/messages.h"
-#include "engine/context/coordinator.h"
+#include "engine/control/coordinator.h"
 #include "util/lists.h"
 #include "util/text.h"
 

@@ -1,4 +1,4 @@
-#include "engine/context/control_exchange.h"
+#include "engine/control/control_exchange.h"
 
 #include <tuple>
 

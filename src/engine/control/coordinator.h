@@ -19,9 +19,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/context/control_channel.h"
-#include "engine/context/control_exchange.h"
-#include "engine/context/error_state.h"
+#include "engine/control/control_channel.h"
+#include "engine/control/control_exchange.h"
+#include "engine/control/error_state.h"
 
 namespace shardwise {
 

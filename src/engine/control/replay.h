@@ -22,7 +22,7 @@
 #include <tuple>
 #include <vector>
 
-#include "engine/context/control_exchange.h"
+#include "engine/control/control_exchange.h"
 
 namespace shardwise {
 

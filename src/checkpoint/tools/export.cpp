@@ -1,4 +1,4 @@
-#include "checkpoint/export.h"
+#include "checkpoint/tools/export.h"
 
 #include <algorithm>
 #include <map>

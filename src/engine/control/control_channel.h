@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "engine/context/replay.h"
+#include "engine/control/replay.h"
 
 namespace shardwise {
 

@@ -1,4 +1,4 @@
-#include "checkpoint/inspect.h"
+#include "checkpoint/tools/inspect.h"
 
 #include <algorithm>
 #include <map>

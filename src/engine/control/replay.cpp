@@ -1,4 +1,4 @@
-#include "engine/context/replay.h"
+#include "engine/control/replay.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "engine/context/coordinator.h"
+#include "engine/control/coordinator.h"
 
 #include <utility>
 

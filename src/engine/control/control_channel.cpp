@@ -1,4 +1,4 @@
-#include "engine/context/control_channel.h"
+#include "engine/control/control_channel.h"
 
 #include <algorithm>
 #include <utility>
