@@ -63,6 +63,7 @@ nav:
       - guides/multi-node.md
       - guides/speed.md
       - guides/pipelines.md
+      - guides/tensor-parallel.md
       - guides/optimizers.md
       - guides/muon.md
       - guides/custom-optimizers.md

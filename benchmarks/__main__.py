@@ -14,6 +14,7 @@ from benchmarks import (
     muon_step,
     optimizer_step,
     scaling,
+    tensor_parallel,
     training_step,
 )
 from benchmarks.charts import draw_comparisons
@@ -27,6 +28,7 @@ BENCHMARKS = {
     "compact_step": compact_step,
     "muon_step": muon_step,
     "training_step": training_step,
+    "tensor_parallel": tensor_parallel,
     "equal_blocks": equal_blocks,
     "checkpoint": checkpoint,
     "loading": loading,

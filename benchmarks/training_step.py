@@ -162,7 +162,7 @@ def _compare(
         peaks[name].append(max(rank.peak_bytes_per_parameter for rank in ranks))
         if name != ALONE:
             losses[name] = ranks[0].last_loss
-    _warn_unless_equal(losses)
+    warn_unless_equal(losses)
 
     is_headline = case == HEADLINE
     yield Comparison(
@@ -243,7 +243,7 @@ def _measure(trainer: Trainer, model: Model, job: Job, steps: int) -> Measuremen
     return Measurement(milliseconds, (peak_resident_bytes() - idle) / parameters, loss)
 
 
-def _warn_unless_equal(losses: Mapping[str, float]) -> None:
+def warn_unless_equal(losses: Mapping[str, float]) -> None:
     """All start from the same weights and tokens, so another loss means other work was timed."""
     for (first, expected), (name, loss) in pairwise(losses.items()):
         if not math.isclose(loss, expected, rel_tol=1e-3):

@@ -160,6 +160,7 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<DeviceMesh>(module, "Place")
       .def_prop_ro("pp_stage", &DeviceMesh::pp_rank)
       .def_prop_ro("dp_size", &DeviceMesh::dp_size)
+      .def_ro("tp_size", &DeviceMesh::tp_size)
       .def_ro("pp_size", &DeviceMesh::pp_size)
       .def_prop_ro("rank", &DeviceMesh::dp_rank)
       .def_prop_ro("is_first", [](const DeviceMesh& mesh) { return mesh.world_rank == 0; });

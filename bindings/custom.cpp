@@ -20,7 +20,7 @@ Ownership ownership_of(EngineCore& engine, std::size_t optimizer) {
   const DeviceMesh& mesh = engine.context().plan.mesh;
   Ownership ownership;
   ownership.owners = state.is_replicated() ? 1 : mesh.shard_size;
-  ownership.is_first_copy = state.is_first_copy(kMasterName);
+  ownership.is_first_copy = state.is_first_owner();
   ownership.number = mesh.pp_rank() * mesh.shard_size + mesh.dp_rank();
   for (std::size_t tensor = 0; tensor < state.has_owner().size(); ++tensor) {
     ownership.owned.push_back(state.owns(tensor));

@@ -16,6 +16,7 @@ void bind_engine(nb::module_& module) {
             grads.add(tensor, {std::move(gradient), exclusive});
           },
           nb::arg("tensor"), nb::arg("gradient"), nb::arg("exclusive"), WithoutGil())
+      .def("add_duplicate", &GradBucketer::add_duplicate, WithoutGil())
       .def("add_zero", &GradBucketer::add_zero)
       .def("unfreeze", &GradBucketer::unfreeze)
       .def("mark_unused", &GradBucketer::mark_unused)
@@ -123,6 +124,19 @@ void bind_engine(nb::module_& module) {
           "broadcast_as_weights",
           [](EngineCore& e, const FullTensors& full) { e.context().broadcast_as_weights(full); },
           WithoutGil())
+      .def(
+          "broadcast_tied_weights", [](EngineCore& e) { e.context().broadcast_tied_weights(); },
+          WithoutGil())
+      .def(
+          "join_slices",
+          [](EngineCore& e, std::size_t tensor, const TensorView& slice) {
+            return e.errors().guarded([&] { return e.context().join_slices(tensor, slice); });
+          },
+          WithoutGil())
+      .def("first_with_same_data",
+           [](EngineCore& e, std::size_t tensor) {
+             return e.context().table.first_with_same_data(tensor);
+           })
       .def_prop_ro("loss_scale", &EngineCore::loss_scale)
       .def("memory", &EngineCore::memory)
       .def("describe", &EngineCore::describe);

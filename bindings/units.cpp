@@ -64,6 +64,21 @@ void bind_disk_store(nb::module_& module) {
       .def("failure", &Store::failure);
 }
 
+void bind_splits(nb::module_& module) {
+  nb::class_<SplitAxis>(module, "SplitAxis")
+      .def(nb::init<int, int, int>(), nb::arg("dim"), nb::arg("size"), nb::arg("split_factor"));
+  nb::class_<LocalSplit>(module, "LocalSplit")
+      .def("__init__",
+           [](LocalSplit* local, Shape shape, std::vector<SplitAxis> axes, int slice) {
+             Split split{std::move(shape), std::move(axes)};
+             split.check();
+             new (local) LocalSplit{std::move(split), slice};
+           })
+      .def("indices", [](const LocalSplit& local, std::size_t dim) {
+        return std::vector(Slice::all_of(local.split).at(local.slice).indices(dim));
+      });
+}
+
 }  // namespace
 
 void bind_units(nb::module_& module) {
@@ -74,7 +89,9 @@ void bind_units(nb::module_& module) {
   nb::class_<TiedWeight>(module, "TiedWeight")
       .def(nb::init<std::vector<int>, Index>(), nb::arg("pp_stages"), nb::arg("tensor").none());
   nb::class_<Partition>(module, "Partition")
-      .def(nb::init<std::vector<Unit>, int, std::vector<TiedWeight>, std::vector<int>>());
+      .def(nb::init<std::vector<Unit>, int, std::vector<TiedWeight>, std::vector<int>, int,
+                    decltype(Partition::splits)>());
+  bind_splits(module);
 
   module.def("count_buckets", &count_buckets, nb::arg("sizes"), nb::arg("ranks"));
   module.def(

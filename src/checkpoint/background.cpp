@@ -48,12 +48,6 @@ class OpenSaves {
   std::vector<std::shared_ptr<BackgroundSave>> saves_;
 };
 
-std::shared_ptr<Communicator> subgroup(const std::shared_ptr<Communicator>& world,
-                                       const std::vector<int>& members) {
-  if (members.size() == 1) return single_rank();
-  return std::ssize(members) == world->size() ? world : world->split(members);
-}
-
 }  // namespace
 
 std::shared_ptr<SaveGroups> BackgroundGroups::connected(EngineContext& context) {

@@ -29,10 +29,11 @@ std::vector<const SavedTensor*> require_same_model(const Reader& reader, const W
     const auto found = left.extract(ours.name);
     if (!found) refuse(reader, "model", "it has no '", ours.name, "'");
     const Array& theirs = reader.array(weight_key(ours.name));
-    if (theirs.type->name != ours.dtype || theirs.shape != ours.shape) {
+    const Shape& shape = weight.split != nullptr ? weight.split->split.shape : ours.shape;
+    if (theirs.type->name != ours.dtype || theirs.shape != shape) {
       refuse(reader, "model", "its '", ours.name, "' is ", theirs.type->name, " ",
              shape_text(theirs.shape), ", but this model's is ", ours.dtype, " ",
-             shape_text(ours.shape));
+             shape_text(shape));
     }
     return found.mapped();
   });

@@ -64,6 +64,10 @@ class Restorer {
   }
 
  private:
+  [[nodiscard]] const SplitTensor* split_of(std::size_t tensor) const {
+    return state_.joins_slices(tensor) ? nullptr : context_.table.split_of(tensor);
+  }
+
   /// Returns the saved arrays whose mean this rank gets. With none, it gets zeros.
   [[nodiscard]] std::vector<std::string> sources(std::size_t tensor, std::string_view array) const {
     const SavedTensor* saved = records_[tensor];
@@ -88,20 +92,26 @@ class Restorer {
       for (const Segment& s : state.held(array)) verify(s.tensor, array, {s.begin, s.size()});
       // Unplaced tensors are checked in full, since placing them would already change the engine.
       for (const std::size_t tensor : where(context_.table.placed(), std::logical_not())) {
-        verify(tensor, array, {0, context_.table[tensor].weight.size});
+        const bool is_whole = split_of(tensor) == nullptr;
+        verify(
+            tensor, array,
+            {0, is_whole ? context_.table.whole_size(tensor) : context_.table[tensor].weight.size});
       }
     }
   }
 
   void verify(std::size_t tensor, std::string_view array, Range elements) {
-    for (const std::string& key : sources(tensor, array)) reader_.verify(key, elements);
+    for (const std::string& key : sources(tensor, array)) {
+      reader_.verify(key, elements, split_of(tensor));
+    }
   }
 
   void fill(const StatePiece& piece) {
     const std::vector<std::string> keys = sources(piece.tensor, piece.array);
     if (keys.empty()) return context_.backend->zero(piece.values);
     if (keys.size() > 1) return fill_with_mean(piece, keys);
-    reader_.read(keys.front(), piece.begin, piece.values, context_.backend.get());
+    reader_.read(keys.front(), piece.begin, piece.values, context_.backend.get(),
+                 split_of(piece.tensor));
   }
 
   void fill_with_mean(const StatePiece& piece, const std::vector<std::string>& keys) {
@@ -111,7 +121,8 @@ class Restorer {
       std::vector<float> values(count);
       std::vector<double> sums(count);
       for (const std::string& key : keys) {
-        reader_.read(key, piece.begin + at, TensorView::of(values));
+        reader_.read(key, piece.begin + at, TensorView::of(values), nullptr,
+                     split_of(piece.tensor));
         std::ranges::transform(sums, values, sums.begin(), std::plus());
       }
       const auto mean = [&](double sum) { return static_cast<float>(sum / keys.size()); };

@@ -13,15 +13,22 @@ namespace {
 
 using Runs = std::map<std::int64_t, TensorView>;
 
+/// Slices of one shape must not pass for each other.
+std::string shape_and_slice(const TensorTable& table, const Parameter& p) {
+  const SplitTensor* split = table.splits().find(p.name);
+  return split != nullptr ? concat(split->split.text(), split->own_number) : shape_text(p.shape);
+}
+
 std::string layout_of(Checkpointable& engine) {
   const EngineContext& context = engine.context();
   std::uint64_t cuts = 0;
   for (const Bucket& bucket : context.table.buckets()) {
     for (const Segment& s : bucket.segments) {
       const Parameter& p = context.table[s.tensor];
-      cuts = digest(concat(p.name, shape_text(p.shape), dtype_name(bucket.dtypes.compute), " ",
-                           s.begin, " ", s.offset, " ", bucket.size),
-                    cuts);
+      cuts = digest(
+          concat(p.name, shape_and_slice(context.table, p), dtype_name(bucket.dtypes.compute), " ",
+                 s.begin, " ", s.offset, " ", bucket.size),
+          cuts);
     }
   }
   const DeviceMesh& mesh = context.plan.mesh;
@@ -33,8 +40,9 @@ std::string signature_of(Checkpointable& engine) {
   std::uint64_t parameters = 0;
   for (const Parameter& p : engine.context().table.tensors()) {
     if (p.group == Parameter::kNoGroup) continue;
-    parameters = digest(
-        concat(p.name, shape_text(p.shape), dtype_name(p.weight.dtype), " ", p.group), parameters);
+    parameters = digest(concat(p.name, shape_and_slice(engine.context().table, p),
+                               dtype_name(p.weight.dtype), " ", p.group),
+                        parameters);
   }
   return concat(engine.optimizer_name(), " for parameters ", std::hex, parameters);
 }
@@ -312,11 +320,18 @@ std::vector<std::size_t> read_masters(Checkpointable& engine, const std::set<std
     context.table.is_placed(tensor) ? state.require(tensor, kMasterName) : left.push_back(tensor);
   }
   engine.errors().guarded([&] {
+    FullTensors joined;
+    for (const std::size_t t : tensors) {
+      if (context.table.split_of(t) == nullptr || !state.joins_slices(t)) continue;
+      const TensorView whole = context.join_slices(t, source(t, 0, context.table[t].weight.size));
+      if (!state.is_elsewhere(t)) joined[t] = whole;
+    }
     state.visit(Access::kUpdate, [&](std::span<const StatePiece> pieces) {
       std::vector<Copy> copies;
-      for (const StatePiece& piece : pieces) {
-        if (piece.array != kMasterName || !tensors.contains(piece.tensor)) continue;
-        copies.push_back({piece.values, source(piece.tensor, piece.begin, piece.values.size)});
+      for (const auto& [tensor, array, begin, values] : pieces) {
+        if (array != kMasterName || !tensors.contains(tensor)) continue;
+        copies.push_back({values, joined.contains(tensor) ? joined[tensor]
+                                                          : source(tensor, begin, values.size)});
       }
       context.backend->copy(copies);
     });

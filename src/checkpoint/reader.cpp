@@ -16,6 +16,23 @@ namespace {
 /// This stays well below the usual limit on descriptors, however many ranks wrote the checkpoint.
 constexpr std::size_t kMaxOpenFiles = 128;
 
+/// Slices are put together, or taken apart, this many elements at a time.
+constexpr std::int64_t kJoinedElements = 1 << 21;
+
+/// Calls `work` for stretches of the whole tensor that have these elements of `slice` between them.
+/// One is bounded in size, and starts and ends with an element of the slice.
+void for_each_stretch(const Slice& slice, Range elements,
+                      const std::function<void(Range whole, Range in_slice)>& work) {
+  const auto in_whole = [&](std::int64_t at) { return slice.runs({at, 1}).front().in_whole; };
+  for (std::int64_t at = elements.begin, end = at + elements.size; at < end;) {
+    const std::int64_t first = in_whole(at);
+    const std::int64_t most = std::min(kJoinedElements, in_whole(end - 1) + 1 - first);
+    const std::int64_t count = slice.within({first, most}).size;
+    work({first, in_whole(at + count - 1) + 1 - first}, {at, count});
+    at += count;
+  }
+}
+
 std::string checked_header(const File& file, const Part& part) {
   std::string start = read_header(file, part.bytes);
   if (digest(start) != part.header_checksum) {
@@ -138,13 +155,17 @@ Reader::Place Reader::find_in_header(std::string_view key, std::int64_t element)
   refuse_missing(piece.file, key, piece.elements.begin);
 }
 
-void Reader::for_each_piece(std::string_view key, Range elements,
-                            const std::function<void(const Place&)>& use) {
+void Reader::require_elements(std::string_view key, Range elements) const {
   const std::int64_t end = elements.begin + elements.size;
   if (end > array(key).size() || elements.begin < 0 || elements.size < 0) {
     throw InvalidInput(concat("'", key, "' has no elements ", elements.begin, " to ", end));
   }
-  for (std::int64_t at = elements.begin; at < end;) {
+}
+
+void Reader::for_each_piece(std::string_view key, Range elements,
+                            const std::function<void(const Place&)>& use) {
+  require_elements(key, elements);
+  for (std::int64_t at = elements.begin; at < elements.begin + elements.size;) {
     const Place place = manifest_.version == 1 ? find_in_header(key, at) : find_in_index(key, at);
     const Range has = place.piece.elements;
     if (at > elements.begin && has.begin != at) refuse_missing(place.piece.file, key, at);
@@ -173,7 +194,31 @@ std::string_view Reader::fetch(std::string_view key, const Place& place) {
   return bytes;
 }
 
-void Reader::verify(std::string_view key, Range elements) {
+const std::vector<Slice>& Reader::saved_slices(std::string_view key) {
+  if (const Split split{array(key).shape, array(key).split}; slices_.empty() || split != split_) {
+    split_ = split;
+    slices_ = Slice::all_of(split);
+  }
+  return slices_;
+}
+
+void Reader::verify(std::string_view key, Range elements, const SplitTensor* of_slice) {
+  if (of_slice != nullptr) {
+    const Slice& own = of_slice->own();
+    if (of_slice->split.axes == array(key).split) {
+      return verify_stored(key, {own.start() + elements.begin, elements.size});
+    }
+    return for_each_stretch(own, elements, [&](Range whole, Range) { verify(key, whole); });
+  }
+  if (array(key).split.empty()) return verify_stored(key, elements);
+  require_elements(key, elements);
+  for (const Slice& slice : saved_slices(key)) {
+    const auto [begin, size] = slice.within(elements);
+    verify_stored(key, {slice.start() + begin, size});
+  }
+}
+
+void Reader::verify_stored(std::string_view key, Range elements) {
   for_each_piece(key, elements, [&](const Place& place) {
     if (verified_.contains(place.identity())) return;
     fetch(key, place);
@@ -194,7 +239,8 @@ void Reader::verify_all() {
     examine(file, [](const File& in, const Part& part) { PieceIndex(in, part).verify(in); });
   }
   const auto check = [&](const std::string& key) {
-    read(key, {0, array(key).size()}, [](std::int64_t /*offset*/, std::string_view /*bytes*/) {});
+    read_stored(key, {0, array(key).size()},
+                [](std::int64_t /*offset*/, std::string_view /*bytes*/) {});
   };
   for (const auto& [key, saved] : manifest_.contents.arrays) check(key);
   for (const SavedTensor& tensor : manifest_.tensors) {
@@ -213,6 +259,50 @@ std::vector<std::uint64_t> Reader::checksums(std::string_view key) {
 }
 
 void Reader::read(std::string_view key, Range elements, const Sink& sink) {
+  array(key).split.empty() ? read_stored(key, elements, sink) : read_joined(key, elements, sink);
+}
+
+void Reader::read_joined(std::string_view key, Range elements, const Sink& sink) {
+  require_elements(key, elements);
+  const std::int64_t width = array(key).type->bytes;
+  std::string joined;
+  for (std::int64_t done = 0; done < elements.size; done += kJoinedElements) {
+    const Range whole{elements.begin + done, std::min(kJoinedElements, elements.size - done)};
+    joined.resize(whole.size * width);
+    for (const Slice& slice : saved_slices(key)) {
+      const Range part = slice.within(whole);
+      const auto place = [&](std::int64_t offset, std::string_view bytes) {
+        const Range arrived{part.begin + offset / width, std::ssize(bytes) / width};
+        for (const auto [in_slice, in_whole, size] : slice.runs(arrived)) {
+          bytes.copy(&joined[(in_whole - whole.begin) * width], size * width,
+                     (in_slice - arrived.begin) * width);
+        }
+      };
+      read_stored(key, {slice.start() + part.begin, part.size}, place);
+    }
+    sink(done * width, joined);
+  }
+}
+
+void Reader::read_slice(std::string_view key, const SplitTensor& tensor, Range elements,
+                        const Sink& sink) {
+  const Slice& own = tensor.own();
+  if (tensor.split.axes == array(key).split) {
+    return read_stored(key, {own.start() + elements.begin, elements.size}, sink);
+  }
+  const std::int64_t width = array(key).type->bytes;
+  for_each_stretch(own, elements, [&](Range whole, Range part) {
+    std::string stretch;
+    read(key, whole, [&](std::int64_t /*offset*/, std::string_view bytes) { stretch += bytes; });
+    std::string taken;
+    for (const Slice::Run& run : own.runs(part)) {
+      taken.append(stretch, (run.in_whole - whole.begin) * width, run.size * width);
+    }
+    sink((part.begin - elements.begin) * width, taken);
+  });
+}
+
+void Reader::read_stored(std::string_view key, Range elements, const Sink& sink) {
   const std::int64_t width = array(key).type->bytes;
   for_each_piece(key, elements, [&](const Place& place) {
     const Range has = place.piece.elements;
@@ -223,14 +313,15 @@ void Reader::read(std::string_view key, Range elements, const Sink& sink) {
   });
 }
 
-void Reader::read(std::string_view key, std::int64_t begin, const TensorView& to,
-                  Backend* backend) {
+void Reader::read(std::string_view key, std::int64_t begin, const TensorView& to, Backend* backend,
+                  const SplitTensor* of_slice) {
   const auto sink = [&](std::int64_t offset, std::string_view bytes) {
     const TensorView target = bytes_of(to).slice(offset, std::ssize(bytes));
     if (backend != nullptr) return backend->copy_one(target, bytes_of(bytes));
     bytes.copy(static_cast<char*>(target.data), bytes.size());
   };
-  read(key, {begin, to.bytes() / array(key).type->bytes}, sink);
+  const Range elements{begin, to.bytes() / array(key).type->bytes};
+  of_slice != nullptr ? read_slice(key, *of_slice, elements, sink) : read(key, elements, sink);
 }
 
 std::string Reader::read_all(std::string_view key) {

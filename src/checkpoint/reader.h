@@ -14,6 +14,7 @@
 #include "checkpoint/format/file.h"
 #include "checkpoint/format/manifest.h"
 #include "checkpoint/format/piece_index.h"
+#include "engine/plan/splits.h"
 
 namespace shardwise::checkpoint {
 
@@ -42,7 +43,7 @@ class Reader {
   [[nodiscard]] const Array& array(std::string_view key) const;
 
   /// Checks all that read() would, unless that was done before.
-  void verify(std::string_view key, Range elements);
+  void verify(std::string_view key, Range elements, const SplitTensor* of_slice = nullptr);
   void verify(std::string_view key) { verify(key, {0, array(key).size()}); }
   void verify_all();
 
@@ -55,8 +56,9 @@ class Reader {
   void read(std::string_view key, Range elements, const Sink& sink);
 
   /// Fills `to` with the bytes of the elements from `begin` on. Host memory needs no `backend`.
+  /// With `of_slice`, elements count in this rank's slice of the array.
   void read(std::string_view key, std::int64_t begin, const TensorView& to,
-            Backend* backend = nullptr);
+            Backend* backend = nullptr, const SplitTensor* of_slice = nullptr);
   std::string read_all(std::string_view key);
 
  private:
@@ -70,6 +72,15 @@ class Reader {
 
   /// Maps an array's key and an entry's first element to that entry's bytes in the file.
   using Header = std::map<std::pair<std::string, std::int64_t>, Range>;
+
+  /// These two count elements in the order in which they are stored.
+  void verify_stored(std::string_view key, Range elements);
+  void read_stored(std::string_view key, Range elements, const Sink& sink);
+  void read_joined(std::string_view key, Range elements, const Sink& sink);
+  void read_slice(std::string_view key, const SplitTensor& tensor, Range elements,
+                  const Sink& sink);
+  const std::vector<Slice>& saved_slices(std::string_view key);
+  void require_elements(std::string_view key, Range elements) const;
 
   void for_each_piece(std::string_view key, Range elements,
                       const std::function<void(const Place&)>& use);
@@ -97,6 +108,9 @@ class Reader {
   /// The next read often starts in the piece where the last one ended.
   std::optional<Place> buffered_;
   std::vector<char> buffer_;
+  /// These are of the last split array that was read.
+  Split split_;
+  std::vector<Slice> slices_;
 };
 
 }  // namespace shardwise::checkpoint

@@ -19,87 +19,65 @@ int copies_of(Checkpointable& engine, std::string_view array) {
   return is_per_replica ? engine.context().plan.mesh.replicate_size : 1;
 }
 
-/// A checkpoint numbers the ranks over all pipeline stages. This lists them by those numbers.
-class MeshRanks {
- public:
-  /// Collective.
-  MeshRanks(const DeviceMesh& mesh, Communicator& dp_group)
-      : mesh_(mesh), numbers_(gather_values(dp_group, mesh.world_rank)) {}
-
-  [[nodiscard]] int mine() const { return numbers_[mesh_.dp_rank()]; }
-
-  /// Returns the ranks of the first `count` shard groups.
-  [[nodiscard]] RankList by_shard(std::int64_t count) const {
-    return std::make_shared<const std::vector<int>>(numbers_.begin(),
-                                                    numbers_.begin() + count * mesh_.shard_size);
-  }
-
-  [[nodiscard]] RankList by_subshard() const {
-    std::vector<int> ordered(numbers_.size());
-    for (int i = 0; i < mesh_.dp_size(); ++i) ordered[mesh_.subshard_of(i)] = numbers_[i];
-    return std::make_shared<const std::vector<int>>(std::move(ordered));
-  }
-
- private:
-  DeviceMesh mesh_;
-  std::vector<int> numbers_;
-};
-
 /// Writes the optimizer state that this rank is responsible for.
 class StateShare {
  public:
   StateShare(Checkpointable& engine, OptimizerState& state)
       : engine_(engine), context_(engine.context()), state_(state) {}
 
-  void announce(PartWriter& writer, const MeshRanks& ranks) const {
-    for (const std::string_view array : state_.array_names()) {
-      if (state_.is_first_copy(array)) describe(writer, array, ranks);
-    }
+  void announce(PartWriter& writer, const Ranks& ranks) const {
+    for (const std::string_view array : state_.array_names()) describe(writer, array, ranks);
     for (const StatePiece& piece : state_.pieces()) {
-      if (is_mine(piece)) writer.announce(key_of(piece), {piece.begin, piece.values.size});
+      if (is_mine(piece)) writer.announce(key_of(piece), {begin_of(piece), piece.values.size});
     }
   }
 
   void write(PartWriter& writer) const {
-    const auto is_first = [&](std::string_view array) { return state_.is_first_copy(array); };
-    if (std::ranges::none_of(state_.array_names(), is_first)) return;
+    const auto is_written = [&](const StatePiece& piece) { return is_mine(piece); };
+    if (std::ranges::none_of(state_.pieces(), is_written)) return;
     state_.visit(Access::kRead, [&](std::span<const StatePiece> pieces) {
       for (const StatePiece& piece : pieces) {
-        if (is_mine(piece)) writer.write(key_of(piece), piece.begin, piece.values);
+        if (is_mine(piece)) writer.write(key_of(piece), begin_of(piece), piece.values);
       }
     });
   }
 
  private:
-  /// Returns the stripes by tensor. Of full tensors, a rank knows only its own.
-  [[nodiscard]] std::map<std::size_t, Stripes> stripes(std::string_view array,
-                                                       const MeshRanks& ranks) const {
+  /// Of full tensors, a rank knows only its own stripes.
+  [[nodiscard]] Ranks::ByTensor stripes(std::string_view array, const Ranks& ranks) const {
+    const std::span<const Bucket> buckets = context_.table.buckets();
     const Cut cut = state_.cut_of(array);
-    if (cut == Cut::kSubshards) return stripes_of(context_.table.buckets(), ranks.by_subshard());
-    if (cut == Cut::kShards) {
-      const int copies = copies_of(engine_, array);
-      return stripes_of(context_.table.buckets(), ranks.by_shard(copies), copies);
-    }
-    std::map<std::size_t, Stripes> owned;
+    if (cut == Cut::kSubshards) return ranks.by_subshard(buckets);
+    if (cut == Cut::kShards) return ranks.by_shard(buckets, copies_of(engine_, array));
+    Ranks::ByTensor owned;
     for (const Segment& s : state_.held(array)) owned[s.tensor] = on_one_rank(s.end, ranks.mine());
     return owned;
   }
 
-  void describe(PartWriter& writer, std::string_view array, const MeshRanks& ranks) const {
-    std::map<std::size_t, Stripes> known = stripes(array, ranks);
-    for (std::size_t tensor = 0; tensor < context_.table.size(); ++tensor) {
-      const Parameter& p = context_.table[tensor];
+  void describe(PartWriter& writer, std::string_view array, const Ranks& ranks) const {
+    const TensorTable& table = context_.table;
+    Ranks::ByTensor known = stripes(array, ranks);
+    for (std::size_t tensor = 0; tensor < table.size(); ++tensor) {
       // No rank holds any element of an empty tensor, but its arrays exist all the same.
-      if (p.weight.size > 0 && !known.contains(tensor)) continue;
-      if (context_.is_tied_duplicate(tensor) || !contains(state_.arrays_of(tensor), array))
-        continue;
-      writer.describe(state_key(p.name, array, 0), {&ElementType::of(DType::kFloat32), p.shape,
-                                                    known[tensor], copies_of(engine_, array)});
+      if (table.whole_size(tensor) > 0 && !known.contains(tensor)) continue;
+      if (!is_mine({tensor, array, 0, {}}) || !contains(state_.arrays_of(tensor), array)) continue;
+      writer.describe(state_key(table[tensor].name, array, 0),
+                      array_of(ElementType::of(DType::kFloat32), table.whole_shape(tensor),
+                               split_of(tensor), known[tensor], copies_of(engine_, array)));
     }
   }
 
   [[nodiscard]] bool is_mine(const StatePiece& piece) const {
-    return state_.is_first_copy(piece.array) && !context_.is_tied_duplicate(piece.tensor);
+    return state_.is_first_copy(piece.tensor, piece.array) &&
+           !context_.is_tied_duplicate(piece.tensor);
+  }
+
+  [[nodiscard]] const SplitTensor* split_of(std::size_t tensor) const {
+    return state_.joins_slices(tensor) ? nullptr : context_.table.split_of(tensor);
+  }
+
+  [[nodiscard]] std::int64_t begin_of(const StatePiece& piece) const {
+    return start_of(split_of(piece.tensor)) + piece.begin;
   }
 
   [[nodiscard]] std::string key_of(const StatePiece& piece) const {
@@ -113,7 +91,7 @@ class StateShare {
 };
 
 void write_part(Checkpointable& engine, PartWriter& writer, const Path& path, Writing writing,
-                const MeshRanks& ranks, const Weights& weights,
+                const Ranks& ranks, const Weights& weights,
                 const std::vector<FrontendArray>& attachments) {
   auto shares = mapped(engine.state().members(),
                        [&](OptimizerState* state) { return StateShare(engine, *state); });
@@ -121,7 +99,7 @@ void write_part(Checkpointable& engine, PartWriter& writer, const Path& path, Wr
   for (const FrontendArray& array : attachments) {
     writer.add_full(attachment_key(array.name), checked_type(array), array.shape, array.memory);
   }
-  weights.add_to(writer, ranks.by_shard(1));
+  weights.add_to(writer, ranks);
   for (const StateShare& share : shares) share.announce(writer, ranks);
   writer.open(path, writing);
   for (const StateShare& share : shares) share.write(writer);
@@ -194,7 +172,7 @@ class Save {
     const std::int64_t generation =
         gather_values(world, replacement_ ? replacement_->generation() : 0).front();
     part_ = folder_ / part_name(generation, world.rank());
-    const MeshRanks ranks(context.plan.mesh, *context.dp_group);
+    const Ranks ranks(context);
 
     on_all_ranks_or_undo(world, [&] {
       if (!std::filesystem::is_directory(folder_)) {

@@ -35,11 +35,16 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
         weights_.emplace_back(Weight{{p.name, dtype, p.shape, p.weight}, tensor, p.group});
     if (is_sharded) weight.writer.reset();
     weight.is_copy = context.is_tied_duplicate(tensor);
+    weight.split = context.table.split_of(tensor);
   }
   assign_writers();
   for (const FrontendArray& array : model.untrained) {
     if (model.left_out.contains(array.name)) continue;
-    weights_.push_back({.array = array, .tensor = {}});
+    const SplitTensor* split = context.table.splits().find(array.name);
+    if (split != nullptr && split->own().shape() != array.shape) {
+      throw InvalidInput(concat("'", array.name, "' is no longer split as it was at shard()"));
+    }
+    weights_.push_back({.array = array, .tensor = {}, .split = split});
   }
 
   std::set<std::string_view> names;
@@ -55,8 +60,15 @@ Weights::Weights(EngineContext& context, const Model& model) : context_(context)
 void Weights::assign_writers() {
   std::vector<std::int64_t> loads(context_.plan.mesh.shard_size);
   std::vector<Weight*> largest_first;
+  int turn = 0;
   for (Weight& weight : weights_) {
-    if (weight.writer && !weight.is_copy) largest_first.push_back(&weight);
+    if (!weight.writer || weight.is_copy) continue;
+    // Ranks differ in the sizes of their slices, so those cannot go by size.
+    if (weight.split != nullptr) {
+      weight.writer = turn++ % mesh_of(weight).shard_size;
+    } else {
+      largest_first.push_back(&weight);
+    }
   }
   const auto bytes = [](const Weight* weight) { return weight->array.memory.bytes(); };
   std::ranges::stable_sort(largest_first, std::greater(), bytes);
@@ -67,25 +79,37 @@ void Weights::assign_writers() {
   }
 }
 
+const DeviceMesh& Weights::mesh_of(const Weight& weight) const {
+  return context_.table.splits().holders[weight.split != nullptr ? weight.split->holders : 0].mesh;
+}
+
 bool Weights::writes(const Weight& weight) const {
-  const DeviceMesh& mesh = context_.plan.mesh;
+  const DeviceMesh& mesh = mesh_of(weight);
   return !weight.is_copy &&
          (weight.writer ? *weight.writer == mesh.dp_rank() : mesh.replicate_rank() == 0);
 }
 
-void Weights::add_to(PartWriter& writer, const RankList& first_replica) const {
-  std::map<std::size_t, Stripes> stripes = stripes_of(context_.shards.layouts(), first_replica);
+void Weights::add_to(PartWriter& writer, const Ranks& ranks) const {
+  Ranks::ByTensor stripes = ranks.by_shard(context_.shards.layouts());
   for (const Weight& weight : weights_) {
     if (!writes(weight)) continue;
     const FrontendArray& array = weight.array;
     const std::string key = weight_key(array.name);
-    if (weight.writer) {
+    if (weight.writer && weight.split == nullptr) {
       writer.add_full(key, checked_type(array), array.shape, array.memory);
       continue;
     }
-    writer.describe(key, {&checked_type(array), array.shape, stripes[weight.tensor.value()]});
-    for (const Range piece : context_.shards.pieces_of(*weight.tensor)) {
-      writer.add(key, piece, [&shards = context_.shards, tensor = *weight.tensor, piece] {
+    const std::int64_t start = start_of(weight.split);
+    writer.describe(key, array_of(checked_type(array), array.shape, weight.split,
+                                  weight.writer ? ranks.by_slice(*weight.split, *weight.writer)
+                                                : stripes[weight.tensor.value()]));
+    if (weight.writer) {
+      writer.add(key, start, array.memory);
+      continue;
+    }
+    for (const Range piece : context_.shards.pieces_of(weight.tensor.value())) {
+      const Range elements{start + piece.begin, piece.size};
+      writer.add(key, elements, [&shards = context_.shards, tensor = *weight.tensor, piece] {
         TensorView values = shards.open_piece(tensor, piece, Access::kRead);
         require_no_failure(shards);
         return values;
@@ -124,13 +148,16 @@ void Weights::verify(Reader& reader) const {
     const std::vector<Range> pieces =
         is_sharded(weight) ? context_.shards.pieces_of(weight.tensor.value())
                            : std::vector{Range{0, element_count(weight.array.shape)}};
-    for (const Range piece : pieces) reader.verify(weight_key(weight.array.name), piece);
+    for (const Range piece : pieces) {
+      reader.verify(weight_key(weight.array.name), piece, weight.split);
+    }
   }
 }
 
 void Weights::read(Reader& reader) const {
   const auto read = [&](const std::string& name, std::int64_t begin, const TensorView& values) {
-    reader.read(weight_key(name), begin, values, context_.backend.get());
+    reader.read(weight_key(name), begin, values, context_.backend.get(),
+                context_.table.splits().find(name));
   };
   for (const Weight& weight : weights_) {
     if (!is_sharded(weight)) read(weight.array.name, 0, weight.array.memory);

@@ -7,6 +7,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/part_writer.h"
+#include "checkpoint/ranks.h"
 
 namespace shardwise::checkpoint {
 
@@ -19,24 +20,27 @@ class Weights {
     /// This is its index in the engine, if it is in a parameter group or is sharded.
     std::optional<std::size_t> tensor;
     int group = Parameter::kNoGroup;
-    /// This rank writes it in full. If unset, each rank of the first shard group writes its pieces.
+    /// The holder at this position writes it in full. If unset, each rank of the first shard group
+    /// writes its pieces.
     std::optional<int> writer = 0;
     /// It is a tied weight that an earlier pipeline stage saves.
     bool is_copy = false;
+    /// With this, the array is this rank's slice.
+    const SplitTensor* split = nullptr;
   };
 
   Weights(EngineContext& context, const Model& model);
 
   [[nodiscard]] std::span<const Weight> all() const { return weights_; }
 
-  /// Sharded weights lie on `first_replica`.
-  void add_to(PartWriter& writer, const RankList& first_replica) const;
+  void add_to(PartWriter& writer, const Ranks& ranks) const;
 
   void verify(Reader& reader) const;
   void read(Reader& reader) const;
 
  private:
   void assign_writers();
+  [[nodiscard]] const DeviceMesh& mesh_of(const Weight& weight) const;
   [[nodiscard]] bool writes(const Weight& weight) const;
   [[nodiscard]] bool is_sharded(const Weight& weight) const;
   /// Returns whether each of the engine's tensors is sharded, and is among these weights.

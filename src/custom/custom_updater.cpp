@@ -7,6 +7,7 @@
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "custom/owner_transfers.h"
+#include "custom/split_transfers.h"
 #include "engine/context/packed_exchange.h"
 #include "util/lists.h"
 #include "util/text.h"
@@ -87,11 +88,24 @@ std::vector<std::string> CustomUpdater::check(std::span<const Hyperparameters> g
 void CustomUpdater::update(const ReducedGradient& gradient, StepReport& /*report*/) {
   wait_for_gradients();
   // Each step gets new memory, because an optimizer may keep a gradient, as in plain PyTorch.
-  std::vector<bool> mine = gradient.present;
-  for (const std::size_t tensor : where(mine)) mine[tensor] = state_.owns(tensor);
-  gradients_ = context_.allocate_full(mine);
+  const TensorTable& table = context_.table;
+  gradients_.assign(table.size(), {});
+  std::vector<TensorView> of_unsplit(table.size());
+  std::vector<TensorView> of_split;
+  std::vector<bool> present = gradient.present;
+  for (const std::size_t t : where(present)) {
+    present[t] = state_.has_owner()[t];
+    if (!state_.owns(t)) continue;
+    gradients_[t] = context_.backend->allocate_state(DType::kFloat32, table.whole_size(t));
+    (table.split_of(t) != nullptr ? of_split.emplace_back() : of_unsplit[t]) = gradients_[t];
+  }
+  const auto sums = [&](std::size_t bucket, const Segment& s) {
+    return gradient.sums.sum_of(bucket, s);
+  };
+  join_on_owners(context_, state_, present, sums, gradients_, DType::kFloat32);
+  if (!of_split.empty()) context_.backend->scale(of_split, gradient.scale);
   if (optimizer_.replicated || context_.plan.mesh.shard_size == 1) {
-    gradient.sums.gather(gradients_, gradient.scale);
+    gradient.sums.gather(of_unsplit, gradient.scale);
   } else {
     send_to_owners(gradient);
   }
@@ -138,7 +152,13 @@ void CustomUpdater::wait_for_gradients() {
 }
 
 bool CustomUpdater::has_bucket(std::size_t bucket) const {
-  return state_.has_owner()[context_.table.buckets()[bucket].segments.front().tensor];
+  const Bucket& layout = context_.table.buckets()[bucket];
+  return layout.holders == 0 && state_.has_owner()[layout.segments.front().tensor];
+}
+
+std::vector<bool> CustomUpdater::unsplit(std::vector<bool> tensors) const {
+  for (const std::size_t t : where(tensors)) tensors[t] = context_.table.split_of(t) == nullptr;
+  return tensors;
 }
 
 CustomUpdater::Routes CustomUpdater::routes(std::size_t bucket, const TensorView& shard,
@@ -161,7 +181,9 @@ CustomUpdater::Routes CustomUpdater::routes(std::size_t bucket, const TensorView
 std::vector<std::size_t> CustomUpdater::with_full_weights() {
   std::vector<std::size_t> tensors =
       where(state_.masters(), [](const auto& m) { return m.size > 0; });
-  std::erase_if(tensors, [&](std::size_t t) { return context_.table.unit_of(t).has_value(); });
+  std::erase_if(tensors, [&](std::size_t t) {
+    return context_.table.unit_of(t) || context_.table.split_of(t) != nullptr;
+  });
   return tensors;
 }
 
@@ -178,16 +200,35 @@ void CustomUpdater::with_masters(const FullTensors& weights,
   work(std::move(pairs));
 }
 
+void CustomUpdater::follow_slices() {
+  const TensorTable& table = context_.table;
+  if (!table.has_splits()) return;
+  std::vector<TensorView> whole(table.size());
+  FullTensors owned;
+  for (const std::size_t t : where(state_.has_owner())) {
+    if (!state_.owns(t) || table.split_of(t) == nullptr) continue;
+    owned[t] = whole[t] = context_.backend->allocate(table[t].weight.dtype, table.whole_size(t));
+  }
+  const auto weights = [&](std::size_t bucket, const Segment& segment) {
+    return context_.weight_in(bucket, segment, Access::kRead);
+  };
+  join_on_owners(context_, state_, state_.has_owner(), weights, whole, std::nullopt);
+  with_masters(owned, [&](const auto& pairs) { follow_weights(*context_.backend, pairs); });
+}
+
 void CustomUpdater::follow_shards() {
   state_.grow();
-  if (context_.partition.units.empty()) return;
+  if (context_.partition.units.empty()) return follow_slices();
   const bool was_edited = followed_ != context_.shards.version();
   followed_ = context_.shards.version();
   if (!any_of_ranks(*context_.dp_group, {state_.take_was_written() || was_edited})[0]) return;
   for (std::size_t unit = 0; unit < context_.partition.units.size(); ++unit) {
-    with_masters(context_.shards.copy_of(unit),
-                 [&](const auto& pairs) { follow_weights(*context_.backend, pairs); });
+    FullTensors weights = context_.shards.copy_of(unit);
+    std::erase_if(weights,
+                  [&](const auto& w) { return context_.table.split_of(w.first) != nullptr; });
+    with_masters(weights, [&](const auto& pairs) { follow_weights(*context_.backend, pairs); });
   }
+  follow_slices();
 }
 
 Pending CustomUpdater::start_scatter(std::size_t bucket, const TensorView& shard) {
@@ -284,7 +325,7 @@ void CustomUpdater::overwrite_sums(const ReducedGradient& gradient, const Gradie
   Backend& backend = *context_.backend;
   for (const std::size_t tensor : where(edited)) {
     const TensorView full =
-        backend.allocate_state(DType::kFloat32, context_.table[tensor].weight.size);
+        backend.allocate_state(DType::kFloat32, context_.table.whole_size(tensor));
     const int owner = state_.owners()[tensor];
     if (owner == context_.plan.mesh.dp_rank()) {
       backend.copy_one(full, changes.at(tensor).value_or(TensorView{}));
@@ -293,8 +334,9 @@ void CustomUpdater::overwrite_sums(const ReducedGradient& gradient, const Gradie
     backend.scale({&full, 1}, 1 / gradient.scale);
     for (const std::size_t bucket : context_.table.buckets_of(tensor)) {
       for (const Segment& s : context_.table.shard_segments(bucket)) {
-        if (s.tensor == tensor)
-          backend.copy_one(gradient.sums.sum_of(bucket, s), elements_of(full, s));
+        if (s.tensor != tensor) continue;
+        backend.copy(
+            context_.copies_from_whole(tensor, full, s.begin, gradient.sums.sum_of(bucket, s)));
       }
     }
   }
@@ -333,12 +375,13 @@ void CustomUpdater::finish_update(EngineCore& engine, const std::string& failure
                                          .changed_gradients = !changes.empty()},
                                         failure);
     round_masters();
+    scatter_slices(context_, state_);
     scatter_to_shards();
     if (state_.store()) state_.store()->evict_all();
     require_state_intact(context_, state_);
     // Replicas get the first shard group's result too. They would drift apart if the optimizer drew
     // random numbers, or rounded differently on another node.
-    broadcast_from_owners(context_, state_.has_owner(), state_.owners());
+    broadcast_from_owners(context_, unsplit(state_.has_owner()), state_.owners());
     for (const Tie& tie : context_.ties) {
       context_.pending_weights.wait_for(context_.table.buckets_of(tie.tensor));
     }
@@ -351,12 +394,17 @@ void CustomUpdater::finish_update(EngineCore& engine, const std::string& failure
 void CustomUpdater::gather_masters(const std::vector<TensorView>& full) {
   state_.grow();
   require_agreement(*context_.dp_group, {state_.owners_signature()});
-  FullTensors wanted;
-  for (std::size_t tensor = 0; tensor < full.size(); ++tensor) {
-    if (full[tensor].data != nullptr) wanted[tensor] = full[tensor];
+  for (const std::size_t t : where(state_.has_owner())) {
+    const bool is_split = context_.table.split_of(t) != nullptr;
+    // An empty slice has no data, but its rank must take part all the same.
+    if (is_split ? !context_.table.dtypes(t).has_master() : full[t].data == nullptr) continue;
+    const TensorView whole =
+        is_split ? context_.backend->allocate_state(DType::kFloat32, context_.table.whole_size(t))
+                 : full[t];
+    if (state_.owns(t)) context_.backend->copy_one(whole, state_.open(t));
+    broadcast_tensors(*context_.dp_group, {&whole, 1}, state_.owners().subspan(t, 1));
+    if (is_split) context_.backend->copy(context_.copies_from_whole(t, whole, 0, full[t]));
   }
-  with_masters(wanted, [&](auto pairs) { context_.backend->copy(reversed(std::move(pairs))); });
-  broadcast_tensors(*context_.dp_group, full, state_.owners());
 }
 
 }  // namespace shardwise

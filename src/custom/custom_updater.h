@@ -62,7 +62,7 @@ class CustomUpdater final : public Updater {
   /// Returns the masters by tensor, without refreshing them from their weights.
   const std::vector<TensorView>& masters();
 
-  /// Collective. Refreshes the masters from stage 3's shards, before an optimizer reads them.
+  /// Collective. Refreshes the masters from shards and slices, before an optimizer reads them.
   void follow_shards();
 
   /// Call this for a master that the optimizer replaced rather than changed in place.
@@ -90,7 +90,10 @@ class CustomUpdater final : public Updater {
     std::vector<Pieces> by_holder;
   };
 
+  /// Returns whether the bucket has this optimizer's tensors, and those are not split.
   [[nodiscard]] bool has_bucket(std::size_t bucket) const;
+  [[nodiscard]] std::vector<bool> unsplit(std::vector<bool> tensors) const;
+  void follow_slices();
   [[nodiscard]] Routes routes(std::size_t bucket, const TensorView& shard,
                               const std::vector<TensorView>& full,
                               const std::vector<bool>& chosen) const;

@@ -47,7 +47,7 @@ void OwnedState::assign_fresh() {
   for (const std::size_t tensor : where(table_.of_optimizer(optimizer_, table_.placed()))) {
     if (!has_owner_[tensor]) fresh.push_back(tensor);
   }
-  const auto shapes = mapped(fresh, [&](std::size_t tensor) { return table_[tensor].shape; });
+  const auto shapes = mapped(fresh, [&](std::size_t tensor) { return table_.whole_shape(tensor); });
   const std::vector<int> assigned = assign_owners(shapes, loads_);
   for (std::size_t i = 0; i < fresh.size(); ++i) {
     has_owner_[fresh[i]] = true;
@@ -60,7 +60,8 @@ void OwnedState::start(const Costs& costs) {
   if (!is_replicated()) {
     std::vector<TensorCost> mine(table_.size());
     for (const std::size_t tensor : where(has_owner_)) {
-      const auto found = costs.find({table_.group_in_optimizer(tensor), table_[tensor].shape});
+      const auto found =
+          costs.find({table_.group_in_optimizer(tensor), table_.whole_shape(tensor)});
       if (found != costs.end()) mine[tensor] = found->second;
     }
     mine = exchange_values(std::move(mine),
@@ -121,12 +122,13 @@ std::string OwnedState::describe_owners() const {
 }
 
 bool OwnedState::needs_master(std::size_t tensor) const {
-  const bool is_out_of_reach = table_.unit_of(tensor) || backend_.offloads();
+  const bool is_out_of_reach =
+      table_.unit_of(tensor) || table_.split_of(tensor) != nullptr || backend_.offloads();
   return owns(tensor) && (!arrays_of(tensor).empty() || is_out_of_reach);
 }
 
 bool OwnedState::belongs_on_disk(std::size_t tensor) const {
-  const std::int64_t bytes = table_[tensor].weight.size * item_size(DType::kFloat32);
+  const std::int64_t bytes = table_.whole_size(tensor) * item_size(DType::kFloat32);
   return store_ && bytes >= MappedStore::kSmallestArray && needs_master(tensor);
 }
 
@@ -139,20 +141,20 @@ void OwnedState::allocate_masters() {
     if (!needs_master(tensor) || masters_[tensor].owner) continue;
     missing.push_back(tensor);
     if (belongs_on_disk(tensor))
-      disk_bytes += table_[tensor].weight.size * item_size(DType::kFloat32);
+      disk_bytes += table_.whole_size(tensor) * item_size(DType::kFloat32);
   }
   if (disk_bytes > 0) {
     error_from<Error>([&] {
       store_->require_room(disk_bytes);
       for (const std::size_t t : missing) {
         if (!belongs_on_disk(t)) continue;
-        masters_[t] = store_->allocate(DType::kFloat32, table_[t].weight.size);
+        masters_[t] = store_->allocate(DType::kFloat32, table_.whole_size(t));
       }
     });
   }
   for (const std::size_t t : missing) {
     if (masters_[t].owner) continue;
-    masters_[t] = backend_.allocate_state(DType::kFloat32, table_[t].weight.size);
+    masters_[t] = backend_.allocate_state(DType::kFloat32, table_.whole_size(t));
   }
 }
 
@@ -186,8 +188,8 @@ bool OwnedState::take_is_unedited(std::size_t tensor) {
   return known && known.mapped() == digest_of(table_[tensor].weight);
 }
 
-bool OwnedState::owns(std::size_t tensor) const {
-  return has_owner_[tensor] && (replicated_ || owners_[tensor] == mesh_.shard_rank());
+bool OwnedState::is_owner(int rank, std::size_t tensor) const {
+  return has_owner_[tensor] && (replicated_ || owners_[tensor] == rank % mesh_.shard_size);
 }
 
 std::vector<std::string_view> OwnedState::arrays_of(std::size_t tensor) const {
@@ -199,14 +201,10 @@ std::vector<std::string_view> OwnedState::arrays_of(std::size_t tensor) const {
 std::vector<Segment> OwnedState::held(std::string_view /*array*/) const {
   std::vector<Segment> segments;
   for (const std::size_t tensor : where(has_owner_)) {
-    const std::int64_t size = table_[tensor].weight.size;
+    const std::int64_t size = table_.whole_size(tensor);
     if (owns(tensor) && size > 0) segments.push_back({.tensor = tensor, .end = size});
   }
   return segments;
-}
-
-bool OwnedState::is_first_copy(std::string_view /*array*/) const {
-  return mesh_.dp_rank() < static_cast<int>(loads_.size());
 }
 
 bool OwnedState::is_elsewhere(std::size_t tensor) const {

@@ -17,8 +17,8 @@
 namespace shardwise {
 
 /// This records which rank owns each full tensor, and holds this rank's masters. A 16-bit tensor
-/// has one, and so does a sharded one, which exists in full nowhere else. Every shard group has an
-/// owner for each tensor, at the same position.
+/// has one, and so does a sharded or split one, which exists in full nowhere else. Every shard
+/// group has an owner for each tensor, at the same position.
 class OwnedState final : public OptimizerState {
  public:
   /// This has the cost of a tensor by its group's number in the optimizer, and by its shape.
@@ -66,7 +66,11 @@ class OwnedState final : public OptimizerState {
   void note_rounded(std::size_t tensor);
   bool take_is_unedited(std::size_t tensor);
 
-  [[nodiscard]] bool owns(std::size_t tensor) const;
+  [[nodiscard]] bool owns(std::size_t tensor) const { return is_owner(mesh_.dp_rank(), tensor); }
+  [[nodiscard]] bool is_owner(int rank, std::size_t tensor) const;
+
+  /// Returns whether this rank is among those whose results count.
+  [[nodiscard]] bool is_first_owner() const { return mesh_.dp_rank() < std::ssize(loads_); }
 
   /// Returns each owner's rank in its shard group. The first shard group's copy is the one used.
   [[nodiscard]] std::span<const int> owners() const { return owners_; }
@@ -82,7 +86,11 @@ class OwnedState final : public OptimizerState {
   [[nodiscard]] std::vector<std::string_view> arrays_of(std::size_t tensor) const override;
   void require(std::size_t /*tensor*/, std::string_view /*array*/) override {}
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
-  [[nodiscard]] bool is_first_copy(std::string_view array) const override;
+  [[nodiscard]] bool is_first_copy(std::size_t /*tensor*/,
+                                   std::string_view /*array*/) const override {
+    return is_first_owner();
+  }
+  [[nodiscard]] bool joins_slices(std::size_t /*tensor*/) const override { return true; }
   [[nodiscard]] bool is_replicated() const override { return loads_.size() == 1; }
   [[nodiscard]] bool is_elsewhere(std::size_t tensor) const override;
   [[nodiscard]] Cut cut_of(std::string_view /*array*/) const override { return Cut::kFullTensors; }

@@ -45,7 +45,7 @@ void EngineCore::register_parameters(std::vector<Hyperparameters> groups,
     signature = updater_->check(groups);
     table.check(parameters, groups.size());
   });
-  for (const Parameter& p : parameters) signature.push_back(parameter_signature(p));
+  for (const Parameter& p : parameters) signature.push_back(table.signature(p));
   for (const Unit& unit : context_.partition.units) {
     signature.push_back(concat("a unit for ", unit.name, " of ", unit.tensors.size(), " tensors"));
   }
@@ -58,7 +58,9 @@ void EngineCore::register_parameters(std::vector<Hyperparameters> groups,
 
   const std::size_t known = table.size();
   table.register_parameters(parameters, updater_->state_kinds(groups));
-  broadcast_tensors(*context_.dp_group, mapped(table.tensors().subspan(known), &Parameter::weight));
+  FullTensors added;
+  for (std::size_t t = known; t < table.size(); ++t) added[t] = table[t].weight;
+  context_.broadcast_among_holders(added);
   context_.shards.follow_layout();
 
   groups_ = std::move(groups);
@@ -130,7 +132,7 @@ ControlExchange EngineCore::agree_on_gradient(Call call, std::int64_t micro_batc
                               "scaled; call opt.scale(loss).backward(), or pass loss_scale=1 to ",
                               "shard()"));
   }
-  if (all.total_micro_batches(pp_size) == 0) {
+  if (all.total_micro_batches(context_.plan.mesh) == 0) {
     throw InvalidInput("micro_batches is 0 on every rank, so there is no mean gradient");
   }
   lone_savers_ = all.lone_savers();
@@ -158,8 +160,7 @@ std::vector<bool> EngineCore::present_anywhere(const ControlExchange& exchange) 
 }
 
 double EngineCore::divisor(const ControlExchange& exchange) const {
-  return static_cast<double>(exchange.total_micro_batches(context_.partition.pp_size)) *
-         guard_.scale();
+  return static_cast<double>(exchange.total_micro_batches(context_.plan.mesh)) * guard_.scale();
 }
 
 const StepReport& EngineCore::step(std::int64_t micro_batches) {

@@ -80,7 +80,8 @@ class EngineCore final : public Checkpointable {
   void apply_step(std::optional<std::size_t> optimizer = std::nullopt);
   void finish_step();
 
-  /// These return full fp32 tensors, by index. A tensor that is left out has no owner.
+  /// These return full fp32 tensors, or this rank's slices, by index. A tensor that is left out has
+  /// no owner.
   std::vector<TensorView> full_parameters();
   std::vector<TensorView> full_gradients(std::int64_t micro_batches);
 

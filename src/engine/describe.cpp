@@ -18,6 +18,25 @@ std::string sharding_text(int stage, const DeviceMesh& mesh, const Communicator&
   return concat(over, ", in ", mesh.replicate_size, " shard groups of ", mesh.shard_size);
 }
 
+std::string splits_text(const TensorTable& table, const DeviceMesh& mesh) {
+  std::vector<std::string> lines;
+  if (mesh.tp_size > 1) {
+    lines.push_back(
+        concat(mesh.data_size(), " data-parallel x ", mesh.tp_size, " tensor-parallel ranks"));
+  }
+  const Splits& splits = table.splits();
+  for (std::size_t number = 1; number < splits.holders.size(); ++number) {
+    const auto count = std::ranges::count_if(
+        splits.tensors, [&](const auto& entry) { return entry.second.holders == number; });
+    const Holders& holders = splits.holders[number];
+    const bool are_experts = holders.mesh.dp_size() < mesh.data_size();
+    lines.push_back(concat(counted(count, "tensor"), " in ", holders.by_slice.size(),
+                           " slices, each on ", counted(holders.mesh.dp_size(), "rank"),
+                           are_experts ? ", as experts that get other ranks' tokens" : ""));
+  }
+  return join(lines, "\n");
+}
+
 std::string exchange_text(const Plan& plan) {
   if (!plan.quantizes_exchange()) return plan.exchange_warning();
   if (!plan.has_exchange_errors()) {
@@ -90,6 +109,7 @@ std::string describe_plan(const EngineContext& context, Updater& updater, const 
   row("kernel", context.backend->describe());
   row("offload", offload_text(plan.placement, updater.state()));
   row("sharding", sharding_text(plan.stage, plan.mesh, *context.dp_group));
+  row("split", splits_text(context.table, plan.mesh));
   if (plan.stage == 3) row("units", units_text(context.partition.units, context.table));
   if (plan.reshard_after != ReshardAfter::kForward) {
     row("reshard", "units stay gathered until after " + plan.reshard_after_text());

@@ -48,7 +48,7 @@ void Step::measure() {
   if (!is_mean_) return;
   ExactSum total = sum_over(sums.all_squares(), std::identity());
   if (grads_.had_overflow()) total.add(std::numeric_limits<float>::infinity());
-  squares_ = sum_values(context_.group(kPp), std::vector{total})[0];
+  squares_ = sum_values(*context_.pp_group, std::vector{total})[0];
 }
 
 void Step::measure_each_replica() {
@@ -56,7 +56,7 @@ void Step::measure_each_replica() {
   std::vector<ExactSum> squares(mesh.replicate_size);
   squares[mesh.replicate_rank()] =
       sum_over(grads_.sums().own_squares(/*across_replicas=*/false), std::identity());
-  squares = sum_values(context_.group(kWorld), std::move(squares));
+  squares = sum_values(*context_.world, std::move(squares));
 
   // If one replica's gradient is not finite, all must skip the step.
   squares_ = sum_over(squares, std::identity());

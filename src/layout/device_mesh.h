@@ -14,14 +14,19 @@ inline constexpr Axes kWorld = kDp | kPp;
 
 /// The ranks form a grid of (pp, dp_replicate, dp_shard), with the last axis varying fastest. The
 /// ranks along dp_shard are a shard group, which holds one copy of the state. Those along
-/// dp_replicate hold the same shard of it.
+/// dp_replicate hold the same shard of it. Tensor-parallel ranks lie along those two axes as well,
+/// since they share the state of an unsplit tensor just as data-parallel ones do.
 struct DeviceMesh {
   int pp_size = 1;
   int replicate_size = 1;
   int shard_size = 1;
   int world_rank = 0;
+  /// This many consecutive ranks read the same data.
+  int tp_size = 1;
 
   [[nodiscard]] int dp_size() const { return replicate_size * shard_size; }
+  /// Returns how many different micro-batches the ranks run at a time.
+  [[nodiscard]] int data_size() const { return dp_size() / tp_size; }
   [[nodiscard]] int dp_rank() const { return world_rank % dp_size(); }
   [[nodiscard]] int pp_rank() const { return world_rank / dp_size(); }
   [[nodiscard]] int replicate_rank() const { return dp_rank() / shard_size; }

@@ -18,10 +18,21 @@ std::vector<Segment> Bucket::segments_in(Range range) const {
   for (; segment != segments.end() && segment->offset < range_end; ++segment) {
     const std::int64_t first = std::max(segment->offset, range.begin);
     const std::int64_t last = std::min(segment->offset + segment->size(), range_end);
+    if (first == last) continue;
     const std::int64_t to_tensor = segment->begin - segment->offset;
     inside.push_back({segment->tensor, first + to_tensor, last + to_tensor, first - range.begin});
   }
   return inside;
+}
+
+Bucket Bucket::with_sizes(const std::function<std::int64_t(std::size_t)>& size_of) const {
+  Bucket resized = *this;
+  for (std::size_t i = 0; i < segments.size(); ++i) {
+    Segment& s = resized.segments[i];
+    const std::int64_t room = (i + 1 < segments.size() ? segments[i + 1].offset : size) - s.offset;
+    s.end = std::clamp(size_of(s.tensor), s.begin, s.begin + room);
+  }
+  return resized;
 }
 
 std::int64_t default_bucket_size(int ranks) {
@@ -41,14 +52,14 @@ std::vector<Bucket> plan_buckets(std::span<const TensorExtent> tensors, int rank
     std::size_t last_arrival = 0;
   };
   std::vector<Filling> all;
-  std::map<std::tuple<DTypes, std::size_t, int>, std::size_t> newest;
+  std::map<std::tuple<DTypes, std::size_t, int, std::size_t>, std::size_t> newest;
   for (std::size_t arrival = 0; arrival < tensors.size(); ++arrival) {
-    const auto [tensor, size, dtypes, optimizer, state_kind] = tensors[arrival];
-    const std::tuple kind(dtypes, optimizer, state_kind);
+    const auto [tensor, size, dtypes, optimizer, state_kind, holders] = tensors[arrival];
+    const std::tuple kind(dtypes, optimizer, state_kind, holders);
     for (std::int64_t begin = 0; begin < size;) {
       if (!newest.contains(kind) || all[newest[kind]].bucket.size == capacity) {
         newest[kind] = all.size();
-        all.emplace_back().bucket.dtypes = dtypes;
+        all.push_back({{.dtypes = dtypes, .segments = {}, .holders = holders}});
       }
       auto& [bucket, last_arrival] = all[newest[kind]];
       const std::int64_t count = std::min(size - begin, capacity - bucket.size);

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -44,8 +45,8 @@ struct Bucket {
   /// The size includes padding to a whole number of blocks per rank.
   std::int64_t size = 0;
   std::vector<Segment> segments;
-  /// Its gradient is summed over these axes.
-  Axes grad_axes = kDp;
+  /// This is the number of the Holders that share it. Those of unsplit tensors have 0.
+  std::size_t holders = 0;
 
   /// Returns the `index`-th of `count` equal ranges.
   [[nodiscard]] Range share(int index, int count) const {
@@ -54,6 +55,10 @@ struct Bucket {
 
   /// Returns what `range` holds, without the padding.
   [[nodiscard]] std::vector<Segment> segments_in(Range range) const;
+
+  /// A bucket has room for the largest slice of each split tensor, so that all ranks have the same
+  /// buckets. This returns it for slices of these sizes, in which a segment may be empty.
+  [[nodiscard]] Bucket with_sizes(const std::function<std::int64_t(std::size_t)>& size_of) const;
 };
 
 struct TensorExtent {
@@ -63,6 +68,7 @@ struct TensorExtent {
   /// Tensors that differ in these share no bucket, since state is allocated by the bucket.
   std::size_t optimizer = 0;
   int state_kind = 0;
+  std::size_t holders = 0;
 };
 
 std::int64_t default_bucket_size(int ranks);

@@ -22,13 +22,15 @@ std::int64_t product(std::span<const std::int64_t> extents) {
 }
 
 /// A convolution's kernel is one matrix. Any other tensor is a stack of its last two dimensions.
+bool is_one_matrix(std::size_t dimensions, const Settings& group) {
+  const auto dims = static_cast<double>(dimensions);
+  const bool is_kernel = dims >= 4 && dims <= group["flatten_up_to_dims"];
+  return group["flatten"] == Muon::kByShape ? is_kernel : group.flag("flatten");
+}
+
 std::pair<std::int64_t, std::int64_t> sides_of(std::span<const std::int64_t> shape,
                                                const Settings& group) {
-  const auto dims = static_cast<double>(shape.size());
-  const bool is_kernel = dims >= 4 && dims <= group["flatten_up_to_dims"];
-  if (group["flatten"] == Muon::kByShape ? is_kernel : group.flag("flatten")) {
-    return {shape.front(), product(shape.subspan(1))};
-  }
+  if (is_one_matrix(shape.size(), group)) return {shape.front(), product(shape.subspan(1))};
   return {shape[shape.size() - 2], shape.back()};
 }
 
@@ -97,6 +99,13 @@ TensorMatrices matrices_of(std::size_t tensor, std::span<const std::int64_t> sha
     result.matrices.push_back(matrix);
   }
   return result;
+}
+
+bool are_whole_in_slices(const Split& split, const Settings& group) {
+  const auto cuts_stack = [&](const SplitAxis& axis) {
+    return axis.dim + 2 < std::ssize(split.shape);
+  };
+  return !is_one_matrix(split.shape.size(), group) && std::ranges::all_of(split.axes, cuts_stack);
 }
 
 DType dtype_for(std::span<const Matrix> matrices) {

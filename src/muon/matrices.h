@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "layout/split.h"
 #include "rules/base/settings.h"
 #include "shardwise/tensor.h"
 
@@ -52,6 +53,9 @@ void check_shape(std::string_view who, std::span<const std::int64_t> shape, cons
 
 TensorMatrices matrices_of(std::size_t tensor, std::span<const std::int64_t> shape,
                            const Settings& group);
+
+/// Returns whether no matrix of the tensor has elements in two slices.
+bool are_whole_in_slices(const Split& split, const Settings& group);
 
 /// Returns the dtype in which these travel. That is bf16, unless one is iterated in fp32.
 DType dtype_for(std::span<const Matrix> matrices);

@@ -33,7 +33,7 @@ class MuonUpdater final : public FusedUpdater {
     for (const std::size_t tensor : where(own(std::vector<bool>(table.size(), true)))) {
       const std::size_t group = table.group_in_optimizer(tensor);
       if (group >= wanted.size()) continue;
-      check_shape(concat("'", table[tensor].name, "'"), table[tensor].shape, wanted[group]);
+      check_shape(concat("'", table[tensor].name, "'"), table.whole_shape(tensor), wanted[group]);
     }
     return settings_signature(Muon::kName, wanted);
   }
@@ -54,13 +54,18 @@ class MuonUpdater final : public FusedUpdater {
   }
 
  private:
+  using MatricesByOwners = std::map<Owners, std::vector<Matrix>>;
+
   Directions find_directions(const ReducedGradient& gradient, const std::vector<bool>& present,
                              const RuleStep& step) override {
     const TensorTable& table = context().table;
     const std::vector<bool> chosen = for_muon(present);
     Directions directions{std::vector<TensorView>(table.buckets().size()), {}};
-    const std::vector<Matrix> matrices = matrices_in(chosen, directions.scales);
-    const DType dtype = dtype_for(matrices);
+    const MatricesByOwners matrices = matrices_in(chosen, directions.scales);
+    // This rank's own matrices cannot tell, since it may hold none of some tensor's.
+    const auto is_in_fp32 = [&](std::size_t tensor) { return group_of(tensor).flag("ns_fp32"); };
+    const DType dtype =
+        std::ranges::any_of(where(chosen), is_in_fp32) ? DType::kFloat32 : DType::kBFloat16;
 
     std::map<const AnyRule*, AnyRule> first_passes;
     for (const std::size_t tensor : where(chosen)) {
@@ -83,7 +88,10 @@ class MuonUpdater final : public FusedUpdater {
       if (error.empty()) return;
       failure = concat("Muon could not orthogonalize '", table[matrix.tensor].name, "': ", error);
     };
-    orthogonalize_on_owners(context(), dealt(matrices), directions.by_bucket, dtype, attempt);
+    for (const auto& [owners, theirs] : matrices) {
+      orthogonalize_on_owners(context(), owners, dealt(owners, theirs), directions.by_bucket, dtype,
+                              attempt);
+    }
     context().coordinator.fail_if_any(failure);
     share_tied(chosen, directions);
     return directions;
@@ -114,42 +122,50 @@ class MuonUpdater final : public FusedUpdater {
   }
 
   /// Also fills in each tensor's factor on the learning rate.
-  std::vector<Matrix> matrices_in(const std::vector<bool>& chosen,
-                                  std::vector<float>& rate_factors) const {
-    std::vector<Matrix> all;
+  MatricesByOwners matrices_in(const std::vector<bool>& chosen,
+                               std::vector<float>& rate_factors) const {
+    const TensorTable& table = context().table;
+    MatricesByOwners all;
     rate_factors.resize(chosen.size());
     for (const std::size_t t : where(chosen)) {
-      const auto [matrices, rate_factor] = matrices_of(t, context().table[t].shape, group_of(t));
-      all.insert(all.end(), matrices.begin(), matrices.end());
+      const SplitTensor* split = table.split_of(t);
+      const bool by_slice = split != nullptr && are_whole_in_slices(split->split, group_of(t));
+      auto [matrices, rate_factor] =
+          matrices_of(t, by_slice ? table[t].shape : table.whole_shape(t), group_of(t));
+      std::ranges::move(matrices, std::back_inserter(all[{table.holders_of(t), by_slice}]));
       rate_factors[t] = rate_factor;
     }
     return all;
   }
 
   /// A batch is about as large as a bucket, unless that has fewer matrices than there are ranks.
-  [[nodiscard]] std::vector<Batch> dealt(std::vector<Matrix> matrices) const {
-    const int ranks = context().plan.mesh.dp_size();
+  [[nodiscard]] std::vector<Batch> dealt(Owners owners, std::vector<Matrix> matrices) const {
+    const int ranks = owners.count(context());
     return deal(std::move(matrices), ranks, context().plan.bucket_size / ranks);
   }
 
   [[nodiscard]] std::string share_text(const std::vector<bool>& chosen) const {
     const std::vector<std::size_t> tensors = where(chosen);
-    const auto size = [&](std::size_t tensor) { return context().table[tensor].weight.size; };
+    const auto size = [&](std::size_t tensor) { return context().table.whole_size(tensor); };
     return concat(counted(std::ssize(tensors), "tensor"), " with ",
                   counted(sum_over(tensors, size), "element"));
   }
 
   [[nodiscard]] std::string owners_text(const std::vector<bool>& chosen) const {
     std::vector<float> unused;
-    const std::vector<Matrix> matrices = matrices_in(chosen, unused);
-    const int ranks = context().plan.mesh.dp_size();
-    if (ranks == 1 || matrices.empty()) return "";
-    const std::vector<double> work = work_by_rank(dealt(matrices), ranks);
-    const double mean = sum_over(work, std::identity()) / ranks;
-    const std::int64_t count = sum_over(matrices, &Matrix::count);
-    return concat("\none rank orthogonalizes each of ", count, count == 1 ? " matrix" : " matrices",
-                  "; the busiest does ", std::lround(100 * std::ranges::max(work) / mean),
-                  "% of the mean work");
+    std::string text;
+    for (const auto& [owners, matrices] : matrices_in(chosen, unused)) {
+      const int ranks = owners.count(context());
+      if (ranks == 1 || matrices.empty()) continue;
+      const std::vector<double> work = work_by_rank(dealt(owners, matrices), ranks);
+      const double mean = sum_over(work, std::identity()) / ranks;
+      const std::int64_t count = sum_over(matrices, &Matrix::count);
+      text +=
+          concat("\none rank orthogonalizes each of ", count, owners.holders > 0 ? " split" : "",
+                 count == 1 ? " matrix" : " matrices", "; the busiest does ",
+                 std::lround(100 * std::ranges::max(work) / mean), "% of the mean work");
+    }
+    return text;
   }
 
   Orthogonalize orthogonalize_;

@@ -14,44 +14,57 @@ namespace {
 struct Routes {
   /// This rank works on these, each in a buffer.
   std::vector<std::pair<Matrix, TensorView>> owned;
-  /// These parts of those buffers are held by each rank of the shard group.
+  /// These parts of those buffers are held by each rank of this copy.
   std::vector<Pieces> by_holder;
-  /// These parts of this rank's shards are worked on by each rank of the shard group, and by the
-  /// shard group of each replica.
+  /// These parts of this rank's shards are worked on by each rank of this copy, and by each copy.
   std::vector<Pieces> by_owner;
   std::vector<Pieces> by_replica;
 };
 
+/// Owners are numbered copy by copy.
 class OwnerExchange {
  public:
-  OwnerExchange(EngineContext& context, std::span<const TensorView> shards, DType dtype)
-      : context_(context), mesh_(context.plan.mesh), shards_(shards), dtype_(dtype) {}
+  OwnerExchange(EngineContext& context, Owners owners, std::span<const TensorView> shards,
+                DType dtype)
+      : context_(context),
+        holders_(context.table.splits().holders[owners.holders]),
+        groups_(context.holder_groups[owners.holders]),
+        by_slice_(owners.by_slice),
+        copy_(by_slice_ ? *groups_.shard : *groups_.copy),
+        members_(holders_.copy(mesh_.replicate_rank())),
+        shards_(shards),
+        dtype_(dtype) {
+    if (by_slice_)
+      std::erase_if(members_, [&](const auto& m) { return m.slice != holders_.slice; });
+  }
 
   [[nodiscard]] Routes route(const Batch& batch) const {
+    const int size = copy_.size();
+    const int me = mesh_.replicate_rank() * size + copy_.rank();
     Routes routes{{},
-                  std::vector<Pieces>(mesh_.shard_size),
-                  std::vector<Pieces>(mesh_.shard_size),
+                  std::vector<Pieces>(size),
+                  std::vector<Pieces>(size),
                   std::vector<Pieces>(mesh_.replicate_size)};
     const auto own_size = [&](const OwnedMatrix& m) {
-      return m.owner == mesh_.dp_rank() ? round_up(m.matrix.size(), kBlock) : 0;
+      return m.owner == me ? round_up(m.matrix.size(), kBlock) : 0;
     };
     const TensorView buffer = context_.buffers.take(dtype_, sum_over(batch, own_size));
     std::int64_t used = 0;
     for (const OwnedMatrix& entry : batch) {
       const Matrix& matrix = entry.matrix;
-      const int replica = entry.owner / mesh_.shard_size;
-      for (const TensorView& piece : held_here(matrix)) {
+      const int replica = entry.owner / size;
+      for (const auto& [bucket, s, in_matrix] : held_by(copy_.rank(), matrix)) {
+        const TensorView piece = place_of(shards_[bucket], s);
         routes.by_replica[replica].push_back(piece);
-        if (replica != mesh_.replicate_rank()) continue;
-        routes.by_owner[entry.owner % mesh_.shard_size].push_back(piece);
+        if (replica == mesh_.replicate_rank()) routes.by_owner[entry.owner % size].push_back(piece);
       }
-      if (entry.owner != mesh_.dp_rank()) continue;
+      if (entry.owner != me) continue;
       const TensorView values = buffer.slice(used, matrix.size());
       used += own_size(entry);
       routes.owned.emplace_back(matrix, values);
-      for (int holder = 0; holder < mesh_.shard_size; ++holder) {
-        for (const auto& [bucket, s] : held_by(holder, matrix)) {
-          routes.by_holder[holder].push_back(values.slice(s.begin - matrix.begin, s.size()));
+      for (int holder = 0; holder < size; ++holder) {
+        for (const auto& [bucket, s, in_matrix] : held_by(holder, matrix)) {
+          routes.by_holder[holder].push_back(values.slice(in_matrix, s.size()));
         }
       }
     }
@@ -86,7 +99,7 @@ class OwnerExchange {
     std::vector<Pending> transfers;
     for (int replica = 0; replica < mesh_.replicate_size; ++replica) {
       if (shares[replica].size == 0) continue;
-      transfers.push_back(context_.replicate_group->broadcast(shares[replica], replica));
+      transfers.push_back(groups_.replicate->broadcast(shares[replica], replica));
     }
     return make_transfer(
         [&backend, all = std::move(transfers), copies = reversed(std::move(others))] {
@@ -96,45 +109,53 @@ class OwnerExchange {
   }
 
  private:
-  /// Returns the parts of a matrix in a rank's shards, each with its bucket.
-  [[nodiscard]] std::vector<std::pair<std::size_t, Segment>> held_by(int holder,
-                                                                     const Matrix& matrix) const {
-    std::vector<std::pair<std::size_t, Segment>> parts;
-    for (const std::size_t number : context_.table.buckets_of(matrix.tensor)) {
-      const Bucket& bucket = context_.table.buckets()[number];
-      for (const Segment& s : bucket.segments_in(bucket.share(holder, mesh_.shard_size))) {
-        const std::int64_t begin = std::max(s.begin, matrix.begin);
-        const std::int64_t end = std::min(s.end, matrix.begin + matrix.size());
-        if (s.tensor != matrix.tensor || begin >= end) continue;
-        parts.emplace_back(number, Segment{s.tensor, begin, end, s.offset + begin - s.begin});
+  struct Part {
+    std::size_t bucket = 0;
+    Segment segment;
+    std::int64_t in_matrix = 0;
+  };
+
+  /// Returns the parts of a matrix in a rank's shards.
+  [[nodiscard]] std::vector<Part> held_by(int holder, const Matrix& matrix) const {
+    const TensorTable& table = context_.table;
+    Range elements{matrix.begin, matrix.size()};
+    if (by_slice_) {
+      const auto runs = table.split_of(matrix.tensor)->own().runs(elements);
+      elements = {runs.front().in_whole,
+                  runs.back().in_whole + runs.back().size - runs.front().in_whole};
+    }
+    std::vector<Part> parts;
+    for (const std::size_t bucket : table.buckets_of(matrix.tensor)) {
+      for (const auto& [s, in_whole] :
+           table.held_by(members_[holder], bucket, matrix.tensor, elements)) {
+        parts.push_back({bucket, s, (by_slice_ ? s.begin : in_whole) - matrix.begin});
       }
     }
     return parts;
   }
 
-  [[nodiscard]] Pieces held_here(const Matrix& matrix) const {
-    return mapped(held_by(mesh_.shard_rank(), matrix),
-                  [&](const auto& part) { return place_of(shards_[part.first], part.second); });
-  }
-
   [[nodiscard]] Pending exchange(std::span<const Pieces> send,
                                  std::span<const Pieces> receive) const {
-    return start_packed_exchange(*context_.shard_group, *context_.backend, context_.buffers, dtype_,
-                                 send, receive);
+    return start_packed_exchange(copy_, *context_.backend, context_.buffers, dtype_, send, receive);
   }
 
   EngineContext& context_;
-  const DeviceMesh& mesh_;
+  const Holders& holders_;
+  const DeviceMesh& mesh_ = holders_.mesh;
+  const HolderGroups& groups_;
+  bool by_slice_;
+  Communicator& copy_;
+  std::vector<Holders::Member> members_;
   std::span<const TensorView> shards_;
   DType dtype_;
 };
 
 }  // namespace
 
-void orthogonalize_on_owners(EngineContext& context, std::span<const Batch> batches,
+void orthogonalize_on_owners(EngineContext& context, Owners owners, std::span<const Batch> batches,
                              std::span<const TensorView> shards, DType dtype,
                              const Orthogonalize& orthogonalize) {
-  const OwnerExchange exchange(context, shards, dtype);
+  const OwnerExchange exchange(context, owners, shards, dtype);
   TransferWindow broadcasts(1);
   TransferWindow scatters(1);
   TransferWindow gathers(1);

@@ -61,7 +61,7 @@ class FakeUpdater final : public Updater, public OptimizerState {
   [[nodiscard]] bool is_per_replica(std::string_view array) const override {
     return array == "error";
   }
-  [[nodiscard]] bool is_first_copy(std::string_view array) const override {
+  [[nodiscard]] bool is_first_copy(std::size_t /*tensor*/, std::string_view array) const override {
     return array != "late" || mesh_.dp_rank() == mesh_.dp_size() - 1;
   }
   [[nodiscard]] bool is_replicated() const override { return false; }

@@ -141,6 +141,49 @@ def assert_trains_as_unsplit(results, rule, steps=3, tie=True, **options):
     assert distance(actual, expected, weights_of(Part(tie=tie))) < TOLERANCE
 
 
+def count_gathers(ctx, **options):
+    run = Piped(ctx, stage=3, **options).train(2)
+    return run.opt.last_step.bytes_sent
+
+
+def test_stage_3_gathers_a_part_once_for_all_micro_batches(four_ranks):
+    kept, each_time = (four_ranks.run(4, count_gathers, reshard_after=r) for r in (None, "forward"))
+    assert kept == four_ranks.run(4, count_gathers, reshard_after="step")
+    assert all(less < more for less, more in zip(kept, each_time, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [(LAMB, {}), (OWN, {"schedule": "GPipe"}), (ADAMW, {"reshard_after": "forward"})],
+    ids=["LAMB", "custom", "forward"],
+)
+def test_stage_3_trains_and_resumes(rule, options, four_ranks, tmp_path):
+    options = options | {"stage": 3, "clip_norm": 0.1}
+    four_ranks.run(4, train, rule, steps=1, save=tmp_path / "run", **options)
+    options |= {"offload": "disk", "offload_dir": tmp_path}
+    results = four_ranks.run(4, train, rule, steps=2, load=tmp_path / "run", **options)
+    assert_trains_as_unsplit(results, rule, clip_norm=0.1)
+
+
+def from_meta(ctx):
+    def init_fn(module):
+        for parameter in module.parameters(recurse=False):
+            nn.init.normal_(parameter, std=0.1)
+
+    torch.manual_seed(ctx.rank)
+    model = Part(ctx.rank // 2, 2)
+    if ctx.rank < 2:  # The stages then differ in their numbers of units.
+        del model.blocks["0"]
+    model.to("meta")
+    model.tied = [(model.embed or model.head).weight]
+    return Piped(ctx, model=model, stage=3, init_fn=init_fn).train(1).opt.full_parameters()
+
+
+def test_stage_3_starts_tied_weights_alike_from_the_meta_device(four_ranks):
+    first, _, last, _ = four_ranks.run(4, from_meta)
+    assert torch.equal(first["embed.weight"], last["head.weight"])
+
+
 def gradients(ctx, **options):
     run = Piped(ctx, **options)
     count = run.backward()
@@ -362,7 +405,6 @@ def refusals(ctx, folder):
 
     last = ctx.rank >= 2
     messages = {
-        "stage 3": refused(stage=3),
         "needs='tensor'": refused(Own(Clipping)),
         "compressed": refused(Rule("OneBitAdam")),
         "only stage 0": refused(**{"tied": None} if last else {}),

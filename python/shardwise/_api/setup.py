@@ -1,7 +1,7 @@
 """Makes the engine for a model, and hooks it in."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,13 +19,14 @@ from shardwise._model.loading.matching import StoredWeights
 from shardwise._model.loading.sources import Source
 from shardwise._model.meta import MetaTensors
 from shardwise._model.overlap import require_disjoint
+from shardwise._model.parallel.grid import Grid
+from shardwise._model.parallel.pipeline import Pipeline
 from shardwise._model.param_dtype import Cast
-from shardwise._model.pipeline import Pipeline
 from shardwise._model.presharding.handover import Handover
 from shardwise._model.stage3.units import Units
 from shardwise._model.stage3.unsharding import Unsharding
-from shardwise._model.tensors import ModelTensor, ModelTensors, note_overwritten
-from shardwise._runtime.buffers import Buffers
+from shardwise._model.tensors import ModelTensors, note_overwritten
+from shardwise._runtime.buffers import Buffers, broadcast_buffers
 from shardwise._runtime.masters import Masters
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step_overlap import StepOverlap
@@ -55,13 +56,12 @@ def attach(
     setup: ModelSetup,
     update: Update,
     options: core.Options,
-    ranks: core.Communicator,
+    grid: Grid,
     pipeline: Pipeline,
-    channel: core.ControlChannel,
 ) -> Runtime:
     """Collective."""
     model, units, meta, cast = setup.module, setup.units, setup.meta, setup.cast
-    groups = update.optimizer.param_groups
+    groups, ranks, channel = update.optimizer.param_groups, grid.ranks, grid.channel()
     with raise_on_all_ranks(ranks):
         tensors = ModelTensors(model, pipeline.names)
         for number, group in enumerate(groups):
@@ -101,6 +101,8 @@ def attach(
         pipeline.pp_size,
         pipeline.tied_weights(tensors),
         [member.first_group for member in update.members],
+        grid.tp_size,
+        {entry.name: entry.split.for_engine() for entry in tensors.entries if entry.split},
     )
     engine = core.Engine(
         update.updater(), parameters, settings, options, ranks, partition, signature, channel
@@ -132,6 +134,7 @@ def attach(
             unsharding,
             meta.awaiting_load(),
             shared_channel,
+            stage_members=grid.stage_members,
             masters=masters,
             buffers=buffers,
             overlap=StepOverlap(engine, tensors) if options.overlap_step else None,
@@ -158,10 +161,12 @@ def _undo(
 def _fill(setup: ModelSetup, runtime: Runtime, ranks: core.Communicator) -> None:
     unsharding = runtime.unsharding
     if setup.meta.needs_init_fn and setup.units and unsharding:
-        _fill_by_units(setup.meta, setup.units, unsharding, runtime.engine)
-        buffers = [ModelTensor(name, buffer) for name, buffer in setup.module.named_buffers()]
-        ranks.broadcast([entry.moved_memory() for entry in buffers])
-        note_overwritten(buffers)
+        # Within a pipeline stage, leaving a unit has told all ranks of an error.
+        is_pipelined = core.place_of(runtime.engine).pp_size > 1
+        with raise_on_all_ranks(ranks) if is_pipelined else nullcontext():
+            _fill_by_units(setup.meta, setup.units, unsharding, runtime.engine)
+        runtime.engine.broadcast_tied_weights()
+        note_overwritten(broadcast_buffers(setup.module, runtime.engine))
     if unsharding and setup.sources:
         unsharding.before_filling()
     with raise_on_all_ranks(ranks), setup.presharded.reading():

@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise._api.setup import ModelSetup, attach
 from shardwise._api.sharded import ShardedOptimizer
@@ -18,17 +19,15 @@ from shardwise._base.native import FLOATING, core
 from shardwise._base.optimizer_introspection import parameters_of, reachable
 from shardwise._base.options import make_options, make_timeout
 from shardwise._distributed.transport import (
-    connect,
-    connect_members,
-    control_channel,
     device_of,
     is_launched,
     raise_on_all_ranks,
 )
 from shardwise._model.loading.matching import StoredWeights
 from shardwise._model.meta import InitFn, MetaTensors
+from shardwise._model.parallel.grid import Grid, connect_grid
+from shardwise._model.parallel.pipeline import Pipeline, Tied
 from shardwise._model.param_dtype import Cast
-from shardwise._model.pipeline import Pipeline, Tied, members_by_pp_stage
 from shardwise._model.presharding.handover import Handover
 from shardwise._model.stage3.units import BlockClasses, Units
 from shardwise._model.stage3.unsharding import abandoned_in
@@ -64,13 +63,13 @@ def shard(
     offload_dir: str | os.PathLike[str] | None = None,
     reduce: Literal["auto", "ordered", "native"] = "auto",
     needs: Needs | None = None,
-    group: "dist.ProcessGroup | None" = None,
+    group: "dist.ProcessGroup | DeviceMesh | None" = None,
     shard_group_size: int | None = None,
     exchange_bits: Literal[32, 16, 8] = 32,
-    model_group: "dist.ProcessGroup | None" = None,
+    model_group: "dist.ProcessGroup | DeviceMesh | None" = None,
     tied: Tied | None = None,
     units: BlockClasses | None = None,
-    reshard_after: Literal["forward", "backward", "step"] = "forward",
+    reshard_after: Literal["forward", "backward", "step"] | None = None,
     weights: str | os.PathLike[str] | None = None,
     init_fn: InitFn | None = None,
     bucket_size: int | None = None,
@@ -129,9 +128,10 @@ def shard(
             whole tensor to one owning rank, and `"element"` runs in the same way. `"all"` gives
             every tensor to every rank, which is always right but shards no state. By default a
             probe decides, by stepping copies of the optimizer on small tensors.
-        group: The data-parallel process group. By default it is all ranks that hold this stage of
-            the pipeline, which without `model_group` is all ranks. Ranks outside it are never
-            waited for.
+        group: The data-parallel ranks, as a process group or a mesh of one dimension. By default
+            it is all ranks that hold this stage of the pipeline, which without `model_group` is
+            all ranks. Ranks outside it are never waited for. A model with DTensors must pass it,
+            and then all ranks of the job train that model together.
         shard_group_size: How many consecutive ranks share one copy of the state, as in hybrid
             sharding. By default all do. For a compressed optimizer, which compresses between
             such groups, the default is the ranks of one node.
@@ -148,7 +148,8 @@ def shard(
             lists.
         reshard_after: At stage 3, when a unit's full weights are freed. `"backward"` saves the
             backward pass its all-gathers, and `"step"` gathers once for all micro-batches. With
-            either, a rank needs memory for all weights at once.
+            either, a rank needs memory for all weights at once. The default is `"forward"`, and
+            in a pipeline `"step"`.
         weights: A safetensors file, or the folder of a Hugging Face model, that fills the model.
             At stage 3 a rank reads only its shards, so build the model on the meta device.
         init_fn: Fills a model that was built on the meta device. It is called on every module, as
@@ -188,15 +189,18 @@ def shard(
     """
     patience = make_timeout(timeout)
     presharded = Handover(model, stays_sharded=lambda p: stage == 3 and p.dtype in FLOATING)
-    ranks, pp_size = _connect(model, group, model_group, patience)
+    grid = connect_grid(model, group, model_group, patience)
+    ranks = grid.ranks
     ranks.require_agreement(
         [f"shared_memory={bool(shared_memory)}", f"broadcast_buffers={bool(broadcast_buffers)}"]
     )
     if shared_memory:
-        ranks = ranks.with_shared_memory(patience.total_seconds())
+        ranks = grid.ranks = ranks.with_shared_memory(patience.total_seconds())
     with raise_on_all_ranks(ranks):
         if threads is None and not is_launched():
             threads = torch.get_num_threads()
+        if reshard_after is None:
+            reshard_after = "step" if stage == 3 and grid.pp_size > 1 else "forward"
         bits = {
             "state_bits": state_bits,
             "master_bits": master_bits,
@@ -270,22 +274,20 @@ def shard(
                 instance = instance_of(optimizer, module.parameters())
                 meta.require_no_state(instance)
                 update = _choose_update(instance, needs)
-            if _wants_overlap(overlap_step, options, module, ranks, pp_size):
+            if _wants_overlap(overlap_step, options, module, grid):
                 options.overlap_step = _can_overlap(update, module, must=overlap_step != "auto")
-            if stage > 0 and (shard_group_size or ranks.size // pp_size) > 1:
+            if grid.shard_size(stage, shard_group_size) > 1:
                 # No trial can show that a late step will not read a gradient unseen.
                 update.prepare_owners(options.overlap_step and overlap_step != "auto")
             if not is_filled_first:
                 meta.allocate(blocks)
                 if blocks is None:
                     meta.fill()
-        pipeline = Pipeline(ranks, pp_size, module, tied)
-        is_alone = model_group is not None or ranks.size == 1
-        channel = core.ControlChannel() if is_alone else control_channel(group)
+        pipeline = Pipeline(ranks, grid.pp_size, module, tied)
         setup = ModelSetup(
             module, blocks, meta, converter, stored, presharded, bool(broadcast_buffers), verbose
         )
-        runtime = attach(setup, update, options, ranks, pipeline, channel)
+        runtime = attach(setup, update, options, grid, pipeline)
     converter.originals.clear()
     sharded = ShardedOptimizer(update, runtime, patience)
     if verbose and ranks.rank == 0:
@@ -301,18 +303,16 @@ def _require_no_training(stage: int, **options: object) -> None:
             raise InvalidInput(f"{name} is for an optimizer, but there is none")
 
 
-def _wants_overlap(
-    wanted: object, options: core.Options, model: nn.Module, ranks: core.Communicator, pp_size: int
-) -> bool:
+def _wants_overlap(wanted: object, options: core.Options, model: nn.Module, grid: Grid) -> bool:
     if wanted not in (True, False, "auto"):
         raise InvalidInput(f"overlap_step must be True, False or 'auto', but is {wanted!r}")
     if options.stage == 3 or wanted != "auto":
         return options.stage < 3 and bool(wanted)
-    gathers = options.stage > 0 and (options.shard_group_size or ranks.size // pp_size) > 1
+    gathers = grid.shard_size(options.stage, options.shard_group_size) > 1
     if device_of(model).type == "cuda":
         return gathers or options.offload == core.Offload.cpu
     # Over shared memory, the cores that would compute are the ones that copy.
-    return gathers and not ranks.name.endswith("and shared memory")
+    return gathers and not grid.ranks.name.endswith("and shared memory")
 
 
 def _can_overlap(update: Update, model: nn.Module, *, must: bool) -> bool:
@@ -322,17 +322,6 @@ def _can_overlap(update: Update, model: nn.Module, *, must: bool) -> bool:
     if obstacle and must:
         raise InvalidInput(f"overlap_step cannot be used here: {obstacle}; leave it off")
     return not obstacle
-
-
-def _connect(
-    model: Any, group: Any, model_group: Any, timeout: timedelta
-) -> tuple[core.Communicator, int]:
-    """All ranks, one pipeline stage after the other, and the number of stages."""
-    if model_group is None:
-        return connect(group, timeout, model), 1
-    pp_stages = members_by_pp_stage(group, model_group, timeout)
-    members = [rank for pp_stage in pp_stages for rank in pp_stage]
-    return connect_members(members, timeout), len(pp_stages)
 
 
 def instance_of(optimizer: object, parameters: Iterable[Any]) -> torch.optim.Optimizer:

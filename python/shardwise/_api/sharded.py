@@ -13,7 +13,7 @@ import torch
 
 from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
-from shardwise._base.native import core
+from shardwise._base.native import core, to_core
 from shardwise._base.reports import MemoryUse, StepReport, copy_report
 from shardwise._base.signals import interruptible, uninterrupted, uninterrupted_context
 from shardwise._checkpoint.background import Background, SaveHandle
@@ -654,11 +654,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _by_name(self, full: Sequence[torch.Tensor | None]) -> dict[str, torch.Tensor]:
         tensors = self._runtime.tensors
         names = {id(tensor): plain_name(name) for name, tensor in tensors.model.named_parameters()}
-        return {
-            names.get(id(entry.tensor), entry.name): whole.view(entry.tensor.shape)
-            for index, entry in tensors.parameters()
-            if (whole := full[index]) is not None
-        }
+        wholes = {}
+        for index, entry in tensors.parameters():
+            if (values := full[index]) is not None:
+                whole = self._engine.join_slices(index, to_core(values)) if entry.split else values
+                wholes[names.get(id(entry.tensor), entry.name)] = whole.view(entry.whole_shape)
+        return wholes
 
 
 def _abandon(

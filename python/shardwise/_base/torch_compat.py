@@ -140,6 +140,42 @@ def is_wrapper(value: object) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(type(value), "__tensor_flatten__")
 
 
+# DTensors, on 2.16 only. Their package is slow to import, and a program that has one has done so.
+DTENSOR_SLOTS = ("_local_tensor", "_spec")
+
+
+def is_dtensor(value: object) -> bool:
+    package = sys.modules.get("torch.distributed.tensor")
+    return isinstance(value, getattr(package, "DTensor", ()))
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's part of a DTensor, outside autograd, or else the tensor itself."""
+    return getattr(tensor, DTENSOR_SLOTS[0]) if is_dtensor(tensor) else tensor
+
+
+def set_local(dtensor: torch.Tensor, local: torch.Tensor) -> None:
+    setattr(dtensor, DTENSOR_SLOTS[0], local)
+
+
+def follow_dtensor(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Completes `target.data = source`, which leaves a DTensor its old local tensor."""
+    for name in DTENSOR_SLOTS if is_dtensor(target) else ():
+        setattr(target, name, getattr(source, name))
+
+
+def is_strided_shard(placement: object) -> bool:
+    return type(placement).__name__ == "_StridedShard"
+
+
+def arrived(tensor: Any) -> torch.Tensor:
+    """Waits for the result of a functional collective, which is a wrapper until then."""
+    plain: torch.Tensor = (
+        tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+    )
+    return plain
+
+
 # Modules. Their own tables run no property and no parametrization.
 own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")

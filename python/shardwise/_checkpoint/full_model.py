@@ -11,9 +11,10 @@ from torch import nn
 from shardwise._base.errors import InvalidInput
 from shardwise._base.files import replacing
 from shardwise._base.native import core
-from shardwise._base.torch_compat import EXTRA_STATE_SUFFIX
+from shardwise._base.torch_compat import EXTRA_STATE_SUFFIX, local_of
 from shardwise._checkpoint.encoding.attachments import dtype_name, read_tensor
 from shardwise._distributed.transport import deferring_errors
+from shardwise._model.parallel.splits import split_of
 from shardwise._model.stage3.unsharding import Unsharding, unsharding_of
 from shardwise._model.tensors import plain_name
 from shardwise._runtime.runtime import Runtime
@@ -84,8 +85,10 @@ def read_weights(model: nn.Module, checkpoint: core.Checkpoint, *, strict: bool)
     if not keys:
         raise InvalidInput(f"{mismatch}: they have no tensor in common")
     for tensor, key in keys.items():
-        if (shape := list(checkpoint.array(key).shape)) != list(tensor.shape):
-            raise InvalidInput(f"{mismatch}: its '{key}' is {shape}, not {list(tensor.shape)}")
+        ours = list(split.shape if (split := split_of(key, tensor)) else tensor.shape)
+        if (shape := list(checkpoint.array(key).shape)) != ours:
+            raise InvalidInput(f"{mismatch}: its '{key}' is {shape}, not {ours}")
         checkpoint.verify(key)
     for tensor in _each_unsharded(keys):
-        tensor.detach().copy_(read_tensor(checkpoint, keys[tensor]))
+        whole, split = read_tensor(checkpoint, keys[tensor]), split_of(keys[tensor], tensor)
+        local_of(tensor).detach().copy_(split.slice_of(whole) if split else whole)

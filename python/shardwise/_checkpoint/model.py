@@ -46,7 +46,7 @@ class CurrentModel:
         self._names |= {names[0]: names for names in self._naming.of_tied.values()}
 
     def describe(self, left_out: set[str]) -> core.Model:
-        arrays = [frontend_array(e.name, e.tensor, e.moved_memory()) for e in self.untrained]
+        arrays = [frontend_array(e.name, e.local, e.moved_memory()) for e in self.untrained]
         return core.Model(arrays, self._names, left_out)
 
     def describe_as_in(self, checkpoint: core.Checkpoint) -> core.Model:
@@ -56,7 +56,7 @@ class CurrentModel:
         sharded = [e for e in self._in_engine if e.group == core.NO_GROUP and e.name not in known]
         self.passed_over = sharded + [e for e in self.untrained if e.name not in saved]
         self.untrained = [entry for entry in self.untrained if entry.name in saved]
-        arrays = [frontend_array(e.name, e.tensor, e.moved_memory()) for e in self.untrained]
+        arrays = [frontend_array(e.name, e.local, e.moved_memory()) for e in self.untrained]
         surplus = {
             name: empty_tensor(checkpoint, f"weight/{name}", "meta")
             for name, group in saved.items()

@@ -100,7 +100,7 @@ def connect(
         return core.Communicator.single()
     if not dist.is_initialized():
         start_default_group(device_of(model), timeout)
-    return connect_members(_members_of(group), timeout)
+    return connect_members(members_of(group), timeout)
 
 
 def connect_members(members: list[int], timeout: timedelta) -> core.Communicator:
@@ -110,9 +110,9 @@ def connect_members(members: list[int], timeout: timedelta) -> core.Communicator
     return core.Communicator.over(Transport(members, timeout))
 
 
-def control_channel(group: "dist.ProcessGroup | None") -> core.ControlChannel:
+def control_channel(members: Sequence[int]) -> core.ControlChannel:
     """Returns the one that this thread's engines on these ranks share."""
-    key = (threading.get_ident(), *_members_of(group))
+    key = (threading.get_ident(), *members)
     return _channels.setdefault(key, core.ControlChannel())
 
 
@@ -139,7 +139,7 @@ def device_of(model: object) -> torch.device:
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 
 
-def _members_of(group: "dist.ProcessGroup | None") -> list[int]:
+def members_of(group: "dist.ProcessGroup | None") -> list[int]:
     if group is None:
         return list(range(dist.get_world_size()))
     if not isinstance(group, dist.ProcessGroup):

@@ -14,6 +14,7 @@ from shardwise._base.signals import uninterrupted
 from shardwise._grads import scaled_losses
 from shardwise._grads.gradient import GradientPlaceholder
 from shardwise._grads.placeholder import Placeholder
+from shardwise._grads.shares import Share
 from shardwise._grads.values import GradientValues, Status
 from shardwise._model.tensors import ModelTensor
 
@@ -31,6 +32,10 @@ class GradientHooks:
         self._engine, self._grads, self._not_run = engine, engine.grads, not_run
         self._values = GradientValues(engine, self)
         self._watched: dict[int, ModelTensor] = {}
+        self._shares: dict[int, Share] = {}
+        # A rank may skip these in any pass, unless reentrant checkpointing is what hides them.
+        self._experts: set[int] = set()
+        self._hidden: set[int] = set()
         self._frozen: set[int] = set()
         self._forms: dict[int, tuple[torch.Size, torch.dtype]] = {}
         # Each stands for one sum, so that one put back after a discard is seen for what it is.
@@ -53,8 +58,12 @@ class GradientHooks:
         # While a custom optimizer runs, p.grad is its input and the weights may be its masters.
         self.suspended = False
 
-    def watch(self, index: int, entry: ModelTensor) -> None:
+    def watch(self, index: int, entry: ModelTensor, share: Share | None, is_expert: bool) -> None:
         parameter = entry.tensor
+        if share:
+            self._shares[index] = share
+        if is_expert:
+            self._experts.add(index)
         self._watched[index] = entry
         self._forms[index] = (parameter.shape, parameter.dtype)
         trainable = parameter.requires_grad
@@ -164,8 +173,8 @@ class GradientHooks:
             return Status.ZERO if index in self._zeroed else Status.SUM
         return Status.GONE
 
-    def name_of(self, placeholder: GradientPlaceholder) -> str:
-        return self._watched[placeholder.position].name
+    def entry_of(self, placeholder: GradientPlaceholder) -> ModelTensor:
+        return self._watched[placeholder.position]
 
     def is_in_backward(self) -> bool:
         return autograd.current_backward() is not None and autograd.is_queued(self._after_backward)
@@ -331,13 +340,18 @@ class GradientHooks:
     def _mark_unused_tensors(self) -> None:
         """Waiting for one would keep all later gradients here until the backward pass ends.
 
-        Reentrant checkpointing hides tensors from the graph, so this asks only of idle ones.
+        Reentrant checkpointing hides tensors from the graph, so this asks only of idle ones,
+        and of experts: a rank that waited for one would hold up the next all-to-all of tokens.
         """
-        idle = self._idle | self._not_run()
+        self._experts -= self._hidden - self._idle
+        self._hidden.clear()
+        idle = self._idle | self._not_run() | self._experts
         for index, entry in self._watched.items():
             weight = entry.tensor
             if not weight.requires_grad or (index in idle and not autograd.will_reach(weight)):
                 self._grads.mark_unused(index)
+                if weight.requires_grad:
+                    self._hidden.add(index)
 
     @uninterrupted
     def _after_accumulation(self, index: int, parameter: torch.Tensor) -> None:
@@ -397,13 +411,24 @@ class GradientHooks:
                 "unlike the weight that was sharded"
             )
         else:
-            gradient = gradient.contiguous()
-            exclusive = from_autograd and autograd.is_sole_owner(gradient)
-            if from_autograd and not exclusive and entry.is_sharded:
-                # It may be a view of a weight, whose memory goes when the unit is released.
-                gradient, exclusive = gradient.clone(), True
-            self._grads.add(index, to_core(gradient), exclusive)
+            self._send(index, gradient, from_autograd)
         self._has_gradients = True
+
+    def _send(self, index: int, gradient: torch.Tensor, from_autograd: bool) -> None:
+        if share := self._shares.get(index):
+            try:
+                own = share.of(gradient)
+            except InvalidInput as error:
+                return self._engine.report_gradient_error(str(error))
+            if own is None:
+                return self._grads.add_duplicate(index)
+            gradient = own
+        gradient = gradient.contiguous()
+        exclusive = from_autograd and autograd.is_sole_owner(gradient)
+        if from_autograd and not exclusive and self._watched[index].is_sharded:
+            # It may be a view of a weight, whose memory goes when the unit is released.
+            gradient, exclusive = gradient.clone(), True
+        return self._grads.add(index, to_core(gradient), exclusive)
 
 
 def _source_of(gradient: torch.Tensor | None) -> torch.Tensor | None:

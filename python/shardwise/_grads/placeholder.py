@@ -84,6 +84,10 @@ class Placeholder(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.source.whole().numpy(force=force)
 
+    def full_tensor(self) -> torch.Tensor:
+        """As for a DTensor, whose gradient or state this may stand for."""
+        return self.source.whole().clone()
+
     def tolist(self) -> Any:
         return self.source.whole().tolist()
 

@@ -12,6 +12,7 @@ from shardwise._base.native import core, to_core
 from shardwise._base.signals import uninterrupted
 from shardwise._grads.gathered import Gathered
 from shardwise._grads.gradient import GradientPlaceholder
+from shardwise._model.tensors import ModelTensor
 
 
 class Status(Enum):
@@ -28,7 +29,7 @@ class Tracker(Protocol):
 
     def status_of(self, gradient: GradientPlaceholder) -> Status: ...
 
-    def name_of(self, gradient: GradientPlaceholder) -> str: ...
+    def entry_of(self, gradient: GradientPlaceholder) -> ModelTensor: ...
 
     def is_in_backward(self) -> bool: ...
 
@@ -157,12 +158,12 @@ class GradientValues:
         status = self._tracker.status_of(gradient)
         if status is Status.GONE or (status is Status.CONSUMED and not self._grads.has_last_step()):
             raise InvalidInput(
-                f"this p.grad of '{self._tracker.name_of(gradient)}' has since been cleared or "
-                "replaced, and its values are gone. To keep a gradient for later, clone() it"
+                f"this p.grad of '{self._tracker.entry_of(gradient).name}' has since been cleared "
+                "or replaced, and its values are gone. To keep a gradient for later, clone() it"
             )
         if self._tracker.is_in_backward():
             raise InvalidInput(
-                f"the p.grad of '{self._tracker.name_of(gradient)}' cannot be read during a "
+                f"the p.grad of '{self._tracker.entry_of(gradient).name}' cannot be read during a "
                 "backward pass, while the ranks are adding to it. Read it afterwards, or in a "
                 "post-accumulate hook of its own parameter"
             )
@@ -176,9 +177,14 @@ class GradientValues:
                 "a p.grad was gathered from all ranks, which is slow, and an edit of it keeps it "
                 "whole until the step. Norms, clamping and scaling by a number gather nothing"
             )
-        return whole
+        return self._tracker.entry_of(gradient).shown(whole)
 
     def _overwrite(self, gradient: GradientPlaceholder, values: torch.Tensor) -> None:
         if self._tracker.status_of(gradient) in (Status.SUM, Status.CONSUMED):
+            if (entry := self._tracker.entry_of(gradient)).split and not entry.is_dtensor:
+                raise InvalidInput(
+                    f"'{entry.name}' is a slice of a tensor, so its p.grad can only be scaled, "
+                    "clamped or zeroed in place"
+                )
             self._reader.overwrite(gradient.position, to_core(values))
             self.before_writing(gradient)

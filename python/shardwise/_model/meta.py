@@ -13,6 +13,7 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.optimizer_introspection import state_tensors
 from shardwise._model import libraries
 from shardwise._model.interception import set_class
+from shardwise._model.parallel.splits import with_local
 from shardwise._model.stage3 import released
 from shardwise._model.stage3.units import Units
 from shardwise._model.tensors import plain_name
@@ -73,7 +74,7 @@ class MetaTensors:
             _mark_unfilled(tensors)
             initialise()
         for tensor in tensors:
-            if tensor.isnan().any():
+            if _is_unfilled(tensor):
                 _return_to_meta(tensor)
             else:
                 self._empty.remove(tensor)
@@ -93,7 +94,7 @@ class MetaTensors:
 
     def _allocate(self, tensor: torch.Tensor, is_sharded: bool) -> None:
         device = self._device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        real = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        real = torch.empty(torch_compat.local_of(tensor).shape, dtype=tensor.dtype, device=device)
         if is_sharded:
             real.untyped_storage().resize_(0)
         else:
@@ -140,7 +141,7 @@ class MetaTensors:
             name = self._names[tensor]
             if tensor not in present and isinstance(tensor, nn.Parameter):
                 raise InvalidInput(f"init_fn replaced the parameter '{name}'; fill it in place")
-            if tensor in present and tensor.isnan().any():
+            if tensor in present and _is_unfilled(tensor):
                 raise InvalidInput(
                     f"init_fn left '{name}' without values. It is called on every module, "
                     "children first, and must fill all parameters and buffers"
@@ -197,17 +198,23 @@ class LoadGuard:
 def _mark_unfilled(tensors: list[torch.Tensor]) -> None:
     for tensor in tensors:
         if tensor.is_floating_point():
-            tensor.fill_(math.nan)
+            torch_compat.local_of(tensor).fill_(math.nan)
+
+
+def _is_unfilled(tensor: torch.Tensor) -> bool:
+    return bool(torch_compat.local_of(tensor).isnan().any())
 
 
 def _return_to_meta(tensor: torch.Tensor) -> None:
     set_class(tensor, None)
-    _swap(tensor, torch.empty_like(tensor, device="meta"))
+    _swap(tensor, torch.empty_like(torch_compat.local_of(tensor), device="meta"))
 
 
 def _swap(tensor: torch.Tensor, memory: torch.Tensor) -> None:
     """`swap_tensors` refuses while anything refers to the tensor, as a traceback or an RNN does."""
-    torch_compat.swap_tensor_impl(tensor, memory.requires_grad_(tensor.requires_grad))
+    placed = with_local(tensor, memory)
+    torch_compat.swap_tensor_impl(tensor, placed.requires_grad_(tensor.requires_grad))
+    torch_compat.follow_dtensor(tensor, placed)
     # The hooks are still listed, but neither they nor later ones would fire.
     for name in torch_compat.TENSOR_HOOKS:
         if (hooks := getattr(tensor, name)) is not None:

@@ -12,12 +12,12 @@ def require_disjoint(trained: Sequence[ModelTensor], others: Sequence[ModelTenso
     """Raises if one of `trained` has an element in common with another tensor among `others`."""
     is_trained = set(trained)
     in_memory = (e for e in dict.fromkeys([*trained, *others]) if _has_memory(e))
-    spans = sorted(((_span(e.tensor), e) for e in in_memory), key=lambda pair: pair[0].start)
+    spans = sorted(((_span(e.local), e) for e in in_memory), key=lambda pair: pair[0].start)
     open_spans: list[tuple[range, ModelTensor]] = []
     for span, entry in spans:
         open_spans = [pair for pair in open_spans if pair[0].stop > span.start]
         for _, other in open_spans:
-            if is_trained & {entry, other} and _overlap(other.tensor, entry.tensor):
+            if is_trained & {entry, other} and _overlap(other.local, entry.local):
                 raise InvalidInput(
                     f"'{other.name}' and '{entry.name}' share memory; to tie weights, "
                     "use one parameter in both places, and transpose or slice it in forward"
@@ -26,9 +26,9 @@ def require_disjoint(trained: Sequence[ModelTensor], others: Sequence[ModelTenso
 
 
 def _has_memory(entry: ModelTensor) -> bool:
-    if entry.is_sharded or entry.tensor.numel() == 0:
+    if entry.is_sharded or entry.local.numel() == 0:
         return False
-    return entry.tensor.untyped_storage().data_ptr() != 0
+    return entry.local.untyped_storage().data_ptr() != 0
 
 
 def _span(tensor: torch.Tensor) -> range:

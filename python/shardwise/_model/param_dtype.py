@@ -65,6 +65,7 @@ class Cast:
 def set_values(parameter: torch.Tensor, values: torch.Tensor) -> None:
     gradient, parameter.grad = parameter.grad, None
     parameter.data = values
+    torch_compat.follow_dtensor(parameter, values)
     if gradient is not None:
         parameter.grad = gradient.to(values.dtype)
 

@@ -10,6 +10,7 @@ from torch import nn
 from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import FLOATING, core, to_core
+from shardwise._model.parallel.splits import has_split, split_of
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
 
@@ -39,18 +40,50 @@ class ModelTensor:
     """A parameter or buffer, and the contiguous memory through which the engine reaches it."""
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
-        _check_plain(name, tensor)
+        _check_plain(name, torch_compat.local_of(tensor))
         self.name = name
         self.tensor = tensor
+        self.is_dtensor = torch_compat.is_dtensor(tensor)
+        self.placed = split_of(name, tensor)
+        """This says how it lies on its mesh, if it has one. It may be whole on each rank there."""
+        self.split = self.placed if self.placed and self.placed.cuts else None
         self.group: int = core.NO_GROUP
         self.is_sharded = False
         self._bound: tuple[int, torch.dtype, torch.Size] | None = None
         # For a tensor that is not laid out in logical order, such as a channels_last weight.
         self._stand_in: torch.Tensor | None = None
 
+    @property
+    def local(self) -> torch.Tensor:
+        """The plain tensor that this rank has."""
+        return torch_compat.local_of(self.tensor) if self.is_dtensor else self.tensor
+
+    @property
+    def whole_shape(self) -> torch.Size:
+        return torch.Size(self.split.shape) if self.split else self.tensor.shape
+
+    def own_part(self, values: Any) -> Any:
+        """Returns this rank's slice of values for the whole tensor. Others stay as they are."""
+        if torch_compat.is_dtensor(values):
+            if self.is_dtensor and values.device_mesh == self.dtensor.device_mesh:
+                placed = values.detach().redistribute(placements=self.dtensor.placements)
+                return torch_compat.arrived(torch_compat.local_of(placed))
+            values = values.full_tensor()
+        is_whole = isinstance(values, torch.Tensor) and values.shape == self.whole_shape
+        return self.split.slice_of(values) if self.split and is_whole else values
+
+    def shown(self, whole: torch.Tensor) -> torch.Tensor:
+        """Returns the engine's values for the whole tensor in the shape that the user knows."""
+        whole = whole.view(self.whole_shape)
+        return whole if self.is_dtensor or not self.split else self.own_part(whole).contiguous()
+
+    @property
+    def dtensor(self) -> Any:
+        return self.tensor
+
     def describe(self, group: int, has_state: bool = False) -> core.Parameter:
         """For the engine, as a member of `group`."""
-        tensor = self.tensor
+        tensor, local = self.tensor, self.local
         if group != core.NO_GROUP and tensor.dtype not in FLOATING:
             if tensor.requires_grad:
                 raise InvalidInput(
@@ -59,9 +92,9 @@ class ModelTensor:
                 )
             group = core.NO_GROUP
         self._bound = None
-        memory = to_core(tensor.new_empty(0)) if self.is_sharded else self.moved_memory()
+        memory = to_core(local.new_empty(0)) if self.is_sharded else self.moved_memory()
         described = core.Parameter(
-            self.name, tensor.shape, memory, group, trainable=tensor.requires_grad or has_state
+            self.name, local.shape, memory, group, trainable=tensor.requires_grad or has_state
         )
         if self.is_sharded:
             described.lack_memory()
@@ -73,7 +106,7 @@ class ModelTensor:
 
     def moved_memory(self) -> Any:
         """Brings the engine's copy up to date. Returns it, unless the engine knows where it is."""
-        tensor = self.tensor
+        tensor = self.local
         if self.is_sharded:
             return None
         if tensor.is_contiguous():
@@ -92,8 +125,8 @@ class ModelTensor:
 
     def write_back(self) -> None:
         # The comparison spares an expanded buffer, which cannot be written.
-        if self._stand_in is not None and not torch.equal(self._stand_in, self.tensor):
-            self.tensor.detach().copy_(self._stand_in)
+        if self._stand_in is not None and not torch.equal(self._stand_in, self.local):
+            self.local.detach().copy_(self._stand_in)
 
 
 class ModelTensors:
@@ -124,6 +157,11 @@ class ModelTensors:
                 entry = self.entry_of(tensor)
             else:
                 entry = ModelTensor(f"{self.names.outside}group{number}.{position}", tensor)
+                if has_split(tensor):
+                    raise InvalidInput(
+                        f"parameter '{entry.name}' is split over ranks, so it must be in the model "
+                        "when shard() is called"
+                    )
             if entry.group != core.NO_GROUP or id(tensor) in entries:
                 first = number if entry.group == core.NO_GROUP else entry.group
                 raise InvalidInput(
@@ -168,6 +206,7 @@ def note_overwritten(entries: Sequence[ModelTensor]) -> None:
     for entry in entries:
         entry.write_back()
     torch.autograd.graph.increment_version([entry.tensor for entry in entries])
+    torch.autograd.graph.increment_version([entry.local for entry in entries if entry.is_dtensor])
 
 
 def as_one_module(model: nn.Module | Sequence[nn.Module]) -> nn.Module:

@@ -64,7 +64,9 @@ def make_stand_in(
         if isinstance(item, torch.Tensor) and on_meta:
             has_shape = isinstance(item, torch.nn.Parameter) or item.numel() > 1
             values = torch.empty(item.shape, dtype=item.dtype, device="meta")
-            copies[id(item)] = _in_place_of(item, values if has_shape else item.detach().cpu())
+            copies[id(item)] = _in_place_of(
+                item, values if has_shape else torch_compat.local_of(item).detach().cpu()
+            )
         elif isinstance(item, torch.Tensor):
             cut = _large_shape if id(item) in large_ids else _small_shape
             follows = isinstance(item, torch.nn.Parameter) or item.shape in shapes
@@ -89,7 +91,10 @@ def _own_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def _corner(tensor: torch.Tensor, shape: Iterable[int]) -> torch.Tensor:
-    values = tensor.detach()[tuple(slice(n) for n in shape)]
+    if torch_compat.is_dtensor(tensor):  # Cutting it would take the other ranks.
+        values = torch_compat.local_of(tensor).new_zeros(()).expand(tuple(shape))
+    else:
+        values = tensor.detach()[tuple(slice(n) for n in shape)]
     if values.numel() > _LARGEST_COPY:
         raise CannotCopy(f"holds a large tensor of shape {list(tensor.shape)}")
     if values.is_meta:

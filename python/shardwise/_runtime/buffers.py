@@ -23,9 +23,15 @@ class Buffers:
         return [f"{len(forms)} buffers to broadcast, with names and shapes {checksum:x}"]
 
     def broadcast(self, engine: core.Engine) -> None:
-        if not self.broadcasts:
-            return
-        entries = [ModelTensor(name, b.detach()) for name, b in self._model.named_buffers()]
-        engine.broadcast([entry.moved_memory() for entry in entries], root=0)
-        for entry in entries:
-            entry.write_back()
+        if self.broadcasts:
+            broadcast_buffers(self._model, engine)
+
+
+def broadcast_buffers(model: nn.Module, engine: core.Engine) -> list[ModelTensor]:
+    """Collective. Returns those that got rank 0's values, which are all but the split ones."""
+    entries = [ModelTensor(name, buffer.detach()) for name, buffer in model.named_buffers()]
+    entries = [entry for entry in entries if not entry.split]
+    engine.broadcast([entry.moved_memory() for entry in entries], root=0)
+    for entry in entries:
+        entry.write_back()
+    return entries

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from shardwise._base import torch_compat
 from shardwise._base.native import HALF, core, to_core
 from shardwise._model.loading.sources import Source
+from shardwise._model.parallel.splits import with_local
 from shardwise._model.param_dtype import Cast, set_values
 from shardwise._model.tensors import ModelTensors
 
@@ -20,7 +21,8 @@ _keepers: WeakValueDictionary[int, "Masters"] = WeakValueDictionary()
 
 class Masters:
     """A trained weight's bits go to its master in the engine. A frozen one has none, so one rank
-    keeps its values on the CPU. Like a master, they count where they round to the weight."""
+    keeps its values on the CPU, or each rank those of its slice. Like a master, they count where
+    they round to the weight."""
 
     def __init__(self, engine: core.Engine, tensors: ModelTensors, cast: Cast) -> None:
         self._engine, self._tensors, self._cast = engine, tensors, cast
@@ -35,7 +37,7 @@ class Masters:
         if cast.dtype not in HALF:
             return
         originals = {
-            self._tensors.index_of(parameter): values.float().contiguous()
+            self._tensors.index_of(parameter): torch_compat.local_of(values).float().contiguous()
             for parameter, values in cast.originals.items()
             if not values.is_meta and parameter not in stored
         }
@@ -61,7 +63,8 @@ class Masters:
         return bool(self._cast.dtypes_before)
 
     def note_loaded(self, parameter: torch.Tensor, values: torch.Tensor) -> None:
-        self._loaded[self._tensors.index_of(parameter)] = values.detach()
+        own = self._tensors.entry_of(parameter).own_part(values.detach())
+        self._loaded[self._tensors.index_of(parameter)] = own
 
     def send_loaded(self) -> None:
         """All at once, since each call passes over the whole state."""
@@ -106,8 +109,8 @@ class Masters:
             index = self._tensors.index_of(parameter)
             values, full[index] = full[index], None
             assert values is not None
-            blank = torch.empty_like(parameter, dtype=dtype)
-            set_values(parameter, blank.copy_(values.view(parameter.shape)))
+            blank = torch.empty_like(torch_compat.local_of(parameter), dtype=dtype)
+            set_values(parameter, with_local(parameter, blank.copy_(values.view(blank.shape))))
 
     def _keep(self, weights: dict[int, torch.Tensor]) -> None:
         left = core.adopt_masters(self._engine, {i: to_core(w) for i, w in weights.items()})
@@ -118,15 +121,17 @@ class Masters:
     def _keep_frozen(self, indices: list[int], copy_of: Callable[[int], torch.Tensor]) -> None:
         for index in indices:
             is_mine = index % self._place.dp_size == self._place.rank
+            is_mine |= self._tensors.entries[index].split is not None
             self._frozen[index] = copy_of(index) if is_mine else None
         self._frozen = dict(sorted(self._frozen.items()))
 
     def _shared(self, index: int) -> torch.Tensor:
-        parameter = self._tensors.entries[index].tensor
-        values = torch.empty(parameter.shape, dtype=torch.float32, device=parameter.device)
+        entry = self._tensors.entries[index]
+        values = torch.empty(entry.local.shape, dtype=torch.float32, device=entry.local.device)
         if (kept := self._frozen[index]) is not None:
             values.copy_(kept)
-        self._engine.broadcast([to_core(values)], root=index % self._place.dp_size)
+        if not entry.split:
+            self._engine.broadcast([to_core(values)], root=index % self._place.dp_size)
         return values
 
 

@@ -1,13 +1,16 @@
 """An engine that is hooked into a model."""
 
 import torch
+from torch import nn
 
 from shardwise._base.errors import Error
 from shardwise._base.native import core
 from shardwise._grads.hooks import GradientHooks
+from shardwise._grads.shares import Share
 from shardwise._grads.tied import lower_tied_peaks
 from shardwise._model import param_registry
 from shardwise._model.meta import LoadGuard
+from shardwise._model.parallel.grid import layer_parameters
 from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.tensors import ModelTensor, ModelTensors, rebind
 from shardwise._runtime.buffers import Buffers
@@ -26,6 +29,7 @@ class Runtime:
         empty: list[torch.Tensor],
         channel: core.ControlChannel | None,
         *,
+        stage_members: list[int],
         masters: Masters,
         buffers: Buffers,
         overlap: StepOverlap | None,
@@ -34,7 +38,7 @@ class Runtime:
         hooks = GradientHooks(engine, unsharding.tensors_not_run if unsharding else set)
         self._open: tuple[core.Engine, GradientHooks] | None = (engine, hooks)
         self.module_hooks = lower_tied_peaks(tensors.model)
-        self.tensors = tensors
+        self.tensors, self._stage_members = tensors, stage_members
         self.trained: list[tuple[int, ModelTensor]] = []
         self.loss_was_scaled = False
         self.has_stepped = False
@@ -58,10 +62,16 @@ class Runtime:
 
     def watch_new_parameters(self) -> None:
         watched = {index for index, _ in self.trained}
+        is_tensor_parallel = core.place_of(self.engine).tp_size > 1
+        dense = layer_parameters([self.tensors.model], nn.Linear | nn.Embedding)
         for index, entry in self.tensors.trained():
             if index not in watched:
                 param_registry.register(entry, scaled=self.engine.loss_scale != 1)
-                self.hooks.watch(index, entry)
+                share = None
+                if is_tensor_parallel or entry.is_dtensor:
+                    share = Share(self.engine, index, entry, self._stage_members)
+                is_expert = entry.split is not None and entry.tensor not in dense
+                self.hooks.watch(index, entry, share, is_expert)
                 self.trained.append((index, entry))
 
     def follow_weights(self) -> None:
@@ -82,7 +92,7 @@ class Runtime:
         self.require_values()
 
     def full_weights(self) -> list[torch.Tensor | None]:
-        """Collective. Returns flat fp32 copies, by index."""
+        """Collective. Returns flat fp32 copies, or this rank's slices of them, by index."""
         self.before_reading()
         rebind(self.engine, self.tensors.parameters())
         full: list[torch.Tensor | None] = self.engine.full_parameters()

@@ -16,6 +16,7 @@ from shardwise._base.errors import Error
 from shardwise._base.native import core
 from shardwise._base.signals import uninterrupted
 from shardwise._model.interception import name_if_it_needs_values, set_class
+from shardwise._model.parallel.splits import has_split
 from shardwise._model.tensors import ModelTensor, ModelTensors
 
 _UNSEEN = (
@@ -135,6 +136,9 @@ def obstacle_in(model: nn.Module) -> str | None:
     """Returns why this model's uses of its weights cannot be guarded, if they cannot."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         return "TorchScript reads weights without running any hook"
+    for name, parameter in model.named_parameters():
+        if has_split(parameter):
+            return f"'{name}' is split over ranks, and a use of its local tensor cannot be seen"
     return (
         None if torch_compat.can_forbid_access() else "this build of PyTorch cannot guard weights"
     )

@@ -28,7 +28,7 @@ def gather(update: Update, runtime: Runtime) -> dict[str, Any]:
         master = state_dict.get("state", {}).get(number, {}).get(MASTER)
         if master is None:
             master = runtime.engine.state_reader.gather(index, MASTER).cpu()
-        masters[number] = master.view(entry.tensor.shape)
+        masters[number] = master.view(entry.whole_shape)
     return state_dict | ({_MASTERS: masters} if masters else {})
 
 
@@ -41,9 +41,11 @@ def load(update: Update, runtime: Runtime, state_dict: dict[str, Any]) -> None:
     masters = {}
     for number, master in saved.items():
         fits = number in range(len(parameters)) and isinstance(master, torch.Tensor)
-        if not fits or master.shape != parameters[number].shape:
+        entry = runtime.tensors.entry_of(parameters[number]) if fits else None
+        if entry is None or master.shape != entry.whole_shape:
             raise InvalidInput(f"this state is of another model: its master {number} does not fit")
-        masters[runtime.tensors.index_of(parameters[number])] = to_core(master.float().contiguous())
+        own = entry.own_part(master).float().contiguous()
+        masters[runtime.tensors.index_of(entry.tensor)] = to_core(own)
     runtime.masters.send_loaded()
     states = update.state_in(runtime, state_dict)
     update.load_state_dict(runtime, state_dict, part={})

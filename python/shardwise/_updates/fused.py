@@ -71,7 +71,8 @@ class FusedUpdate(Update):
                 # Compact state takes its noise from the steps, and torch counts only updates.
                 counts = core.StepCounts(counts.updates, counts.updates, 0)
             if counts.updates > 0 or counts.steps > 0:
-                states[entry.name] = full_state(self.rule, entry.name, entry.tensor, state, counts)
+                own = {key: entry.own_part(value) for key, value in state.items()}
+                states[entry.name] = full_state(self.rule, entry.name, entry.local, own, counts)
         return states
 
     def state_in(self, runtime: Runtime, state_dict: dict[str, Any]) -> dict[str, core.TensorState]:
@@ -117,7 +118,7 @@ class FusedUpdate(Update):
                 # Only our own classes keep a master in their state, and slow weights come later.
                 is_left_out = array == MASTER and not isinstance(holder, BuiltIn)
                 if not is_left_out and (array != "lookahead_slow" or counts.syncs):
-                    state[array] = reader.gather(index, array).cpu().view(entry.tensor.shape)
+                    state[array] = reader.gather(index, array).cpu().view(entry.whole_shape)
             if counts.updates and state:
                 state_dict["state"][number_of[entry.tensor]] = state
         state_dict["state"] = dict(sorted(state_dict["state"].items()))

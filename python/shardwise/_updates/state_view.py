@@ -100,7 +100,7 @@ class StateView(UserDict[Any, Any]):
         if placeholder.replacement is not None:
             return placeholder.replacement * placeholder.factor
         whole: torch.Tensor = self._runtime.engine.state_reader.gather(index, array)
-        return whole.mul_(placeholder.factor)
+        return self._runtime.tensors.entries[index].shown(whole).mul_(placeholder.factor)
 
     def refresh(self) -> None:
         """Shows what the engine has now, in the dicts and tensors that the user may still hold."""
@@ -193,7 +193,8 @@ class StateView(UserDict[Any, Any]):
                 raise bad_edit(f"'{name}' must be a tensor of shape {list(entry.tensor.shape)}")
             if isinstance(array, Placeholder):
                 raise bad_edit(f"'{name}' was set to a placeholder from another place or time")
-            values[name] = to_core(array.detach().to(entry.tensor.device).float().contiguous())
+            own = entry.own_part(array.detach())
+            values[name] = to_core(own.to(entry.tensor.device).float().contiguous())
         try:
             step = int(state.get("step", max(updates, 1)))
         except (TypeError, ValueError, RuntimeError):

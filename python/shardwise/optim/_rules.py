@@ -8,6 +8,7 @@ import torch
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import FLOATING, core, to_core
+from shardwise._base.torch_compat import is_dtensor
 from shardwise._grads.gradient import GradientPlaceholder
 from shardwise.optim._newton_schulz import orthogonalize
 
@@ -106,9 +107,15 @@ def full_state(
     return core.TensorState(counts, arrays)
 
 
+def require_unsplit(parameter: torch.Tensor) -> None:
+    if is_dtensor(parameter):
+        raise InvalidInput("a parameter is a DTensor, so pass this optimizer to shard() first")
+
+
 def check_steppable(parameter: torch.Tensor, gradient: torch.Tensor) -> None:
     if type(gradient) is GradientPlaceholder:
         raise InvalidInput("this optimizer was sharded; call step() on what shard() returned")
+    require_unsplit(parameter)
     if gradient.layout != torch.strided:
         raise InvalidInput(
             "a gradient is sparse, which this optimizer cannot use; use sparse=False"

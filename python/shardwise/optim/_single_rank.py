@@ -10,7 +10,13 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
 from shardwise._base.options import fixed_loss_scale
 from shardwise._model.tensors import ModelTensor, note_overwritten, rebind
-from shardwise.optim._rules import check_steppable, full_state, settings_of, step_counts_of
+from shardwise.optim._rules import (
+    check_steppable,
+    full_state,
+    require_unsplit,
+    settings_of,
+    step_counts_of,
+)
 
 # In an optimizer's `state`: the numbers of a parameter, and those that belong to none.
 _SCALARS = "scalars"
@@ -58,6 +64,8 @@ class SingleRankEngine:
     ) -> None:
         self._rule, self._groups, self._states = rule, groups, states
         members = [(number, p) for number, group in enumerate(groups) for p in group["params"]]
+        for _, parameter in members:
+            require_unsplit(parameter)
         self._entries = [(i, ModelTensor(f"parameter {i}", p)) for i, (_, p) in enumerate(members)]
         known, parameters = {}, []
         for (_, entry), (number, parameter) in zip(self._entries, members, strict=True):

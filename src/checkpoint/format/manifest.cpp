@@ -47,10 +47,15 @@ std::string array_text(const Array& array, RankLists& lists) {
   const auto stripe_text = [&](const Stripe& s) {
     return json_integers({s.elements.size, lists.number_of(s.ranks), s.chunk, s.skip});
   };
-  return json_object({{"dtype", json_text(array.type->name)},
-                      {"shape", json_integers(array.shape)},
-                      {"copies", to_string(array.copies)},
-                      {"stripes", list_of(array.stripes, stripe_text)}});
+  const auto axis_text = [](const SplitAxis& axis) {
+    return json_integers({axis.dim, axis.size, axis.split_factor});
+  };
+  JsonMembers members = {{"dtype", json_text(array.type->name)},
+                         {"shape", json_integers(array.shape)},
+                         {"copies", to_string(array.copies)},
+                         {"stripes", list_of(array.stripes, stripe_text)}};
+  if (!array.split.empty()) members.emplace_back("split", list_of(array.split, axis_text));
+  return json_object(members);
 }
 
 std::string part_text(const Part& part) {

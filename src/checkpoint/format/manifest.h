@@ -13,6 +13,7 @@
 #include "checkpoint/format/stripes.h"
 #include "engine/grads/overflow_guard.h"
 #include "engine/state/optimizer_state.h"
+#include "layout/split.h"
 #include "shardwise/options.h"
 
 namespace shardwise::checkpoint {
@@ -36,6 +37,8 @@ struct Array {
   int copies = 1;
   /// Format version 1 has these in place of stripes, in order, and lists every copy.
   std::vector<Piece> pieces = {};
+  /// With these, its slices are stored end to end, and stripes and pieces count in that order.
+  std::vector<SplitAxis> split = {};
 
   [[nodiscard]] std::int64_t size() const { return element_count(shape); }
   [[nodiscard]] std::int64_t bytes() const { return size() * type->bytes; }

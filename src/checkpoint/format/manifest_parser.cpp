@@ -166,6 +166,7 @@ class Parser {
       return array;
     }
     array.copies = static_cast<int>(json["copies"].integer(1, kMaxRanks));
+    if (json.has("split")) array.split = split_from(json["split"], array.shape);
     std::int64_t end = 0;
     json["stripes"].for_each_item([&](const Json& item) {
       const Stripe& stripe = array.stripes.emplace_back(stripe_from(item, {end, size - end}));
@@ -174,6 +175,25 @@ class Parser {
     });
     if (end != size) json.refuse(concat("ends at element ", end));
     return array;
+  }
+
+  std::vector<SplitAxis> split_from(const Json& json, const Shape& shape) {
+    Split split{shape, {}};
+    json.for_each_item([&](const Json& item) {
+      count(item);
+      const std::vector<Json> fields = item.items(3);
+      if (fields.size() != 3) item.refuse("must be [dimension, size, split factor]");
+      const auto field = [&](int i, int least) {
+        return static_cast<int>(fields[i].integer(least, kMaxRanks));
+      };
+      split.axes.push_back({field(0, 0), field(1, 2), field(2, 1)});
+    });
+    try {
+      split.check();
+    } catch (const InvalidInput& error) {
+      json.refuse(concat("is impossible: the array ", error.what()));
+    }
+    return split.axes;
   }
 
   /// `left` is what earlier stripes do not hold.

@@ -42,6 +42,7 @@ std::map<std::size_t, Stripes> stripes_of(std::span<const Bucket> buckets, const
   for (const Bucket& bucket : buckets) {
     const std::int64_t chunk = bucket.share(0, count).size;
     for (const Segment& s : bucket.segments) {
+      if (s.size() == 0) continue;
       by_tensor[s.tensor].push_back({{s.begin, s.size()}, ranks, chunk, s.offset});
     }
   }

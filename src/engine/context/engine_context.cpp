@@ -1,24 +1,15 @@
 #include "engine/context/engine_context.h"
 
 #include <algorithm>
-#include <stdexcept>
 #include <utility>
 
 #include "comm/messages.h"
+#include "engine/context/packed_exchange.h"
 #include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
 namespace {
-
-/// `members` are ranks of the world, and `parent` is the world or one pipeline stage of it.
-std::shared_ptr<Communicator> subgroup(const std::shared_ptr<Communicator>& parent,
-                                       std::vector<int> members) {
-  if (members.size() == 1) return single_rank();
-  if (std::ssize(members) == parent->size()) return parent;
-  for (int& member : members) member %= parent->size();
-  return parent->split(members);
-}
 
 /// Returns the mesh as far as it is known before there is a plan.
 DeviceMesh pipeline_mesh(const Communicator& world, int pp_size) {
@@ -32,8 +23,7 @@ Plan agree_on_plan(const Options& options, bool compressed, std::span<const Para
   Plan plan;
   try_on_all_ranks(world, [&] {
     plan = Plan::resolve(options, compressed, parameters, world.rank(), dp_group.size(), nodes,
-                         partition.units);
-    plan.mesh.pp_size = partition.pp_size;
+                         partition);
     plan.require_fit(partition);
   });
   // The default depends on the model, of which each pipeline stage has another part.
@@ -41,6 +31,19 @@ Plan agree_on_plan(const Options& options, bool compressed, std::span<const Para
   if (!options.bucket_size && plan.placement.device != Device::kCpu) plan.bucket_size = largest;
   require_agreement(world, plan.signature());
   return plan;
+}
+
+Splits agree_on_splits(const Partition& partition, const DeviceMesh& mesh, Communicator& world,
+                       Communicator& dp_group) {
+  Splits splits;
+  try_on_all_ranks(world, [&] {
+    require_agreement(dp_group, mapped(partition.splits, [](const auto& entry) {
+                        return concat("'", entry.first, "' ", entry.second.split.text());
+                      }));
+    const auto own = mapped(partition.splits, [](const auto& entry) { return entry.second.slice; });
+    splits = Splits::of(partition, own.empty() ? own : gather_lists(dp_group, own), mesh);
+  });
+  return splits;
 }
 
 std::vector<Tie> ties_of(const Partition& partition, Communicator& pp_group) {
@@ -64,35 +67,29 @@ EngineContext::EngineContext(const Options& options, bool compressed,
       control_group(subgroup(ranks, pipeline_mesh(*world, partition.pp_size).group(kDp))),
       pp_group(subgroup(world, pipeline_mesh(*world, partition.pp_size).group(kPp))),
       plan(agree_on_plan(options, compressed, parameters, partition, *world, *dp_group)),
-      shard_group(subgroup(dp_group, plan.mesh.group(kDpShard))),
-      replicate_group(subgroup(dp_group, plan.mesh.group(kDpReplicate))),
+      table(plan, partition, agree_on_splits(partition, plan.mesh, *world, *dp_group)),
+      holder_groups(mapped(table.splits().holders,
+                           [&](const Holders& h) { return HolderGroups::connect(h, dp_group); })),
       ties(ties_of(partition, *pp_group)),
       coordinator(*world, control_group, std::move(channel), traffic) {}
 
-Communicator& EngineContext::group(Axes axes) const {
-  if (axes == kDpShard) return *shard_group;
-  if (axes == kDpReplicate) return *replicate_group;
-  if (axes == kDp) return *dp_group;
-  if (axes == kPp) return *pp_group;
-  if (axes == kWorld) return *world;
-  throw std::logic_error("there is no process group for these axes");
-}
-
 void EngineContext::all_gather(std::span<const TensorView> full) {
-  const BucketAllGather all_gather(*backend, buffers, *shard_group);
   TransferWindow window(plan.buckets_in_flight());
-  for (const Bucket& bucket : table.buckets()) window.push(all_gather.complete(bucket, full));
+  for (const Bucket& bucket : table.buckets()) {
+    window.push(all_gather_of(bucket).complete(bucket, full));
+  }
   window.drain();
 }
 
 void EngineContext::complete(std::size_t tensor, const TensorView& full, Axes axes) const {
-  Communicator& ranks = group(axes);
+  const HolderGroups& groups = groups_of_tensor(tensor);
+  Communicator& ranks = axes == kDp ? *groups.all : *groups.shard;
   std::vector<TensorView> runs;
   std::vector<int> roots;
   for (const std::size_t number : table.buckets_of(tensor)) {
     const Bucket& bucket = table.buckets()[number];
     for (int rank = 0; rank < ranks.size(); ++rank) {
-      const int share = axes == kDp ? plan.mesh.subshard_of(rank) : rank;
+      const int share = axes == kDp ? table.mesh_of(bucket).subshard_of(rank) : rank;
       for (const Segment& s : bucket.segments_in(bucket.share(share, ranks.size()))) {
         if (s.tensor != tensor) continue;
         runs.push_back(elements_of(full, s));
@@ -101,6 +98,44 @@ void EngineContext::complete(std::size_t tensor, const TensorView& full, Axes ax
     }
   }
   broadcast_tensors(ranks, runs, roots);
+}
+
+TensorView EngineContext::join_slices(std::size_t tensor, const TensorView& slice) const {
+  const SplitTensor* split = table.split_of(tensor);
+  if (split == nullptr) return slice;
+  const auto allocate = [&](std::int64_t size) {
+    return slice.device == plan.placement.device ? backend->allocate(slice.dtype, size)
+                                                 : backend->allocate_state(slice.dtype, size);
+  };
+  TensorView whole = allocate(table.whole_size(tensor));
+  for (std::size_t number = 0; number < split->slices.size(); ++number) {
+    const Slice& theirs = split->slices[number];
+    if (theirs.size() == 0) continue;
+    const int root = table.splits().holders[split->holders].by_slice[number].front();
+    const TensorView values = root == dp_group->rank() ? slice : allocate(theirs.size());
+    broadcast_tensors(*dp_group, {&values, 1}, {&root, 1});
+    backend->copy(mapped(theirs.runs({0, theirs.size()}), [&](const Slice::Run& run) {
+      return Copy{whole.slice(run.in_whole, run.size), values.slice(run.in_slice, run.size)};
+    }));
+  }
+  return whole;
+}
+
+std::vector<Copy> EngineContext::copies_from_whole(std::size_t tensor, const TensorView& whole,
+                                                   std::int64_t begin, const TensorView& to) const {
+  const SplitTensor* split = table.split_of(tensor);
+  if (split == nullptr) return {{to, whole.slice(begin, to.size)}};
+  return mapped(split->own().runs({begin, to.size}), [&](const Slice::Run& run) {
+    return Copy{to.slice(run.in_slice - begin, run.size), whole.slice(run.in_whole, run.size)};
+  });
+}
+
+void EngineContext::broadcast_among_holders(const FullTensors& full) const {
+  std::vector<std::vector<TensorView>> by_holders(holder_groups.size());
+  for (const auto& [tensor, values] : full) by_holders[table.holders_of(tensor)].push_back(values);
+  for (std::size_t i = 0; i < by_holders.size(); ++i) {
+    broadcast_tensors(*holder_groups[i].all, by_holders[i]);
+  }
 }
 
 void EngineContext::broadcast_coalesced(std::span<const TensorView> tensors, int root) {
@@ -112,18 +147,15 @@ void EngineContext::broadcast_coalesced(std::span<const TensorView> tensors, int
     (tensor.bytes() <= kSmall ? small : messages).push_back(bytes_of(tensor));
   }
   const TensorView packed = buffers.take(DType::kByte, sum_over(small, &TensorView::size));
-  std::int64_t at = 0;
-  const std::vector<Copy> packing = mapped(small, [&](const TensorView& tensor) {
-    return Copy{packed.slice(std::exchange(at, at + tensor.size), tensor.size), tensor};
-  });
+  const std::vector<Copy> copies = packing(small, packed);
   messages.push_back(packed);
-  if (dp_group->rank() == root) backend->copy(packing);
+  if (dp_group->rank() == root) backend->copy(copies);
   broadcast_tensors(*dp_group, messages, std::vector(messages.size(), root));
-  if (dp_group->rank() != root) backend->copy(reversed(packing));
+  if (dp_group->rank() != root) backend->copy(reversed(copies));
 }
 
 void EngineContext::broadcast_as_weights(const FullTensors& full) const {
-  broadcast_tensors(*dp_group, mapped(full, &FullTensors::value_type::second));
+  broadcast_among_holders(full);
   for (const Tie& tie : ties) {
     if (full.contains(tie.tensor)) broadcast_tensors(*tie.holders, {&full.at(tie.tensor), 1});
   }
@@ -160,7 +192,10 @@ void EngineContext::require_matching_ties(std::span<const Parameter> added) cons
   for (const Tie& tie : ties) {
     const Parameter& before = tie.tensor < table.size() ? table[tie.tensor] : added[tie.tensor];
     const auto after = std::ranges::find(added, before.name, &Parameter::name);
-    const std::string signature = parameter_signature(after == added.end() ? before : *after);
+    std::string signature = table.signature(after == added.end() ? before : *after);
+    if (const SplitTensor* split = table.splits().find(before.name)) {
+      signature += concat(" with slice ", split->own_number);
+    }
     const std::vector<std::string> all = gather_texts(*tie.holders, signature);
     if (!error.empty() || std::ranges::count(all, signature) == std::ssize(all)) continue;
     error = "the copies of a tied weight must be alike, but are " + join(all, " and ");
@@ -168,8 +203,14 @@ void EngineContext::require_matching_ties(std::span<const Parameter> added) cons
   raise_on_all_ranks(*world, error);
 }
 
-void EngineContext::broadcast_tied_weights() const {
-  for (const Tie& tie : ties) broadcast_tensors(*tie.holders, {&table[tie.tensor].weight, 1});
+void EngineContext::broadcast_tied_weights() {
+  for (const Tie& tie : ties) {
+    const std::optional<std::size_t> unit = table.unit_of(tie.tensor);
+    const TensorView weight =
+        unit ? shards.copy_of(*unit).at(tie.tensor) : table[tie.tensor].weight;
+    broadcast_tensors(*tie.holders, {&weight, 1});
+    if (unit) shards.keep(*unit, {{tie.tensor, weight}});
+  }
 }
 
 }  // namespace shardwise

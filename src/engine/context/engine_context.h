@@ -27,8 +27,16 @@ struct EngineContext {
                 Partition model_partition, const std::shared_ptr<Communicator>& ranks,
                 std::shared_ptr<ControlChannel> channel = nullptr);
 
-  /// Returns the process group of DeviceMesh::group().
-  [[nodiscard]] Communicator& group(Axes axes) const;
+  /// These return the process groups of the ranks that hold the same values as this one.
+  [[nodiscard]] const HolderGroups& groups_of(const Bucket& bucket) const {
+    return holder_groups[bucket.holders];
+  }
+  [[nodiscard]] const HolderGroups& groups_of_tensor(std::size_t tensor) const {
+    return holder_groups[table.holders_of(tensor)];
+  }
+  [[nodiscard]] BucketAllGather all_gather_of(const Bucket& bucket) {
+    return {*backend, buffers, *groups_of(bucket).shard};
+  }
 
   /// Returns a zeroed fp32 tensor in state memory for each that is `chosen`, else an empty view.
   [[nodiscard]] std::vector<TensorView> allocate_full(const std::vector<bool>& chosen) const;
@@ -39,6 +47,16 @@ struct EngineContext {
   /// Collective. Completes one `full` tensor, of which each rank has filled its own shards, or for
   /// kDp its subshards. Unlike all_gather(), it sends nothing but that tensor.
   void complete(std::size_t tensor, const TensorView& full, Axes axes) const;
+
+  /// Collective. Returns the whole tensor, of which each rank has given its slice.
+  [[nodiscard]] TensorView join_slices(std::size_t tensor, const TensorView& slice) const;
+
+  /// Returns the copies that fill `to` with this rank's elements from `begin` on.
+  [[nodiscard]] std::vector<Copy> copies_from_whole(std::size_t tensor, const TensorView& whole,
+                                                    std::int64_t begin, const TensorView& to) const;
+
+  /// Collective. Gives each of these full tensors the values of its first holder.
+  void broadcast_among_holders(const FullTensors& full) const;
 
   /// Collective. Gives every data-parallel rank the root's values, small tensors together.
   void broadcast_coalesced(std::span<const TensorView> tensors, int root);
@@ -58,7 +76,7 @@ struct EngineContext {
   void require_matching_ties(std::span<const Parameter> added) const;
 
   /// Collective. Gives every copy of a tied weight the first one's values.
-  void broadcast_tied_weights() const;
+  void broadcast_tied_weights();
 
   /// Returns whether an earlier pipeline stage has a copy of this tensor, which is the one used.
   [[nodiscard]] bool is_tied_duplicate(std::size_t tensor) const;
@@ -70,16 +88,19 @@ struct EngineContext {
   const std::shared_ptr<Communicator> world;
   /// Other engines may send over this too, so it is not metered.
   const std::shared_ptr<Communicator> control_group;
+  /// This has all ranks of the pipeline stage, tensor-parallel ones too.
   const std::shared_ptr<Communicator> dp_group = metered(control_group, traffic);
   const std::shared_ptr<Communicator> pp_group;
   const Plan plan;
-  const std::shared_ptr<Communicator> shard_group;
-  const std::shared_ptr<Communicator> replicate_group;
+  TensorTable table;
+  /// This is indexed like Splits::holders. The next two are those of unsplit tensors.
+  const std::vector<HolderGroups> holder_groups;
+  const std::shared_ptr<Communicator> shard_group = holder_groups.front().shard;
+  const std::shared_ptr<Communicator> replicate_group = holder_groups.front().replicate;
   const std::vector<Tie> ties;
   const std::unique_ptr<Backend> backend = plan.placement.make_backend();
   BufferPool buffers{*backend};
-  TensorTable table{plan, partition};
-  WeightShards shards{table, *backend, buffers, *shard_group, partition.units, plan, coordinator};
+  WeightShards shards{table, *backend, buffers, holder_groups, partition.units, plan, coordinator};
   PendingWeights pending_weights;
   Coordinator coordinator;
 };

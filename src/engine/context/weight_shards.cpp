@@ -52,7 +52,7 @@ void WeightShards::follow_layout() {
     all_gather_unchecked(unit, full);
     // The table has changed, so the layout must follow even if the values are lost. The next use
     // of the weights reports that.
-    const std::string lost = is_on_disk() ? first_error(shard_group_, failure()) : "";
+    const std::string lost = is_on_disk() ? first_error(*groups_.front().shard, failure()) : "";
     if (failure_.empty()) failure_ = lost;
     lay_out(unit);
     if (failure_.empty()) failure_ = error_from([&] { store_->reserve(0); });
@@ -61,7 +61,7 @@ void WeightShards::follow_layout() {
 }
 
 std::size_t WeightShards::create_array(const Bucket& layout) {
-  return store_->create(layout.dtypes.compute, mine(layout).size);
+  return store_->create(layout.dtypes.compute, table_.shard(layout).size);
 }
 
 void WeightShards::lay_out(std::size_t unit) {
@@ -82,7 +82,7 @@ void WeightShards::lay_out(std::size_t unit) {
     shards_[unit].push_back({layout, bucket_arrays_[bucket]});
   }
   std::ranges::sort(frozen, std::greater(), &TensorExtent::tensor);
-  for (const Bucket& layout : plan_buckets(frozen, plan_.mesh.dp_size(), plan_.bucket_size)) {
+  for (const Bucket& layout : table_.plan_buckets(frozen)) {
     shards_[unit].push_back({layout, create_array(layout), /*is_frozen=*/true});
   }
   index_pieces(unit);
@@ -91,7 +91,7 @@ void WeightShards::lay_out(std::size_t unit) {
 void WeightShards::index_pieces(std::size_t unit) {
   for (const std::size_t tensor : units_[unit].tensors) pieces_[tensor].clear();
   for (const Shard& shard : shards_[unit]) {
-    for (const Segment& segment : shard.layout.segments_in(mine(shard.layout))) {
+    for (const Segment& segment : shard.layout.segments_in(table_.shard(shard.layout))) {
       pieces_[segment.tensor].push_back({shard.array, segment});
     }
   }
@@ -134,7 +134,7 @@ void WeightShards::fill(const std::vector<bool>& chosen, const Filler& filler) {
   note_edit();
   for (const std::vector<Shard>& unit : shards_) {
     for (const Shard& shard : unit) {
-      std::vector<Segment> segments = shard.layout.segments_in(mine(shard.layout));
+      std::vector<Segment> segments = shard.layout.segments_in(table_.shard(shard.layout));
       const bool has_others =
           std::erase_if(segments, [&](const Segment& s) { return !chosen[s.tensor]; }) > 0;
       if (segments.empty()) continue;
@@ -183,9 +183,10 @@ void WeightShards::all_gather(std::size_t unit, const FullTensors& full) {
 void WeightShards::all_gather_unchecked(std::size_t unit, const FullTensors& full) {
   TransferWindow window;
   read_unit(unit, [&](const Bucket& layout, const TensorView& values) {
-    BucketAllGather::Message message = all_gather_.pack(layout, values);
-    all_gather_.start(message);
-    window.push(all_gather_.receive(std::move(message), lookup_in(full)));
+    const BucketAllGather all_gather = all_gather_of(layout);
+    BucketAllGather::Message message = all_gather.pack(layout, values);
+    all_gather.start(message);
+    window.push(all_gather.receive(std::move(message), lookup_in(full)));
   });
   window.drain();
 }
@@ -193,16 +194,19 @@ void WeightShards::all_gather_unchecked(std::size_t unit, const FullTensors& ful
 WeightShards::Messages WeightShards::start_all_gather(std::size_t unit) {
   Messages messages;
   read_unit(unit, [&](const Bucket& layout, const TensorView& values) {
-    messages.push_back(all_gather_.pack(layout, values));
+    messages.push_back(all_gather_of(layout).pack(layout, values));
   });
   // Behind the messages, this would wait for them, and they would overlap nothing.
   exchange_failures();
-  for (auto& message : messages) all_gather_.start(message);
+  for (auto& message : messages) all_gather_of(message.bucket).start(message);
   return messages;
 }
 
 void WeightShards::finish_all_gather(Messages& messages, const FullTensors& full) {
-  for (auto& message : messages) all_gather_.receive(std::move(message), lookup_in(full))->wait();
+  for (auto& message : messages) {
+    const BucketAllGather all_gather = all_gather_of(message.bucket);
+    all_gather.receive(std::move(message), lookup_in(full))->wait();
+  }
 }
 
 void WeightShards::keep(std::size_t unit, const FullTensors& full) {
@@ -218,7 +222,7 @@ void WeightShards::write_changes(const Shard& shard, const FullTensorOf& full) {
   const TensorView stored = open_array(shard.array, Access::kRead);
   // Most units that were opened have only been read, and writing them would wear the disk.
   const TensorView values = is_on_disk() ? host_copy(backend_, stored) : stored;
-  backend_.copy(reversed(unpacking(shard.layout, mine(shard.layout), values, full)));
+  backend_.copy(reversed(unpacking(shard.layout, table_.shard(shard.layout), values, full)));
   if (!is_on_disk() || std::memcmp(values.data, stored.data, stored.bytes()) == 0) return;
   backend_.copy_one(open_array(shard.array, Access::kUpdate), values);
 }
@@ -276,7 +280,7 @@ void WeightShards::forget_failure() {
 
 std::int64_t WeightShards::bytes() const {
   const auto bytes = [&](const Shard& shard) {
-    return mine(shard.layout).size * item_size(shard.layout.dtypes.compute);
+    return table_.shard(shard.layout).size * item_size(shard.layout.dtypes.compute);
   };
   return sum_over(shards_, [&](const std::vector<Shard>& unit) { return sum_over(unit, bytes); });
 }

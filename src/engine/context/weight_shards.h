@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "engine/context/bucket_all_gather.h"
+#include "engine/context/holder_groups.h"
 #include "engine/plan/tensor_table.h"
 
 namespace shardwise {
@@ -39,12 +40,13 @@ class WeightShards {
   using Filler =
       std::function<void(std::size_t tensor, std::int64_t begin, const TensorView& values)>;
 
-  WeightShards(TensorTable& table, Backend& backend, BufferPool& buffers, Communicator& shard_group,
-               std::span<const Unit> units, const Plan& plan, Coordinator& coordinator)
+  WeightShards(TensorTable& table, Backend& backend, BufferPool& buffers,
+               std::span<const HolderGroups> groups, std::span<const Unit> units, const Plan& plan,
+               Coordinator& coordinator)
       : table_(table),
         backend_(backend),
-        all_gather_(backend, buffers, shard_group),
-        shard_group_(shard_group),
+        buffers_(buffers),
+        groups_(groups),
         units_(units),
         plan_(plan),
         coordinator_(coordinator) {}
@@ -124,8 +126,8 @@ class WeightShards {
     Segment segment;
   };
 
-  [[nodiscard]] Range mine(const Bucket& layout) const {
-    return layout.share(shard_group_.rank(), shard_group_.size());
+  [[nodiscard]] BucketAllGather all_gather_of(const Bucket& layout) const {
+    return {backend_, buffers_, *groups_[layout.holders].shard};
   }
   std::size_t create_array(const Bucket& layout);
   void lay_out(std::size_t unit);
@@ -144,8 +146,8 @@ class WeightShards {
 
   TensorTable& table_;
   Backend& backend_;
-  BucketAllGather all_gather_;
-  Communicator& shard_group_;
+  BufferPool& buffers_;
+  std::span<const HolderGroups> groups_;
   std::span<const Unit> units_;
   const Plan& plan_;
   Coordinator& coordinator_;

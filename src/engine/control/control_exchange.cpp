@@ -172,12 +172,18 @@ bool ControlExchange::ends(const ControlMessage& message) const {
   });
 }
 
-std::int64_t ControlExchange::total_micro_batches(int pp_size) const {
-  std::vector<std::int64_t> totals(pp_size);
+std::int64_t ControlExchange::total_micro_batches(const DeviceMesh& mesh) const {
+  std::vector<std::int64_t> totals(mesh.pp_size);
   for (std::size_t rank = 0; rank < messages_.size(); ++rank) {
-    totals[rank * pp_size / messages_.size()] += messages_[rank].micro_batches;
+    const std::int64_t count = messages_[rank].micro_batches;
+    if (rank % mesh.tp_size == 0) {
+      totals[rank / mesh.dp_size()] += count;
+    } else if (count != messages_[rank - 1].micro_batches) {
+      throw InvalidInput(concat("tensor-parallel ranks must count the same micro_batches, but two ",
+                                "have ", messages_[rank - 1].micro_batches, " and ", count));
+    }
   }
-  if (std::ranges::count(totals, totals[0]) == pp_size) return totals[0];
+  if (std::ranges::count(totals, totals[0]) == mesh.pp_size) return totals[0];
   throw InvalidInput(concat(
       "every pipeline stage must count the same micro_batches, but they have ", join(totals)));
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "layout/device_mesh.h"
 #include "util/lists.h"
 
 namespace shardwise {
@@ -173,8 +174,9 @@ class ControlExchange {
   /// Ranks are compared only within their pipeline stage.
   [[nodiscard]] bool all_equal(std::uint64_t ControlMessage::*field, int pp_size = 1) const;
 
-  /// Returns one pipeline stage's total. Throws InvalidInput unless all have the same.
-  [[nodiscard]] std::int64_t total_micro_batches(int pp_size) const;
+  /// Returns the data-parallel ranks' total. Throws InvalidInput unless all pipeline stages have
+  /// the same, and so do the ranks that read the same data.
+  [[nodiscard]] std::int64_t total_micro_batches(const DeviceMesh& mesh) const;
   [[nodiscard]] double total_loss() const { return sum_over(messages_, &ControlMessage::loss); }
 
   /// Returns whether a rank ran a backward pass whose loss no rank of its pipeline has scaled.

@@ -206,9 +206,12 @@ ControlExchange Coordinator::rendezvous(ControlMessage message, std::string erro
   channel_->has_run_pass = false;
   had_full_weights_ = all.any(&ControlMessage::has_full_weights);
   message.diverged = !all.all_equal(&ControlMessage::edits);
-  if (is_pipelined()) all = ControlExchange(world_, message);
+  // Each pipeline stage has units of its own, and gathers them by itself.
+  const bool spans_stages = is_pipelined() && !all.has(Call::kOpen) && !all.has(Call::kKeep);
+  Communicator& ranks = spans_stages ? world_ : *dp_group_;
+  if (spans_stages) all = ControlExchange(world_, message);
 
-  if (all.any(&ControlMessage::fatal)) fail_if_any(message.fatal ? error : "");
+  if (all.any(&ControlMessage::fatal)) fail_if_any(ranks, message.fatal ? error : "");
   all.require_one_call();
   if (message.diverged || all.any(&ControlMessage::diverged)) {
     gradients_->abandon();
@@ -219,7 +222,7 @@ ControlExchange Coordinator::rendezvous(ControlMessage message, std::string erro
         "clip_grad_norm_ differs between ranks if it covers parameters outside the optimizer, or "
         "if a rank ran no backward pass; clip_norm= of shard() serves those cases");
   }
-  if (all.any(&ControlMessage::has_error)) raise_on_all_ranks(world_, error);
+  if (all.any(&ControlMessage::has_error)) raise_on_all_ranks(ranks, error);
   return all;
 }
 
@@ -228,8 +231,8 @@ void Coordinator::require_agreement_by_pp_stage(const std::vector<std::string>& 
   try_on_all_ranks(world_, [&] { require_agreement(*dp_group_, signature); });
 }
 
-void Coordinator::fail_if_any(const std::string& failure) {
-  const std::string first = first_error(world_, failure);
+void Coordinator::fail_if_any(Communicator& ranks, const std::string& failure) {
+  const std::string first = first_error(ranks, failure);
   if (first.empty()) return;
   errors_.expect_failure_on_all_ranks();
   throw Error(first);
@@ -237,7 +240,7 @@ void Coordinator::fail_if_any(const std::string& failure) {
 
 void Coordinator::fail_anywhere_if_any(const std::string& failure) {
   try {
-    errors_.guarded([&] { fail_if_any(failure); });
+    errors_.guarded([&] { fail_if_any(*dp_group_, failure); });
   } catch (const Error&) {
     // A load would otherwise have to serve the rest of the pass first.
     channel_->replay.abandon();

@@ -107,13 +107,15 @@ class Coordinator {
   void require_agreement_by_pp_stage(const std::vector<std::string>& signature);
 
   /// Throws Error on all ranks, as a failure that a load can end, if `failure` is set on any.
-  void fail_if_any(const std::string& failure);
+  void fail_if_any(const std::string& failure) { fail_if_any(world_, failure); }
 
   /// This is fail_if_any() for work that may be serving a turn, in a replay or in another engine's
-  /// call.
+  /// call. It reaches this pipeline stage only.
   void fail_anywhere_if_any(const std::string& failure);
 
  private:
+  void fail_if_any(Communicator& ranks, const std::string& failure);
+
   /// Adds how this rank's weights and gradients stand.
   void complete(ControlMessage& message);
   std::function<ControlExchange()> start_exchange(const ControlMessage& message);

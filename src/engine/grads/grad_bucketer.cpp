@@ -54,6 +54,10 @@ void GradBucketer::add(std::size_t tensor, Gradient gradient) {
   });
 }
 
+void GradBucketer::add_duplicate(std::size_t tensor) {
+  errors().guarded([&] { accept(tensor, {}); });
+}
+
 void GradBucketer::accept(std::size_t tensor, Gradient gradient) {
   add_zero(tensor);
   ++version_;
@@ -101,6 +105,7 @@ void GradBucketer::unfreeze(std::size_t tensor) {
 void GradBucketer::add_locally(std::size_t tensor, const TensorView& gradient) {
   // An open round may still be reading this sum, or may have promised to send 16 bits.
   if (!sync_) finish_backward();
+  if (gradient.data == nullptr) return;
   LocalSum& local = local_[tensor];
   if (local.values.owner == nullptr) {
     local.values = context_.backend->allocate(DType::kFloat32, gradient.size);

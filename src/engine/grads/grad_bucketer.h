@@ -32,6 +32,9 @@ class GradBucketer final : private Coordinator::Gradients {
 
   void add(std::size_t tensor, Gradient gradient);
 
+  /// This is add() for a gradient that another rank sends. See [Note: split tensors].
+  void add_duplicate(std::size_t tensor);
+
   /// The tensor counts as having a gradient, even if none arrives.
   void add_zero(std::size_t tensor);
 

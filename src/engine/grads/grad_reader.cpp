@@ -59,7 +59,7 @@ void GradReader::ask(const Read& read) {
 }
 
 double GradReader::mean_factor() const {
-  return grads_.last_step_scale().value_or(1 / (context_.plan.mesh.dp_size() * guard_.scale()));
+  return grads_.last_step_scale().value_or(1 / (context_.plan.mesh.data_size() * guard_.scale()));
 }
 
 NormTerm GradReader::term_of(std::size_t tensor, float order) const {
@@ -153,14 +153,14 @@ TensorView GradReader::serve_gradient(std::size_t tensor) {
     return Copy{full.slice(piece.begin, piece.values.size), piece.values};
   }));
   context_.complete(tensor, full, kDp);
-  return full;
+  return context_.join_slices(tensor, full);
 }
 
 TensorView GradReader::gather(std::size_t tensor) {
   prepare({tensor});
   Backend& backend = *context_.backend;
   if (grads_.edits()[tensor].replaces_sum()) {
-    gathered_ = backend.allocate(DType::kFloat32, context_.table[tensor].weight.size);
+    gathered_ = backend.allocate(DType::kFloat32, context_.table.whole_size(tensor));
     backend.copy_one(gathered_, grads_.edits()[tensor].values);
   } else {
     ask({.kind = Read::Kind::kGradient, .tensor = tensor});
@@ -180,7 +180,7 @@ void GradReader::clamp(std::size_t tensor, double low, double high) {
 void GradReader::overwrite(std::size_t tensor, TensorView values) {
   prepare({tensor});
   const Parameter& p = context_.table.at(tensor);
-  if (values.dtype != DType::kFloat32 || values.size != p.weight.size) {
+  if (values.dtype != DType::kFloat32 || values.size != context_.table.whole_size(tensor)) {
     throw InvalidInput(concat("the p.grad of '", p.name, "' cannot change its size"));
   }
   if (grads_.has_sums()) grads_.add_zero(tensor);

@@ -12,7 +12,8 @@ namespace shardwise {
 /// Reads and edits a gradient as DDP would hold it: as the mean over the ranks of each rank's sum.
 /// The engine's own loss scale is divided out. After a step, it is the gradient that the step used.
 ///
-/// A rank may read alone, and the others serve it. See [Note: control exchanges].
+/// A split tensor is read and written as a whole. A rank may read alone, and the others serve it.
+/// See [Note: control exchanges].
 class GradReader {
  public:
   GradReader(EngineContext& context, GradBucketer& grads, const OverflowGuard& guard);

@@ -22,8 +22,8 @@ void Reducer::grow() {
 }
 
 TensorView Reducer::subshard(std::size_t bucket) const {
-  const std::int64_t size = shard(bucket).size / context_.plan.mesh.replicate_size;
-  return shard(bucket).slice(size * context_.plan.mesh.replicate_rank(), size);
+  const auto [begin, size] = context_.table.subshard(bucket);
+  return shard(bucket).slice(begin - context_.table.shard(bucket).begin, size);
 }
 
 bool Reducer::can_alias() const {
@@ -43,7 +43,8 @@ void Reducer::reduce(std::size_t bucket, DType wire, std::span<const Gradient> g
 
   const Bucket& layout = context_.table.buckets()[bucket];
   const bool crosses = context_.plan.rounds_cross_replicas();
-  Communicator& ranks = context_.group(layout.grad_axes & (crosses ? kDpReplicate : kDpShard));
+  const HolderGroups& groups = context_.groups_of(layout);
+  Communicator& ranks = crosses ? *groups.replicate : *groups.shard;
   const Sum target{crosses ? subshard(bucket) : shard(bucket), {}, sum.start()};
   if (context_.plan.ordered || ranks.size() == 1) {
     reduce_ordered(ranks, layout, wire, gradients, target);
@@ -102,11 +103,10 @@ void Reducer::complete_in_pp_stage(bool across_replicas) {
   prepare_to_write();
   if (std::exchange(is_complete_, across_replicas)) return;
   const Plan& plan = context_.plan;
-  const bool adds =
-      across_replicas && !plan.rounds_cross_replicas() && plan.mesh.replicate_size > 1;
+  const bool adds = across_replicas && !plan.rounds_cross_replicas() && !plan.quantizes_exchange();
   for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
     if (sums_[bucket].start()) context_.backend->zero(shard(bucket));
-    if (adds && !plan.quantizes_exchange()) add_across_replicas(bucket);
+    if (adds && replicas_of(bucket).size() > 1) add_across_replicas(bucket);
   }
   window_.drain();
   if (!holds_rounded_sums()) return;
@@ -138,8 +138,7 @@ bool Reducer::counts_in_another_pp_stage(std::size_t bucket) const {
 }
 
 void Reducer::add_across_replicas(std::size_t bucket) {
-  Communicator& replicas =
-      context_.group(context_.table.buckets()[bucket].grad_axes & kDpReplicate);
+  Communicator& replicas = replicas_of(bucket);
   Sum sum{subshard(bucket), {}, true};
   const std::int64_t size = sum.total.size;
   const int terms = context_.plan.ordered ? replicas.size() : 1;
@@ -159,7 +158,7 @@ void Reducer::add_across_replicas(std::size_t bucket) {
 void Reducer::clear_other_subshards(std::size_t bucket) {
   const TensorView& all = shard(bucket);
   const std::int64_t size = subshard(bucket).size;
-  const std::int64_t begin = size * context_.plan.mesh.replicate_rank();
+  const std::int64_t begin = size * replicas_of(bucket).rank();
   context_.backend->copy(std::array{Copy{all.slice(0, begin), {}},
                                     Copy{all.slice(begin + size, all.size - begin - size), {}}});
 }
@@ -212,10 +211,11 @@ const std::vector<ExactSum>& Reducer::all_squares() {
 }
 
 void Reducer::all_gather_replicas() {
-  Communicator& replicas = *context_.replicate_group;
-  if (replicas.size() == 1 || holds_rounded_sums()) return;
+  if (context_.replicate_group->size() == 1 || holds_rounded_sums()) return;
   has_replicas_sums_ = true;
-  for (const BucketSum& sum : sums_) window_.push(replicas.all_gather(sum.values()));
+  for (std::size_t bucket = 0; bucket < sums_.size(); ++bucket) {
+    window_.push(replicas_of(bucket).all_gather(shard(bucket)));
+  }
   window_.drain();
 }
 
@@ -290,7 +290,9 @@ void Reducer::apply(std::span<const GradEdit> edits) {
     const GradEdit& edit = edits[piece.tensor];
     if (edit.clamps()) clamped.push_back({piece.values, edit.bounds});
     if (edit.values.data == nullptr) continue;
-    written.push_back({piece.values, edit.values.slice(piece.begin, piece.values.size)});
+    std::ranges::move(
+        context_.copies_from_whole(piece.tensor, edit.values, piece.begin, piece.values),
+        std::back_inserter(written));
   }
   context_.backend->copy(cleared);
   context_.backend->copy(written);

@@ -96,6 +96,9 @@ class Reducer {
 
  private:
   [[nodiscard]] TensorView subshard(std::size_t bucket) const;
+  [[nodiscard]] Communicator& replicas_of(std::size_t bucket) const {
+    return *context_.groups_of(context_.table.buckets()[bucket]).replicate;
+  }
   /// Returns whether every replica holds the rounded sum of its full shard. It must keep that,
   /// since sending it again would take 32 bits.
   [[nodiscard]] bool holds_rounded_sums() const {

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "layout/split.h"
 
 namespace shardwise {
 
@@ -24,6 +27,12 @@ struct TiedWeight {
   std::optional<std::size_t> tensor;
 };
 
+/// This rank has the slice of this number.
+struct LocalSplit {
+  Split split;
+  int slice = 0;
+};
+
 /// This says how the model is cut up, apart from the shards that data parallelism makes.
 struct Partition {
   /// Stage 3 lists these in the order of the forward pass. A tensor in no unit stays unsharded.
@@ -34,6 +43,10 @@ struct Partition {
   std::vector<TiedWeight> tied;
   /// Each optimizer has the parameter groups from its first up to the next one's.
   std::vector<int> first_groups = {0};
+  /// See DeviceMesh::tp_size.
+  int tp_size = 1;
+  /// This has the split tensors by name.
+  std::map<std::string, LocalSplit, std::less<>> splits = {};
 };
 
 }  // namespace shardwise

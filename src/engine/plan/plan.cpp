@@ -29,6 +29,7 @@ int default_shard_size(const Options& options, bool compressed, int ranks, const
   return nodes.most_ranks_on_one;
 }
 
+/// `ranks` and the result count data-parallel ranks only.
 int shard_size_of(const Options& options, bool compressed, int ranks, const Nodes& nodes) {
   if (options.stage < 0 || options.stage > 3) {
     throw InvalidInput(concat("stage must be 0, 1, 2 or 3, but is ", options.stage));
@@ -84,15 +85,30 @@ std::int64_t gpu_bucket_size(int stage, std::span<const Parameter> parameters,
   return size;
 }
 
+void require_exact_if_split(const Options& options, bool compressed, const Partition& partition) {
+  if (partition.splits.empty() && partition.tp_size == 1) return;
+  const std::string model = partition.splits.empty()
+                                ? "a tensor-parallel model"
+                                : concat("the split '", partition.splits.begin()->first, "'");
+  if (compressed || options.exchange_bits != 32) {
+    throw InvalidInput(concat(compressed ? "a compressed optimizer" : "exchange_bits",
+                              " cannot be used for ", model, ", since its errors are kept by ",
+                              "data-parallel rank; use an exact optimizer and exchange"));
+  }
+}
+
 }  // namespace
 
 Plan Plan::resolve(const Options& options, bool compressed, std::span<const Parameter> parameters,
-                   int rank, int ranks, const Nodes& nodes, std::span<const Unit> units) {
+                   int rank, int ranks, const Nodes& nodes, const Partition& partition) {
+  require_exact_if_split(options, compressed, partition);
   const bool crowded_nodes = nodes.count > 1 && nodes.most_ranks_on_one > 1;
-  const int shard_size = shard_size_of(options, compressed, ranks, nodes);
+  const int tp_size = partition.tp_size;
+  const int shard_size = shard_size_of(options, compressed, ranks / tp_size, nodes) *
+                         (options.stage == 0 ? 1 : tp_size);
   Plan plan{
       .stage = options.stage,
-      .mesh = {.replicate_size = ranks / shard_size, .shard_size = shard_size, .world_rank = rank},
+      .mesh = {partition.pp_size, ranks / shard_size, shard_size, rank, tp_size},
       .compressed = compressed,
       .ordered = options.reduction == Reduction::kAuto ? !crowded_nodes
                                                        : options.reduction == Reduction::kOrdered,
@@ -108,7 +124,8 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
   };
   // A compressed rule's saved state follows the buckets, so their size must stay as it is.
   if (!options.bucket_size && plan.placement.device != Device::kCpu && !compressed) {
-    plan.bucket_size = std::max(plan.bucket_size, gpu_bucket_size(plan.stage, parameters, units));
+    plan.bucket_size =
+        std::max(plan.bucket_size, gpu_bucket_size(plan.stage, parameters, partition.units));
   }
   if (options.reshard_after != ReshardAfter::kForward && options.stage != 3) {
     throw InvalidInput(concat("reshard_after is for stage 3, but stage is ", options.stage));
@@ -130,11 +147,6 @@ Plan Plan::resolve(const Options& options, bool compressed, std::span<const Para
 }
 
 void Plan::require_fit(const Partition& partition) const {
-  if (stage == 3 && partition.pp_size > 1) {
-    throw InvalidInput(
-        "stage 3 cannot be combined with model_group, since a pipeline would gather every weight "
-        "again for each micro-batch; use stage 0, 1 or 2");
-  }
   if (stage == 3 && partition.units.empty()) {
     throw InvalidInput(
         "stage 3 gathers weights from PyTorch's module hooks, so a C++ program cannot use it; "
@@ -181,7 +193,7 @@ std::vector<std::string> Plan::signature() const {
   return {
       concat("stage=", stage),
       compressed ? "a compressed optimizer" : "an uncompressed optimizer",
-      concat("shard_group_size=", mesh.shard_size),
+      concat("shard_group_size=", std::max(mesh.shard_size / mesh.tp_size, 1)),
       concat("reduce=", ordered ? "ordered" : "native"),
       concat("exchange_bits=", exchange_bits),
       concat("bucket_size=", bucket_size),

@@ -36,7 +36,7 @@ struct Plan {
   /// Plans one pipeline stage of `ranks`. Throws InvalidInput for options that cannot be honoured.
   static Plan resolve(const Options& options, bool compressed,
                       std::span<const Parameter> parameters, int rank, int ranks,
-                      const Nodes& nodes, std::span<const Unit> units = {});
+                      const Nodes& nodes, const Partition& partition = {});
 
   /// Throws InvalidInput for a combination that cannot work.
   void require_fit(const Partition& partition) const;

@@ -51,16 +51,21 @@ void check_disjoint(std::vector<const Parameter*> trained) {
 
 }  // namespace
 
-std::string parameter_signature(const Parameter& p) {
-  std::string signature = concat(
-      "'", p.name, "' ", shape_text(p.shape), " in ",
-      p.weight.dtype == DType::kByte ? bytes_text(p.weight.size) : dtype_name(p.weight.dtype));
+std::string TensorTable::signature(const Parameter& p) const {
+  const SplitTensor* split = splits_.find(p.name);
+  std::string signature =
+      concat("'", p.name, "' ", split != nullptr ? split->split.text() : shape_text(p.shape));
+  if (p.weight.dtype != DType::kByte) {
+    signature += concat(" in ", dtype_name(p.weight.dtype));
+  } else if (split == nullptr) {
+    signature += " in " + bytes_text(p.weight.size);
+  }
   if (p.group == Parameter::kNoGroup) return signature + " (in no group)";
   return concat(signature, " (", p.trainable ? "" : "frozen, ", "group ", p.group, ")");
 }
 
-TensorTable::TensorTable(const Plan& plan, const Partition& partition)
-    : plan_(plan), first_groups_(partition.first_groups) {
+TensorTable::TensorTable(const Plan& plan, const Partition& partition, Splits splits)
+    : plan_(plan), splits_(std::move(splits)), first_groups_(partition.first_groups) {
   for (std::size_t unit = 0; unit < partition.units.size(); ++unit) {
     for (const std::size_t tensor : partition.units[unit].tensors) {
       units_[tensor] = unit;
@@ -77,6 +82,54 @@ TensorTable::TensorTable(const Plan& plan, const Partition& partition)
 const Parameter& TensorTable::at(std::size_t tensor) const {
   if (tensor < size()) return tensors_[tensor];
   throw InvalidInput(concat("there is no tensor ", tensor, "; there are ", size()));
+}
+
+const Shape& TensorTable::whole_shape(std::size_t tensor) const {
+  const SplitTensor* split = split_of(tensor);
+  return split != nullptr ? split->split.shape : tensors_[tensor].shape;
+}
+
+std::int64_t TensorTable::whole_size(std::size_t tensor) const {
+  return split_of(tensor) != nullptr ? size_of(whole_shape(tensor)) : tensors_[tensor].weight.size;
+}
+
+std::size_t TensorTable::holders_of(std::size_t tensor) const {
+  const SplitTensor* split = split_of(tensor);
+  return split != nullptr ? split->holders : 0;
+}
+
+int TensorTable::first_with_same_data(std::size_t tensor) const {
+  const Holders& holders = splits_.holders[holders_of(tensor)];
+  const int rank = plan_.mesh.dp_rank();
+  return *std::ranges::lower_bound(holders.by_slice[holders.slice],
+                                   rank - rank % plan_.mesh.tp_size);
+}
+
+Bucket TensorTable::for_slice(const Bucket& bucket, int slice) const {
+  if (bucket.holders == 0) return bucket;
+  return bucket.with_sizes([&](std::size_t t) { return split_of(t)->slices[slice].size(); });
+}
+
+std::vector<TensorTable::HeldRun> TensorTable::held_by(const Holders::Member& holder,
+                                                       std::size_t bucket, std::size_t tensor,
+                                                       Range elements) const {
+  const SplitTensor* split = split_of(tensor);
+  const Slice* slice = split != nullptr ? &split->slices[holder.slice] : nullptr;
+  if (slice != nullptr) elements = slice->within(elements);
+  const Bucket layout = for_slice(buckets_[bucket], holder.slice);
+  std::vector<HeldRun> held;
+  for (const Segment& s :
+       layout.segments_in(layout.share(holder.shard_rank, mesh_of(layout).shard_size))) {
+    const std::int64_t begin = std::max(s.begin, elements.begin);
+    const std::int64_t size = std::min(s.end, elements.begin + elements.size) - begin;
+    if (s.tensor != tensor || size <= 0) continue;
+    const std::vector<Slice::Run> runs =
+        slice != nullptr ? slice->runs({begin, size}) : std::vector{Slice::Run{begin, begin, size}};
+    for (const auto [first, in_whole, count] : runs) {
+      held.push_back({{tensor, first, first + count, s.offset + first - s.begin}, in_whole});
+    }
+  }
+  return held;
 }
 
 std::optional<std::size_t> TensorTable::unit_of(std::size_t tensor) const {
@@ -111,6 +164,11 @@ void TensorTable::check(std::span<const Parameter> parameters, std::size_t group
     const auto known = by_name_.find(p.name);
     const std::size_t index = known == by_name_.end() ? size() + names.size() : known->second;
     check_one(p, groups, plan_.placement, unit_of(index).has_value());
+    if (const SplitTensor* split = splits_.find(p.name); split && split->own().shape() != p.shape) {
+      throw InvalidInput(concat("'", p.name, "' is ", split->split.text(), ", which gives this ",
+                                "rank ", shape_text(split->own().shape()), ", but it has ",
+                                shape_text(p.shape)));
+    }
     if (!names.insert(p.name).second) {
       throw InvalidInput(concat("two parameters are named '", p.name, "'"));
     }
@@ -158,13 +216,24 @@ void TensorTable::place(const std::vector<bool>& wanted) {
                                     group < state_kinds_.size() ? state_kinds_[group] : 0});
   }
   for (const auto& [key, tensors] : backward_orders) {
-    for (Bucket& planned : plan_buckets(tensors, plan_.mesh.dp_size(), plan_.bucket_size)) {
+    for (Bucket& planned : plan_buckets(tensors)) {
       const std::size_t index = buckets_.size();
       const Bucket& bucket = buckets_.emplace_back(std::move(planned));
       for (const Segment& segment : bucket.segments) buckets_of_[segment.tensor].push_back(index);
       shard_segments_.push_back(bucket.segments_in(shard(index)));
     }
   }
+}
+
+std::vector<Bucket> TensorTable::plan_buckets(std::vector<TensorExtent> tensors) const {
+  for (TensorExtent& extent : tensors) {
+    const SplitTensor* split = split_of(extent.tensor);
+    if (split == nullptr) continue;
+    extent.size = split->slices.front().size();
+    extent.holders = split->holders;
+  }
+  return mapped(shardwise::plan_buckets(tensors, plan_.mesh.dp_size(), plan_.bucket_size),
+                [&](const Bucket& b) { return for_slice(b, splits_.holders[b.holders].slice); });
 }
 
 void TensorTable::rebind(std::size_t tensor, TensorView weight) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/plan/plan.h"
+#include "engine/plan/splits.h"
 #include "layout/layout.h"
 #include "shardwise/options.h"
 
@@ -17,7 +18,9 @@ namespace shardwise {
 /// grow, so indices stay valid and no state has to move.
 class TensorTable {
  public:
-  explicit TensorTable(const Plan& plan, const Partition& partition = {});
+  explicit TensorTable(const Plan& plan)
+      : TensorTable(plan, {}, {{Holders::all_ranks(plan.mesh)}}) {}
+  TensorTable(const Plan& plan, const Partition& partition, Splits splits);
 
   /// Throws InvalidInput unless `parameters` can be registered, given the number of `groups`.
   void check(std::span<const Parameter> parameters, std::size_t groups) const;
@@ -29,6 +32,12 @@ class TensorTable {
 
   /// Gives new buckets to the `wanted` tensors that have none yet, after which they are "placed".
   void place(const std::vector<bool>& wanted);
+
+  /// Packs tensors into buckets, which are the same on all ranks but for the sizes of slices.
+  [[nodiscard]] std::vector<Bucket> plan_buckets(std::vector<TensorExtent> tensors) const;
+
+  /// Returns all of a parameter that must be equal on every rank, for require_agreement().
+  [[nodiscard]] std::string signature(const Parameter& parameter) const;
 
   /// Follows a weight to new memory. Throws InvalidInput if its size, dtype or device changed.
   void rebind(std::size_t tensor, TensorView weight);
@@ -71,18 +80,55 @@ class TensorTable {
     return buckets_of_[tensor];
   }
 
-  /// These return the range of a bucket whose state this rank holds, and the segments in it.
-  [[nodiscard]] Range shard(std::size_t bucket) const {
-    return buckets_[bucket].share(plan_.mesh.shard_rank(), plan_.mesh.shard_size);
+  /// A Parameter describes this rank's slice of a split tensor. See [Note: split tensors].
+  [[nodiscard]] const Splits& splits() const { return splits_; }
+  [[nodiscard]] bool has_splits() const { return !splits_.tensors.empty(); }
+  [[nodiscard]] const SplitTensor* split_of(std::size_t tensor) const {
+    return has_splits() ? splits_.find(tensors_[tensor].name) : nullptr;
   }
+  [[nodiscard]] const Shape& whole_shape(std::size_t tensor) const;
+  [[nodiscard]] std::int64_t whole_size(std::size_t tensor) const;
+
+  /// Returns an index into Splits::holders.
+  [[nodiscard]] std::size_t holders_of(std::size_t tensor) const;
+
+  /// Returns the first rank of the stage that has this rank's slice, and reads the same data.
+  [[nodiscard]] int first_with_same_data(std::size_t tensor) const;
+
+  /// These return this rank's place among the ranks that hold the same values.
+  [[nodiscard]] const DeviceMesh& mesh_of(const Bucket& bucket) const {
+    return splits_.holders[bucket.holders].mesh;
+  }
+  [[nodiscard]] const DeviceMesh& mesh_of_tensor(std::size_t tensor) const {
+    return splits_.holders[holders_of(tensor)].mesh;
+  }
+
+  /// Returns the bucket as the holders of this slice have it.
+  [[nodiscard]] Bucket for_slice(const Bucket& bucket, int slice) const;
+
+  /// These are elements of a slice, which lie in a shard and from `in_whole` on in their tensor.
+  struct HeldRun {
+    Segment segment;
+    std::int64_t in_whole = 0;
+  };
+
+  /// Returns what `holder` has, in its shard of a bucket, of these elements of a whole tensor.
+  [[nodiscard]] std::vector<HeldRun> held_by(const Holders::Member& holder, std::size_t bucket,
+                                             std::size_t tensor, Range elements) const;
+
+  /// These return the range of a bucket whose state this rank holds, and the segments in it.
+  [[nodiscard]] Range shard(const Bucket& bucket) const {
+    return bucket.share(mesh_of(bucket).shard_rank(), mesh_of(bucket).shard_size);
+  }
+  [[nodiscard]] Range shard(std::size_t bucket) const { return shard(buckets_[bucket]); }
   [[nodiscard]] std::span<const Segment> shard_segments(std::size_t bucket) const {
     return shard_segments_[bucket];
   }
 
   /// Returns the range within the shard whose gradient this replica reduces.
   [[nodiscard]] Range subshard(std::size_t bucket) const {
-    return buckets_[bucket].share(plan_.mesh.subshard_of(plan_.mesh.dp_rank()),
-                                  plan_.mesh.dp_size());
+    const DeviceMesh& mesh = mesh_of(buckets_[bucket]);
+    return buckets_[bucket].share(mesh.subshard_of(mesh.dp_rank()), mesh.dp_size());
   }
 
   /// Returns each tensor's weight where `chosen`, else an empty view.
@@ -90,6 +136,7 @@ class TensorTable {
 
  private:
   const Plan& plan_;
+  Splits splits_;
   std::vector<int> first_groups_;
   std::vector<int> state_kinds_;
   std::map<std::size_t, std::size_t> units_;
@@ -102,8 +149,5 @@ class TensorTable {
   std::vector<Bucket> buckets_;
   std::vector<std::vector<Segment>> shard_segments_;
 };
-
-/// Returns all of a parameter that must be equal on every rank, as a line for require_agreement().
-std::string parameter_signature(const Parameter& parameter);
 
 }  // namespace shardwise

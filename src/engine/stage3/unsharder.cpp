@@ -379,7 +379,7 @@ void Unsharder::keep(const Units& units) {
     agree_on(Call::kKeep, units);
     for (const std::size_t unit : units) {
       const FullTensors full = memory_of(unit);
-      broadcast_tensors(*context_.dp_group, mapped(full, &FullTensors::value_type::second));
+      context_.broadcast_among_holders(full);
       context_.shards.keep(unit, full);
     }
   });

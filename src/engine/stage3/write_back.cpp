@@ -26,6 +26,7 @@ void take_changes(const TensorView& merged, const TensorView& before, const Tens
 void merge(EngineContext& context, std::size_t tensor, const TensorView& mine,
            const std::vector<int>& editors) {
   Backend& backend = *context.backend;
+  Communicator& holders = *context.groups_of_tensor(tensor).all;
   const std::vector<Range> pieces = context.shards.pieces_of(tensor);
   const std::vector<TensorView> before = mapped(pieces, [&](Range piece) {
     return host_copy(backend, context.shards.open_piece(tensor, piece, Access::kRead));
@@ -35,8 +36,8 @@ void merge(EngineContext& context, std::size_t tensor, const TensorView& mine,
   const TensorView& weight = context.table[tensor].weight;
   const TensorView received = backend.allocate(weight.dtype, weight.size);
   for (std::size_t turn = editors.size(); turn-- > 0;) {
-    const TensorView& theirs = editors[turn] == context.dp_group->rank() ? mine : received;
-    broadcast_tensors(*context.dp_group, {&theirs, 1}, {&editors[turn], 1});
+    const TensorView& theirs = editors[turn] == holders.rank() ? mine : received;
+    broadcast_tensors(holders, {&theirs, 1}, {&editors[turn], 1});
     for (std::size_t i = 0; i < pieces.size(); ++i) {
       const TensorView part = theirs.slice(pieces[i].begin, pieces[i].size);
       take_changes(merged[i], before[i], host_copy(backend, part));
@@ -74,18 +75,30 @@ WriteBack write_back(EngineContext& context, const UnitEdits& edits, std::option
     std::vector<std::uint64_t> digests;
     for (std::size_t at = position; at < all.size(); at += tensors.size())
       digests.push_back(all[at]);
-    std::vector<int> editors = distinct_editors(digests);
-    if (editors.empty() || (only_rank && digests[*only_rank] == kNotEdited)) continue;
+    const bool is_edited = std::ranges::count(digests, kNotEdited) < std::ssize(digests);
+    if (!is_edited || (only_rank && digests[*only_rank] == kNotEdited)) continue;
     done.positions.push_back(position);
     done.was_on_all_ranks &= !contains(digests, kNotEdited);
 
     const std::size_t tensor = tensors[position];
     const TensorView full = edits.full.contains(tensor) ? edits.full.at(tensor) : TensorView{};
-    if (editors.size() == 1 && !contains(digests, kNotEdited)) {
-      context.shards.keep(edits.unit, {{tensor, full}});
+    const Holders& holders = context.table.splits().holders[context.table.holders_of(tensor)];
+    const auto digests_of = [&](const std::vector<int>& ranks) {
+      return mapped(ranks, [&](int rank) { return digests[rank]; });
+    };
+    const auto agree = [&](const std::vector<int>& ranks) {
+      return std::ranges::count(digests_of(ranks), digests[ranks[0]]) == std::ssize(ranks);
+    };
+    // Outside a pass, an edit that rank 0 lacks is undone even where all holders of a slice made
+    // it.
+    const bool is_undone = only_rank && *only_rank != 0 && contains(digests, kNotEdited);
+    const std::vector<std::uint64_t> own = digests_of(holders.by_slice[holders.slice]);
+    if (!is_undone && std::ranges::all_of(holders.by_slice, agree)) {
+      if (own[0] != kNotEdited) context.shards.keep(edits.unit, {{tensor, full}});
       continue;
     }
-    if (only_rank) editors.erase(editors.begin() + (*only_rank == 0 ? 1 : 0), editors.end());
+    std::vector<int> editors = distinct_editors(own);
+    if (only_rank) editors.assign(*only_rank == 0 && own[0] != kNotEdited ? 1 : 0, 0);
     merge(context, tensor, full, editors);
     outdated[tensor] = full;
   }

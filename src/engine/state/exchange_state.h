@@ -29,7 +29,10 @@ class ExchangeState final : public OptimizerState {
   [[nodiscard]] bool is_per_replica(std::string_view array) const override {
     return array == kWorkerErrorName;
   }
-  [[nodiscard]] bool is_first_copy(std::string_view /*array*/) const override { return true; }
+  [[nodiscard]] bool is_first_copy(std::size_t /*tensor*/,
+                                   std::string_view /*array*/) const override {
+    return true;
+  }
   [[nodiscard]] bool is_replicated() const override { return errors_.buckets() == 0; }
   void visit(Access access, const StateVisitor& visitor) override;
   void gather(std::size_t tensor, std::string_view array, const TensorView& full) override;

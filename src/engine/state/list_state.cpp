@@ -30,10 +30,6 @@ Cut ListState::cut_of(std::string_view /*array*/) const {
   throw std::logic_error("each member of a list cuts its own arrays");
 }
 
-bool ListState::is_first_copy(std::string_view /*array*/) const {
-  throw std::logic_error("each member of a list has its own copies");
-}
-
 void ListState::grow() {
   for (OptimizerState* member : members_) member->grow();
 }

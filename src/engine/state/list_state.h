@@ -24,7 +24,12 @@ class ListState final : public OptimizerState {
   }
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
   [[nodiscard]] Cut cut_of(std::string_view array) const override;
-  [[nodiscard]] bool is_first_copy(std::string_view array) const override;
+  [[nodiscard]] bool is_first_copy(std::size_t tensor, std::string_view array) const override {
+    return of(tensor).is_first_copy(tensor, array);
+  }
+  [[nodiscard]] bool joins_slices(std::size_t tensor) const override {
+    return of(tensor).joins_slices(tensor);
+  }
   void grow() override;
   [[nodiscard]] bool is_replicated() const override;
   [[nodiscard]] bool is_elsewhere(std::size_t tensor) const override {

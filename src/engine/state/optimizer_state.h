@@ -50,7 +50,7 @@ class OptimizerState {
   virtual ~OptimizerState() = default;
 
   /// Returns the state of each optimizer of a list, or else just this. Only those can say how their
-  /// arrays are cut, and which copy is the first.
+  /// arrays are cut.
   virtual std::vector<OptimizerState*> members() { return {this}; }
 
   /// Returns every array that a tensor could have.
@@ -71,9 +71,12 @@ class OptimizerState {
   /// a load on another number of replicas, each gets the mean of the saved ones.
   [[nodiscard]] virtual bool is_per_replica(std::string_view /*array*/) const { return false; }
 
-  /// The ranks for which this is true hold every element of `array` exactly once between them; if
-  /// it is per replica, once in each shard group.
-  [[nodiscard]] virtual bool is_first_copy(std::string_view array) const = 0;
+  /// The ranks for which this is true hold every element of the tensor's `array` exactly once
+  /// between them; if it is per replica, once in each shard group.
+  [[nodiscard]] virtual bool is_first_copy(std::size_t tensor, std::string_view array) const = 0;
+
+  /// Returns whether elements count in the whole tensor, rather than in this rank's slice of it.
+  [[nodiscard]] virtual bool joins_slices(std::size_t /*tensor*/) const { return false; }
 
   /// Catches up with the tensors that were placed since the last step, where that takes no
   /// settings.

@@ -51,12 +51,14 @@ Range ShardedState::range_of(std::size_t bucket, std::string_view array) const {
   return is_divided(array) ? context_.table.subshard(bucket) : context_.table.shard(bucket);
 }
 
-bool ShardedState::is_first_copy(std::string_view array) const {
-  return context_.plan.mesh.replicate_rank() == 0 || is_divided(array) || is_per_replica(array);
+bool ShardedState::is_first_copy(std::size_t tensor, std::string_view array) const {
+  return context_.table.mesh_of_tensor(tensor).replicate_rank() == 0 || is_divided(array) ||
+         is_per_replica(array);
 }
 
 bool ShardedState::is_replicated() const {
   const Plan& plan = context_.plan;
+  if (context_.table.has_splits()) return false;
   return plan.compressed ? plan.mesh.dp_size() == 1 : plan.mesh.shard_size == 1;
 }
 
@@ -213,7 +215,11 @@ std::vector<UpdateSpan> ShardedState::spans(std::size_t bucket, const Arrays& ar
     });
     if (compact.any()) {
       const auto step = static_cast<std::uint64_t>(counts(segment.tensor).steps);
-      span.compact.key = static_cast<std::uint32_t>(digest(context_.table[span.tensor].name, step));
+      const SplitTensor* split = context_.table.split_of(span.tensor);
+      // Each slice counts its elements from 0, and must not repeat another's noise.
+      const std::uint64_t slice = split != nullptr ? split->own_number : 0;
+      span.compact.key = static_cast<std::uint32_t>(
+          digest(context_.table[span.tensor].name, step ^ (slice << 48U)));
     }
     std::ranges::transform(starts, span.state.begin(), at);
   }

@@ -56,7 +56,7 @@ class ShardedState : public OptimizerState {
   [[nodiscard]] std::vector<std::string_view> arrays_of(std::size_t tensor) const override;
   void require(std::size_t tensor, std::string_view array) override;
   [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
-  [[nodiscard]] bool is_first_copy(std::string_view array) const override;
+  [[nodiscard]] bool is_first_copy(std::size_t tensor, std::string_view array) const override;
   [[nodiscard]] bool is_replicated() const override;
   [[nodiscard]] Cut cut_of(std::string_view array) const override;
   void visit(Access access, const StateVisitor& visitor) override;

@@ -49,9 +49,12 @@ void StateReader::serve_array(const Read& read, bool wanted) {
   const EngineContext& context = engine_.context();
   OptimizerState& state = engine_.state();
   state.grow();
-  TensorView full =
-      context.backend->allocate_state(DType::kFloat32, context.table[read.tensor].weight.size);
+  const bool is_whole = state.joins_slices(read.tensor);
+  TensorView full = context.backend->allocate_state(
+      DType::kFloat32,
+      is_whole ? context.table.whole_size(read.tensor) : context.table[read.tensor].weight.size);
   state.gather(read.tensor, state.array_names()[read.number], full);
+  if (!is_whole) full = context.join_slices(read.tensor, full);
   if (wanted) array_ = std::move(full);
 }
 

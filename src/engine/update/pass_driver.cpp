@@ -128,10 +128,25 @@ std::vector<std::array<double, 2>> PassDriver::norms(const RuleFor& rule_for) co
   });
 }
 
+void PassDriver::add_across_ranks(const DeviceArray<LayerNorms>& norms) const {
+  const TensorTable& table = context_.table;
+  if (!table.has_splits()) return context_.shard_group->sum_integers(norms.bytes())->wait();
+  // No smaller group has every tensor once, so all ranks add, and only first copies count.
+  constexpr std::int64_t kBytes = sizeof(LayerNorms);
+  std::vector<Copy> cleared;
+  for (const std::size_t tensor : where(chosen_)) {
+    if (table.mesh_of_tensor(tensor).replicate_rank() == 0) continue;
+    cleared.push_back(
+        {norms.bytes().slice(static_cast<std::int64_t>(tensor) * kBytes, kBytes), {}});
+  }
+  context_.backend->copy(cleared);
+  context_.dp_group->sum_integers(norms.bytes())->wait();
+}
+
 void PassDriver::find_trust(const RuleFor& rule_for, const DeviceArray<LayerNorms>& norms) const {
   const ProfilerRange range("trust_ratios");
   measure_into(rule_for, norms);
-  context_.shard_group->sum_integers(norms.bytes())->wait();
+  add_across_ranks(norms);
   context_.backend->find_trust(mapped(where(chosen_), [&](std::size_t tensor) {
     const AnyRule* rule = std::get<PlainRule>(rule_for(tensor)).rule;
     return UpdateSpan{.weight = {}, .gradient = {}, .rule = rule, .norms = norms.at(tensor)};
@@ -171,11 +186,11 @@ void PassDriver::apply_and_all_gather(const RuleFor& rule_for) const {
   const Pass pass = prepare(rule_for, Phase::kApply);
   const std::vector<TensorView> weights = context_.table.weights(chosen_);
   Backend& backend = *context_.backend;
-  const BucketAllGather all_gather(backend, context_.buffers, *context_.shard_group);
   TransferWindow window(context_.plan.buckets_in_flight());
   const auto update = [&](std::size_t bucket) {
     run(pass, bucket, [&](auto spans) { backend.apply(spans); });
-    Pending gather = all_gather.complete(context_.table.buckets()[bucket], weights);
+    const Bucket& layout = context_.table.buckets()[bucket];
+    Pending gather = context_.all_gather_of(layout).complete(layout, weights);
     if (!context_.plan.overlap_step) {
       window.push(std::move(gather));
     } else if (context_.plan.placement.device == Device::kCpu) {

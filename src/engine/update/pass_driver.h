@@ -57,7 +57,7 @@ class PassDriver {
   [[nodiscard]] std::vector<std::array<double, 2>> norms(const RuleFor& rule_for) const;
   [[nodiscard]] std::vector<float> maxima(const RuleFor& rule_for) const;
 
-  /// Collective in the shard group. Fills `norms`, which are indexed by tensor, up to the trust
+  /// Collective. Fills `norms`, which are indexed by tensor, up to the trust
   /// ratios of plain rules. It does not wait for a GPU.
   void find_trust(const RuleFor& rule_for, const DeviceArray<LayerNorms>& norms) const;
 
@@ -90,6 +90,7 @@ class PassDriver {
   void run(const Pass& pass, std::size_t bucket, const Kernel& kernel) const;
   void follow_directions(std::size_t bucket, std::span<UpdateSpan> spans) const;
   void run_all(const Pass& pass, const Kernel& kernel) const;
+  void add_across_ranks(const DeviceArray<LayerNorms>& norms) const;
   void measure_into(const RuleFor& rule_for, const DeviceArray<LayerNorms>& norms) const;
 
   EngineContext& context_;

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from shardwise._base.torch_compat import local_of
 from shardwise._model.loading.sources import Source
 from shardwise._model.stage3.unsharding import unsharding_of
 
@@ -17,7 +18,7 @@ def fill(sources: dict[torch.Tensor, Source], shows_progress: bool) -> None:
 
     columns = ("shardwise: reading weights", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=Console(stderr=True))
-    bar.add_task("", total=sum(tensor.nbytes for tensor in sources))
+    bar.add_task("", total=sum(local_of(tensor).nbytes for tensor in sources))
     if shows_progress:
         bar.start()
     try:
@@ -25,7 +26,7 @@ def fill(sources: dict[torch.Tensor, Source], shows_progress: bool) -> None:
             for begin, target in _targets(tensor):
                 target.copy_(source.read(begin, target.numel()).view(target.shape))
             torch.autograd.graph.increment_version(tensor)
-            bar.advance(bar.task_ids[0], tensor.nbytes)
+            bar.advance(bar.task_ids[0], local_of(tensor).nbytes)
     finally:
         if shows_progress:
             bar.stop()
@@ -35,8 +36,8 @@ def _targets(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
     """Yields the parts that this rank holds, each with the position of its first element."""
     if unsharding := unsharding_of(tensor):
         yield from unsharding.pieces_to_fill(tensor)
-    elif tensor.is_contiguous():
-        for begin in range(0, tensor.numel(), _ELEMENTS_PER_READ):
-            yield begin, tensor.detach().view(-1)[begin : begin + _ELEMENTS_PER_READ]
+    elif (local := local_of(tensor).detach()).is_contiguous():
+        for begin in range(0, local.numel(), _ELEMENTS_PER_READ):
+            yield begin, local.view(-1)[begin : begin + _ELEMENTS_PER_READ]
     else:
-        yield 0, tensor.detach()
+        yield 0, local

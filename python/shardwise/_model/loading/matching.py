@@ -14,7 +14,8 @@ from shardwise._base.text import printable
 from shardwise._model import libraries
 from shardwise._model.loading.conversions import converted
 from shardwise._model.loading.files import stored_tensors
-from shardwise._model.loading.sources import Source
+from shardwise._model.loading.sources import Sliced, Source
+from shardwise._model.parallel.splits import split_of
 from shardwise._model.stage3.storage import digest_of
 from shardwise._model.tensors import persistent_tensors, plain_name
 
@@ -40,6 +41,10 @@ class StoredWeights:
         for copy, original in libraries.trained_copies(model):
             if original in self.sources:
                 self.sources.setdefault(copy, self.sources[original])
+        for name, tensor in names.items():
+            source, split = self.sources.get(tensor), split_of(name, tensor)
+            if source and split and split.cuts and not isinstance(source, Sliced):
+                self.sources[tensor] = Sliced(source, split)
         self._left_over = {name: stored[name] for name in stored if name not in names}
         self._names, self._inner = names, inner
         self._stored_patterns = {_without_numbers(name) for name in stored}
@@ -52,10 +57,11 @@ class StoredWeights:
             setattr(self._inner.generation_config, name, value)
 
     def _add(self, name: str, tensor: torch.Tensor, source: Source) -> None:
-        if source.shape != tuple(tensor.shape):
+        shape = split.shape if (split := split_of(name, tensor)) else tuple(tensor.shape)
+        if source.shape != shape:
             raise InvalidInput(
                 f"{source.origin} has shape {list(source.shape)}, but the model's '{name}' has "
-                f"{list(tensor.shape)}"
+                f"{list(shape)}"
             )
         # Quantized values mean nothing without their scales.
         is_quantized = source.dtype.itemsize == 1 or not source.dtype.is_floating_point

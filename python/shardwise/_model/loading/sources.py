@@ -11,6 +11,7 @@ import torch
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core, to_core
 from shardwise._base.text import printable
+from shardwise._model.parallel.splits import Split
 
 
 class Source(ABC):
@@ -77,6 +78,29 @@ class Joined(Source):
                 start += width
             done += target.numel()
         return values
+
+
+class Sliced(Source):
+    """This is one rank's slice of a split tensor. It reads whole rows of the first dimension."""
+
+    def __init__(self, whole: Source, split: Split) -> None:
+        self._whole, self._split = whole, split
+        self.shape = tuple(sum(map(len, runs)) for runs in split.runs)
+        self.dtype, self.origin = whole.dtype, whole.origin
+
+    def read(self, begin: int, size: int) -> torch.Tensor:
+        if size == 0:
+            return torch.empty(0, dtype=self.dtype, device="cpu")
+        row_shape, width = self._whole.shape[1:], math.prod(self.shape[1:])
+        first, end = begin // width, -(-(begin + size) // width)
+        parts, before = [], 0
+        for run in self._split.runs[0]:
+            if rows := run[max(first - before, 0) : max(end - before, 0)]:
+                stride = math.prod(row_shape)
+                read = self._whole.read(rows.start * stride, len(rows) * stride)
+                parts.append(self._split.slice_of(read.view(-1, *row_shape), first_dim=1))
+            before += len(run)
+        return torch.cat(parts).view(-1)[begin - first * width :][:size]
 
 
 @dataclass

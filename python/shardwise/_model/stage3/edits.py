@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from shardwise._base.torch_compat import version_of
+from shardwise._base.torch_compat import is_dtensor, local_of, version_of
 from shardwise._model.stage3.storage import digest_of
 
 
@@ -28,15 +28,20 @@ class EditWatch:
     """Most edits raise a version, but `w[0].data.zero_()` shows only in the values."""
 
     def __init__(self, parameter: torch.Tensor) -> None:
-        self._parameter = parameter
+        self._parameter, self._is_dtensor = parameter, is_dtensor(parameter)
         self._uses, self._has_hidden_edits = 0, False
         self.restart()
 
     def restart(self) -> None:
         self.is_edited = False
-        self._version = version_of(self._parameter)
+        self._version = self._current_version()
         self._aliases: dict[int, tuple[torch.Tensor, int]] = {}
         self._digest: int | None = None
+
+    def _current_version(self) -> int:
+        """An edit through `to_local()` leaves a DTensor's own version as it is."""
+        inner = version_of(local_of(self._parameter)) if self._is_dtensor else 0
+        return version_of(self._parameter) + inner
 
     def mark_saved(self, values: torch.Tensor, keeps_comparing: bool) -> None:
         aliases = [alias for alias, _ in self._aliases.values()]
@@ -62,7 +67,7 @@ class EditWatch:
 
     def compare_versions(self) -> bool:
         """Returns whether the parameter's own has changed."""
-        has_changed = version_of(self._parameter) != self._version
+        has_changed = self._current_version() != self._version
         self.is_edited |= has_changed
         for alias, version in self._aliases.values():
             self.is_edited |= version_of(alias) != version

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardwise._base.native import core
-from shardwise._base.torch_compat import no_subclass_hooks
+from shardwise._base.torch_compat import is_dtensor, no_subclass_hooks
 from shardwise._model.interception import set_class
 from shardwise._model.stage3 import released, storage
 from shardwise._model.stage3.casts import AutocastCopy, find_casts
@@ -74,7 +74,13 @@ class UnitMemory(core.UnitMemory):
         for parameter, cast in find_casts(nodes):
             weight, key = released.weights.get(id(parameter)), storage.id_of(cast)
             is_theirs = any(weight in self.units[unit] for unit in units)
-            if weight and is_theirs and key not in outputs and key not in weight.casts:
+            if (
+                weight
+                and is_theirs
+                and not is_dtensor(cast)
+                and key not in outputs
+                and key not in weight.casts
+            ):
                 weight.casts[key] = AutocastCopy(cast)
                 self._with_casts.add(weight.unit)
 
@@ -89,7 +95,9 @@ class UnitMemory(core.UnitMemory):
     def set_open(self, unit: int, is_open: bool) -> None:
         """In `gathered()` the weights are plain tensors, and what is taken there stays a copy."""
         for weight in self.units[unit]:
-            set_class(weight.parameter, None if is_open else released.Sharded)
+            weight.parameter.__class__ = weight.classes[released.Sharded]
+            if is_open:
+                set_class(weight.parameter, None)
             weight.is_shared = True
 
     def adopt_assignments(self, unit: int) -> None:

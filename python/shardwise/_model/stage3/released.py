@@ -82,6 +82,40 @@ class Released(Sharded):
         return f"<{self.dtype} parameter of shape {list(self.shape)}, sharded by shardwise>"
 
 
+class ReleasedDTensor(Released):
+    """A DTensor has this class between its unit's uses. Any use gathers it, a view's too."""
+
+    __slots__ = ()
+
+    @classmethod
+    @torch_compat.outside_compile
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if name_if_it_needs_values(func) in ("data", "detach"):
+            return on_demand.run("detach", func, args, {}, _operands)
+        return super().__torch_function__(func, types, args, kwargs)
+
+    data = DATA
+
+    # These reach for the local tensor without any operator.
+    def to_local(self, **kwargs: Any) -> Any:
+        # Without a graph it would return the local tensor itself, which never dies.
+        return self._run("to_local", lambda t: t.to_local(**kwargs)[...])
+
+    def full_tensor(self, **kwargs: Any) -> Any:
+        return self._run("full_tensor", lambda t: torch_compat.arrived(t.full_tensor(**kwargs)))
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run("redistribute", lambda t: t.redistribute(*args, **kwargs))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self._run("deepcopy", lambda t: type(t).__deepcopy__(t, memo))
+
+    def _run(self, name: str, call: Callable[[Any], Any]) -> Any:
+        return on_demand.run(name, call, (self,), {}, _operands)
+
+
 def changes_nothing(name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> bool:
     """Returns whether it converts a tensor to the dtype or device that it has."""
     if name not in _CONVERSIONS or not args:

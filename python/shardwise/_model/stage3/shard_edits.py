@@ -76,6 +76,8 @@ def _can_run_on_pieces(
 ) -> bool:
     if id(target) not in weights or weights[id(target)].has_casts():
         return False
+    if any(weight.is_split for weight in weights.values()):  # Ranks differ in the other operands.
+        return False
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return False
 

@@ -42,6 +42,7 @@ def allocate(storage: torch.UntypedStorage, size: int, spares: Spares | None = N
 
 
 def id_of(tensor: torch.Tensor) -> int | None:
+    tensor = torch_compat.local_of(tensor)
     has_one = torch_compat.has_storage(tensor) and not torch_compat.is_transformed(tensor)
     return torch_compat.storage_id(tensor.untyped_storage()) if has_one else None
 

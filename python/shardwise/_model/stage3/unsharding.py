@@ -188,7 +188,8 @@ class Unsharding:
     @contextmanager
     def unguarded(self, entries: list[tuple[int, ModelTensor]]) -> Iterator[None]:
         """Surrounds an optimizer's own code, for which the parameters point at other memory."""
-        guarded = [e.tensor for _, e in entries if isinstance(e.tensor, released.Released)]
+        parameters = (entry.tensor for _, entry in entries)
+        guarded = {p: type(p) for p in parameters if isinstance(p, released.Released)}
         for parameter in guarded:
             set_class(parameter, None)
         self._passes.is_stepping = True
@@ -196,8 +197,8 @@ class Unsharding:
             yield
         finally:
             self._passes.is_stepping = False
-            for parameter in guarded:
-                set_class(parameter, released.Released)
+            for parameter, kind in guarded.items():
+                parameter.__class__ = kind
 
     def restore_weights(self, chosen: Parameters | None = None) -> None:
         """Collective. Makes these weights, or all, whole for good."""

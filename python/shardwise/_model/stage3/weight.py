@@ -34,14 +34,21 @@ class Weight:
         self.aliases: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self.casts: dict[int | None, AutocastCopy] = {}
         self.views: Views | None = None
-        self.classes = {
-            state: subclass_of(type(self.parameter), state)
-            for state in (released.Sharded, released.Released)
+        self.is_split = entry.placed is not None
+        self._is_dtensor, plain = entry.is_dtensor, type(self.parameter)
+        self.classes: dict[type, type] = {
+            state: subclass_of(plain, state) for state in (released.Sharded, released.Released)
         }
+        if entry.is_dtensor:
+            # PyTorch's fast dispatch is for DTensor itself, and not for a subclass.
+            away = subclass_of(plain, released.ReleasedDTensor)
+            self.classes = {released.Sharded: plain, released.Released: away}
+            # With a weak reference to it, `module.to()` cannot swap it for a copy.
+            self._pin = weakref.ref(self.parameter)
         self._edits, self._was_assigned = EditWatch(self.parameter), False
         self._move_out()
         storage.free(self._storage)
-        set_class(self.parameter, released.Released)
+        self.parameter.__class__ = self.classes[released.Released]
         released.weights[id(self.parameter)] = self
 
     def require_passes(self) -> "Passes":
@@ -56,8 +63,12 @@ class Weight:
     def _move_out(self) -> None:
         """Leaves the old storage to whoever has a view of it."""
         with no_subclass_hooks(), no_transforms(), torch.inference_mode(False):
-            self.values = torch.empty_like(self.parameter, memory_format=torch.contiguous_format)
-            released.DATA.__set__(self.parameter, self.values)
+            local = torch_compat.local_of(self.parameter)
+            self.values = torch.empty_like(local, memory_format=torch.contiguous_format)
+            if self._is_dtensor:
+                torch_compat.set_local(self.parameter, self.values)
+            else:
+                released.DATA.__set__(self.parameter, self.values)
             for alias in list(self.aliases.values()):
                 place = (alias.shape, alias.stride(), alias.storage_offset())
                 released.DATA.__set__(alias, self.values.as_strided(*place))
@@ -158,6 +169,8 @@ class Weight:
     def adopt_assignment(self, engine: core.Engine) -> bool:
         """Returns whether `.data` was assigned. As in torch, aliases then keep the old values."""
         self._was_assigned = False
+        if self._is_dtensor:  # As in torch, an assignment does not reach its local tensor.
+            return False
         if self.parameter.is_set_to(self.values) and self.parameter.dtype == self.values.dtype:
             return False
         assigned = released.DATA.__get__(self.parameter)

@@ -3,7 +3,8 @@
 The optimizer keeps its own parameter objects. For the time of a step, each that this rank owns has
 its gradient and, if it is 16-bit, has its fp32 master as `.data`. All others have no gradient.
 Nothing inside the optimizer has to be re-keyed, however it refers to its parameters.
-With a GPU model and offload, every parameter has host memory as `.data` for that time.
+With a GPU model and offload, every parameter has host memory as `.data` for that time. A split
+parameter is a plain tensor of the whole shape.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import HALF, core, to_core
 from shardwise._base.signals import uninterrupted
 from shardwise._distributed.transport import deferring_errors
+from shardwise._model.parallel.splits import make_whole, undo_whole
 from shardwise._model.tensors import ModelTensor
 from shardwise._probe.cost import Costs, measure_costs
 from shardwise._probe.numbers import numbers_of
@@ -51,6 +53,7 @@ class CustomUpdate(Update):
         self._options = Options(optimizer)
         # While the optimizer has the parameters: their 16-bit weights, and who got a gradient.
         self._weights: dict[int, torch.Tensor] = {}
+        self._dtensors: dict[int, tuple[torch.Tensor, type]] = {}
         self._mastered: list[int] = []
         self._unguarded = ExitStack()
         self._owned_gradients = OwnedGradients({}, outlasts=False)
@@ -148,6 +151,7 @@ class CustomUpdate(Update):
     def existing_state(
         self, entries: list[ModelTensor], loaded: Part | None
     ) -> dict[str, core.TensorState]:
+        self._join_state(entries)
         halves = [entry for entry in entries if entry.tensor.dtype in HALF]
         self._refuse_views(
             halves,
@@ -156,12 +160,28 @@ class CustomUpdate(Update):
         )
         return {}
 
+    def _join_state(self, entries: list[ModelTensor]) -> None:
+        """Collective. The state that it already has must be whole too."""
+        placed = [entry for entry in entries if entry.placed]
+        self._refuse_views(placed, "split weight '{}', so it cannot be given the whole tensor")
+        for table in introspection.per_parameter_tables(self.optimizer):
+            for entry in placed:
+                state = table.get(entry.tensor)
+                for key, value in state.items() if isinstance(state, dict) else ():
+                    if torch_compat.is_dtensor(value):
+                        state[key] = torch_compat.arrived(value.full_tensor())
+                    elif getattr(value, "shape", None) == entry.local.shape != entry.whole_shape:
+                        raise InvalidInput(
+                            f"{self._name} already has state for a slice of '{entry.name}', but "
+                            "must see the whole tensor; use the same rule from shardwise.optim"
+                        )
+
     def require_no_views_of(self, entries: list[ModelTensor]) -> None:
         self._refuse_views(entries, "weight '{}', so that cannot be sharded; use stage 2")
 
     def _refuse_views(self, entries: list[ModelTensor], why: str) -> None:
         """Raises if the state shares memory with one of `entries`, whose name goes into `why`."""
-        names = {introspection.storage_of(entry.tensor): entry.name for entry in entries}
+        names = {introspection.storage_of(entry.local): entry.name for entry in entries}
         for storage in map(introspection.storage_of, introspection.state_tensors(self.optimizer)):
             if storage and storage in names:
                 raise InvalidInput(f"{self._name} keeps a view of the {why.format(names[storage])}")
@@ -402,12 +422,15 @@ class CustomUpdate(Update):
         self._mastered = [index for index, _ in self.trained(runtime) if masters[index] is not None]
         on_host = core.offloads(runtime.engine)
         others = [entry for index, entry in self.trained(runtime) if masters[index] is None]
-        blanks = _blanks([entry for entry in others if entry.is_sharded or on_host], on_host)
+        blanks = _blanks([e for e in others if e.is_sharded or e.split or on_host], on_host)
         for index, entry in self.trained(runtime):
             values = blanks.get(entry.name) if masters[index] is None else masters[index]
-            if values is not None:
+            if entry.is_dtensor:
+                whole = entry.local if values is None else values.view(entry.whole_shape)
+                self._dtensors[index] = make_whole(entry.tensor, whole)
+            elif values is not None:
                 self._weights[index] = entry.tensor.data
-                entry.tensor.data = values.view(entry.tensor.shape)
+                entry.tensor.data = values.view(entry.whole_shape)
 
     def _swap_out(self, runtime: Runtime) -> None:
         swapped = {}
@@ -415,12 +438,15 @@ class CustomUpdate(Update):
             for index, weight in self._weights.items():
                 parameter = runtime.tensors.entries[index].tensor
                 swapped[index], parameter.data = parameter.data, weight
+            for index, before in self._dtensors.items():
+                swapped[index] = undo_whole(runtime.tensors.entries[index].tensor, *before)
         self._weights.clear()
+        self._dtensors.clear()
         for index in filter(swapped.__contains__, self._mastered):
             master = self.place_state(swapped[index].contiguous())
             self._native(runtime).rebind_master(index, to_core(master))
         if self._disk:
-            self._disk.give_back(e.tensor for _, e in self.trained(runtime) if not e.is_sharded)
+            self._disk.give_back(e.local for _, e in self.trained(runtime) if not e.is_sharded)
 
     def _drop_state_of_others(self, runtime: Runtime, elsewhere: list[bool]) -> None:
         fresh = [
@@ -456,7 +482,7 @@ def _blanks(entries: list[ModelTensor], on_host: bool) -> dict[str, torch.Tensor
     own. An optimizer may touch those, but the probe has shown that their values do not matter."""
     if not entries:
         return {}
-    largest = max((entry.tensor for entry in entries), key=lambda tensor: tensor.nbytes)
-    device = torch.device("cpu") if on_host else largest.device
-    buffer = torch.zeros(largest.nbytes, dtype=torch.uint8, device=device)
-    return {e.name: buffer[: e.tensor.nbytes].view(e.tensor.dtype) for e in entries}
+    sizes = {e.name: e.whole_shape.numel() * e.tensor.element_size() for e in entries}
+    device = torch.device("cpu") if on_host else entries[0].tensor.device
+    buffer = torch.zeros(max(sizes.values()), dtype=torch.uint8, device=device)
+    return {e.name: buffer[: sizes[e.name]].view(e.tensor.dtype) for e in entries}

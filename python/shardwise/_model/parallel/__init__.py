@@ -1,0 +1,1 @@
+"""Models that are cut up: into pipeline stages, and inside their tensors."""

@@ -1,0 +1,135 @@
+"""A model with split tensors trains as the whole model does in one process."""
+
+import pytest
+import torch
+
+from support.checks import TOLERANCE, assert_same_bits
+from support.muon import Muon
+from support.optimizers import Clipping, Layerwise, Own
+from support.pool import Pool
+from support.split import Ways, error_of, joined, train
+from support.training import ADAMW, LAMB, Rule
+
+SGD = Rule("SGD", lr=0.1)
+
+
+def blocks_for_muon(model):
+    """In a pipeline, the first stage's last layer would pass for the head."""
+    inside = {p for p in model.blocks.parameters() if p.ndim > 1}
+    parts = {use: [p for p in model.parameters() if (p in inside) == use] for use in (True, False)}
+    return [{"params": part, "use_muon": use} for use, part in parts.items()]
+
+
+# Each has a rule, its options and its tolerance. Muon's products are in fp32 here.
+RULES = {
+    "SGD": (SGD, {}, TOLERANCE),
+    "AdamW": (ADAMW, {}, TOLERANCE),
+    "LAMB": (LAMB, {"clip_norm": 0.1}, TOLERANCE),
+    "Muon": (Muon(blocks_for_muon, ns_fp32=True), {}, 1e-4),
+}
+
+
+def at_every_stage(ctx, rule, ways, **options):
+    return [train(ctx, rule, ways, stage=stage, **options) for stage in range(4)]
+
+
+def assert_trains_as_whole(pool, ways, names=RULES, **options):
+    for name in names:
+        rule, own, tolerance = RULES[name]
+        by_rank = pool.run(ways.size, at_every_stage, rule, ways, **own, **options)
+        first, *others = zip(*by_rank, strict=True)
+        assert error_of(first, rule, **own, **options) < tolerance, name
+        for results in others:
+            assert_same_bits(joined(results), joined(first))
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_two_by_two_ranks(name, four_ranks):
+    assert_trains_as_whole(four_ranks, Ways(dp=2, tp=2), [name])
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_experts_on_four_ranks_of_which_two_get_no_tokens(name, four_ranks):
+    assert_trains_as_whole(four_ranks, Ways(dp=4, ep=4), [name], experts=True)
+
+
+@pytest.mark.parametrize("ways", [Ways(dp=4, ep=2), Ways(dp=2, tp=2, ep=4)], ids=str)
+def test_experts_with_replicas_or_beside_tensor_parallelism(ways, four_ranks):
+    assert_trains_as_whole(four_ranks, ways, ["SGD", "Muon"], experts=True)
+
+
+def test_three_by_two_ranks():
+    with Pool(6) as pool:
+        assert_trains_as_whole(pool, Ways(dp=3, tp=2), window=3)
+
+
+def test_data_tensor_and_pipeline_parallelism_on_eight_ranks():
+    with Pool(8, timeout=120) as pool:
+        assert_trains_as_whole(pool, Ways(dp=2, tp=2, pp=2), tie=True)
+
+
+def test_a_rank_that_skips_its_experts_holds_up_no_other():
+    """With small buckets, its peer would wait for it while their groups wait for them."""
+    with Pool(8, timeout=120) as pool:
+        options = {"experts": True, "window": 8, "steps": 2}
+        results = pool.run(8, train, SGD, Ways(dp=8, ep=4), bucket_size=128, **options)
+        assert error_of(results, SGD, **options) < TOLERANCE
+
+
+@pytest.mark.parametrize("ways", [Ways(dp=2, tp=2), Ways(dp=4, ep=2)], ids=str)
+@pytest.mark.parametrize("name", ["LAMB", "Muon"])
+def test_hybrid_sharding_counts_each_element_once(name, ways, four_ranks):
+    rule, own, tolerance = RULES[name]
+    own = own | {"experts": ways.ep > 1}
+    results = four_ranks.run(4, train, rule, ways, stage=3, shard_group_size=ways.dp // 2, **own)
+    assert error_of(results, rule, **own) < tolerance
+
+
+def test_the_bits_do_not_depend_on_the_data_parallel_size(four_ranks):
+    with Pool(2) as pool:
+        narrow = pool.run(2, train, LAMB, Ways(tp=2), dtype=torch.bfloat16)
+    wide = four_ranks.run(4, train, LAMB, Ways(dp=2, tp=2), dtype=torch.bfloat16)
+    assert_same_bits(joined(narrow), joined(wide))
+
+
+def placed_anywhere(ctx, rule, folder, **options):
+    places = [
+        {"stage": 0, "offload": "cpu"},
+        {"stage": 1, "offload": "disk", "offload_dir": folder},
+        {"stage": 2},
+        {"stage": 3, "offload": "disk", "offload_dir": folder},
+    ]
+    ways = Ways(dp=2, tp=2, ep=2)
+    return [train(ctx, rule, ways, experts=True, steps=2, **place, **options) for place in places]
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        (LAMB, {"dtype": torch.float16, "loss_scale": 128}),
+        (ADAMW, {"param_dtype": torch.bfloat16, "state_bits": 8, "master_bits": 24}),
+        (Muon(), {"dtype": torch.bfloat16}),
+        (Own(Layerwise, lr=0.02), {"param_dtype": torch.bfloat16}),
+    ],
+    ids=["fp16", "compact", "Muon", "custom"],
+)
+def test_stage_and_offload_change_no_bit_of_a_16_bit_model(rule, options, four_ranks, tmp_path):
+    by_rank = four_ranks.run(4, placed_anywhere, rule, tmp_path, **options)
+    first, *others = zip(*by_rank, strict=True)
+    for results in others:
+        assert_same_bits(joined(results), joined(first))
+    # This is the error of 16-bit activations, and of a token that they send to another expert.
+    assert error_of(first, rule, experts=True, steps=2) < 0.3
+
+
+def torchs_adagrad(_optim, model):
+    return torch.optim.Adagrad(model.parameters(), lr=0.02, initial_accumulator_value=0.1)
+
+
+@pytest.mark.parametrize(
+    "rule", [Own(Layerwise, lr=0.02), Own(Clipping), torchs_adagrad], ids=["tensor", "all", "state"]
+)
+def test_a_custom_optimizer_sees_whole_tensors(rule, four_ranks):
+    by_rank = four_ranks.run(4, at_every_stage, rule, Ways(dp=2, tp=2, ep=4), experts=True)
+    for results in zip(*by_rank, strict=True):
+        assert error_of(results, rule, experts=True) < TOLERANCE
