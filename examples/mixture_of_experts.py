@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.nn.functional import all_to_all_single
+from torch.distributed.functional_collectives import all_to_all_single
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -69,16 +69,12 @@ class Experts(nn.Module):
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=group)
         here, there = received.sum(1).tolist(), sent.sum(1).tolist()
-        rows = all_to_all_single(
-            tokens.new_empty(sum(here), WIDTH), tokens[order], here, there, group
-        )
+        rows = all_to_all_single(tokens[order], here, there, group)
 
         up, down = self.up.to_local(), self.down.to_local()
         runs = enumerate(rows.split(received.flatten().tolist()))
         rows = torch.cat([(run @ up[i % len(up)]).relu() @ down[i % len(up)] for i, run in runs])
-        return all_to_all_single(torch.empty_like(tokens), rows, there, here, group)[
-            order.argsort()
-        ]
+        return all_to_all_single(rows, there, here, group)[order.argsort()]
 
 
 class Block(nn.Module):

@@ -281,13 +281,12 @@ def test_accumulation_over_several_schedules(four_ranks, stage):
     assert_trains_as_unsplit(four_ranks.run(4, accumulate, stage=stage), SGD, steps=2, window=8)
 
 
-def interleaved(ctx, schedule):
+def interleaved(ctx, schedule, stage):
     group, line = grid(ctx.size, 2)
     parts = [Part(index, 4) for index in (ctx.rank // 2, ctx.rank // 2 + 2)]
     tied = [weight for part in parts for weight in part.tied]
-    opt = ctx.shard(
-        parts, lambda p: sw.optim.SGD(p, lr=0.1), group=group, model_group=line, tied=tied
-    )
+    places = {"group": group, "model_group": line, "tied": tied}
+    opt = ctx.shard(parts, lambda p: sw.optim.SGD(p, lr=0.1), stage=stage, **places)
     stages = [
         pipelining.PipelineStage(part, ctx.rank // 2 + 2 * i, 4, torch.device("cpu"), group=line)
         for i, part in enumerate(parts)
@@ -302,8 +301,9 @@ def interleaved(ctx, schedule):
 
 
 @pytest.mark.parametrize("schedule", ["ScheduleInterleaved1F1B", "ScheduleInterleavedZeroBubble"])
-def test_several_stages_on_one_rank(four_ranks, schedule):
-    assert_trains_as_unsplit(four_ranks.run(4, interleaved, schedule), SGD, window=8)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_several_stages_on_one_rank(four_ranks, schedule, stage):
+    assert_trains_as_unsplit(four_ranks.run(4, interleaved, schedule, stage), SGD, window=8)
 
 
 def overflow_in_the_first_stage(ctx):

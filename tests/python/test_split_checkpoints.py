@@ -116,13 +116,15 @@ def test_weights_fill_a_split_model_with_all_their_bits(rule, stage, four_ranks,
 
 
 def partly_frozen(ctx, rule, ways, folder, **options):
-    model = Net(experts=True)
-    model.blocks["0"].requires_grad_(False)
-    run = Run(ctx, rule, ways, model, **options).train(1)
+    def freezing(optim, model):
+        model.blocks["0"].requires_grad_(False)  # Splitting makes trainable parameters.
+        return rule(optim, model)
+
+    run = Run(ctx, freezing, ways, Net(experts=True), **options).train(1)
     if ways:
         run.opt.save(folder)
         run.opt.load(folder)
-    model.requires_grad_(True)
+    run.model.requires_grad_(True)
     return run.train(2).result()
 
 

@@ -1,5 +1,10 @@
 """A model with split tensors trains as the whole model does in one process."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -130,6 +135,20 @@ def torchs_adagrad(_optim, model):
     "rule", [Own(Layerwise, lr=0.02), Own(Clipping), torchs_adagrad], ids=["tensor", "all", "state"]
 )
 def test_a_custom_optimizer_sees_whole_tensors(rule, four_ranks):
-    by_rank = four_ranks.run(4, at_every_stage, rule, Ways(dp=2, tp=2, ep=4), experts=True)
-    for results in zip(*by_rank, strict=True):
-        assert error_of(results, rule, experts=True) < TOLERANCE
+    for stage in (0, 2, 3):
+        options = {"experts": True, "steps": 2, "window": 2}
+        results = four_ranks.run(4, train, rule, Ways(dp=2, tp=2, ep=4), stage=stage, **options)
+        assert error_of(results, rule, **options) < TOLERANCE
+
+
+def test_the_example_learns():
+    script = Path(__file__).parents[2] / "examples" / "mixture_of_experts.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4"]
+    output = subprocess.check_output(
+        [*launcher, "--local-addr=127.0.0.1", script, "--steps=10"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        text=True,
+        timeout=300,
+    )
+    first, last = (float(line.split()[-1]) for line in output.splitlines())
+    assert last < 0.7 * first

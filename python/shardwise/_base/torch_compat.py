@@ -218,7 +218,8 @@ def has_foreign_forward_hooks(module: torch.nn.Module) -> bool:
     if not (module._forward_hooks or module._forward_pre_hooks):
         return False
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(not getattr(hook, "__module__", "").startswith("shardwise.") for hook in hooks)
+    known = ("shardwise.", "torch.distributed.tensor.")
+    return any(not getattr(hook, "__module__", "").startswith(known) for hook in hooks)
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:

@@ -202,7 +202,10 @@ void GradBucketer::open_round(std::optional<std::size_t> first) {
   }
   open_ = true;
   for (const std::size_t tensor : std::exchange(unused_, {})) {
-    if (tensor != first && !arrived_[tensor] && !local_[tensor].in_use) hold(tensor, {});
+    if (tensor == first || arrived_[tensor]) continue;
+    const LocalSum& local = local_[tensor];
+    holds_local_sum_ |= local.in_use;
+    hold(tensor, {local.in_use ? local.values : TensorView{}});
   }
 }
 

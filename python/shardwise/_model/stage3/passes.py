@@ -161,7 +161,8 @@ class Passes:
         entered, first_node = forward.entered, forward.first_node
         outputs = graph.tensors_in(output) + graph.tensors_kept_on(parts)
         nodes, storages = self._inspect(entered, first_node, outputs)
-        has_later_nodes = graph.has_later_nodes(first_node, nodes)
+        # An autograd.Function takes a sequence number even where it records nothing.
+        has_later_nodes = torch.is_grad_enabled() and graph.has_later_nodes(first_node, nodes)
         # The user's hook may have kept any inner result for a loss.
         if entered != [ROOT] and any(map(torch_compat.has_foreign_forward_hooks, parts[1:])):
             nodes = graph.all_nodes_since(first_node, nodes)
@@ -208,8 +209,10 @@ class Passes:
         if self.is_closed:
             return
         self._follow_backward()
+        # If they displaced each other, every node would cost an exchange with the other ranks.
+        together = [unit for unit, _ in needs]
         for unit, enclosing in needs:
-            self.unsharder.enter_backward(unit, enclosing)
+            self.unsharder.enter_backward(unit, enclosing + together)
             # Under create_graph, this pass saves the weights in nodes that have no hooks.
             if torch.is_grad_enabled():
                 self._memory.in_second_order_graphs.add(unit)
