@@ -17,7 +17,6 @@ import torch
 
 import shardwise as sw
 from shardwise._base.native import core
-from shardwise._probe.isolation import fork_without_gc
 from support.checks import assert_close, assert_same_bits, message_of, reference
 from support.models import Bag, Net, Tower, fill
 from support.optimizers import Own, Shampoo
@@ -293,7 +292,7 @@ def watch_memory(ctx, path):
     with held_back():
         handle = opt.save(path, wait=False)
         with_copy = mapped_bytes()
-        if (child := fork_without_gc()) == 0:
+        if (child := os.fork()) == 0:
             os._exit(0 if mapped_bytes() < with_copy - 0.9 * share else 1)
         assert os.waitpid(child, 0)[1] == 0, "a forked process keeps the copy"
     handle.wait()

@@ -1,5 +1,8 @@
 """torch.distributed passes the suite that tests/cpp runs on the other transports."""
 
+import gc
+import os
+import signal
 from datetime import timedelta
 
 import pytest
@@ -17,3 +20,19 @@ def passed_checks(ctx, shared_memory):
 def test_gloo_conforms(ranks, n, shared_memory):
     for passed in ranks.run(n, passed_checks, shared_memory):
         assert {"uneven_all_to_all", "transfers_overlap", "subgroups_are_separate"} <= set(passed)
+
+
+def collect_in_a_child(ctx):
+    cycle = [connect(ctx.group, timedelta(seconds=30))]
+    cycle.append(cycle)
+    gc.collect()  # From the oldest generation, only an explicit call takes it.
+    del cycle
+    if (child := os.fork()) == 0:
+        signal.alarm(10)
+        gc.collect()
+        os._exit(0)
+    return os.waitpid(child, 0)[1]
+
+
+def test_a_forked_child_leaves_dropped_connections_alone(ranks):
+    assert ranks.run(2, collect_in_a_child) == [0, 0]

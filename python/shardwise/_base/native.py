@@ -1,5 +1,7 @@
 """The C++ core, and how tensors get into it."""
 
+import gc
+import os
 from typing import Any
 
 import torch  # First, so that the core binds to the OpenMP runtime that torch has loaded.
@@ -17,6 +19,10 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
         f"shardwise needs PyTorch {'.'.join(map(str, OLDEST_TORCH))} or later, but this is "
         f"{torch.__version__}; upgrade it with `pip install --upgrade torch`"
     )
+
+# A forked child, such as a DataLoader's worker, that collected a dropped engine would wait for
+# threads that have not come along, and close what it shares with its parent.
+os.register_at_fork(after_in_child=gc.freeze)
 
 HALF = (torch.bfloat16, torch.float16)
 FLOATING = (torch.float32, *HALF)

@@ -1,7 +1,6 @@
 """Keeps a trial run of an optimizer from leaving a trace in the process, or on other ranks."""
 
 import faulthandler
-import gc
 import os
 import pickle
 import random
@@ -39,21 +38,6 @@ def quiet_and_eager() -> Iterator[None]:
             yield
 
 
-def fork_without_gc() -> int:
-    """A child that collected a dropped engine would close what it shares with its parent."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    child = -1
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python warns of any fork beside other threads.
-            child = os.fork()
-    finally:
-        if child != 0 and was_enabled:
-            gc.enable()
-    return child
-
-
 def in_child_process(work: Callable[[], Any], seconds: int) -> Any:
     """Returns the result of `work`, or None if it raises, crashes or takes longer than `seconds`.
 
@@ -62,7 +46,9 @@ def in_child_process(work: Callable[[], Any], seconds: int) -> Any:
     reading, writing = os.pipe()
     with open(reading, "rb") as results, open(writing, "wb") as to_parent:
         try:
-            child = fork_without_gc()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Python warns of any fork beside other threads.
+                child = os.fork()
         except OSError:
             return None
         if child == 0:

@@ -195,7 +195,7 @@ class Sharded(Job):
 
     def _shard(self, optimizer, options):
         options = {"clip_norm": self.setup.clip_norm, "loss_scale": self.scale, **options}
-        if options.get("offload") == "disk":
+        if "disk" in (options.get("offload"), options.get("offload_weights")):
             options["offload_dir"] = self.folder
         self.opt = sw.shard(
             self.model, optimizer, group=self.ctx.group, verbose=False, timeout=20, **options

@@ -49,6 +49,7 @@ def options(draw, optimizer):
         "overlap_step": draw(st.booleans()),
         "reshard_after": draw(choice(["forward", "backward", "step"][: 3 if stage == 3 else 1])),
         "offload": draw(choice([None, None, "cpu", "disk"])),
+        "offload_weights": draw(choice([None, None, "cpu", "disk"][: 4 if stage == 3 else 1])),
         "bucket_size": draw(choice([384, 100_000])),
         "shared_memory": not draw(rarely()),
     }
