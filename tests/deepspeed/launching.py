@@ -23,9 +23,9 @@ def torchrun(ranks, *command):
     subprocess.run([*launcher, *loopback, *command], env=environment, check=True, timeout=900)
 
 
-def run_script(folder, package, ranks, jobs):
+def run_script(folder, package, ranks, jobs, source=SCRIPT):
     """Runs jobs, given by name, under torchrun, and returns their results by name."""
-    text = SCRIPT.read_text()
+    text = source.read_text()
     assert text.count("import deepspeed\n") == 1
     script = folder / "train.py"
     script.write_text(text.replace("import deepspeed\n", f"import {package} as deepspeed\n"))

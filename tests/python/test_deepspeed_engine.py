@@ -207,7 +207,8 @@ def refusals(ctx):
         'train_batch_size cannot be "auto"': refused(config(train_batch_size="auto")),
         "sharding has stage": refused(sharding={"stage": 1}),
         "or model_group": refused(sharding={"model_group": ctx.group}),
-        "takes no mpu": refused(mpu=object()),
+        "mpu has no get_data_parallel_group": refused(mpu=object()),
+        "mesh_param is for sequence parallelism": refused(mesh_param=(1, 3)),
         "no trainable parameter": refused(model_parameters=iter([])),
         "has 2 values, but the optimizer has 1 groups": refused(
             config(scheduler={"type": "WarmupLR", "params": {"warmup_max_lr": [1, 2]}})
@@ -423,9 +424,7 @@ def test_without_a_launcher_there_is_one_rank_and_the_plan_is_printed_once(capsy
     try:
         engine, *_ = deepspeed.initialize(model=Net(), config=settings)
         assert train(engine, 3).gradient_accumulation_steps() == 6
-        assert "use torch.distributed.pipelining" in message_of(
-            AttributeError, getattr, engine, "train_batch"
-        )
+        assert "use a PipelineModule" in message_of(AttributeError, getattr, engine, "train_batch")
         engine.destroy()
     finally:
         torch.distributed.destroy_process_group()
@@ -440,9 +439,9 @@ def test_without_a_launcher_there_is_one_rank_and_the_plan_is_printed_once(capsy
     [
         ("deepspeed.init_inference", "the model itself"),
         ("deepspeed.zero.TiledLinear", "one of GatheredParameters, Init"),
-        ("from shardwise.deepspeed import PipelineModule", "torch.distributed.pipelining"),
+        ("from shardwise.deepspeed.pipe import DualPipeVModule", "torch.distributed.pipelining"),
         ("from shardwise.deepspeed.utils import OnDevice", "torch.device('meta')"),
-        ("import shardwise.deepspeed.pipe", "torch.distributed"),
+        ("import shardwise.deepspeed.runtime.pipe.schedule", "torch.distributed"),
         ("deepspeed.get_accelerator().Stream", "one of device_name"),
     ],
 )

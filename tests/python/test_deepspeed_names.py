@@ -68,7 +68,8 @@ def test_checkpointing_keeps_inputs_on_the_host_only_if_asked(monkeypatch):
         checkpointing.configure(None, section, checkpoint_in_cpu=override)
         assert checkpointing.checkpoint(lambda debug: [debug.exp()], debug=x).equal(x.exp())
         assert sum(tensor.numel() == 3 for tensor in kept) == expected
-    assert "tensor parallelism" in message_of(sw.InvalidInput, checkpointing.configure, object())
+    refusal = message_of(sw.InvalidInput, checkpointing.configure, object(), None, True)
+    assert "partition_activations" in refusal
 
 
 class Mixture(nn.Module):
@@ -362,11 +363,11 @@ def test_memory_on_a_cpu_is_the_resident_size(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("tp_model_init", "all ranks are data-parallel"),
-        ("runtime.sequence_parallel.ulysses_sp.UlyssesSPAttentionHF", "data-parallel"),
-        ("utils.groups", "data-parallel"),
-        ("pipe.PipelineModule", "data-parallel"),
-        ("moe.layer.MoE", "data-parallel"),
+        ("tp_model_init", "initialize(mpu=)"),
+        ("runtime.sequence_parallel.ulysses_sp.UlyssesSPAttentionHF", "no sequence parallelism"),
+        ("utils.groups", "engine.mpu"),
+        ("runtime.pipe.schedule.TrainSchedule", "runs on 1F1B"),
+        ("moe.layer.MoE", "no expert parallelism"),
         ("init_inference", "no inference engine"),
         ("ops.transformer.DeepSpeedTransformerLayer", "only optimizers have kernels"),
         ("ops.sparse_attention.SparseSelfAttention", "only optimizers have kernels"),

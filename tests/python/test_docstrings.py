@@ -35,6 +35,7 @@ MODULES = [
     "shardwise.deepspeed.ops.adam",
     "shardwise.deepspeed.ops.lamb",
     "shardwise.deepspeed.ops.lion",
+    "shardwise.deepspeed.pipe",
     "shardwise.deepspeed.runtime",
     "shardwise.deepspeed.runtime.activation_checkpointing",
     "shardwise.deepspeed.runtime.activation_checkpointing.checkpointing",
@@ -42,6 +43,9 @@ MODULES = [
     "shardwise.deepspeed.runtime.config",
     "shardwise.deepspeed.runtime.dataloader",
     "shardwise.deepspeed.runtime.lr_schedules",
+    "shardwise.deepspeed.runtime.pipe",
+    "shardwise.deepspeed.runtime.pipe.module",
+    "shardwise.deepspeed.runtime.pipe.topology",
     "shardwise.deepspeed.runtime.utils",
     "shardwise.deepspeed.runtime.zero",
     "shardwise.deepspeed.runtime.zero.partition_parameters",
@@ -53,7 +57,11 @@ MODULES = [
     "shardwise.deepspeed.zero",
 ]
 # The names of these are defined elsewhere.
-FORWARDING = {"shardwise.deepspeed.comm", "shardwise.deepspeed.runtime.engine"}
+FORWARDING = {
+    "shardwise.deepspeed.comm",
+    "shardwise.deepspeed.runtime.engine",
+    "shardwise.deepspeed.runtime.pipe.engine",
+}
 # Users get these from a call, so their constructors are not public.
 RETURNED = {"ShardedOptimizer", "SaveHandle", "DeepSpeedEngine", "DeepSpeedOptimizer"}
 # These examples start two more ranks.

@@ -48,7 +48,12 @@ assert (DeepSpeedCPUAdam, FusedAdam) == (ours.DeepSpeedCPUAdam, ours.FusedAdam)
 assert deepspeed.runtime.engine.DeepSpeedEngine is deepspeed.DeepSpeedEngine
 from deepspeed.runtime.engine import DeepSpeedEngine
 assert importlib.util.find_spec("deepspeed")
-import deepspeed.pipe
+from deepspeed import PipelineEngine, PipelineModule
+from deepspeed.pipe import LayerSpec, TiedLayerSpec
+from deepspeed.runtime.pipe import engine, module
+from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+assert (PipelineModule, PipelineEngine) == (module.PipelineModule, engine.PipelineEngine)
+import deepspeed.runtime.pipe.schedule
 """
     assert "use torch.distributed.pipelining" in run(sys.executable, "-c", code).stderr
 

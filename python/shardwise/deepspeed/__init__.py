@@ -29,14 +29,17 @@ if TYPE_CHECKING:
         compression,
         moe,
         ops,
+        pipe,
         runtime,
         utils,
         zero,
     )
     from shardwise.deepspeed._engine import DeepSpeedEngine
+    from shardwise.deepspeed._engine import PipelineEngine as PipelineEngine
     from shardwise.deepspeed._initialize import initialize
     from shardwise.deepspeed._job import init_distributed
     from shardwise.deepspeed.accelerator import get_accelerator
+    from shardwise.deepspeed.pipe import PipelineModule
     from shardwise.deepspeed.runtime.activation_checkpointing import checkpointing
     from shardwise.deepspeed.runtime.config import DeepSpeedConfig
     from shardwise.deepspeed.utils import log_dist, logger
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DeepSpeedConfig",
     "DeepSpeedEngine",
+    "PipelineModule",
     "accelerator",
     "add_config_arguments",
     "checkpoint",
@@ -57,6 +61,7 @@ __all__ = [
     "logger",
     "moe",
     "ops",
+    "pipe",
     "runtime",
     "utils",
     "zero",
@@ -69,6 +74,8 @@ __version__ = "0.19.9+shardwise"
 _HOMES = {
     "DeepSpeedConfig": "runtime.config",
     "DeepSpeedEngine": "_engine",
+    "PipelineEngine": "_engine",
+    "PipelineModule": "pipe",
     "checkpointing": "runtime.activation_checkpointing",
     "get_accelerator": "accelerator",
     "init_distributed": "_job",

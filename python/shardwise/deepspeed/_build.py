@@ -18,6 +18,7 @@ from shardwise.deepspeed.ops.adam import DeepSpeedCPUAdam
 from shardwise.deepspeed.ops.lion import DeepSpeedCPULion
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+NOTHING_TO_TRAIN = "there is no trainable parameter; was model_parameters used up before?"
 
 
 def cast(model: nn.Module, config: Config) -> None:
@@ -43,17 +44,19 @@ def _trainable(members: Any) -> list[torch.Tensor]:
 
 
 def make_optimizer(
-    config: Config, model: nn.Module, parameters: Iterable[Any] | None
+    config: Config, model: nn.Module, parameters: Iterable[Any] | None, *, is_part: bool = False
 ) -> torch.optim.Optimizer:
+    """If the model `is_part` of a pipeline, it may have nothing to train."""
     assert config.optimizer is not None
     groups = trainable_groups(model.parameters() if parameters is None else parameters)
-    if not any(group["params"] for group in groups):
-        raise InvalidInput("there is no trainable parameter; was model_parameters used up before?")
+    if not is_part and not any(group["params"] for group in groups):
+        raise InvalidInput(NOTHING_TO_TRAIN)
     params = config.params("optimizer")
     if config.rule in ("adam", "adamw"):
         params["adam_w_mode"] = config.rule == "adamw"
     if config.optimizer.name == "Muon":
         params["names"] = {parameter: name for name, parameter in model.named_parameters()}
+        params["keeps_empty"] = is_part
     with _as_config_problem(config, "optimizer"):
         optimizer: torch.optim.Optimizer = config.optimizer.load()(groups, **params)
     return optimizer
@@ -74,10 +77,15 @@ def _as_config_problem(config: Config, section: str) -> Iterator[None]:
 
 
 def shard_keywords(
-    config: Config, model: nn.Module, optimizer: torch.optim.Optimizer, more: dict[str, Any] | None
+    config: Config,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    more: dict[str, Any] | None,
+    *,
+    trains_elsewhere: bool = False,
 ) -> dict[str, Any]:
     keywords = {"overlap_step": "auto", **config.sharding(more)}
-    if not any(group["params"] for group in optimizer.param_groups):
+    if not trains_elsewhere and not any(group["params"] for group in optimizer.param_groups):
         # A reference model shares the trained one's config, but has nothing to round.
         keywords = {name: value for name, value in keywords.items() if name not in config.bits}
     if keywords["stage"] == 3:

@@ -11,12 +11,19 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from shardwise._api.shard import OptimizerFactory, instance_of, shard
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
+from shardwise._base.native import FLOATING
 from shardwise._base.optimizer_introspection import parameters_of
+from shardwise._distributed.transport import job_communicator, raise_on_all_ranks
+from shardwise._model.presharding.parameters import Presharding
 from shardwise._model.stage3.unsharding import unsharding_of
 from shardwise.deepspeed import _build, _job
-from shardwise.deepspeed._config import Config
+from shardwise.deepspeed._config import STAGE, Config
 from shardwise.deepspeed._config.source import Source
-from shardwise.deepspeed._engine import DeepSpeedEngine, autocast_dtype
+from shardwise.deepspeed._engine import DeepSpeedEngine, PipelineEngine, autocast_dtype
+from shardwise.deepspeed._leaves import as_units
+from shardwise.deepspeed._mpu import Groups, declare_splits, note_holders
+from shardwise.deepspeed.runtime.dataloader import RepeatingLoader
+from shardwise.deepspeed.runtime.pipe import PipelineModule
 from shardwise.deepspeed.runtime.zero import _takeover
 
 
@@ -36,7 +43,7 @@ def initialize(
     config_params: Source | None = None,
     *,
     sharding: dict[str, Any] | None = None,
-) -> tuple[DeepSpeedEngine, ShardedOptimizer | None, DataLoader[Any] | None, Any]:
+) -> tuple[DeepSpeedEngine, ShardedOptimizer | None, Iterable[Any] | None, Any]:
     """Makes an engine from a model and a DeepSpeed config. Every rank must call it.
 
     It casts the model as the config says, moves it to this rank's GPU if there is one, and shards
@@ -45,16 +52,19 @@ def initialize(
 
     Args:
         args: Parsed flags, of which only `deepspeed_config` is read.
-        model: The model to train.
+        model: The model to train. For a `PipelineModule`, the engine is a `PipelineEngine`.
         optimizer: For a config without one: an optimizer, or a function from `model_parameters`
             to one. With neither, the engine can only run forward passes.
         model_parameters: Parameters or groups of them. By default all trainable ones are used.
-        training_data: A dataset with a length, for a loader that gives each rank its share. Call
-            `loader.data_sampler.set_epoch` to change its order.
+        training_data: A dataset with a length, for a loader that gives each data-parallel rank its
+            share. Call `loader.data_sampler.set_epoch` to change its order. A pipeline's loader
+            keeps the dataset's order, and repeats it without end.
         lr_scheduler: For a config without one: a scheduler, or a function from the optimizer to
             one.
         distributed_port: As for `init_distributed`.
-        mpu: Must be `None`. For a pipeline, use `shardwise.shard`.
+        mpu: For tensor parallelism, an object with `get_data_parallel_group()`, and with
+            `get_tensor_model_parallel_group()` or `get_model_parallel_group()`. Each parameter
+            that is split must have Megatron's marks. A `PipelineModule` has its own.
         dist_init_required: As for `init_distributed`.
         collate_fn: Makes a batch from samples of `training_data`.
         config: The config, as a path or a dict. Give exactly one of `config`, `config_params` and
@@ -62,7 +72,7 @@ def initialize(
         mesh_param: Must be `None`.
         config_params: Another name for `config`.
         sharding: Keywords of `shardwise.shard` that no config has, such as `units` or `timeout`,
-            but not `group` or `model_group`. DeepSpeed has no such argument.
+            but not `group`, `model_group` or `tied`. DeepSpeed has no such argument.
 
     Returns:
         The engine, its optimizer, its loader and its scheduler, with `None` for any that is absent.
@@ -91,10 +101,12 @@ def initialize(
     """
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if mpu is not None or mesh_param is not None or {"group", "model_group"} & set(sharding or ()):
+    if mesh_param is not None:
+        raise InvalidInput("mesh_param is for sequence parallelism, which is not supported")
+    if {"group", "model_group", "tied"} & set(sharding or ()):
         raise InvalidInput(
-            "initialize() is data-parallel over all ranks, and takes no mpu, mesh_param, group or "
-            "model_group; for anything else use shardwise.shard"
+            "sharding takes no tied, group or model_group; pass an mpu or a PipelineModule, "
+            "or use shardwise.shard"
         )
     sources = (config, config_params, getattr(args, "deepspeed_config", None))
     if len(given := [source for source in sources if source is not None]) != 1:
@@ -108,47 +120,97 @@ def initialize(
     _build.require_one_source(settings, "scheduler", lr_scheduler)
 
     _job.init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
-    batch = settings.batch(dist.get_world_size())
-    loader = None
+    groups = _groups(model, mpu, settings)
+    is_pipeline = isinstance(model, PipelineModule)
+    kind = PipelineEngine if is_pipeline else DeepSpeedEngine
+    settings.batch(groups.data_size)
+    loader: Iterable[Any] | None = None
     if training_data is not None:
-        loader = _loader(training_data, batch.micro, collate_fn, settings["dataloader_drop_last"])
+        loader = _loader(training_data, settings, groups, collate_fn, shuffle=not is_pipeline)
+        loader = RepeatingLoader(loader) if is_pipeline else loader
 
     has_optimizer = optimizer is not None or settings.optimizer is not None
     if not has_optimizer and (sharded := _takeover.stage3_optimizer_of(model)) is not None:
         _build.cast(model, settings)
-        engine = DeepSpeedEngine(model, sharded, settings, trains=False)
-        engine.training_dataloader = loader
+        engine = kind(model, sharded, settings, groups, trains=False)
+        engine._use_loader(loader)
         return engine, None, loader, _scheduler(settings, None, lr_scheduler)
 
     # An earlier engine stays open until the config has been accepted.
     if not (is_taken := any(map(unsharding_of, model.parameters()))):
         _convert(model, settings)
     plain = _optimizer(settings, model, optimizer, model_parameters)
+    is_trained_in_stages = is_pipeline and plain is not None
     scheduler = _scheduler(settings, plain, lr_scheduler)
 
     # Stage 3 shards the weights of a model that is never trained, too.
     stepped = plain or torch.optim.SGD([{"params": []}])
-    keywords = _build.shard_keywords(settings, model, stepped, sharding)
+    more = _split_keywords(model, groups, settings) | (sharding or {})
+    keywords = _build.shard_keywords(
+        settings, model, stepped, more, trains_elsewhere=is_trained_in_stages
+    )
     if autocast_dtype(settings) == torch.float16 and keywords["loss_scale"] is None:
         keywords["loss_scale"] = "dynamic"
     if is_taken:
         stay_on_disk = settings.offload_weights == "disk"
-        _takeover.end_stage3(model, _build.made_folder(settings) if stay_on_disk else None)
+        folder = _build.made_folder(settings) if stay_on_disk else None
+        _takeover.end_stage3(model, folder, is_split=groups.splits_model)
         _convert(model, settings)
     _takeover.end_training_of(
         model.parameters() if keywords["stage"] == 3 else parameters_of(stepped)
     )
     sharded = shard(model, stepped, **keywords)
     _takeover.remember(sharded)
+    note_holders(model, groups.data)
     if unsharding := sharded._runtime.unsharding:
         # Trainers make state dicts for their keys, or for a few tensors.
         unsharding.make_state_dicts_lazy()
         vars(model)["ds_external_parameters"] = tuple
     if dist.get_rank() == 0:
         _build.print_notes(settings, keywords)
-    engine = DeepSpeedEngine(model, sharded, settings, trains=plain is not None)
-    engine.lr_scheduler, engine.training_dataloader = scheduler, loader
+    engine = kind(model, sharded, settings, groups, trains=plain is not None)
+    engine.lr_scheduler = scheduler
+    engine._use_loader(loader)
     return engine, engine.optimizer, loader, scheduler
+
+
+def _groups(model: nn.Module, mpu: Any, config: Config) -> Groups:
+    if not isinstance(model, PipelineModule):
+        return Groups.of(mpu)
+    if mpu not in (None, model.mpu()):
+        raise InvalidInput(
+            "a PipelineModule takes no mpu; for tensor parallelism, give it a topology with a "
+            "'model' axis"
+        )
+    if not config["managed_gradient_accumulation"]:
+        raise InvalidInput(
+            "managed_gradient_accumulation cannot be false for a PipelineModule, since "
+            "train_batch() runs all micro-batches of an update"
+        )
+    return Groups.of(model.mpu(), model.mpu().get_pipe_parallel_group())
+
+
+def _split_keywords(model: nn.Module, groups: Groups, config: Config) -> dict[str, Any]:
+    """Collective. The keywords of `shard` for pipeline stages and tensor parallelism."""
+    keywords: dict[str, Any] = {}
+    if isinstance(model, PipelineModule) and config[STAGE] == 3:
+        # A tied module stays in the root, since its forward_fn reads weights without calling it.
+        layers = {layer for layer in model.forward_funcs if isinstance(layer, nn.Module)}
+        owners = {layer for layer in layers if any(p.dtype in FLOATING for p in layer.parameters())}
+        keywords["units"] = as_units(owners - set(model.tied_modules.values()))
+    if not groups.splits_model:
+        return keywords
+    with raise_on_all_ranks(job_communicator()):
+        if Presharding.of(model.parameters()):
+            raise InvalidInput(
+                "zero.Init has given all ranks rank 0's weights, but they hold different parts of "
+                "the model; build it without zero.Init"
+            )
+        if groups.tensor:
+            declare_splits(model, groups.tensor)
+        if isinstance(model, PipelineModule) and groups.pipeline:
+            keywords |= {"model_group": groups.pipeline, "tied": model._tied_weights()}
+    return keywords | {"group": groups.data}
 
 
 def _convert(model: nn.Module, config: Config) -> None:
@@ -163,8 +225,14 @@ def _optimizer(
     given: torch.optim.Optimizer | OptimizerFactory | None,
     parameters: Iterable[Any] | None,
 ) -> torch.optim.Optimizer | None:
+    if given is None and config.optimizer is None:
+        return None
     if given is None:
-        return _build.make_optimizer(config, model, parameters) if config.optimizer else None
+        is_part = isinstance(model, PipelineModule)
+        made = _build.make_optimizer(config, model, parameters, is_part=is_part)
+        if is_part and not any(_job.from_all_ranks(bool(list(parameters_of(made))))):
+            raise InvalidInput(_build.NOTHING_TO_TRAIN)
+        return made
     given = instance_of(given, model.parameters() if parameters is None else parameters)
     for group in given.param_groups:
         _drop_frozen(given, group)
@@ -199,14 +267,22 @@ def _scheduler(config: Config, optimizer: torch.optim.Optimizer | None, given: A
 
 
 def _loader(
-    dataset: Dataset[Any], size: int, collate: Callable[[list[Any]], Any] | None, drop_last: bool
+    dataset: Dataset[Any],
+    config: Config,
+    groups: Groups,
+    collate: Callable[[list[Any]], Any] | None,
+    *,
+    shuffle: bool,
 ) -> DataLoader[Any]:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise InvalidInput(
             "training_data must be a dataset with a length, to be divided among the ranks; "
             "for a stream, make a DataLoader yourself"
         )
-    sampler: DistributedSampler[Any] = DistributedSampler(dataset)
+    sampler: DistributedSampler[Any] = DistributedSampler(
+        dataset, groups.data_size, groups.data_rank, shuffle
+    )
+    size, drop_last = config.batch(groups.data_size).micro, config["dataloader_drop_last"]
     on_gpu = _job.device().type == "cuda"
     loader = DataLoader(
         dataset, size, sampler=sampler, collate_fn=collate, drop_last=drop_last, pin_memory=on_gpu

@@ -18,9 +18,11 @@ def units_with_leaves(model: nn.Module, units: BlockClasses | None) -> BlockClas
         return units
     blocks = {unit.module for unit in Units(model, units).all[1:]} - _inside(leaves)
     callable_leaves = {leaf for leaf in leaves if type(leaf).forward is not nn.Module.forward}
-    blocks |= callable_leaves - _inside(leaves | blocks)
+    return as_units(blocks | (callable_leaves - _inside(leaves | blocks)))
 
-    # `units` takes classes, but a class may have modules both inside and outside a leaf.
+
+def as_units(blocks: set[nn.Module]) -> BlockClasses:
+    # `units` takes classes, but a class may have modules both among the blocks and outside them.
     class Chosen(type):
         def __instancecheck__(cls, module: object) -> bool:
             return module in blocks

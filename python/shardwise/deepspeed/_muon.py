@@ -12,7 +12,10 @@ _SHAPES = {"flatten_up_to_dims": 4, "adjust_by_last_dims": True}
 
 
 class Muon(optim.Muon):
-    """Splits each group in two. `names` has the model's name for each parameter."""
+    """Splits each group in two. `names` has the model's name for each parameter.
+
+    The stages of a pipeline need the same groups, so there `keeps_empty` is set.
+    """
 
     _name_as_custom = "Muon"
 
@@ -26,6 +29,7 @@ class Muon(optim.Muon):
         adam_lr: float | None,
         betas: tuple[float, float],
         eps: float,
+        keeps_empty: bool = False,
         **defaults: Any,
     ) -> None:
         rates = {True: _first_given(muon_lr, lr, 0.02), False: _first_given(adam_lr, lr, 3e-4)}
@@ -33,7 +37,7 @@ class Muon(optim.Muon):
         for group in groups:
             for use_muon, rate in rates.items():
                 half = [p for p in group["params"] if _is_matrix(p, names.get(p, "")) == use_muon]
-                if half:
+                if half or keeps_empty:
                     options = {"lr": rate, "betas": betas, **group}
                     halves.append(options | {"params": half, "use_muon": use_muon})
         # Most CPUs multiply bf16 matrices far more slowly.

@@ -7,25 +7,28 @@ from typing import Any, NoReturn
 
 _PACKAGE = "shardwise.deepspeed"
 
-_DATA_PARALLEL = "since all ranks are data-parallel"
 _ALTERNATIVES = [
     ("comm, or torch.distributed", "dist"),
+    ("a PipelineModule, for which initialize() returns a PipelineEngine", "train_batch eval_batch"),
     (
-        f"torch.distributed.pipelining with shardwise.shard, {_DATA_PARALLEL} under initialize()",
-        "pipe PipelineModule PipelineEngine train_batch",
+        "torch.distributed.pipelining with shardwise.shard, since a PipelineModule runs on 1F1B",
+        "schedule p2p dualpipev DualPipeVModule DualPipeVEngine",
     ),
     (
-        f"stage 3 for a model that fits no rank, {_DATA_PARALLEL}",
-        "tp_model_init tensor_parallel module_inject set_autotp_mode get_cuda_rng_tracker "
-        "model_parallel_cuda_manual_seed partition_activations_in_checkpoint",
+        "layers that the script splits, with initialize(mpu=), since nothing splits them here",
+        "tp_model_init tensor_parallel module_inject set_autotp_mode",
     ),
     (
-        f"activation checkpointing for long sequences, {_DATA_PARALLEL}",
+        "Megatron's own, since checkpoint() keeps whole inputs and only torch's random state",
+        "get_cuda_rng_tracker model_parallel_cuda_manual_seed partition_activations_in_checkpoint",
+    ),
+    (
+        "activation checkpointing for long sequences, since there is no sequence parallelism",
         "sequence sequence_parallel",
     ),
-    (f"torch.distributed's default group, {_DATA_PARALLEL}", "groups"),
+    ("engine.data_parallel_group and engine.mpu, since each engine has its own groups", "groups"),
     (
-        f"experts that every rank has, which stage 3 shards, {_DATA_PARALLEL}",
+        "experts that every rank has, which stage 3 shards, since there is no expert parallelism",
         "layer experts sharded_moe",
     ),
     (

@@ -17,8 +17,13 @@ from shardwise.deepspeed._build import DTYPES, made_folder
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source
 from shardwise.deepspeed._job import device, init_distributed
+from shardwise.deepspeed._mpu import data_parallel_size, holders_of
 from shardwise.deepspeed._namespace import refuse_others
-from shardwise.deepspeed.runtime.zero.partition_parameters import ZeroParamStatus, mark_as_sharded
+from shardwise.deepspeed.runtime.zero.partition_parameters import (
+    OPEN_INITS,
+    ZeroParamStatus,
+    mark_as_sharded,
+)
 
 __all__ = [
     "GatheredParameters",
@@ -48,7 +53,7 @@ class Init:
         config: Another name for `config_dict_or_path`.
         enabled: If false, the context does nothing.
         dtype: The default dtype inside the context, in place of the config's.
-        mpu: Must be `None`.
+        mpu: Must be `None`, or have all ranks in its data-parallel group.
         **others: DeepSpeed's keywords for ZeRO++ and sequence parallelism, which must be off.
 
     Examples:
@@ -81,8 +86,12 @@ class Init:
         if given := [name for name, value in others.items() if value]:
             raise InvalidInput(f"zero.Init does not support {given[0]}")
         init_distributed()
-        if mpu is not None or data_parallel_group not in (None, dist.group.WORLD):
-            raise InvalidInput("zero.Init is data-parallel over all ranks; use shardwise.shard")
+        sizes = data_parallel_size(mpu), dist.get_world_size(data_parallel_group)
+        if min(sizes) < dist.get_world_size():
+            raise InvalidInput(
+                "zero.Init shards over all ranks, so its mpu or data_parallel_group must have them "
+                "all; build a model that is split without it, and initialize() will shard that"
+            )
         folder = None
         if source := config_dict_or_path or config:
             settings = Config(source)
@@ -103,6 +112,8 @@ class Init:
         self._entered.append(undo := ExitStack())
         if not self._enabled:
             return
+        OPEN_INITS.append(self)
+        undo.callback(OPEN_INITS.pop)
         if self._stores:
             presharding = Presharding.start(device())
             presharding.store.home = self._home
@@ -153,7 +164,8 @@ def GatheredParameters(
     Args:
         params: A parameter, or several. With `None` the context does nothing.
         modifier_rank: The rank whose values all ranks get on leaving. Without it edits are kept
-            too: at stage 3 rank 0's, and at other stages each rank's own.
+            too: at stage 3 rank 0's, and at other stages each rank's own. In a pipeline or with
+            tensor parallelism, it counts among the data-parallel ranks.
         fwd_module: Has no effect.
         enabled: If false, the context does nothing.
 
@@ -186,15 +198,17 @@ def GatheredParameters(
             stack.enter_context(unsharding.opened(unsharding.units_of(others)))
         yield
         if others and modifier_rank is not None and dist.is_initialized():
-            wait_for_job()
-            for parameter in others:
+            groups = [holders_of(parameter) for parameter in others]
+            if None in groups:
+                wait_for_job()
+            for parameter, group in zip(others, groups, strict=True):
                 if not parameter.is_meta:
-                    _broadcast(parameter.detach(), modifier_rank)
+                    _broadcast(parameter.detach(), modifier_rank, group)
 
 
-def _broadcast(tensor: torch.Tensor, source: int) -> None:
+def _broadcast(tensor: torch.Tensor, source: int, group: dist.ProcessGroup | None) -> None:
     message = tensor.to(device()).contiguous()
-    dist.broadcast(message, source)
+    dist.broadcast(message, group=group, group_src=source)
     tensor.copy_(message)
 
 

@@ -27,6 +27,7 @@ _MESSAGES = "shardwise sizes and overlaps its own messages"
 _FP32_SUMS = "gradients are summed in fp32 and divided once"
 _UNITS = "stage 3 gathers one block at a time"
 _BUFFERS = "offload manages its own buffers"
+_WHOLE_ACTIVATIONS = "each tensor-parallel rank keeps and sends its activations whole"
 _NO_TIMERS = "there are no built-in timers or dumps; see `optimizer.last_step`"
 
 _DEVICE = one_of("none", "cpu", "nvme")
@@ -81,7 +82,6 @@ _TOP = [
     *no_effect(
         "it tunes a feature that is not in use",
         "data_parallel_size",
-        "pipeline",
         "seq_parallel_communication_data_type",
         "use_data_before_expert_parallelism",
         "vocabulary_size",
@@ -128,10 +128,14 @@ _TOP = [
         is_on=lambda value: is_enabled(value, switch="deepcompile"),
     ),
     *unsupported(
-        "tensor, sequence and expert parallelism",
+        "automatic tensor parallelism: split the layers in the script, and pass `mpu`",
+        "tensor_parallel",
+        is_on=_is_above_one,
+    ),
+    *unsupported(
+        "sequence and expert parallelism",
         "expert_parallel",
         "sequence_parallel_size",
-        "tensor_parallel",
         is_on=_is_above_one,
     ),
 ]
@@ -156,9 +160,10 @@ _BF16 = [
     honoured(
         "bf16_master_weights_and_grads",
         FLAG,
-        note="If true, `master_bits=16`: there are no masters. Gradients are still summed in fp32",
+        False,
+        "If true, `master_bits=16`: there are no masters. Gradients are still summed in fp32",
     ),
-    honoured("bf16_optimizer_states", FLAG, note="If true, `state_bits=16`: moments are bf16"),
+    honoured("bf16_optimizer_states", FLAG, False, "If true, `state_bits=16`: moments are bf16"),
     *no_effect(_FP32_SUMS, "immediate_grad_update"),
     *no_effect(
         "a non-finite gradient always skips the step", "check_grad_overflow", "check_overflow"
@@ -187,12 +192,28 @@ _ACTIVATIONS = [
         note="For `checkpointing.configure`: inputs wait in host memory. By default they do not",
     ),
     *no_effect(
-        "only tensor-parallel ranks share activations",
+        _WHOLE_ACTIVATIONS,
         "contiguous_memory_optimization",
         "number_checkpoints",
         "partition_activations",
     ),
     *no_effect(_NO_TIMERS, "profile", "synchronize_checkpoint_boundary"),
+]
+
+_PIPELINE = [
+    honoured(
+        "activation_checkpoint_interval",
+        whole(0),
+        note="Above 0, it replaces that of a `PipelineModule`",
+    ),
+    *no_effect(
+        "DeepSpeed does not read it either; pass it to `PipelineModule`",
+        "partition",
+        "seed_layers",
+        "stages",
+    ),
+    *no_effect(_WHOLE_ACTIVATIONS, "grad_partitioned", "pipe_partitioned"),
+    *no_effect("`checkpointing.checkpoint` is never reentrant", "use_reentrant"),
 ]
 
 _CHECKPOINT = [
@@ -307,6 +328,7 @@ KEYS = {
     **under("torch_autocast", _AUTOCAST),
     **under("data_types", _DATA_TYPES),
     **under("activation_checkpointing", _ACTIVATIONS),
+    **under("pipeline", _PIPELINE),
     **under("checkpoint", _CHECKPOINT),
     **under("zero_optimization", _ZERO),
     **under("zero_optimization.offload_optimizer", _OFFLOAD_OPTIMIZER),

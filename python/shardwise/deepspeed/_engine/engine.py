@@ -12,6 +12,7 @@ from shardwise._base.errors import InvalidInput
 from shardwise._base.torch_compat import MODULES_TABLE
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._engine.saving import Saving
+from shardwise.deepspeed._mpu import Groups
 from shardwise.deepspeed._namespace import missing
 from shardwise.deepspeed.runtime.zero.partition_parameters import mark_as_sharded
 
@@ -37,8 +38,9 @@ class DeepSpeedEngine(Saving):
         global_rank: This rank's number in the job.
         local_rank: This rank's number on its node.
         world_size: The number of ranks.
-        dp_world_size: The same number, since all ranks are data-parallel.
-        mp_world_size: Always 1.
+        dp_world_size: The number of data-parallel ranks.
+        mp_world_size: The number of ranks that together hold one copy of the model.
+        mpu: The `mpu` of `initialize`, or a pipeline's grid, or `None`.
         tput_timer: Has `avg_samples_per_sec()`, `update_epoch_count()` and `epoch_count`.
         is_compiled: Whether `compile` has been called.
         global_steps: The updates so far, including skipped ones.
@@ -67,14 +69,23 @@ class DeepSpeedEngine(Saving):
     """
 
     def __init__(
-        self, module: nn.Module, sharded: ShardedOptimizer, config: Config, *, trains: bool
+        self,
+        module: nn.Module,
+        sharded: ShardedOptimizer,
+        config: Config,
+        groups: Groups,
+        *,
+        trains: bool,
     ) -> None:
-        super().__init__(module, sharded, config, trains=trains)
+        super().__init__(module, sharded, config, groups, trains=trains)
         self.training_dataloader: Any = None
         self.is_compiled = False
         if self.zero_optimization_stage() == 3:
             mark_as_sharded(self._names)
         ENGINES[self] = None
+
+    def _use_loader(self, loader: Any) -> None:
+        self.training_dataloader = loader
 
     def compile(
         self,
@@ -172,7 +183,5 @@ class DeepSpeedEngine(Saving):
             module = vars(self).get(MODULES_TABLE, {}).get("module")
             if module is not None and hasattr(module, name):
                 return getattr(module, name)
-        ours = [
-            key for key in dir(DeepSpeedEngine) if key[0] != "_" and not hasattr(nn.Module, key)
-        ]
+        ours = [key for key in dir(type(self)) if key[0] != "_" and not hasattr(nn.Module, key)]
         raise AttributeError(missing(f"engine.{name}", ours))

@@ -4,7 +4,6 @@ import warnings
 from typing import Any
 
 from shardwise._base.files import as_folder
-from shardwise._checkpoint.full_model import full_state_dict
 from shardwise.deepspeed._engine import checkpoints
 from shardwise.deepspeed._engine.checkpoints import Folder, Progress
 from shardwise.deepspeed._engine.training import Training
@@ -89,7 +88,9 @@ class Saving(Training):
         if load_optimizer_states and not load_module_only and self.optimizer is not None:
             extra = self._sharded.load(folder, strict=load_module_strict)
         else:
-            extra = checkpoints.load_weights(self.module, folder, strict=load_module_strict)
+            extra = checkpoints.load_weights(
+                self._sharded, self._groups, folder, strict=load_module_strict
+            )
             self._adopted._discard_gradients()
         self._begin_window()
         progress = Progress.of(extra)
@@ -130,13 +131,16 @@ class Saving(Training):
             ['weight', 'bias']
         """
         path = as_folder(save_dir) / save_filename
-        checkpoints.save_model(self.module, path, frozen=not exclude_frozen_parameters)
+        checkpoints.save_model(
+            self.module, self._groups, path, frozen=not exclude_frozen_parameters
+        )
         return True
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
         """Trainers call this on every rank. Only rank 0 gets the weights."""
-        is_first = self.global_rank == 0
-        state = full_state_dict(self.module, is_first, frozen=not exclude_frozen_parameters)
-        return state if is_first else None
+        state = checkpoints.whole_state_dict(
+            self.module, self._groups, frozen=not exclude_frozen_parameters
+        )
+        return state if self.global_rank == 0 else None

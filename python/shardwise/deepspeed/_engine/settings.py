@@ -14,6 +14,7 @@ from shardwise.deepspeed import _job
 from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._config import STAGE, Config
 from shardwise.deepspeed._config.batch import Batch
+from shardwise.deepspeed._mpu import Groups
 
 _LOWER_CASE_TYPES = {"adagrad", "adam", "adamw", "lamb", "lion", "muon"}
 
@@ -27,19 +28,27 @@ def autocast_dtype(config: Config) -> torch.dtype | None:
 
 class Settings(nn.Module):
     def __init__(
-        self, module: nn.Module, sharded: ShardedOptimizer, config: Config, *, trains: bool
+        self,
+        module: nn.Module,
+        sharded: ShardedOptimizer,
+        config: Config,
+        groups: Groups,
+        *,
+        trains: bool,
     ) -> None:
         super().__init__()
         self.module = module
         self.config = config.document
         self.device = _job.device()
         self.global_rank, self.local_rank = dist.get_rank(), _job.local_rank()
-        self.world_size = self.dp_world_size = dist.get_world_size()
-        self.mp_world_size = 1
+        self.world_size, self.dp_world_size = dist.get_world_size(), groups.data_size
+        self.mp_world_size = self.world_size // self.dp_world_size
+        self.mpu = groups.mpu
+        self._groups = groups
         self._sharded = sharded
         self._settings = config
         self._trains = trains
-        self._batch = config.batch(self.world_size)
+        self._batch = config.batch(self.dp_world_size)
 
         # Without a scale in the config, fp16 weights and fp16 autocast get a dynamic one.
         scale = config.loss_scale
@@ -52,13 +61,13 @@ class Settings(nn.Module):
 
     @property
     def data_parallel_group(self) -> dist.ProcessGroup | None:
-        """The default process group, since all ranks are data-parallel.
+        """The ranks that hold the same part of the model. Without an `mpu`, all do.
 
         Examples:
             >>> engine.data_parallel_group.size()
             1
         """
-        return dist.group.WORLD
+        return self._groups.data or dist.group.WORLD
 
     def optimizer_name(self) -> str | None:
         """Returns the class name of the script's optimizer, or else the config's type, or `None`.
@@ -150,7 +159,8 @@ class Settings(nn.Module):
         """Changes the number of micro-batches per update.
 
         Args:
-            train_batch_size: Samples per update: a multiple of the micro-batch times the ranks.
+            train_batch_size: Samples per update: a multiple of the micro-batch times the
+                data-parallel ranks.
 
         Examples:
             >>> engine.set_train_batch_size(16)
@@ -159,7 +169,7 @@ class Settings(nn.Module):
         """
         if train_batch_size < 1:
             raise InvalidInput(f"train_batch_size must be at least 1, but is {train_batch_size}")
-        self._set_batch(Batch.solve(train_batch_size, self._batch.micro, None, self.world_size))
+        self._set_batch(Batch.solve(train_batch_size, self._batch.micro, None, self.dp_world_size))
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         """Changes the micro-batch size that the engine counts with, but not that of its loader.

@@ -15,14 +15,21 @@ from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.batch import Batch
 from shardwise.deepspeed._engine.settings import Settings, autocast_dtype
 from shardwise.deepspeed._engine.throughput import ThroughputTimer
+from shardwise.deepspeed._mpu import Groups
 from shardwise.deepspeed.runtime.base_optimizer import Accumulation, DeepSpeedOptimizer, adopt
 
 
 class Training(Settings):
     def __init__(
-        self, module: nn.Module, sharded: ShardedOptimizer, config: Config, *, trains: bool
+        self,
+        module: nn.Module,
+        sharded: ShardedOptimizer,
+        config: Config,
+        groups: Groups,
+        *,
+        trains: bool,
     ) -> None:
-        super().__init__(module, sharded, config, trains=trains)
+        super().__init__(module, sharded, config, groups, trains=trains)
         # A loss scale was tuned for the divided loss. Without one, the step divides, exactly.
         self._divides_loss = sharded.loss_scale != 1
         self._accumulation = Accumulation(self.zero_optimization_stage(), self.dynamic_loss_scale())
@@ -152,11 +159,13 @@ class Training(Settings):
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
         self.global_steps += 1
-        self.global_samples += micro_batches * self._batch.micro * self.world_size
+        self.global_samples += micro_batches * self._batch.micro * self.dp_world_size
         interval = self.steps_per_print()
         if interval and self.global_steps % interval == 0 and self.global_rank == 0:
-            progress = f"step={self.global_steps}, skipped={self.skipped_steps}, lr={self.get_lr()}"
-            print(progress, file=sys.stderr, flush=True)
+            print(self._progress(), file=sys.stderr, flush=True)
+
+    def _progress(self) -> str:
+        return f"step={self.global_steps}, skipped={self.skipped_steps}, lr={self.get_lr()}"
 
     def _begin_window(self) -> None:
         self._steps_in_window, self._accumulation.has_gradients = 0, False

@@ -8,6 +8,7 @@ from shardwise.deepspeed.runtime import (
     dataloader,
     engine,
     lr_schedules,
+    pipe,
     utils,
     zero,
 )
@@ -19,6 +20,7 @@ __all__ = [
     "dataloader",
     "engine",
     "lr_schedules",
+    "pipe",
     "utils",
     "zero",
 ]

@@ -1,13 +1,14 @@
 """A config's main values, for scripts that read them before `initialize`."""
 
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from shardwise._base.errors import InvalidInput
 from shardwise.deepspeed._config import STAGE, Config
 from shardwise.deepspeed._config.source import Source
+from shardwise.deepspeed._mpu import data_parallel_size
 from shardwise.deepspeed._namespace import missing, refuse_others
 
 __all__ = [
@@ -42,7 +43,7 @@ class DeepSpeedConfig:
 
     Args:
         config: The config, as a path or a dict.
-        mpu: Must be `None`.
+        mpu: As for `initialize`. `world_size` is then its number of data-parallel ranks.
         mesh_device: Must be `None`.
 
     Examples:
@@ -52,14 +53,14 @@ class DeepSpeedConfig:
         4
     """
 
-    def __init__(self, config: Source, mpu: None = None, mesh_device: None = None) -> None:
-        if mpu is not None or mesh_device is not None:
-            raise InvalidInput("all ranks are data-parallel, so there is no mpu or mesh_device")
+    def __init__(self, config: Source, mpu: Any = None, mesh_device: None = None) -> None:
+        if mesh_device is not None:
+            raise InvalidInput("mesh_device is for sequence parallelism, which is not supported")
         values = Config(config)
         values.require_filled("in DeepSpeedConfig; give the values")
         self._param_dict = values.document
         self.global_rank = dist.get_rank() if dist.is_initialized() else 0
-        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
+        self.world_size = data_parallel_size(mpu)
 
         batch = values.batch(self.world_size)
         self.train_batch_size = batch.total

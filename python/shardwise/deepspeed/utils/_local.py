@@ -26,6 +26,7 @@ def safe_get_local_fp32_param(param: torch.Tensor) -> torch.Tensor:
         >>> deepspeed.utils.safe_get_local_fp32_param(model.weight).shape
         torch.Size([8])
     """
+    _whole.require_unsplit(param, "safe_get_local_fp32_param")
     return _part(_whole.safe_get_full_fp32_param(param))
 
 
@@ -45,6 +46,7 @@ def safe_get_local_grad(param: torch.Tensor) -> torch.Tensor | None:
         >>> deepspeed.utils.safe_get_local_grad(model.bias).tolist()
         [8.0, 8.0]
     """
+    _whole.require_unsplit(param, "safe_get_local_grad")
     gradient = _whole.safe_get_full_grad(param)
     return None if gradient is None else _part(gradient)
 
@@ -67,6 +69,7 @@ def safe_get_local_optimizer_state(param: torch.Tensor, optim_state_key: str) ->
         >>> deepspeed.utils.safe_get_local_optimizer_state(model.weight, "exp_avg").shape
         torch.Size([8])
     """
+    _whole.require_unsplit(param, "safe_get_local_optimizer_state")
     return _part(_whole.safe_get_full_optimizer_state(param, optim_state_key))
 
 
@@ -85,6 +88,7 @@ def safe_set_local_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
         >>> engine, *_ = deepspeed.initialize(model=model, config=config)
         >>> deepspeed.utils.safe_set_local_fp32_param(model.bias, torch.ones(2))
     """
+    _whole.require_unsplit(param, "safe_set_local_fp32_param")
     _whole.safe_set_full_fp32_param(param, _joined(value, param))
 
 
@@ -104,6 +108,7 @@ def safe_set_local_grad(param: torch.Tensor, value: torch.Tensor) -> None:
         >>> loss = engine.backward(engine(torch.ones(8, 4, device=engine.device)).sum())
         >>> deepspeed.utils.safe_set_local_grad(model.bias, torch.ones(2))
     """
+    _whole.require_unsplit(param, "safe_set_local_grad")
     _whole.safe_set_full_grad(param, _joined(value, param))
 
 
@@ -127,6 +132,7 @@ def safe_set_local_optimizer_state(
         >>> engine.step()
         >>> deepspeed.utils.safe_set_local_optimizer_state(model.bias, torch.ones(2), "exp_avg")
     """
+    _whole.require_unsplit(param, "safe_set_local_optimizer_state")
     whole = _joined(value, _whole.safe_get_full_optimizer_state(param, optim_state_key))
     _whole.safe_set_full_optimizer_state(param, whole, optim_state_key)
 

@@ -94,6 +94,7 @@ def safe_get_full_optimizer_state(param: torch.Tensor, optim_state_key: str) -> 
     engine, name = _locate(param)
     whole = _engine_array(engine, param, optim_state_key)
     if whole is None:  # A custom optimizer has it whole, on the tensor's owner.
+        require_unsplit(param, f"{optim_state_key!r}, which is not a built-in optimizer's state,")
         owned = engine._sharded.state.get(param, {}).get(optim_state_key)
         copies = from_all_ranks(owned.cpu() if isinstance(owned, torch.Tensor) else None)
         whole = next((copy.to(engine.device) for copy in copies if copy is not None), None)
@@ -117,6 +118,7 @@ def safe_set_full_fp32_param(param: torch.Tensor, value: torch.Tensor) -> None:
         >>> engine, *_ = deepspeed.initialize(model=model, config=config)
         >>> deepspeed.utils.safe_set_full_fp32_param(model.bias, torch.ones(2))
     """
+    require_unsplit(param, "safe_set_full_fp32_param")
     engine, name = _locate(param)
     values, runtime = _fitted(value, param, name), engine._sharded._runtime
     runtime.before_reading()
@@ -142,6 +144,7 @@ def safe_set_full_grad(param: torch.Tensor, value: torch.Tensor) -> None:
         >>> loss = engine.backward(engine(torch.ones(8, 4, device=engine.device)).sum())
         >>> deepspeed.utils.safe_set_full_grad(model.bias, torch.ones(2))
     """
+    require_unsplit(param, "safe_set_full_grad")
     engine, name = _locate(param)
     _require_uncompressed(engine, "gradients")
     if (gradient := param.grad) is None:
@@ -198,6 +201,7 @@ def safe_set_full_optimizer_state(
         >>> engine.step()
         >>> deepspeed.utils.safe_set_full_optimizer_state(model.bias, torch.ones(2), "exp_avg")
     """
+    require_unsplit(param, "safe_set_full_optimizer_state")
     engine, name = _locate(param)
     _require_uncompressed(engine, "state")
     values = _fitted(value, safe_get_full_optimizer_state(param, optim_state_key), name)
@@ -215,6 +219,14 @@ def _locate(parameter: torch.Tensor) -> tuple[DeepSpeedEngine, str]:
     return engine, plain_name(engine._names[parameter])
 
 
+def require_unsplit(parameter: torch.Tensor, what: str) -> None:
+    if _locate(parameter)[0]._groups.splits_model:
+        raise InvalidInput(
+            f"{what} cannot be used in a pipeline or with tensor parallelism; use "
+            "zero.GatheredParameters for weights, and engine.optimizer for the rest"
+        )
+
+
 def _engine_array(engine: DeepSpeedEngine, param: torch.Tensor, array: str) -> torch.Tensor | None:
     runtime = engine._sharded._runtime
     engine._sharded._watch.send_changes()
@@ -222,7 +234,7 @@ def _engine_array(engine: DeepSpeedEngine, param: torch.Tensor, array: str) -> t
     if array not in core.state_outline(runtime.engine)[index].arrays:
         return None
     whole: torch.Tensor = runtime.engine.state_reader.gather(index, array)
-    return whole.view(param.shape).to(engine.device)
+    return runtime.tensors.entry_of(param).shown(whole).to(engine.device)
 
 
 def _fitted(value: torch.Tensor, like: torch.Tensor, name: str) -> torch.Tensor:

@@ -20,7 +20,7 @@ _settings: dict[str, bool] = {}
 
 
 def configure(
-    mpu_: None,
+    mpu_: Any,
     deepspeed_config: Source | None = None,
     partition_activations: bool | None = None,
     contiguous_checkpointing: bool | None = None,
@@ -32,9 +32,9 @@ def configure(
     """Sets where `checkpoint` keeps its inputs, in this process.
 
     Args:
-        mpu_: Must be `None`, since there is no tensor parallelism.
+        mpu_: Has no effect, since each tensor-parallel rank keeps its inputs whole.
         deepspeed_config: A config, for its `activation_checkpointing.cpu_checkpointing`.
-        partition_activations: Has no effect, since only tensor-parallel ranks share activations.
+        partition_activations: Has no effect, for that reason. With an `mpu_` it is refused.
         contiguous_checkpointing: Has no effect, since it is for partitioned activations.
         num_checkpoints: Has no effect, for the same reason.
         checkpoint_in_cpu: Whether the inputs wait for the backward pass in host memory. It
@@ -46,8 +46,11 @@ def configure(
         >>> import shardwise.deepspeed as deepspeed
         >>> deepspeed.checkpointing.configure(None, checkpoint_in_cpu=False)
     """
-    if mpu_ is not None:
-        raise InvalidInput("configure() takes no mpu, since there is no tensor parallelism")
+    if mpu_ is not None and partition_activations:
+        raise InvalidInput(
+            "partition_activations is not supported: each tensor-parallel rank keeps its inputs "
+            "whole. Turn it off, and for less memory on the GPU pass checkpoint_in_cpu"
+        )
     if checkpoint_in_cpu is None and deepspeed_config is not None:
         checkpoint_in_cpu = Config(deepspeed_config)["activation_checkpointing.cpu_checkpointing"]
     _settings["in_cpu"] = bool(checkpoint_in_cpu)

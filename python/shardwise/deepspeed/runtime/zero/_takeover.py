@@ -40,14 +40,15 @@ def stage3_optimizer_of(model: nn.Module) -> ShardedOptimizer | None:
     return next((o for o in _live_optimizers() if o._runtime.unsharding in found), None)
 
 
-def end_stage3(model: nn.Module, folder: Path | None = None) -> None:
+def end_stage3(model: nn.Module, folder: Path | None = None, *, is_split: bool = False) -> None:
     """An earlier engine gives its shards back, so that the model is never whole. With a `folder`,
-    they wait for the next one on disk."""
+    they wait for the next one on disk. If the model `is_split`, the ranks hold different weights,
+    which no store can take, so each rank's part becomes whole."""
     for unsharding in dict.fromkeys(filter(None, map(unsharding_of, model.parameters()))):
         owner = next((o for o in _live_optimizers() if o._runtime.unsharding is unsharding), None)
         if owner is None and not unsharding.is_abandoned:
             continue  # It belongs to a call of `shard`, which will say so.
-        if dist.get_world_size() > 1 or folder:
+        if not is_split and (dist.get_world_size() > 1 or folder):
             close = unsharding.remove if owner is None else partial(owner.close, keep_weights=False)
             presharding = Presharding.start(_job.device())
             if folder or isinstance(presharding.store.home, Path):

@@ -15,6 +15,9 @@ from shardwise.deepspeed._namespace import refuse_others
 __all__ = ["ZeroParamStatus"]
 _refuse = refuse_others(__name__)
 
+# These are the contexts of `zero.Init` that this rank is in.
+OPEN_INITS: list[object] = []
+
 # Transformers swaps this, so that `zero.Init` spares `torch.arange`. Ours wraps no constructor.
 zero_wrapper_for_fp_tensor_constructor = None
 
