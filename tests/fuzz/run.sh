@@ -16,9 +16,10 @@ mkdir -p $out/corpus $out/seeds
 compiler=(${CXX_FUZZ:-clang++} -std=c++20 -O1 -gline-tables-only -Iinclude -Isrc
   -D_GLIBCXX_ASSERTIONS -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
 objects=()
-for source in tests/fuzz/checkpoint_fuzzer.cpp src/util/{descriptor,digest,path_text,text}.cpp \
+for source in tests/fuzz/checkpoint_fuzzer.cpp src/util/{descriptor,digest,text}.cpp \
   src/checkpoint/format/{element_type,file,folder,json,manifest,manifest_parser}.cpp \
-  src/checkpoint/{format/{piece_index,safetensors,stripes},inspect,reader}.cpp src/layout/layout.cpp; do
+  src/checkpoint/{format/{piece_index,safetensors,stripes},tools/inspect,reader}.cpp \
+  src/layout/{layout,split}.cpp; do
   objects+=("$out/$(basename "$source" .cpp).o")
   $(command -v ccache) "${compiler[@]}" -c "$source" -o "${objects[-1]}"
 done

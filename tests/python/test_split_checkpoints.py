@@ -1,5 +1,7 @@
 """Checkpoints, state dicts and files of weights hold whole tensors, however a model is split."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,10 +9,11 @@ from safetensors.torch import load_file, save_file
 import shardwise as sw
 from shardwise.cli import main
 from support.checks import TOLERANCE, assert_same_bits, distance, message_of
+from support.models import fill, randn
 from support.optimizers import Layerwise, Own
 from support.pool import Rank
 from support.reference import PLAIN
-from support.split import Net, Run, Ways, error_of, joined, train, whole
+from support.split import Gated, Net, Run, Ways, error_of, joined, train, whole
 from support.training import ADAMW, LAMB
 
 TWO_BY_TWO = Ways(dp=2, tp=2, ep=2)
@@ -56,6 +59,21 @@ def test_an_export_has_whole_tensors(four_ranks, tmp_path):
     results = four_ranks.run(4, resume, ADAMW, TWO_BY_TWO, tmp_path / "run", 1, stage=3)
     main(["export", str(tmp_path / "run"), str(tmp_path / "plain")])
     assert_same_bits(load_file(tmp_path / "plain" / "model.safetensors"), joined(results))
+
+
+def test_a_stored_checkpoint_of_slices_loads_into_a_plain_model():
+    """It is one step of AdamW on 2 x 2 ranks, for one `Gated` layer and a gradient of `randn`."""
+    model, expected = fill(Gated()), fill(Gated())
+    reference = torch.optim.AdamW(expected.parameters())
+    with Rank() as alone:
+        opt = alone.shard(model, torch.optim.AdamW(model.parameters()))
+        opt.load(Path(__file__).parents[1] / "data" / "checkpoint-v2" / "split")
+        for module, optimizer, steps in ((model, opt, [1]), (expected, reference, [0, 1])):
+            for step in steps:
+                for weight in module.parameters():
+                    weight.grad = randn(weight.shape, step)
+                optimizer.step()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 
 def through_state_dicts(ctx, rule, stage):

@@ -17,7 +17,8 @@ class Share:
         """`members` are the pipeline stage's ranks in the job."""
         self._entry = entry
         self._first = members[engine.first_with_same_data(index)]
-        self._sends = {(): self._first == members[core.place_of(engine).rank]}
+        is_first = self._first == members[core.place_of(engine).rank]
+        self._sends: dict[tuple[int, ...], bool] = {(): is_first}
 
     def of(self, gradient: torch.Tensor) -> torch.Tensor | None:
         """Returns a plain tensor, or None if another rank has the same gradient and sends it."""

@@ -49,6 +49,7 @@ class Split:
     def for_engine(self) -> core.LocalSplit:
         axes, number = [], 0
         for axis in (self.axes[n] for n in self.cuts):
+            assert axis.dim is not None
             axes.append(core.SplitAxis(axis.dim, axis.size, axis.split_factor))
             number = number * axis.size + axis.coordinate
         return core.LocalSplit(self.shape, axes, number)
@@ -93,7 +94,8 @@ def has_split(tensor: torch.Tensor) -> bool:
 def split_of(name: str, tensor: Any) -> Split | None:
     """Raises InvalidInput for a placement that cannot be trained."""
     if not torch_compat.is_dtensor(tensor):
-        return vars(tensor).get(_DECLARED)
+        declared: Split | None = vars(tensor).get(_DECLARED)
+        return declared
     mesh = tensor.device_mesh
     if (coordinates := mesh.get_coordinate()) is None:
         raise InvalidInput(f"'{name}' is on a mesh that does not include rank {dist.get_rank()}")

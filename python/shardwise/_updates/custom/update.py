@@ -166,7 +166,7 @@ class CustomUpdate(Update):
         self._refuse_views(placed, "split weight '{}', so it cannot be given the whole tensor")
         for table in introspection.per_parameter_tables(self.optimizer):
             for entry in placed:
-                state = table.get(entry.tensor)
+                state: Any = table.get(entry.tensor)
                 for key, value in state.items() if isinstance(state, dict) else ():
                     if torch_compat.is_dtensor(value):
                         state[key] = torch_compat.arrived(value.full_tensor())
