@@ -19,6 +19,7 @@ void bind_engine(nb::module_& module) {
       .def("add_duplicate", &GradBucketer::add_duplicate, WithoutGil())
       .def("add_zero", &GradBucketer::add_zero)
       .def("unfreeze", &GradBucketer::unfreeze)
+      .def("mark_as_expert", &GradBucketer::mark_as_expert)
       .def("mark_unused", &GradBucketer::mark_unused)
       .def("finish_backward", &GradBucketer::finish_backward, WithoutGil())
       .def("set_sync", &GradBucketer::set_sync)

@@ -3,16 +3,22 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
+from torch.distributed.tensor import Shard
+from torch.utils.checkpoint import checkpoint
 
-from support.checks import TOLERANCE, assert_same_bits
+from support.checks import TOLERANCE, assert_same_bits, distance
+from support.models import fill, randn
 from support.muon import Muon
 from support.optimizers import Clipping, Layerwise, Own
 from support.pool import Pool
-from support.split import Ways, error_of, joined, train
+from support.reference import PLAIN
+from support.split import AllToAll, Ways, error_of, joined, meshes, place, train
 from support.training import ADAMW, LAMB, Rule
 
 SGD = Rule("SGD", lr=0.1)
@@ -73,12 +79,61 @@ def test_data_tensor_and_pipeline_parallelism_on_eight_ranks():
         assert_trains_as_whole(pool, Ways(dp=2, tp=2, pp=2), tie=True)
 
 
-def test_a_rank_that_skips_its_experts_holds_up_no_other():
-    """With small buckets, its peer would wait for it while their groups wait for them."""
-    with Pool(8, timeout=120) as pool:
-        options = {"experts": True, "window": 8, "steps": 2}
-        results = pool.run(8, train, SGD, Ways(dp=8, ep=4), bucket_size=128, **options)
-        assert error_of(results, SGD, **options) < TOLERANCE
+class Steered(nn.Module):
+    """All of a rank's tokens go to the `target` expert. `late` runs after the experts."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.first, self.late = nn.Linear(32, 32), nn.Linear(32, 32)
+        self.experts = nn.ParameterDict({"stack": nn.Parameter(torch.empty(2, 32, 32 * 8))})
+        self.reentrant, self.group = reentrant, None
+        fill(self)
+
+    def forward(self, x, target):
+        x = self.first(x)
+        x = (
+            checkpoint(self.moe, x, target, use_reentrant=True)
+            if self.reentrant
+            else self.moe(x, target)
+        )
+        return self.late(x).square().mean()
+
+    def moe(self, x, target):
+        stack = self.experts["stack"]
+        if self.group is None:
+            return (x @ stack[target])[:, :32]
+        sent = [len(x) * (target == rank) for rank in range(2)]
+        received = [len(x) * (target == self.group.rank())] * 2
+        x = AllToAll.apply(x, sent, received, self.group)
+        x = (x @ stack.to_local()[0])[:, :32] if len(x) else x
+        return AllToAll.apply(x, received, sent, self.group)
+
+
+def skip_experts(ctx, reentrant, **options):
+    model, columns = Steered(reentrant), range(4)
+    if ctx is not PLAIN:
+        mesh, ep = meshes(Ways(dp=4, ep=2))
+        place(model.experts, "stack", ep, Shard(0))
+        model.group, columns, options["group"] = ep.get_group(), [ctx.rank], mesh["dp"]
+    opt = ctx.shard(model, SGD(ctx.optim, model), bucket_size=512, timeout=10, **options)
+    for step in range(2):
+        for turn in range(3):
+            with opt.no_sync() if turn == 0 else nullcontext():
+                for column in columns:
+                    model(
+                        randn((3, 32), 10 * turn + column), (column // 2 + turn + step) % 2
+                    ).backward()
+        opt.step(micro_batches=3 * len(columns))
+        opt.zero_grad()
+    return opt.full_parameters()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_ranks_that_skip_their_experts_hold_up_no_other(reentrant, stage, four_ranks):
+    """The idle ranks of the two expert groups hold different experts, of many buckets each."""
+    results = four_ranks.run(4, skip_experts, reentrant, stage=stage)
+    start = Steered(reentrant).state_dict()
+    assert distance(joined(results), skip_experts(PLAIN, reentrant), start) < TOLERANCE
 
 
 @pytest.mark.parametrize("ways", [Ways(dp=2, tp=2), Ways(dp=4, ep=2)], ids=str)

@@ -50,6 +50,7 @@ def edit_gradients(ctx, rule, ways=None, experts=True, **options):
             if ctx.rank == 0:
                 seen = block.gated.fused.grad.clone() / ranks
             block.down.weight.grad[:, ::2] *= 3
+            block.up.weight.grad.add_(block.up.weight.detach(), alpha=0.01 * ranks)
             block.experts.stack.grad.clamp_(-1e-3 * ranks, 1e-3 * ranks)
         nn.utils.clip_grad_norm_(run.model.parameters(), 0.1 * ranks)
         run.step()
@@ -126,6 +127,29 @@ def overflow_in_one_slice(ctx):
 
 def test_an_overflow_in_one_slice_skips_the_step_everywhere(four_ranks):
     assert all(four_ranks.run(4, overflow_in_one_slice))
+
+
+def from_meta_with_a_buffer(ctx, stage):
+    def init_fn(module):
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            tensor.to_local().fill_(ctx.rank)
+
+    mesh = meshes(Ways(dp=2, tp=2))[0]
+    model = nn.Linear(2, 4, bias=False, device="meta")
+    place(model, "weight", mesh["tp"], Shard(0))
+    model.register_buffer("seen", model.weight.detach().clone())
+    options = {"stage": stage, "init_fn": init_fn, "broadcast_buffers": True}
+    opt = ctx.shard(model, SGD(ctx.optim, model), group=mesh["dp"], **options)
+    start = whole(model.weight), whole(model.seen)
+    model.seen.to_local().add_(ctx.rank)
+    opt.step()
+    return [tensor[:, 0].tolist() for tensor in (*start, whole(model.seen))]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_each_slice_comes_from_its_first_holder(stage, four_ranks):
+    for values in four_ranks.run(4, from_meta_with_a_buffer, stage):
+        assert values == [[0, 0, 1, 1], [0, 0, 1, 1], [0, 0, 2, 2]]
 
 
 def with_gradient_as(ctx, placement, weight_placement):

@@ -127,7 +127,7 @@ def attach(
                 core.restore_local_state(engine, loaded)
         masters = Masters(engine, tensors, cast)
         masters.start(setup.sources)
-        buffers = Buffers(model, setup.broadcast_buffers and communicates)
+        buffers = Buffers(tensors, setup.broadcast_buffers and communicates)
         runtime = Runtime(
             engine,
             tensors,
@@ -166,7 +166,7 @@ def _fill(setup: ModelSetup, runtime: Runtime, ranks: core.Communicator) -> None
         with raise_on_all_ranks(ranks) if is_pipelined else nullcontext():
             _fill_by_units(setup.meta, setup.units, unsharding, runtime.engine)
         runtime.engine.broadcast_tied_weights()
-        note_overwritten(broadcast_buffers(setup.module, runtime.engine))
+        note_overwritten(broadcast_buffers(runtime.tensors, runtime.engine))
     if unsharding and setup.sources:
         unsharding.before_filling()
     with raise_on_all_ranks(ranks), setup.presharded.reading():

@@ -492,7 +492,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """A context in which weights are whole, and are plain tensors.
 
         At stage 3 any use gathers a weight, and this is the fast way to make many. Every rank must
-        enter it, and rank 0's edits are kept on leaving. At the other stages it does nothing.
+        enter it, and rank 0's edits are kept on leaving. At the other stages it does nothing. A
+        DTensor stays one, and each slice keeps the edits of the first rank that holds it.
 
         Args:
             params: A parameter or a module, or several of them. By default all are gathered.

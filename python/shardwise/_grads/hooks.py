@@ -33,9 +33,7 @@ class GradientHooks:
         self._values = GradientValues(engine, self)
         self._watched: dict[int, ModelTensor] = {}
         self._shares: dict[int, Share] = {}
-        # A rank may skip these in any pass, unless reentrant checkpointing is what hides them.
         self._experts: set[int] = set()
-        self._hidden: set[int] = set()
         self._frozen: set[int] = set()
         self._forms: dict[int, tuple[torch.Size, torch.dtype]] = {}
         # Each stands for one sum, so that one put back after a discard is seen for what it is.
@@ -64,6 +62,7 @@ class GradientHooks:
             self._shares[index] = share
         if is_expert:
             self._experts.add(index)
+            self._grads.mark_as_expert(index)
         self._watched[index] = entry
         self._forms[index] = (parameter.shape, parameter.dtype)
         trainable = parameter.requires_grad
@@ -340,18 +339,14 @@ class GradientHooks:
     def _mark_unused_tensors(self) -> None:
         """Waiting for one would keep all later gradients here until the backward pass ends.
 
-        Reentrant checkpointing hides tensors from the graph, so this asks only of idle ones,
-        and of experts: a rank that waited for one would hold up the next all-to-all of tokens.
+        Reentrant checkpointing hides tensors from the graph, so this asks only of idle ones.
+        Nor does it ask of experts, for which a wrong answer would start a round on some ranks only.
         """
-        self._experts -= self._hidden - self._idle
-        self._hidden.clear()
-        idle = self._idle | self._not_run() | self._experts
+        idle = (self._idle | self._not_run()) - self._experts
         for index, entry in self._watched.items():
             weight = entry.tensor
             if not weight.requires_grad or (index in idle and not autograd.will_reach(weight)):
                 self._grads.mark_unused(index)
-                if weight.requires_grad:
-                    self._hidden.add(index)
 
     @uninterrupted
     def _after_accumulation(self, index: int, parameter: torch.Tensor) -> None:

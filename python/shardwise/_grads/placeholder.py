@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from shardwise._base import torch_compat
+from shardwise._base.errors import InvalidInput
 
 aten = torch.ops.aten
 
@@ -88,6 +89,9 @@ class Placeholder(torch.Tensor):
         """As for a DTensor, whose gradient or state this may stand for."""
         return self.source.whole().clone()
 
+    def to_local(self) -> NoReturn:
+        raise InvalidInput("this stands for a whole tensor, and is no DTensor; use it as it is")
+
     def tolist(self) -> Any:
         return self.source.whole().tolist()
 
@@ -107,9 +111,12 @@ class Placeholder(torch.Tensor):
         for target in torch_compat.written_by(func, args, kwargs):
             if isinstance(target, Placeholder):
                 target.source.before_writing()
-        args, kwargs = torch_compat.tree_map_only(
-            Placeholder, lambda placeholder: placeholder.source.whole(), (args, kwargs)
-        )
+            elif torch_compat.is_dtensor(target):
+                raise InvalidInput(
+                    "p.grad and the optimizer's state stand for whole tensors, so they cannot be "
+                    "written into a DTensor; use distribute_tensor() on their full_tensor() first"
+                )
+        args, kwargs = torch_compat.tree_map_only(torch.Tensor, _as_whole, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -128,6 +135,13 @@ class _Alias(Placeholder):
 
 
 torch_compat.allow_foreach(_Alias)
+
+
+def _as_whole(tensor: Any) -> Any:
+    """An operator cannot mix plain tensors with DTensors, as `p.grad.add_(p)` would."""
+    if torch_compat.is_dtensor(tensor):
+        return torch_compat.arrived(tensor.full_tensor())
+    return tensor.source.whole() if isinstance(tensor, Placeholder) else tensor
 
 
 def _without_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -28,16 +28,17 @@ class Share:
         elif entry.is_dtensor:
             gradient = entry.own_part(gradient)
         if partial not in self._sends:
-            assert entry.placed is not None
-            self._sends[partial] = self._first in entry.placed.ranks_along(partial)
+            assert entry.on_mesh is not None
+            self._sends[partial] = self._first in entry.on_mesh.ranks_along(partial)
         return gradient if self._sends[partial] else None
 
     def _local_of(self, gradient: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
         """Also returns the axes along which the ranks have parts of a sum."""
         entry = self._entry
-        if not entry.is_dtensor or gradient.device_mesh != entry.dtensor.device_mesh:
+        weight: Any = entry.tensor
+        if not entry.is_dtensor or gradient.device_mesh != weight.device_mesh:
             raise InvalidInput(f"the gradient of '{entry.name}' is on another mesh than its weight")
-        wanted, partial, divisor = list(entry.dtensor.placements), [], 1
+        wanted, partial, divisor = list(weight.placements), [], 1
         for axis, placement in enumerate(gradient.placements):
             if not placement.is_partial() or not wanted[axis].is_replicate():
                 continue

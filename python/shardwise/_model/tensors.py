@@ -44,9 +44,9 @@ class ModelTensor:
         self.name = name
         self.tensor = tensor
         self.is_dtensor = torch_compat.is_dtensor(tensor)
-        self.placed = split_of(name, tensor)
+        self.on_mesh = split_of(name, tensor)
         """This says how it lies on its mesh, if it has one. It may be whole on each rank there."""
-        self.split = self.placed if self.placed and self.placed.cuts else None
+        self.split = self.on_mesh if self.on_mesh and self.on_mesh.cuts else None
         self.group: int = core.NO_GROUP
         self.is_sharded = False
         self._bound: tuple[int, torch.dtype, torch.Size] | None = None
@@ -65,8 +65,9 @@ class ModelTensor:
     def own_part(self, values: Any) -> Any:
         """Returns this rank's slice of values for the whole tensor. Others stay as they are."""
         if torch_compat.is_dtensor(values):
-            if self.is_dtensor and values.device_mesh == self.dtensor.device_mesh:
-                placed = values.detach().redistribute(placements=self.dtensor.placements)
+            own: Any = self.tensor
+            if self.is_dtensor and values.device_mesh == own.device_mesh:
+                placed = values.detach().redistribute(placements=own.placements)
                 return torch_compat.arrived(torch_compat.local_of(placed))
             values = values.full_tensor()
         is_whole = isinstance(values, torch.Tensor) and values.shape == self.whole_shape
@@ -76,10 +77,6 @@ class ModelTensor:
         """Returns the engine's values for the whole tensor in the shape that the user knows."""
         whole = whole.view(self.whole_shape)
         return whole if self.is_dtensor or not self.split else self.own_part(whole).contiguous()
-
-    @property
-    def dtensor(self) -> Any:
-        return self.tensor
 
     def describe(self, group: int, has_state: bool = False) -> core.Parameter:
         """For the engine, as a member of `group`."""

@@ -10,7 +10,7 @@ from shardwise._grads.shares import Share
 from shardwise._grads.tied import lower_tied_peaks
 from shardwise._model import param_registry
 from shardwise._model.meta import LoadGuard
-from shardwise._model.parallel.grid import layer_parameters
+from shardwise._model.parallel.splits import layer_parameters
 from shardwise._model.stage3.unsharding import Unsharding
 from shardwise._model.tensors import ModelTensor, ModelTensors, rebind
 from shardwise._runtime.buffers import Buffers
@@ -70,6 +70,7 @@ class Runtime:
                 share = None
                 if is_tensor_parallel or entry.is_dtensor:
                     share = Share(self.engine, index, entry, self._stage_members)
+                # Any other split tensor is taken for experts, which costs only a few exchanges.
                 is_expert = entry.split is not None and entry.tensor not in dense
                 self.hooks.watch(index, entry, share, is_expert)
                 self.trained.append((index, entry))

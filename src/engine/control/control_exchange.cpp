@@ -40,6 +40,7 @@ Urgency urgency_of(const ControlMessage& message) {
     case Call::kForward:
       return Urgency::kForward;
     case Call::kBackward:
+    case Call::kReady:
       return Urgency::kBackward;
     case Call::kRound:
       return Urgency::kRound;
@@ -78,6 +79,7 @@ auto naming_call(int rank, Call call, const Work& work) {
 std::string_view name_of(Call call) {
   switch (call) {
     case Call::kRound:
+    case Call::kReady:
     case Call::kBackward:
     case Call::kEndOfBackward:
       return "backward";

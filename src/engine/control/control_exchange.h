@@ -16,6 +16,8 @@ namespace shardwise {
 /// A call says why a rank has entered a control exchange.
 enum class Call : std::uint8_t {
   kRound,
+  /// This rank's round goes on, and the buckets that all ranks have ready can leave.
+  kReady,
   /// At stage 3, this rank needs a unit: in a forward pass, in a backward pass, or outside both.
   kForward,
   kBackward,

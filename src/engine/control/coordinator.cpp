@@ -91,7 +91,8 @@ void Coordinator::ask_for_unit(ControlMessage message) {
 bool Coordinator::take_turn(ControlExchange& all, ControlMessage& mine) {
   const ControlMessage turn = all.turn();
   const bool needs_all = turn.is_at_unit() || turn.call == Call::kRound ||
-                         turn.call == Call::kEdit || turn.call == Call::kRead;
+                         turn.call == Call::kReady || turn.call == Call::kEdit ||
+                         turn.call == Call::kRead;
   if (needs_all && !all.is_of_one_engine()) {
     if (turn.engine != engine_) {
       serve_engine(turn.engine, mine.in_pass);
@@ -125,7 +126,7 @@ void Coordinator::serve_engine(std::uint32_t engine, bool in_pass) {
 bool Coordinator::serve_unit(const ControlExchange& exchange, const ControlMessage& mine) {
   const ControlMessage& turn = exchange.turn();
   weights_->serve_unit(exchange, mine);
-  if (turn.in_pass) gradients_->send_buckets_before(exchange.ready_buckets());
+  if (turn.in_pass) gradients_->send_ready_buckets(exchange);
   // A use outside a pass may be an edit, which a pass must not overtake.
   return mine.is_at_unit() && mine.unit == turn.unit && mine.in_pass == turn.in_pass;
 }
@@ -145,6 +146,9 @@ bool Coordinator::serve(const ControlExchange& exchange, const ControlMessage& m
     }
     case Call::kRound:
       if (!is_mine) gradients_->join_round(exchange);
+      return is_mine;
+    case Call::kReady:
+      gradients_->send_ready_buckets(exchange);
       return is_mine;
     case Call::kEdit:
       weights_->serve_edit(exchange);

@@ -39,7 +39,7 @@ class Coordinator {
     virtual void join_round(const ControlExchange& exchange) = 0;
     /// Sends the rest of a round that has begun, since the other ranks may be waiting for it.
     virtual void cut_round_short() = 0;
-    virtual void send_buckets_before(std::size_t end) = 0;
+    virtual void send_ready_buckets(const ControlExchange& exchange) = 0;
     virtual void finish_backward() = 0;
     /// Drops all gradients since the last step, because the ranks' sums no longer match.
     virtual void abandon() = 0;

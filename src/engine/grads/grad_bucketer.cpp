@@ -24,7 +24,8 @@ void GradBucketer::grow() {
 
 void GradBucketer::follow_table() {
   const std::size_t tensors = context_.table.size();
-  for (auto* flags : {&present_, &consumed_, &unfrozen_, &arrived_}) flags->resize(tensors);
+  for (auto* flags : {&present_, &consumed_, &unfrozen_, &experts_, &arrived_})
+    flags->resize(tensors);
   edits_.resize(tensors);
   local_.resize(tensors);
   held_.resize(tensors);
@@ -76,17 +77,39 @@ void GradBucketer::accept(std::size_t tensor, Gradient gradient) {
   }
   if (local_[tensor].in_use) {
     add_locally(tensor, gradient.view);
-    gradient = {local_[tensor].values};
-    holds_local_sum_ = true;
+    hold_local_sum(tensor);
+  } else {
+    hold(tensor, std::move(gradient));
   }
-  hold(tensor, std::move(gradient));
-  if (!announces_at_end_) send_buckets_before(ready_buckets());
+  if (!announces_at_end_) {
+    send_buckets_before(ready_buckets());
+  } else if (starts_exchange(tensor)) {
+    context_.coordinator.wait_for_turn({.call = Call::kReady});
+  }
+}
+
+void GradBucketer::mark_as_expert(std::size_t tensor) {
+  experts_.at(tensor) = has_experts_ = announces_at_end_ = true;
+}
+
+// This must not depend on which gradients have come. Stage 3 has exchanges enough at its units.
+bool GradBucketer::starts_exchange(std::size_t tensor) const {
+  if (!has_experts_ || experts_[tensor] || context_.plan.stage == 3) return false;
+  const auto ends_bucket = [&](std::size_t bucket) {
+    return context_.table.buckets()[bucket].segments.back().tensor == tensor;
+  };
+  const bool follows_experts = tensor + 1 < experts_.size() && experts_[tensor + 1];
+  return follows_experts || std::ranges::any_of(context_.table.buckets_of(tensor), ends_bucket);
 }
 
 // A bucket may also have left while this rank only served the others.
 bool GradBucketer::is_too_late(std::size_t tensor) const {
   if (arrived_[tensor]) return true;
   if (!context_.table.is_placed(tensor)) return !announces_at_end_;
+  return has_left(tensor);
+}
+
+bool GradBucketer::has_left(std::size_t tensor) const {
   const std::span<const std::size_t> buckets = context_.table.buckets_of(tensor);
   return !buckets.empty() && buckets.front() < next_bucket_;
 }
@@ -203,10 +226,13 @@ void GradBucketer::open_round(std::optional<std::size_t> first) {
   open_ = true;
   for (const std::size_t tensor : std::exchange(unused_, {})) {
     if (tensor == first || arrived_[tensor]) continue;
-    const LocalSum& local = local_[tensor];
-    holds_local_sum_ |= local.in_use;
-    hold(tensor, {local.in_use ? local.values : TensorView{}});
+    local_[tensor].in_use ? hold_local_sum(tensor) : hold(tensor, {});
   }
+}
+
+void GradBucketer::hold_local_sum(std::size_t tensor) {
+  holds_local_sum_ = true;
+  hold(tensor, {local_[tensor].values});
 }
 
 ControlExchange GradBucketer::announce_round(bool is_last) {
@@ -230,6 +256,11 @@ void GradBucketer::join_round(const ControlExchange& exchange) {
   is_presence_shared_ = false;
   send_buckets_before(context_.table.buckets().size());
   forget_round();
+}
+
+void GradBucketer::send_ready_buckets(const ControlExchange& exchange) {
+  sends_fp32_ = exchange.any(&ControlMessage::sends_fp32);
+  send_buckets_before(exchange.ready_buckets());
 }
 
 void GradBucketer::send_buckets_before(std::size_t end) {
@@ -259,10 +290,11 @@ std::optional<ControlExchange> GradBucketer::finish_round(bool is_last) {
   unused_.clear();
   std::optional<ControlExchange> announcement;
   if (!std::exchange(open_, false)) return announcement;
-  if (announces_at_end_) announcement = announce_round(is_last);
+  // Buckets may leave while this rank waits for its turn. Sums that have missed theirs stay here.
   for (std::size_t tensor = 0; tensor < local_.size(); ++tensor) {
-    if (local_[tensor].in_use) hold(tensor, {local_[tensor].values});
+    if (local_[tensor].in_use && !has_left(tensor)) hold_local_sum(tensor);
   }
+  if (announces_at_end_) announcement = announce_round(is_last);
   send_buckets_before(context_.table.buckets().size());
   forget_round();
   return announcement;
@@ -299,8 +331,10 @@ std::vector<bool> GradBucketer::maybe_present() const {
 }
 
 void GradBucketer::flush() {
-  if (!open_ && has_local_sums()) open_round(std::nullopt);
-  finish_backward();
+  do {
+    if (!open_ && has_local_sums()) open_round(std::nullopt);
+    finish_backward();
+  } while (has_local_sums());
 }
 
 void GradBucketer::rescale(std::size_t tensor, float factor) {

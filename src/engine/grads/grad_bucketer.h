@@ -21,6 +21,10 @@ namespace shardwise {
 /// There a round is announced at its end, and before that a bucket leaves only at an exchange that
 /// shows it complete on every rank. At other stages a round is announced at its start, and no
 /// exchange may come before its end. If another engine's do, rounds are announced at their end too.
+///
+/// So are they in a model with experts. Between two of its all-to-alls a rank may skip its experts,
+/// so it would wait for a bucket at another point than its peers. There buckets leave at exchanges
+/// that some of the other gradients start, which all ranks reach alike.
 class GradBucketer final : private Coordinator::Gradients {
  public:
   GradBucketer(EngineContext& context, ExchangeErrors& exchange_errors);
@@ -41,6 +45,9 @@ class GradBucketer final : private Coordinator::Gradients {
   /// The backward pass under way will not reach this tensor, so its buckets need not wait for it.
   /// If a gradient comes after all, it starts a new round.
   void mark_unused(std::size_t tensor) { unused_.push_back(tensor); }
+
+  /// Ranks that share the model's own collectives may differ in whether this gets a gradient.
+  void mark_as_expert(std::size_t tensor);
 
   /// Asks for the tensor to get buckets, which all ranks add at the next round.
   void unfreeze(std::size_t tensor);
@@ -109,15 +116,19 @@ class GradBucketer final : private Coordinator::Gradients {
   void hold(std::size_t tensor, Gradient gradient);
   [[nodiscard]] bool has_local_sums() const;
   [[nodiscard]] bool is_too_late(std::size_t tensor) const;
+  [[nodiscard]] bool has_left(std::size_t tensor) const;
   [[nodiscard]] std::size_t ready_buckets();
 
   void before_exchange(ControlMessage& message) override;
   void after_exchange(const ControlExchange& exchange) override;
   void join_round(const ControlExchange& exchange) override;
   void cut_round_short() override;
-  void send_buckets_before(std::size_t end) override;
+  void send_ready_buckets(const ControlExchange& exchange) override;
   void abandon() override;
 
+  [[nodiscard]] bool starts_exchange(std::size_t tensor) const;
+  void send_buckets_before(std::size_t end);
+  void hold_local_sum(std::size_t tensor);
   void open_round(std::optional<std::size_t> first);
   ControlExchange announce_round(bool is_last);
   void count_round(const ControlExchange& exchange);
@@ -139,10 +150,12 @@ class GradBucketer final : private Coordinator::Gradients {
   std::vector<bool> present_;
   std::vector<bool> consumed_;
   std::vector<bool> unfrozen_;
+  std::vector<bool> experts_;
   GradEdits edits_;
   std::vector<LocalSum> local_;
   /// This spares each exchange a walk over all tensors.
   bool has_unfrozen_ = false;
+  bool has_experts_ = false;
 
   // These count from the last step.
   std::int64_t rounds_ = 0;

@@ -1,7 +1,6 @@
 """Which ranks train a model together, and which of them read the same data."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -20,8 +19,8 @@ from shardwise._distributed.transport import (
     members_of,
     raise_on_all_ranks,
 )
-from shardwise._model.parallel.pipeline import gathered, members_by_pp_stage
-from shardwise._model.parallel.splits import has_split, split_of
+from shardwise._model.parallel.pipeline import from_each_rank, members_by_pp_stage
+from shardwise._model.parallel.splits import has_split, layer_parameters, split_of
 
 _NO_SPLIT = "no split parameter"
 _GROUP = "the ranks that read different data, such as mesh['dp']"
@@ -65,7 +64,7 @@ def connect_grid(model: Any, group: Any, model_group: Any, timeout: timedelta) -
     split = {name: tensor for name, tensor in named if has_split(tensor)}
     if model_group is not None:
         pp_stages = members_by_pp_stage(group, model_group, timeout)
-        if not any(gathered(bool(split), model_group, timeout)):
+        if not any(from_each_rank(bool(split), model_group, timeout)):
             members = [rank for pp_stage in pp_stages for rank in pp_stage]
             return Grid(connect_members(members, timeout), members, len(pp_stages))
     elif not split:
@@ -163,17 +162,6 @@ def _reached_from_first(places: list[_Place]) -> set[int]:
         waiting += linked - reached
         reached |= linked
     return reached
-
-
-def layer_parameters(modules: Iterable[nn.Module], kinds: Any) -> dict[torch.Tensor, str]:
-    """Returns those of the layers of these classes that have one matrix, and so no experts."""
-    return {
-        parameter: name
-        for module in modules
-        for path, layer in module.named_modules()
-        if isinstance(layer, kinds) and all(p.ndim <= 2 for p in layer.parameters(recurse=False))
-        for name, parameter in layer.named_parameters(path, recurse=False)
-    }
 
 
 def _require_linears_on_same_data(modules: list[nn.Module], places: list[_Place]) -> None:

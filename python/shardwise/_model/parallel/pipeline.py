@@ -32,10 +32,10 @@ def members_by_pp_stage(group: Any, model_group: Any, timeout: timedelta) -> lis
         return [[rank] for rank in pipeline]
 
     pipelines = [
-        list(chain) for chain in dict.fromkeys(map(tuple, gathered(pipeline, group, timeout)))
+        list(chain) for chain in dict.fromkeys(map(tuple, from_each_rank(pipeline, group, timeout)))
     ]
     # Every stage learns what the others found, so that all refuse or none does.
-    found = gathered(pipelines, model_group, timeout)
+    found = from_each_rank(pipelines, model_group, timeout)
     ranks = [rank for chain in pipelines for rank in chain]
     fits = len(ranks) == len(set(ranks)) == len(pipelines) * len(pipeline)
     crosses = group is None or len(pipelines) == group.size()
@@ -47,7 +47,7 @@ def members_by_pp_stage(group: Any, model_group: Any, timeout: timedelta) -> lis
     return [list(pp_stage) for pp_stage in zip(*pipelines, strict=True)]
 
 
-def gathered(mine: Any, group: "dist.ProcessGroup | None", timeout: timedelta) -> list[Any]:
+def from_each_rank(mine: Any, group: "dist.ProcessGroup | None", timeout: timedelta) -> list[Any]:
     peers = Peers.in_job(dist.get_process_group_ranks(group or dist.group.WORLD), timeout)
     return [json.loads(text) for text in peers.exchange("pipeline", json.dumps(mine))]
 

@@ -1,13 +1,14 @@
 """Tensors of which each rank has a slice: DTensors, and plain ones that are declared to be."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
@@ -126,24 +127,12 @@ def with_local(like: Any, local: torch.Tensor) -> torch.Tensor:
     )
 
 
-class Whole(torch.Tensor):
-    """A DTensor has this class while it stands for a plain tensor. See `make_whole`."""
-
-    __slots__ = torch_compat.DTENSOR_SLOTS
-    __torch_function__ = torch_compat.NO_TORCH_FUNCTION
-
-
-def make_whole(parameter: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, type]:
-    """Turns a DTensor into a plain tensor in place, since an optimizer knows it by its identity.
-    The result is for `undo_whole`."""
-    parked, kind = values.detach().requires_grad_(parameter.requires_grad), type(parameter)
-    torch_compat.swap_tensor_impl(parameter, parked)
-    parameter.__class__ = Whole
-    return parked, kind
-
-
-def undo_whole(parameter: torch.Tensor, parked: torch.Tensor, kind: type) -> torch.Tensor:
-    """Returns the values that it had as a plain tensor."""
-    parameter.__class__ = kind
-    torch_compat.swap_tensor_impl(parameter, parked)
-    return parked.detach()
+def layer_parameters(modules: Iterable[nn.Module], kinds: Any) -> dict[torch.Tensor, str]:
+    """Returns those of the layers of these classes that have one matrix, and so no experts."""
+    return {
+        parameter: name
+        for module in modules
+        for path, layer in module.named_modules()
+        if isinstance(layer, kinds) and all(p.ndim <= 2 for p in layer.parameters(recurse=False))
+        for name, parameter in layer.named_parameters(path, recurse=False)
+    }

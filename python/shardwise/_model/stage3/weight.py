@@ -34,7 +34,7 @@ class Weight:
         self.aliases: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self.casts: dict[int | None, AutocastCopy] = {}
         self.views: Views | None = None
-        self.is_split = entry.placed is not None
+        self.is_split = entry.on_mesh is not None
         self._is_dtensor, plain = entry.is_dtensor, type(self.parameter)
         self.classes: dict[type, type] = {
             state: subclass_of(plain, state) for state in (released.Sharded, released.Released)

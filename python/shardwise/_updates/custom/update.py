@@ -21,7 +21,6 @@ from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import HALF, core, to_core
 from shardwise._base.signals import uninterrupted
 from shardwise._distributed.transport import deferring_errors
-from shardwise._model.parallel.splits import make_whole, undo_whole
 from shardwise._model.tensors import ModelTensor
 from shardwise._probe.cost import Costs, measure_costs
 from shardwise._probe.numbers import numbers_of
@@ -34,6 +33,7 @@ from shardwise._updates.custom.disk import StateOnDisk
 from shardwise._updates.custom.gradients import OwnedGradients
 from shardwise._updates.custom.options import Options
 from shardwise._updates.custom.paging import Paging
+from shardwise._updates.custom.whole_dtensors import make_whole, undo_whole
 from shardwise._updates.update import Closure, Update, as_float, shared_loss
 from shardwise.optim._base import evaluate
 from shardwise.optim._state_dict import MOVED_OWNERS, Part
@@ -162,7 +162,7 @@ class CustomUpdate(Update):
 
     def _join_state(self, entries: list[ModelTensor]) -> None:
         """Collective. The state that it already has must be whole too."""
-        placed = [entry for entry in entries if entry.placed]
+        placed = [entry for entry in entries if entry.on_mesh]
         self._refuse_views(placed, "split weight '{}', so it cannot be given the whole tensor")
         for table in introspection.per_parameter_tables(self.optimizer):
             for entry in placed:
