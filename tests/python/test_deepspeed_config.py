@@ -224,7 +224,7 @@ def test_several_mistakes_are_reported_together():
         ((None, 2, None), (6, 2, 1)),
         ((None, None, 4), "it needs train_batch_size or"),
         ((24, 2, 3), "must equal"),
-        ((25, None, None), "multiple of the number of ranks (3)"),
+        ((25, None, None), "multiple of the number of data-parallel ranks (3)"),
         ((3, 2, None), "must be a multiple of train_micro_batch_size_per_gpu (2)"),
     ],
     ids=str,

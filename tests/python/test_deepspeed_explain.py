@@ -69,7 +69,7 @@ def test_auto_values_are_left_to_the_trainer(explained):
 def test_the_rank_count_follows_from_three_batch_sizes_and_must_fit_them(explained):
     config = engines.config(train_batch_size=40, gradient_accumulation_steps=2)
     assert explained(config, "--json")["ranks"] == 20
-    assert "number of ranks (3)" in explained(config, "--ranks", 3)
+    assert "number of data-parallel ranks (3)" in explained(config, "--ranks", 3)
     assert "evenly over 3 nodes" in explained(config, "--hosts", 3)
 
 

@@ -4,7 +4,9 @@ import functools
 import gc
 import inspect
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -262,6 +264,21 @@ def test_a_reentrant_checkpoint_function_trains_the_first_layer_too(four_ranks):
     assert_same_run(outcomes, plain(chain(), points, mse_loss))
 
 
+def _train_tokens_reentrantly(ctx):
+    def reentrant(run, *inputs):
+        calls.append(run)
+        return checkpoint(run, *inputs, use_reentrant=True)
+
+    calls = []
+    outcome = train(ctx, 2, activation_checkpoint_func=reentrant, activation_checkpoint_interval=1)
+    assert calls
+    return outcome
+
+
+def test_a_reentrant_checkpoint_function_trains_an_embedding_too(four_ranks):
+    assert_same_run(four_ranks.run(4, _train_tokens_reentrantly), plain())
+
+
 def _train_with_muon(ctx, stages):
     document = settings(optimizer={"type": "Muon", "params": {"lr": 0.02}})
     engine = piped(ctx, stages, document, chain, loss_fn=mse_loss)
@@ -289,6 +306,45 @@ def test_measuring_the_shapes_changes_neither_buffers_nor_random_numbers(four_ra
     torch.manual_seed(0)
     assert_same_run(outcomes, plain(model, points, mse_loss))
     torch.testing.assert_close(buffers[0], dict(model.named_buffers()))
+
+
+class Replacing(nn.Module):
+    """It assigns new tensors to its buffers, as running means and rotary caches often do."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("table", torch.ones(1))
+        self.register_buffer("scale", torch.zeros(()), persistent=False)
+        self.is_built = False
+
+    def forward(self, x):
+        if not self.is_built:
+            self.table, self.scale, self.is_built = torch.arange(3.0), torch.ones(()), True
+        self.calls = self.calls + 1
+        return x * self.table * self.scale / self.calls
+
+
+def replacing():
+    return nn.Sequential(Replacing(), *chain())
+
+
+def _train_replacing(ctx):
+    engine = piped(ctx, 4, settings(), replacing, loss_fn=mse_loss)
+    return trained(engine, batches=stream(engine, points))
+
+
+def test_measuring_the_shapes_restores_a_replaced_buffer_but_keeps_a_cache(four_ranks):
+    assert_same_run(four_ranks.run(4, _train_replacing), plain(replacing(), points, mse_loss))
+
+
+def test_set_random_seed_seeds_all_three_generators():
+    def drawn(seed):
+        deepspeed.runtime.utils.set_random_seed(seed)
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    assert drawn(2**70 + 1) == drawn(2**70 + 1)
+    assert set(drawn(1)).isdisjoint(drawn(2))
 
 
 def _seeded_weights(ctx, stages):
@@ -513,6 +569,11 @@ def _refusals(ctx):
         engine = piped(ctx, 4, layers=lambda: [nn.Linear(3, 2), lambda _: value, abs, abs])
         engine.train_batch(stream(engine, points))
 
+    def with_other_groups():
+        model = PipelineModule(chain(), 2, partition_method="uniform")
+        groups = [{"params": [parameter]} for parameter in model.parameters()]
+        start(ctx, settings(), model, model_parameters=groups)
+
     def without_gradients():
         with torch.no_grad():
             engine.train_batch(stream(engine))
@@ -542,6 +603,8 @@ def _refusals(ctx):
         "which Linear lacks": refused(piped, ctx, 2, layers=lambda: partly_tied("table")),
         "takes no mpu": refused(piped, ctx, 2, arguments={"mpu": object()}),
         "no trainable parameter": refused(piped, ctx, 2, arguments={"model_parameters": []}),
+        "keep a group even where it is empty": refused(with_other_groups),
+        "data-parallel ranks (2)": refused(piped, ctx, 2, settings(window=3)),
         "managed_gradient_accumulation": refused(
             piped, ctx, 2, settings(managed_gradient_accumulation=False)
         ),

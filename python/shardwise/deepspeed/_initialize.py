@@ -140,14 +140,15 @@ def initialize(
     if not (is_taken := any(map(unsharding_of, model.parameters()))):
         _convert(model, settings)
     plain = _optimizer(settings, model, optimizer, model_parameters)
-    is_trained_in_stages = is_pipeline and plain is not None
+    if is_pipeline and plain is not None:
+        _require_same_groups(plain)
     scheduler = _scheduler(settings, plain, lr_scheduler)
 
     # Stage 3 shards the weights of a model that is never trained, too.
     stepped = plain or torch.optim.SGD([{"params": []}])
     more = _split_keywords(model, groups, settings) | (sharding or {})
     keywords = _build.shard_keywords(
-        settings, model, stepped, more, trains_elsewhere=is_trained_in_stages
+        settings, model, stepped, more, trains_elsewhere=is_pipeline and plain is not None
     )
     if autocast_dtype(settings) == torch.float16 and keywords["loss_scale"] is None:
         keywords["loss_scale"] = "dynamic"
@@ -237,6 +238,15 @@ def _optimizer(
     for group in given.param_groups:
         _drop_frozen(given, group)
     return given
+
+
+def _require_same_groups(optimizer: torch.optim.Optimizer) -> None:
+    """Collective. Scripts often drop the groups that are empty on their pipeline stage."""
+    if len(set(counts := _job.from_all_ranks(len(optimizer.param_groups)))) > 1:
+        raise InvalidInput(
+            "all pipeline stages need the same parameter groups, since they share one optimizer, "
+            f"but the ranks have {counts}; keep a group even where it is empty"
+        )
 
 
 def _drop_frozen(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:

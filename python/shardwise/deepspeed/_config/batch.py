@@ -35,6 +35,6 @@ class Batch:
             relation = "equal" if len(factors) == 2 else "be a multiple of"
             raise InvalidInput(
                 f"{BATCH_KEYS[0]} is {total}, but must {relation} "
-                + " times ".join([*factors, f"the number of ranks ({ranks})"])
+                + " times ".join([*factors, f"the number of data-parallel ranks ({ranks})"])
             )
         return batch

@@ -17,9 +17,9 @@ from torch.distributed import pipelining
 from shardwise._base.errors import InvalidInput
 from shardwise._base.torch_compat import tree_map_only
 from shardwise._distributed.transport import describe_error
+from shardwise._model.tensors import persistent_tensors
 from shardwise.deepspeed import _job
 from shardwise.deepspeed._engine.activations import Shapes, as_activation, pack, unpack
-from shardwise.deepspeed.runtime.activation_checkpointing.checkpointing import checkpoint
 from shardwise.deepspeed.runtime.pipe import PipelineModule
 
 Forward = Callable[[Any], Any]
@@ -88,7 +88,8 @@ class Runner:
         )
         if failure is not None:
             raise failure
-        for rank, (has_ended, text) in ((r, p) for r, p in enumerate(problems) if p):
+        if failed := [(rank, *problem) for rank, problem in enumerate(problems) if problem]:
+            rank, has_ended, text = failed[0]
             if has_ended:
                 raise StopIteration(f"the data of rank {rank} has ended")
             raise InvalidInput(f"rank {rank} could not read its data: {text}")
@@ -227,10 +228,6 @@ class _Stage(nn.Module):
             x = unpack(received, self.ends.received)
         else:
             x = self._moved(self.inputs.popleft())
-            has_own_function = self.model.activation_checkpoint_func is not checkpoint
-            if self.model.activation_checkpoint_interval and has_own_function:
-                # A reentrant one loses its layers' gradients unless an input needs one too.
-                x = tree_map_only(torch.Tensor, _with_gradient, x)
         x = forward(x)
         if self.ends.sent is None:
             loss = finish(x, self._moved(self.labels.popleft()))
@@ -256,21 +253,23 @@ def _copied(value: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
 
 
-def _with_gradient(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.requires_grad_().clone() if tensor.is_floating_point() else tensor
-
-
 @contextmanager
 def _without_trace(model: PipelineModule, device: torch.device) -> Iterator[None]:
     """A forward pass in here changes neither the model's buffers nor the random generators."""
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    saved = dict(persistent_tensors(model))
     passes, python_state, numpy_state = model.micro_offset, random.getstate(), np.random.get_state()
     with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield
         for buffer, values in buffers:
             # The comparison spares an expanded buffer, which cannot be written.
             if not torch.equal(buffer, values):
-                buffer.copy_(values)
+                buffer.resize_as_(values).copy_(values)
+        for name, now in [*persistent_tensors(model)]:
+            # A buffer of a new shape is taken for a cache, which its layer would not build again.
+            if (before := saved.get(name, now)) is not now and before.shape == now.shape:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, before)
     model.micro_offset = passes
     random.setstate(python_state)
     np.random.set_state(numpy_state)

@@ -1,14 +1,32 @@
-"""A line about memory, for debugging."""
+"""Helpers that scripts call: one for seeds, and one for a line about memory."""
 
 import gc
+import random
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
 from shardwise.deepspeed._namespace import refuse_others
 from shardwise.deepspeed.accelerator import get_accelerator
 
-__all__ = ["see_memory_usage"]
+__all__ = ["see_memory_usage", "set_random_seed"]
 __getattr__ = refuse_others(__name__)
+
+
+def set_random_seed(seed: int) -> None:
+    """Seeds the generators of Python, NumPy and torch on this rank.
+
+    Args:
+        seed: Any whole number. Each generator gets as many of its low bits as it takes.
+
+    Examples:
+        >>> from shardwise.deepspeed.runtime.utils import set_random_seed
+        >>> set_random_seed(42)
+    """
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**63)
 
 
 def see_memory_usage(message: str, force: bool = False) -> None:

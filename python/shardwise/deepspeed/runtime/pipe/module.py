@@ -1,13 +1,11 @@
 """A model as a list of layers, of which each rank keeps those of its pipeline stage."""
 
-import random
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -24,6 +22,7 @@ from shardwise.deepspeed.runtime.pipe.topology import (
     PipelineParallelGrid,
     ProcessTopology,
 )
+from shardwise.deepspeed.runtime.utils import set_random_seed
 from shardwise.deepspeed.runtime.zero.partition_parameters import OPEN_INITS
 
 __all__ = ["LayerSpec", "PipelineError", "PipelineModule", "TiedLayerSpec"]
@@ -63,6 +62,7 @@ class PipelineModule(nn.Module):
         activation_checkpoint_interval: The number of layers that are recomputed together in the
             backward pass. With 0, all activations are kept.
         activation_checkpoint_func: What does that. By default it is `checkpointing.checkpoint`.
+            Any other gets only the intervals with an input that needs a gradient.
         checkpointable_layers: The names of the classes that may be recomputed. By default any
             interval with a parameter is.
         dynamic_shape: Has no effect, since the engine always follows the shapes of the inputs.
@@ -152,7 +152,7 @@ class PipelineModule(nn.Module):
 
     def _seed(self, seed: int) -> None:
         if self.seed_layers:
-            (self.seed_fn or _seed_generators)(seed)
+            (self.seed_fn or set_random_seed)(seed)
 
     def _tied_weights(self) -> dict[str, torch.Tensor]:
         """This stage's copies of the weights that another stage has too."""
@@ -188,7 +188,7 @@ class PipelineModule(nn.Module):
         for start in range(0, len(self.forward_funcs), interval):
             layers = self.forward_funcs[start : start + interval]
             run, inputs = partial(self._run, layers, seed), x if isinstance(x, tuple) else (x,)
-            recomputes = self._is_checkpointable(layers)
+            recomputes = self._is_checkpointable(layers) and self._keeps_gradients(inputs)
             x = self.activation_checkpoint_func(run, *inputs) if recomputes else run(*inputs)
         return x
 
@@ -199,6 +199,12 @@ class PipelineModule(nn.Module):
             self._seed(seed + offset)
             x = layer(x)
         return x
+
+    def _keeps_gradients(self, inputs: tuple[Any, ...]) -> bool:
+        """A script's function may be reentrant, and then needs an input with a gradient."""
+        return self.activation_checkpoint_func is checkpoint or any(
+            isinstance(value, torch.Tensor) and value.requires_grad for value in inputs
+        )
 
     def _is_checkpointable(self, funcs: list[Callable[[Any], Any]]) -> bool:
         """Scripts override this, under DeepSpeed's name."""
@@ -303,9 +309,3 @@ def _topology(stages: int | None, given: ProcessTopology | None) -> ProcessTopol
     if stages < 1 or ranks % stages:
         raise InvalidInput(f"num_stages is {stages}, but must divide the number of ranks ({ranks})")
     return PipeDataParallelTopology(stages, ranks // stages)
-
-
-def _seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed % 2**64)
