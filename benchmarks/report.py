@@ -38,10 +38,10 @@ class Comparison:
     is_charted: bool = True
 
 
-def share(times: Samples, ours: str, other: str, at_most: float) -> Target:
-    """The time of ``ours`` as a multiple of the other's."""
-    ratio = median(times[ours]) / median(times[other])
-    return Target(f"Time against {other}", ratio, at_most, "x", at_most=True)
+def share(samples: Samples, ours: str, other: str, at_most: float, what: str = "Time") -> Target:
+    """The time or memory of ``ours`` as a multiple of the other's."""
+    ratio = median(samples[ours]) / median(samples[other])
+    return Target(f"{what} against {other}", ratio, at_most, "x", at_most=True)
 
 
 def speedup(times: Samples, ours: str, rivals: Iterable[str], at_least: float) -> Target:

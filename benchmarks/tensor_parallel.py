@@ -41,12 +41,14 @@ def run(_args: argparse.Namespace) -> Iterator[Comparison]:
         losses[name] = ranks[0].last_loss
     warn_unless_equal(losses)
     title = f"{MODEL.title}, fp32, AdamW with clipping, 2 x 2 ranks, {TOKENS} tokens for each pair"
-    for what, unit, samples in (
-        ("Training step", "ms per step", times),
-        ("Peak resident memory of the fullest rank in training", "bytes per parameter", peaks),
-    ):
-        target = share(samples, "shardwise-3", FSDP2, at_most=1)
-        yield Comparison(f"{what}: {title}", unit, samples, [target])
+    time_target = share(times, "shardwise-3", FSDP2, at_most=1)
+    yield Comparison(f"Training step: {title}", "ms per step", times, [time_target])
+    yield Comparison(
+        f"Peak resident memory of the fullest rank in training: {title}",
+        "bytes per parameter",
+        peaks,
+        [share(peaks, "shardwise-3", FSDP2, at_most=1, what="Peak")],
+    )
 
 
 def _split(model: Any, mesh: DeviceMesh) -> None:

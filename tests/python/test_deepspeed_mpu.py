@@ -239,6 +239,18 @@ def test_a_script_reads_and_edits_its_own_slices(four_ranks, stage):
     four_ranks.run(4, _read_slices, stage)
 
 
+def _edit_a_marked_parameter_without_an_mpu(ctx):
+    model = nn.Linear(3, 2)
+    model.weight.tensor_model_parallel = True
+    with deepspeed.zero.GatheredParameters(model.weight, modifier_rank=1), torch.no_grad():
+        model.weight.fill_(ctx.rank)
+    return start(ctx, settings(), model).module.weight.unique().tolist()
+
+
+def test_marks_mean_nothing_without_an_mpu(four_ranks):
+    assert four_ranks.run(4, _edit_a_marked_parameter_without_an_mpu) == [[1.0]] * 4
+
+
 def _refusals(ctx):
     def refused(call, *args, **kwargs):
         return message_of(sw.InvalidInput, call, *args, **kwargs)
@@ -252,6 +264,7 @@ def _refusals(ctx):
         model = network(mpu.get_tensor_model_parallel_group())
         with deepspeed.zero.GatheredParameters(model[0].up, modifier_rank=0):
             pass
+        return refused(start, ctx, settings(), model, mpu=mpu)
 
     mpu, weight = mpu_of(2), split(ctx, 2, settings()).module[0].up
     too_few = copy.copy(mpu)
@@ -265,7 +278,7 @@ def _refusals(ctx):
         "partition_activations": refused(
             deepspeed.checkpointing.configure, mpu, partition_activations=True
         ),
-        "before initialize()": refused(edited_early),
+        "before initialize()": edited_early(),
         "safe_set_full_fp32_param cannot": refused(
             deepspeed.utils.safe_set_full_fp32_param, weight, weight
         ),

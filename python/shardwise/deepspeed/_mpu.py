@@ -19,6 +19,7 @@ _TENSOR_GROUPS = (
 )
 _MARKS = ("tensor_model_parallel", "model_parallel")
 _holders = WeakIdKeyDictionary()
+_given_to_all = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -82,19 +83,13 @@ def note_holders(model: nn.Module, group: dist.ProcessGroup | None) -> None:
         _holders[tensor] = group
 
 
-def holders_of(tensor: torch.Tensor) -> dist.ProcessGroup | None:
-    """`None` stands for all ranks."""
-    if tensor not in _holders and _is_marked(tensor):
-        raise InvalidInput(
-            "modifier_rank cannot be used on a tensor-parallel parameter before initialize(), "
-            "which learns the data-parallel ranks; leave it out, and edit on every rank"
-        )
+def broadcast_group(tensor: torch.Tensor) -> dist.ProcessGroup | None:
+    """Returns the ranks that an edit of `tensor` goes to. `None` stands for all ranks."""
+    if tensor not in _holders:
+        # Only `initialize` learns whether its marks mean that ranks hold different slices.
+        _given_to_all[tensor] = True
     group: dist.ProcessGroup | None = _holders.get(tensor)
     return group
-
-
-def _is_marked(parameter: torch.Tensor) -> bool:
-    return any(getattr(parameter, mark, False) for mark in _MARKS)
 
 
 def declare_splits(model: nn.Module, group: dist.ProcessGroup) -> None:
@@ -122,8 +117,13 @@ def marked_split(name: str, parameter: torch.Tensor) -> tuple[int | None, int]:
             f"'{name}' is marked sequence_parallel, but nothing here would sum its gradient over "
             "the tensor-parallel ranks; turn sequence parallelism off"
         )
-    if not _is_marked(parameter):
+    if not any(getattr(parameter, mark, False) for mark in _MARKS):
         return None, 1
+    if parameter in _given_to_all:
+        raise InvalidInput(
+            f"'{name}' is split among the tensor-parallel ranks, but GatheredParameters gave one "
+            "rank's slice to all before initialize(); leave modifier_rank out there"
+        )
     # Megatron writes -1 where no dimension has been set.
     dim = getattr(parameter, "partition_dim", None)
     if not isinstance(dim, int) or not 0 <= dim < parameter.ndim:

@@ -17,7 +17,7 @@ from shardwise.deepspeed._build import DTYPES, made_folder
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.source import Source
 from shardwise.deepspeed._job import device, init_distributed
-from shardwise.deepspeed._mpu import data_parallel_size, holders_of
+from shardwise.deepspeed._mpu import broadcast_group, data_parallel_size
 from shardwise.deepspeed._namespace import refuse_others
 from shardwise.deepspeed.runtime.zero.partition_parameters import (
     OPEN_INITS,
@@ -198,7 +198,7 @@ def GatheredParameters(
             stack.enter_context(unsharding.opened(unsharding.units_of(others)))
         yield
         if others and modifier_rank is not None and dist.is_initialized():
-            groups = [holders_of(parameter) for parameter in others]
+            groups = [broadcast_group(parameter) for parameter in others]
             if None in groups:
                 wait_for_job()
             for parameter, group in zip(others, groups, strict=True):
