@@ -3,6 +3,7 @@ project(shardwise VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHARDWISE_MPI "Build the MPI transport" ON)
 option(SHARDWISE_PYTHON "Build the Python extension" OFF)
+option(SHARDWISE_PORTABLE "Link the Python extension for scripts/build_wheel.py" OFF)
 option(SHARDWISE_TESTS "Build the tests and examples" OFF)
 option(SHARDWISE_WERROR "Treat warnings as errors" OFF)
 set(SHARDWISE_CUDA "" CACHE STRING

@@ -3,7 +3,10 @@
 VENV ?= .venv
 OLDEST_VENV ?= build/oldest/venv
 GPU_PYTHON ?= 3.12
+WHEEL_PYTHON ?= python3.12
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# Each of these keeps its own ranks alive, which takes gigabytes.
+TEST_JOBS ?= 2
 
 BIN := $(abspath $(VENV))/bin
 PYTHON := $(BIN)/python
@@ -40,7 +43,7 @@ quick_tests = awk '/^$(1)/ { print $$2 }' tests/quick.txt
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help demo test test-quick test-cpp test-sanitized test-python test-sequences test-deepspeed \
-	test-threads test-cross test-oldest test-gpu gpu-bundle lint lint-python lint-cpp \
+	test-threads test-cross test-oldest test-gpu gpu-bundle wheel test-wheel lint lint-python lint-cpp \
 	format hooks docs bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu \
 	bench-disk-weights bench-custom bench-schedule soak sweep fuzz clean gpu build-tools test-tools \
 	lint-tools environment build-sanitized
@@ -81,7 +84,7 @@ test-sanitized: build-sanitized ## Run the C++ tests under AddressSanitizer and 
 
 test-python: build-tools environment ## Run the Python tests
 	@$(call install,test)
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTHON) -m pytest --numprocesses $(TEST_JOBS) --dist loadfile $(ARGS)
 
 test-sequences: export SHARDWISE_SEQUENCES ?= 2000
 test-sequences: build-tools environment ## Compare many random sequences of calls with plain PyTorch
@@ -121,6 +124,13 @@ test-gpu: gpu build-tools environment ## Run the tests on a GPU; SANITIZER=1 add
 gpu-bundle: environment ## Pack test-gpu and bench-gpu into dist/, for a machine without a network
 	@scripts/require-packages.sh git xz-utils
 	scripts/gpu/pack.sh $(PYTHON) $(GPU_PYTHON)
+
+wheel: ## Build an sdist and a portable wheel into dist/; needs micromamba, mamba or conda
+	python3 scripts/build_wheel.py $(ARGS)
+
+test-wheel: ## Install dist/'s wheel beside the oldest and the newest PyTorch, and run the demo
+	scripts/test-install.sh $(WHEEL_PYTHON) '$(call oldest,torch)' dist/*.whl
+	scripts/test-install.sh $(WHEEL_PYTHON) torch dist/*.whl
 
 lint: lint-python lint-cpp ## Check format, lints and types
 

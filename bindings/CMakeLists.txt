@@ -18,10 +18,17 @@ if(SKBUILD)
     MODULE _core OUTPUT _core.pyi PYTHON_PATH $<TARGET_FILE_DIR:_core> DEPENDS _core)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION shardwise)
 
-  # The wheel carries Highway. It does not carry OpenMP: PyTorch has loaded its own by then, and
-  # sharing it means one pool of threads.
+  file(GLOB nanobind_license ${nanobind_ROOT}/../../nanobind-*.dist-info/licenses/LICENSE)
+  install(FILES ${nanobind_license} DESTINATION ${SKBUILD_METADATA_DIR}/licenses/nanobind)
+
   get_target_property(hwy_type hwy::hwy TYPE)
-  if(hwy_FOUND AND hwy_type STREQUAL "SHARED_LIBRARY")
+  if(SHARDWISE_PORTABLE)
+    # Old systems lack parts of C++20's library. Ours is hidden, so that it never meets PyTorch's.
+    file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/exports.map "{ global: PyInit__core; local: *; };")
+    target_link_options(_core PRIVATE
+      -static-libstdc++ LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+  elseif(hwy_FOUND AND hwy_type STREQUAL "SHARED_LIBRARY")
+    # Even a local wheel carries Highway, so that it outlives the packages that built it.
     set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")
     # install() would copy a symbolic link as a link.
     get_target_property(hwy_location hwy::hwy LOCATION)
