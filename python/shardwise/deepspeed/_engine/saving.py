@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 from shardwise._base.files import as_folder
-from shardwise.deepspeed._engine import checkpoints
+from shardwise.deepspeed._engine import checkpoints, weights
 from shardwise.deepspeed._engine.checkpoints import Folder, Progress
 from shardwise.deepspeed._engine.training import Training
 
@@ -88,7 +88,7 @@ class Saving(Training):
         if load_optimizer_states and not load_module_only and self.optimizer is not None:
             extra = self._sharded.load(folder, strict=load_module_strict)
         else:
-            extra = checkpoints.load_weights(
+            extra = weights.load_weights(
                 self._sharded, self._groups, folder, strict=load_module_strict
             )
             self._adopted._discard_gradients()
@@ -131,16 +131,14 @@ class Saving(Training):
             ['weight', 'bias']
         """
         path = as_folder(save_dir) / save_filename
-        checkpoints.save_model(
-            self.module, self._groups, path, frozen=not exclude_frozen_parameters
-        )
+        weights.save_model(self.module, self._groups, path, frozen=not exclude_frozen_parameters)
         return True
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
         """Trainers call this on every rank. Only rank 0 gets the weights."""
-        state = checkpoints.whole_state_dict(
+        state = weights.whole_state_dict(
             self.module, self._groups, frozen=not exclude_frozen_parameters
         )
         return state if self.global_rank == 0 else None
