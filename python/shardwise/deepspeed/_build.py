@@ -11,6 +11,7 @@ from torch import nn
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import FLOATING
+from shardwise._base.optimizer_introspection import parameters_of
 from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._leaves import units_with_leaves
 from shardwise.deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
@@ -30,7 +31,7 @@ def cast(model: nn.Module, config: Config) -> None:
                 tensor.data = tensor.data.to(DTYPES[name])
 
 
-def trainable_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
+def _trainable_groups(parameters: Iterable[Any]) -> list[dict[str, Any]]:
     """From parameters, named parameters or groups. As in DeepSpeed, frozen ones are left out."""
     items = list(parameters)
     groups = items if items and isinstance(items[0], dict) else [{"params": items}]
@@ -48,7 +49,7 @@ def make_optimizer(
 ) -> torch.optim.Optimizer:
     """If the model `is_part` of a pipeline, it may have nothing to train."""
     assert config.optimizer is not None
-    groups = trainable_groups(model.parameters() if parameters is None else parameters)
+    groups = _trainable_groups(model.parameters() if parameters is None else parameters)
     if not is_part and not any(group["params"] for group in groups):
         raise InvalidInput(NOTHING_TO_TRAIN)
     params = config.params("optimizer")
@@ -85,7 +86,7 @@ def shard_keywords(
     trains_elsewhere: bool = False,
 ) -> dict[str, Any]:
     keywords = {"overlap_step": "auto", **config.sharding(more)}
-    if not trains_elsewhere and not any(group["params"] for group in optimizer.param_groups):
+    if not trains_elsewhere and not parameters_of(optimizer):
         # A reference model shares the trained one's config, but has nothing to round.
         keywords = {name: value for name, value in keywords.items() if name not in config.bits}
     if keywords["stage"] == 3:

@@ -19,7 +19,7 @@ from shardwise._model.stage3.unsharding import unsharding_of
 from shardwise.deepspeed import _build, _job
 from shardwise.deepspeed._config import STAGE, Config
 from shardwise.deepspeed._config.source import Source
-from shardwise.deepspeed._engine import DeepSpeedEngine, PipelineEngine, autocast_dtype
+from shardwise.deepspeed._engine import DeepSpeedEngine, Parts, PipelineEngine, autocast_dtype
 from shardwise.deepspeed._leaves import as_units
 from shardwise.deepspeed._mpu import Groups, declare_splits, note_holders
 from shardwise.deepspeed.runtime.dataloader import RepeatingLoader
@@ -132,7 +132,7 @@ def initialize(
     has_optimizer = optimizer is not None or settings.optimizer is not None
     if not has_optimizer and (sharded := _takeover.stage3_optimizer_of(model)) is not None:
         _build.cast(model, settings)
-        engine = kind(model, sharded, settings, groups, trains=False)
+        engine = kind(Parts(model, sharded, settings, groups, trains=False))
         engine._use_loader(loader)
         return engine, None, loader, _scheduler(settings, None, lr_scheduler)
 
@@ -169,7 +169,7 @@ def initialize(
         vars(model)["ds_external_parameters"] = tuple
     if dist.get_rank() == 0:
         _build.print_notes(settings, keywords)
-    engine = kind(model, sharded, settings, groups, trains=plain is not None)
+    engine = kind(Parts(model, sharded, settings, groups, trains=plain is not None))
     engine.lr_scheduler = scheduler
     engine._use_loader(loader)
     return engine, engine.optimizer, loader, scheduler
@@ -231,7 +231,7 @@ def _optimizer(
     if given is None:
         is_part = isinstance(model, PipelineModule)
         made = _build.make_optimizer(config, model, parameters, is_part=is_part)
-        if is_part and not any(_job.from_all_ranks(bool(list(parameters_of(made))))):
+        if is_part and not any(_job.from_all_ranks(bool(parameters_of(made)))):
             raise InvalidInput(_build.NOTHING_TO_TRAIN)
         return made
     given = instance_of(given, model.parameters() if parameters is None else parameters)

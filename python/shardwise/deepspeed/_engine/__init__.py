@@ -2,6 +2,6 @@
 
 from shardwise.deepspeed._engine.engine import ENGINES, DeepSpeedEngine
 from shardwise.deepspeed._engine.pipeline import PipelineEngine
-from shardwise.deepspeed._engine.settings import autocast_dtype
+from shardwise.deepspeed._engine.settings import Parts, autocast_dtype
 
-__all__ = ["ENGINES", "DeepSpeedEngine", "PipelineEngine", "autocast_dtype"]
+__all__ = ["ENGINES", "DeepSpeedEngine", "Parts", "PipelineEngine", "autocast_dtype"]

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.torch_compat import MODULES_TABLE
-from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._engine.saving import Saving
-from shardwise.deepspeed._mpu import Groups
+from shardwise.deepspeed._engine.settings import Parts
 from shardwise.deepspeed._namespace import missing
 from shardwise.deepspeed.runtime.zero.partition_parameters import mark_as_sharded
 
@@ -68,16 +66,8 @@ class DeepSpeedEngine(Saving):
         (2, 1)
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        sharded: ShardedOptimizer,
-        config: Config,
-        groups: Groups,
-        *,
-        trains: bool,
-    ) -> None:
-        super().__init__(module, sharded, config, groups, trains=trains)
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self.training_dataloader: Any = None
         self.is_compiled = False
         if self.zero_optimization_stage() == 3:

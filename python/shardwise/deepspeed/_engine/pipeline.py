@@ -6,17 +6,14 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
-from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.torch_compat import tree_map_only
 from shardwise.deepspeed import _job
-from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._engine.activations import as_activation, members
 from shardwise.deepspeed._engine.engine import DeepSpeedEngine
 from shardwise.deepspeed._engine.schedule import Runner
-from shardwise.deepspeed._mpu import Groups
+from shardwise.deepspeed._engine.settings import Parts
 from shardwise.deepspeed.runtime.pipe.module import PipelineError, PipelineModule
 
 
@@ -56,16 +53,8 @@ class PipelineEngine(DeepSpeedEngine):
 
     module: PipelineModule
 
-    def __init__(
-        self,
-        module: nn.Module,
-        sharded: ShardedOptimizer,
-        config: Config,
-        groups: Groups,
-        *,
-        trains: bool,
-    ) -> None:
-        super().__init__(module, sharded, config, groups, trains=trains)
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self.grid = self.module.mpu()
         self.num_stages: int = self.module.num_stages
         self.stage_id: int = self.module.stage_id
@@ -76,7 +65,7 @@ class PipelineEngine(DeepSpeedEngine):
         self.agg_train_loss: torch.Tensor | None = None
         self._additional_losses: dict[str, torch.Tensor] | None = None
         self._runner = Runner(self.module)
-        if interval := config["pipeline.activation_checkpoint_interval"]:
+        if interval := self._settings["pipeline.activation_checkpoint_interval"]:
             self.module.set_checkpoint_interval(interval)
 
     def _use_loader(self, loader: Any) -> None:
@@ -122,7 +111,7 @@ class PipelineEngine(DeepSpeedEngine):
             return self.scale(loss)
 
         self.module.train()
-        count, samples_before = self.micro_batches, self.global_samples
+        count = self.micro_batches
         self.tput_timer.begin_micro_batch()
         with optimizer.no_sync():
             read = self._reader(self.data_iterator)
@@ -135,8 +124,6 @@ class PipelineEngine(DeepSpeedEngine):
 
         self._update(optimizer, {})
         self.micro_steps += count
-        self.tput_timer.end_micro_batch()
-        self.tput_timer.end_update(self.global_samples - samples_before)
         assert isinstance(loss, torch.Tensor)
         return loss
 

@@ -1,7 +1,7 @@
 """The engine's model, place and settings, and the methods that read them."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -26,17 +26,20 @@ def autocast_dtype(config: Config) -> torch.dtype | None:
     return DTYPES[name] if name else torch.get_autocast_dtype(_job.device().type)
 
 
+class Parts(NamedTuple):
+    """What `initialize` makes an engine from."""
+
+    module: nn.Module
+    sharded: ShardedOptimizer
+    config: Config
+    groups: Groups
+    trains: bool
+
+
 class Settings(nn.Module):
-    def __init__(
-        self,
-        module: nn.Module,
-        sharded: ShardedOptimizer,
-        config: Config,
-        groups: Groups,
-        *,
-        trains: bool,
-    ) -> None:
+    def __init__(self, parts: Parts) -> None:
         super().__init__()
+        module, sharded, config, groups, trains = parts
         self.module = module
         self.config = config.document
         self.device = _job.device()

@@ -5,31 +5,21 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
 
-from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.autograd import current_backward
 from shardwise._base.errors import InvalidInput
+from shardwise._base.optimizer_introspection import parameters_of
 from shardwise._base.torch_compat import tree_map_only
-from shardwise.deepspeed._config import Config
 from shardwise.deepspeed._config.batch import Batch
-from shardwise.deepspeed._engine.settings import Settings, autocast_dtype
+from shardwise.deepspeed._engine.settings import Parts, Settings, autocast_dtype
 from shardwise.deepspeed._engine.throughput import ThroughputTimer
-from shardwise.deepspeed._mpu import Groups
 from shardwise.deepspeed.runtime.base_optimizer import Accumulation, DeepSpeedOptimizer, adopt
 
 
 class Training(Settings):
-    def __init__(
-        self,
-        module: nn.Module,
-        sharded: ShardedOptimizer,
-        config: Config,
-        groups: Groups,
-        *,
-        trains: bool,
-    ) -> None:
-        super().__init__(module, sharded, config, groups, trains=trains)
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        module, sharded, trains = parts.module, parts.sharded, parts.trains
         # A loss scale was tuned for the divided loss. Without one, the step divides, exactly.
         self._divides_loss = sharded.loss_scale != 1
         self._accumulation = Accumulation(self.zero_optimization_stage(), self.dynamic_loss_scale())
@@ -137,14 +127,11 @@ class Training(Settings):
         optimizer = self._trained("step")
         self._require_gradients_kept()
         self._step_applied = False
-        samples_before, is_boundary = self.global_samples, self.is_gradient_accumulation_boundary()
-        if is_boundary:
+        if self.is_gradient_accumulation_boundary():
             self._update(optimizer, lr_kwargs or {})
         else:
             self._steps_in_window += 1
-        self.tput_timer.end_micro_batch()
-        if is_boundary:
-            self.tput_timer.end_update(self.global_samples - samples_before)
+            self.tput_timer.end_micro_batch()
         self.micro_steps += 1
 
     def _update(self, optimizer: DeepSpeedOptimizer, lr_kwargs: dict[str, Any]) -> None:
@@ -159,7 +146,10 @@ class Training(Settings):
         elif self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs)
         self.global_steps += 1
-        self.global_samples += micro_batches * self._batch.micro * self.dp_world_size
+        samples = micro_batches * self._batch.micro * self.dp_world_size
+        self.global_samples += samples
+        self.tput_timer.end_micro_batch()
+        self.tput_timer.end_update(samples)
         interval = self.steps_per_print()
         if interval and self.global_steps % interval == 0 and self.global_rank == 0:
             print(self._progress(), file=sys.stderr, flush=True)
@@ -188,7 +178,7 @@ class Training(Settings):
     def _require_gradients_kept(self) -> None:
         if not self._accumulation.has_gradients or self.zero_optimization_stage() < 2:
             return
-        if all(p.grad is None for group in self._sharded.param_groups for p in group["params"]):
+        if all(p.grad is None for p in parameters_of(self._sharded)):
             self._accumulation.has_gradients = False
             raise InvalidInput(
                 "zero_grad() on the model has discarded this update's gradients, "
@@ -198,7 +188,7 @@ class Training(Settings):
     def _require_none_unfrozen(self) -> None:
         if not (unfrozen := [parameter for parameter in self._frozen if parameter.requires_grad]):
             return
-        trained = {p for group in self._sharded.param_groups for p in group["params"]}
+        trained = set(parameters_of(self._sharded))
         if left_out := [self._names[p] for p in unfrozen if p not in trained]:
             raise InvalidInput(
                 f"'{left_out[0]}' was frozen at initialize(), so the optimizer does not have it; "

@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
+from shardwise._base.optimizer_introspection import parameters_of
 from shardwise._updates.update import Closure
 from shardwise.deepspeed._namespace import refuse_others
 from shardwise.optim._compressed import Compressed
@@ -140,8 +141,7 @@ class DeepSpeedOptimizer(ShardedOptimizer):
         if isinstance(self.unwrapped, Compressed):  # Its mean gradient is in no p.grad.
             gradients = list(self.full_gradients().values())
         else:
-            members = (p for group in self.param_groups for p in group["params"])
-            gradients = [p.grad for p in members if p.grad is not None]
+            gradients = [p.grad for p in parameters_of(self) if p.grad is not None]
         self.overflow = not nn.utils.get_total_norm(gradients).isfinite()
 
     @property
