@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from importlib.abc import MetaPathFinder
-from typing import Any, NoReturn
+from typing import Any
 
 _PACKAGE = "shardwise.deepspeed"
 
@@ -66,16 +67,22 @@ def missing(path: str, available: list[str]) -> str:
     return f"{path} does not exist here; use one of {', '.join(available)}, or else shardwise.shard"
 
 
-def refuse_others(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for the module, which must have an `__all__`."""
+def refuse_others(module: str, **homes: str) -> Callable[[str], Any]:
+    """A `__getattr__` for the module, which must have an `__all__`.
+
+    Each name in `homes` is imported on use from that module of this package, which may in turn
+    import this one.
+    """
     # `from module import name` hides an AttributeError's text. But from a package it first tries
     # to import the name, and so gets to the finder below.
     vars(sys.modules[module]).setdefault("__path__", [])
 
-    def refuse(name: str) -> NoReturn:
+    def find(name: str) -> Any:
+        if name in homes:
+            return getattr(import_module(f"{_PACKAGE}.{homes[name]}"), name)
         raise AttributeError(missing(f"{module}.{name}", sys.modules[module].__all__))
 
-    return refuse
+    return find
 
 
 class _LastFinder(MetaPathFinder):

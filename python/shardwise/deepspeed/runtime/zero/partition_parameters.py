@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from enum import Enum
 from functools import partial
-from importlib import import_module
 from itertools import count
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from shardwise.deepspeed._namespace import refuse_others
 
 __all__ = ["ZeroParamStatus"]
-_refuse = refuse_others(__name__)
+__getattr__ = refuse_others(__name__, GatheredParameters="zero", Init="zero")
 
 # These are the contexts of `zero.Init` that this rank is in.
 OPEN_INITS: list[object] = []
@@ -55,9 +54,3 @@ def _without_marks(attributes: dict[str, Any]) -> dict[str, Any]:
     """`torch.load` would refuse a file that has them."""
     marks = ("ds_", "partition_numel", "__getstate__")
     return {name: value for name, value in attributes.items() if not name.startswith(marks)}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("GatheredParameters", "Init"):  # Their module imports this one.
-        return getattr(import_module("shardwise.deepspeed.zero"), name)
-    return _refuse(name)
