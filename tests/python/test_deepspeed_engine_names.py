@@ -14,6 +14,7 @@ from torch import nn
 import shardwise as sw
 from shardwise.deepspeed._engine import throughput
 from shardwise.deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
+from shardwise.deepspeed.runtime.config import ONEBIT_LAMB_OPTIMIZER
 from support import engines
 from support.checks import TOLERANCE, assert_same_bits, distance, message_of, reference
 from support.engines import ADAMW, config, masters, start, train
@@ -122,6 +123,14 @@ def described(ctx):
         description(start(ctx, config(torch_autocast={"enabled": True, "dtype": "float16"}))),
         description(start(ctx, config(optimizer=None), optimizer=torch.optim.Adamax)),
     ]
+
+
+def name_of_optimizer(ctx, kind):
+    return start(ctx, config(0, optimizer={"type": kind})).optimizer_name()
+
+
+def test_a_1_bit_optimizer_has_the_name_of_its_constant(ranks):
+    assert ranks.run(3, name_of_optimizer, "OneBitLamb") == [ONEBIT_LAMB_OPTIMIZER] * 3
 
 
 def test_the_optimizer_is_described(ranks):

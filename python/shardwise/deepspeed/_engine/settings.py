@@ -15,8 +15,7 @@ from shardwise.deepspeed._build import DTYPES
 from shardwise.deepspeed._config import STAGE, Config
 from shardwise.deepspeed._config.batch import Batch
 from shardwise.deepspeed._mpu import Groups
-
-_LOWER_CASE_TYPES = {"adagrad", "adam", "adamw", "lamb", "lion", "muon"}
+from shardwise.deepspeed.runtime.config import optimizer_name_in
 
 
 def autocast_dtype(config: Config) -> torch.dtype | None:
@@ -83,8 +82,7 @@ class Settings(nn.Module):
         """
         if self._settings.optimizer is None:
             return type(self._sharded.unwrapped).__name__ if self._trains else None
-        name: str = self._settings["optimizer.type"]
-        return name.lower() if name.lower() in _LOWER_CASE_TYPES else name
+        return optimizer_name_in(self._settings)
 
     def dynamic_loss_scale(self) -> bool:
         """Returns whether there is a loss scale that adapts.

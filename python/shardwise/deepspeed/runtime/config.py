@@ -38,6 +38,11 @@ ZERO_ONE_ADAM_OPTIMIZER = "zerooneadam"
 DEEPSPEED_OPTIMIZERS = [globals()[name] for name in __all__ if name.endswith("_OPTIMIZER")]
 
 
+def optimizer_name_in(config: Config) -> str | None:
+    name: str | None = config["optimizer.type"]
+    return name.lower() if name and name.lower() in DEEPSPEED_OPTIMIZERS else name
+
+
 class DeepSpeedConfig:
     """Checks a config as `initialize` does, and completes its batch sizes for the running ranks.
 
@@ -73,8 +78,7 @@ class DeepSpeedConfig:
         self.float16_config = SimpleNamespace(enabled=values["fp16.enabled"])
         self.bfloat16_config = SimpleNamespace(enabled=values["bf16.enabled"])
 
-        name = values["optimizer.type"]
-        self.optimizer_name = name.lower() if str(name).lower() in DEEPSPEED_OPTIMIZERS else name
+        self.optimizer_name = optimizer_name_in(values)
         self.optimizer_params = (values.document.get("optimizer") or {}).get("params")
         self.scheduler_name = values["scheduler.type"]
         self.scheduler_params = (values.document.get("scheduler") or {}).get("params")
