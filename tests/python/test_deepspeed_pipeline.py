@@ -5,6 +5,7 @@ import gc
 import inspect
 import itertools
 import random
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import shardwise as sw
 import shardwise.deepspeed as deepspeed
 import test_docstrings
+from shardwise._base.torch_compat import timeout_of
 from shardwise.deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from shardwise.deepspeed.runtime.pipe._partition import partition
 from shardwise.deepspeed.runtime.pipe.module import PipelineError
@@ -622,6 +624,15 @@ def _refusals(ctx):
 def test_what_is_not_supported_is_refused_on_every_rank(four_ranks):
     for messages in four_ranks.run(4, _refusals):
         assert {cause: text for cause, text in messages.items() if cause not in text} == {}
+
+
+def test_the_grids_groups_have_the_jobs_timeout():
+    deepspeed.init_distributed(timeout=timedelta(hours=3))
+    try:
+        grid = PipelineModule([nn.Linear(2, 2)], num_stages=1).mpu()
+        assert timeout_of(grid.get_pipe_parallel_group()) == timedelta(hours=3)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_the_examples_of_the_engine_run():

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from shardwise._base.errors import InvalidInput
+from shardwise._base.torch_compat import timeout_of
 from shardwise.deepspeed._job import init_distributed
 
 if TYPE_CHECKING:
@@ -17,10 +18,11 @@ _groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 def _own_group(division: list[list[int]]) -> dist.ProcessGroup:
-    """Collective."""
-    made = _groups.setdefault(dist.group.WORLD, {})
+    """Collective. A new group would have torch's default timeout, rather than the job's."""
+    job = dist.group.WORLD
+    made = _groups.setdefault(job, {})
     if (key := repr(division)) not in made:
-        made[key], _ = dist.new_subgroups_by_enumeration(division)
+        made[key], _ = dist.new_subgroups_by_enumeration(division, timeout=timeout_of(job))
     group: dist.ProcessGroup = made[key]
     return group
 
