@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from shardwise._api import old_trainer_loop
-from shardwise._api.keywords import FILLERS, FOR_ANY_MODEL
+from shardwise._api.keywords import FILLERS, FOR_ANY_MODEL, require_data_parallel
 from shardwise._api.shard import shard
 from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
@@ -48,7 +48,7 @@ class Trainer(transformers.Trainer):
     Args:
         *args: The arguments of `transformers.Trainer`.
         sharding: Keywords of `shardwise.shard`, such as `{"stage": 3}`. It cannot have `group`,
-            `model_group` or `clip_norm`, which is `max_grad_norm` here.
+            `model_group`, `tied` or `clip_norm`, which is `max_grad_norm` here.
         **kwargs: The keywords of `transformers.Trainer`.
 
     Raises:
@@ -104,10 +104,7 @@ class Trainer(transformers.Trainer):
             raise InvalidInput("all ranks save to one shared folder; turn save_on_each_node off")
         if "clip_norm" in self._sharding:
             raise InvalidInput("sharding cannot have clip_norm; pass max_grad_norm instead")
-        if {"group", "model_group"} & self._sharding.keys():
-            raise InvalidInput(
-                "sharding cannot have group or model_group: the Trainer deals the data to all ranks"
-            )
+        require_data_parallel(self._sharding, "sharding")
 
     def _shard_keywords(self) -> dict[str, Any]:
         return {

@@ -252,9 +252,10 @@ def test_it_says_when_it_clips_for_a_config_that_is_silent_on_that(tmp_path, cap
         ({"deepspeed": CONFIG, "extra": {"sharding": {"stage": 1}}}, "sharding has stage"),
         ({"kind": "ours", "extra": {"sharding": {"clip_norm": 1}}}, "max_grad_norm"),
         ({"kind": "ours", "extra": {"sharding": {"model_group": None}}}, "model_group"),
+        ({"kind": "ours", "extra": {"sharding": {"stages": 3}}}, "'stages' is not one"),
         ({"kind": "ours", "auto_find_batch_size": True}, "auto_find_batch_size"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_conflict_is_an_error(arguments, cause, tmp_path):
     arguments = {"kind": "config"} | arguments
