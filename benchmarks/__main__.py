@@ -2,8 +2,6 @@
 
 import argparse
 
-from rich.console import Console
-
 from benchmarks import (
     checkpoint,
     compact_loss,
@@ -17,6 +15,7 @@ from benchmarks import (
     tensor_parallel,
     training_step,
 )
+from benchmarks.arguments import add_names
 from benchmarks.charts import draw_comparisons
 from benchmarks.machine import describe_machine
 from benchmarks.report import print_comparison
@@ -39,23 +38,19 @@ CHARTED = ("optimizer_step", "mixed_step", "training_step")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
+    add_names(parser, BENCHMARKS)
     parser.add_argument("--draw", action="store_true", help="redraw the charts in docs/results")
     for name, benchmark in BENCHMARKS.items():
         group = parser.add_argument_group(name, benchmark.__doc__)
         if hasattr(benchmark, "add_arguments"):
             benchmark.add_arguments(group)
     args = parser.parse_args()
-    for name in args.names:
-        if name not in BENCHMARKS:
-            parser.error(f"no benchmark is named {name!r}; choose from {', '.join(BENCHMARKS)}")
 
-    console = Console(highlight=False, markup=False)
-    console.print(describe_machine(), soft_wrap=True)
-    for name in args.names or BENCHMARKS:
+    print(describe_machine(), flush=True)
+    for name in args.names:
         comparisons = []
         for comparison in BENCHMARKS[name].run(args):
-            print_comparison(console, comparison)
+            print_comparison(comparison)
             if comparison.is_charted:
                 comparisons.append(comparison)
         if args.draw and name in CHARTED and comparisons:

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from benchmarks.machine import confine_to_one_core, peak_resident_bytes, reset_peak, resident_bytes
+from benchmarks.machine import confine_to_one_core, peak_resident_bytes, reset_peak
+from benchmarks.models import MODELS
 from benchmarks.report import Comparison, Target, speedup
 from benchmarks.timing import milliseconds, take_turns
 from shardwise._distributed.launch import run_on_ranks
@@ -93,11 +94,9 @@ def run(args: argparse.Namespace) -> Iterator[Comparison]:
 
 def _measure(folder: Path, turns: int) -> Measurements:
     """Runs on each rank."""
-    from transformers import GPT2Config, GPT2LMHeadModel
-
     confine_to_one_core(dist.get_rank())
     torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config())
+    model = MODELS["gpt2"].build()
     contenders = {name: _torch_contender(model, sharded) for name, sharded in RIVALS.items()}
     contenders[OURS] = _our_contender(model)
 
@@ -176,8 +175,7 @@ def _torch_contender(model: torch.nn.Module, shard_weights: bool) -> Contender:
 
 def _observe(action: Callable[[], object]) -> Measurement:
     dist.barrier()
-    reset_peak()
-    before = resident_bytes()
+    before = reset_peak()
     measurement = Measurement(milliseconds(action), peak_resident_bytes() - before)
     dist.barrier()
     return measurement

@@ -12,7 +12,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from rich.console import Console
 from torch import nn
 
 import shardwise as sw
@@ -165,10 +164,9 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to measure")
     parser.add_argument("--rounds", type=whole_number(1), default=10, help="timed steps")
     args = parser.parse_args()
-    console = Console(highlight=False, markup=False)
-    console.print(describe_machine(), soft_wrap=True)
+    print(describe_machine(), flush=True)
     for comparison in parts[args.part](args):
-        print_comparison(console, comparison)
+        print_comparison(comparison)
 
 
 if __name__ == "__main__":

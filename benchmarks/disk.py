@@ -11,11 +11,16 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from rich.console import Console
 from torch import nn
 
 import shardwise as sw
-from benchmarks.machine import describe_machine, peak_resident_bytes, reset_peak, resident_bytes
+from benchmarks.arguments import add_disk_arguments
+from benchmarks.machine import (
+    describe_machine,
+    import_optimizers,
+    peak_resident_bytes,
+    reset_peak,
+)
 from benchmarks.report import Comparison, Target, print_comparison
 from benchmarks.timing import milliseconds
 from shardwise.cli.arguments import whole_number
@@ -71,10 +76,8 @@ def backward(model: nn.ParameterList) -> None:
 
 
 def compare(millions: int, side: int, repeats: int, folder: Path) -> Comparison:
-    # The first optimizer has PyTorch import much of itself.
-    torch.optim.SGD([nn.Parameter(torch.zeros(1))]).step()
-    at_rest = resident_bytes()
-    reset_peak()
+    import_optimizers()
+    at_rest = reset_peak()
     tensors = math.ceil(millions * 10**6 / side**2)
     model = nn.ParameterList(
         torch.empty(side, side, dtype=torch.bfloat16).uniform_(-0.1, 0.1) for _ in range(tensors)
@@ -120,19 +123,11 @@ def compare(millions: int, side: int, repeats: int, folder: Path) -> Comparison:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.disk", description=__doc__)
-    parser.add_argument("--millions", type=whole_number(1), default=500, help="of parameters")
+    add_disk_arguments(parser, bytes_per_parameter=24)
     parser.add_argument("--side", type=whole_number(1), default=4096, help="of the square tensors")
-    parser.add_argument("--repeats", type=whole_number(1), default=5, help="timed steps")
-    parser.add_argument(
-        "--folder",
-        type=Path,
-        default=Path(),
-        help="on the disk to measure, with 24 bytes free per parameter (default: here)",
-    )
     args = parser.parse_args()
-    console = Console(highlight=False, markup=False)
-    console.print(describe_machine(), soft_wrap=True)
-    print_comparison(console, compare(args.millions, args.side, args.repeats, args.folder))
+    print(describe_machine(), flush=True)
+    print_comparison(compare(args.millions, args.side, args.repeats, args.folder))
 
 
 if __name__ == "__main__":

@@ -5,18 +5,21 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
 
 import torch
-from rich.console import Console
 from torch import nn
 
 import shardwise as sw
+from benchmarks.arguments import add_disk_arguments
 from benchmarks.disk import disk_traffic
-from benchmarks.machine import describe_machine, peak_resident_bytes, reset_peak, resident_bytes
+from benchmarks.machine import (
+    describe_machine,
+    import_optimizers,
+    peak_resident_bytes,
+    reset_peak,
+)
 from benchmarks.report import Comparison, Target, print_comparison
 from benchmarks.timing import milliseconds
-from shardwise.cli.arguments import whole_number
 
 SIDE = 4096
 TOKENS = 16
@@ -31,10 +34,8 @@ def _measure(
     args: argparse.Namespace, trains: bool, on_disk: bool
 ) -> tuple[list[float], int, list[int]]:
     """Returns the seconds of each turn, the growth of the peak, and one turn's disk traffic."""
-    # The first optimizer has PyTorch import much of itself.
-    torch.optim.SGD([nn.Parameter(torch.zeros(1))]).step()
-    at_rest = resident_bytes()
-    reset_peak()
+    import_optimizers()
+    at_rest = reset_peak()
     with torch.device("meta"):
         layers = range(math.ceil(args.millions * 10**6 / SIDE**2))
         model = nn.Sequential(*(nn.Linear(SIDE, SIDE, bias=False) for _ in layers)).bfloat16()
@@ -90,19 +91,11 @@ def compare(args: argparse.Namespace) -> Iterator[Comparison]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.disk_weights", description=__doc__)
-    parser.add_argument("--millions", type=whole_number(1), default=500, help="of parameters")
-    parser.add_argument("--repeats", type=whole_number(1), default=5, help="timed turns")
-    parser.add_argument(
-        "--folder",
-        type=Path,
-        default=Path(),
-        help="on the disk to measure, with 14 bytes free per parameter (default: here)",
-    )
+    add_disk_arguments(parser, bytes_per_parameter=14)
     args = parser.parse_args()
-    console = Console(highlight=False, markup=False)
-    console.print(describe_machine(), soft_wrap=True)
+    print(describe_machine(), flush=True)
     for comparison in compare(args):
-        print_comparison(console, comparison)
+        print_comparison(comparison)
 
 
 if __name__ == "__main__":

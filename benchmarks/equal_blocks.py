@@ -7,7 +7,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from benchmarks.machine import confine_to_one_core, peak_resident_bytes, reset_peak, resident_bytes
+from benchmarks.machine import confine_to_one_core, peak_resident_bytes, reset_peak
 from benchmarks.report import Comparison, Target
 from benchmarks.trainers import TRAINERS, Job, Trainer
 from shardwise._distributed.launch import run_on_ranks
@@ -44,8 +44,7 @@ def _peak(trainer: Trainer, shape: dict[str, int]) -> float:
     logging.set_verbosity_error()
     trainer.load()
     confine_to_one_core(dist.get_rank())
-    reset_peak()
-    idle = resident_bytes()
+    idle = reset_peak()
     config = GPT2Config(vocab_size=1024, n_positions=TOKENS, use_cache=False, **shape)
     step = trainer.wrap(GPT2LMHeadModel(config), Job())
     for _ in range(STEPS):

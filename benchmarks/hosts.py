@@ -37,17 +37,8 @@ def run_on_two_hosts(function: Callable[[], Result], rate: str | None = None) ->
         (folder / "call").write_bytes(pickle.dumps(function))
         ranks = []
         for rank, host in enumerate(hosts):
-            command = [
-                "ip",
-                "netns",
-                "exec",
-                host,
-                sys.executable,
-                "-m",
-                __name__,
-                str(folder),
-                str(rank),
-            ]
+            serve = [sys.executable, "-m", __name__, str(folder), str(rank)]
+            command = ["ip", "netns", "exec", host, *serve]
             ranks.append(cleanup.enter_context(subprocess.Popen(command)))
             cleanup.callback(ranks[-1].kill)
         while set(codes := [rank.poll() for rank in ranks]) != {0}:

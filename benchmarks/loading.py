@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import shardwise as sw
-from benchmarks.machine import peak_resident_bytes, reset_peak, resident_bytes
+from benchmarks.machine import peak_resident_bytes, reset_peak
 from benchmarks.report import Comparison, Target
 from shardwise._distributed.launch import run_on_ranks
 from shardwise.deepspeed import _alias
@@ -82,8 +82,7 @@ def _load(folder: str) -> tuple[int, int, list[Any]]:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     shard = sw.shard  # It is imported on first use.
-    reset_peak()
-    idle = resident_bytes()
+    idle = reset_peak()
     shard(model, None, stage=3, weights=folder, verbose=False)
     loaded = peak_resident_bytes() - idle
     logits = _logits(model)
@@ -101,8 +100,7 @@ def _load_in_init(folder: str) -> tuple[int, list[Any]]:
     with torch.device("meta"):  # This imports the model's code.
         AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     initialize, _kept_alive = deepspeed.initialize, HfDeepSpeedConfig(config)
-    reset_peak()
-    idle = resident_bytes()
+    idle = reset_peak()
     model = AutoModelForCausalLM.from_pretrained(folder)
     loaded = peak_resident_bytes() - idle
     initialize(model=model, config=config, sharding={"verbose": False})

@@ -37,8 +37,15 @@ def peak_resident_bytes() -> int:
     return _proc_bytes("self/status", "VmHWM")
 
 
-def reset_peak() -> None:
+def reset_peak() -> int:
+    """Returns the resident bytes, from which the peak starts again."""
     Path("/proc/self/clear_refs").write_text("5")
+    return resident_bytes()
+
+
+def import_optimizers() -> None:
+    """The first optimizer has PyTorch import much of itself, which must not count as its memory."""
+    torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))]).step()
 
 
 def confine_to_one_core(index: int) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise as sw
+from benchmarks.models import MODELS
 from benchmarks.report import Comparison, share
 from benchmarks.timing import milliseconds, take_turns
 from shardwise._distributed.launch import run_on_ranks
@@ -27,7 +28,8 @@ def run(_args: argparse.Namespace) -> Iterator[Comparison]:
 
 def _measure() -> dict[str, list[float]]:
     torch.set_num_threads(1)
-    contenders = {OURS: _shardwise(_gpt2()), THEIRS: _torch(_gpt2())}
+    gpt2 = MODELS["gpt2"]
+    contenders = {OURS: _shardwise(gpt2.build()), THEIRS: _torch(gpt2.build())}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     torch.manual_seed(dist.get_rank())
     for name in take_turns(list(contenders), WARM_UP + STEPS):
@@ -37,12 +39,6 @@ def _measure() -> dict[str, list[float]]:
         dist.barrier()
         times[name].append(milliseconds(partial(_step, optimizers)))
     return {name: samples[WARM_UP:] for name, samples in times.items()}
-
-
-def _gpt2() -> nn.Module:
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    return GPT2LMHeadModel(GPT2Config())
 
 
 def _shardwise(model: nn.Module) -> tuple[nn.Module, list[torch.optim.Optimizer]]:

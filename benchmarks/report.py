@@ -51,7 +51,7 @@ def speedup(times: Samples, ours: str, rivals: Iterable[str], at_least: float) -
     return Target(f"Speed against {fastest}", ratio, at_least, "x")
 
 
-def print_comparison(console: Console, comparison: Comparison) -> None:
+def print_comparison(comparison: Comparison) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     table.add_column(comparison.unit)
     for heading in ("median", "min to max", "n", "ratio"):
@@ -64,6 +64,7 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
         ratio = f"{middle / first:.2f}" if first else "-"
         table.add_row(name, f"{middle:.{digits}f}", spread, str(len(samples)), ratio)
 
+    console = Console(highlight=False, markup=False)
     console.print()
     console.print(comparison.title, style="bold", soft_wrap=True)
     console.print(table)

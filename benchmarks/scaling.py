@@ -10,9 +10,14 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from benchmarks.machine import available_bytes, peak_resident_bytes, reset_peak, resident_bytes
+from benchmarks.machine import (
+    available_bytes,
+    import_optimizers,
+    peak_resident_bytes,
+    reset_peak,
+)
 from benchmarks.optimizer_step import SHAPE, THREADS
-from benchmarks.report import Comparison, Target
+from benchmarks.report import Comparison, Samples, Target
 from benchmarks.timing import milliseconds
 from shardwise._base.native import core
 from shardwise._distributed.launch import run_on_ranks
@@ -36,20 +41,11 @@ def run(_args: argparse.Namespace) -> Iterator[Comparison]:
         ("Time", "ms per billion", times),
         ("Peak memory", "bytes per parameter", peaks),
     ):
-        medians = [median(values) for values in samples.values()]
-        growth = Target("Largest over cheapest", medians[-1] / min(medians), FLAT, "x", True)
-        yield Comparison(
-            f"{title} by model size: bf16, AdamW with clipping, one rank", unit, samples, [growth]
-        )
+        yield _flat(f"{title} by model size: bf16, AdamW with clipping, one rank", unit, samples)
 
     passes = {f"{units:,}": _microseconds_per_unit(units) for units in UNITS}
-    medians = [median(values) for values in passes.values()]
-    yield Comparison(
-        "A forward and backward pass at stage 3 by number of units, one rank",
-        "µs per unit",
-        passes,
-        [Target("Largest over cheapest", medians[-1] / min(medians), FLAT, "x", True)],
-    )
+    title = "A forward and backward pass at stage 3 by number of units, one rank"
+    yield _flat(title, "µs per unit", passes)
 
     plans = {"shardwise": [milliseconds(_plan) for _ in range(5)]}
     yield Comparison(
@@ -58,6 +54,12 @@ def run(_args: argparse.Namespace) -> Iterator[Comparison]:
         plans,
         [Target("Slowest", max(plans["shardwise"]), 1000, " ms", at_most=True)],
     )
+
+
+def _flat(title: str, unit: str, samples: Samples) -> Comparison:
+    medians = [median(values) for values in samples.values()]
+    growth = Target("Largest over cheapest", medians[-1] / min(medians), FLAT, "x", at_most=True)
+    return Comparison(title, unit, samples, [growth])
 
 
 def _microseconds_per_unit(units: int) -> list[float]:
@@ -70,11 +72,10 @@ def _microseconds_per_unit(units: int) -> list[float]:
 
 def _measure(millions: int) -> tuple[list[float], list[float]]:
     torch.set_num_threads(THREADS)
-    torch.optim.SGD([nn.Parameter(torch.zeros(1))]).step()  # PyTorch imports much of itself here.
+    import_optimizers()
     gradient = torch.randn(SHAPE).bfloat16() * 1e-3  # Shared, to leave the memory to the model.
     gc.collect()
-    reset_peak()
-    idle = resident_bytes()
+    idle = reset_peak()
     model = nn.ParameterList(torch.full_like(gradient, 0.02) for _ in range(millions))
     optimizer = sw.shard(model, sw.optim.AdamW, clip_norm=1.0, threads=THREADS, verbose=False)
 

@@ -4,8 +4,8 @@ import argparse
 import sys
 
 import torch
-from rich.console import Console
 
+from benchmarks.arguments import add_names
 from benchmarks.gpu import kernels, training
 from benchmarks.machine import describe_machine
 from benchmarks.report import print_comparison
@@ -28,7 +28,7 @@ SIZES = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
+    add_names(parser, BENCHMARKS)
     parser.add_argument("--device", choices=SIZES, default="cuda")
     for name, meaning in {
         "millions": "of parameters for the kernels; each takes 60 bytes of GPU memory",
@@ -42,9 +42,6 @@ def parse_arguments() -> argparse.Namespace:
         )
     parser.set_defaults(**SIZES[parser.parse_args().device])
     args = parser.parse_args()
-    for name in args.names:
-        if name not in BENCHMARKS:
-            parser.error(f"no benchmark is named {name!r}; choose from {', '.join(BENCHMARKS)}")
     if args.width % training.HEAD_WIDTH:
         parser.error(f"--width must be a multiple of {training.HEAD_WIDTH}")
     return args
@@ -52,18 +49,17 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    console = Console(highlight=False, markup=False)
-    console.print(describe_machine(), soft_wrap=True)
+    print(describe_machine(), flush=True)
     if args.device == "cuda":
         support = core.cuda_support()
         if not support.devices or not torch.cuda.is_available():
             sys.exit(f"This needs a GPU: {support.problem or 'PyTorch sees none'}")
-        console.print(f"GPU       {support.devices[0]}, CUDA {support.runtime}")
+        print(f"GPU       {support.devices[0]}, CUDA {support.runtime}")
     else:
-        console.print("GPU       none: these figures are of a rehearsal on the CPU")
-    for name in args.names or BENCHMARKS:
+        print("GPU       none: these figures are of a rehearsal on the CPU")
+    for name in args.names:
         for comparison in BENCHMARKS[name](args):
-            print_comparison(console, comparison)
+            print_comparison(comparison)
 
 
 if __name__ == "__main__":
