@@ -1,13 +1,9 @@
 """A training step on 2 x 2 data by tensor ranks, against FSDP2 over the same split model."""
 
 import argparse
-import sys
-import time
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
-from itertools import pairwise
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,12 +12,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import shardwise as sw
-from benchmarks.machine import confine_to_one_core, peak_resident_bytes, reset_peak, resident_bytes
+from benchmarks.launches import Measurement, launch_in_turns, measure_steps
+from benchmarks.machine import confine_to_one_core, reset_peak, resident_bytes
 from benchmarks.models import MODELS
 from benchmarks.report import Comparison, share
-from benchmarks.timing import take_turns
 from benchmarks.trainers import ADAMW, CLIP_NORM
-from benchmarks.training_step import TOKENS, WARM_UP_STEPS, Measurement, warn_unless_equal
+from benchmarks.training_step import TOKENS
 from shardwise._distributed.launch import run_on_ranks
 
 MODEL, FSDP2, LAUNCHES = MODELS["llama"], "fsdp2", 2
@@ -29,17 +25,9 @@ STAGES = {"shardwise-2": 2, "shardwise-3": 3}
 
 
 def run(_args: argparse.Namespace) -> Iterator[Comparison]:
-    names = [*STAGES, FSDP2]
-    times: dict[str, list[float]] = {name: [] for name in names}
-    peaks: dict[str, list[float]] = {name: [] for name in names}
-    losses = {}
-    for name in take_turns(names, LAUNCHES):
-        print(f"running {name}", file=sys.stderr)
-        ranks = run_on_ranks(partial(_measure, name), 4)
-        times[name] += map(fmean, zip(*(rank.milliseconds for rank in ranks), strict=True))
-        peaks[name].append(max(rank.peak_bytes_per_parameter for rank in ranks))
-        losses[name] = ranks[0].last_loss
-    warn_unless_equal(losses)
+    times, peaks = launch_in_turns(
+        lambda name: run_on_ranks(partial(_measure, name), 4), [*STAGES, FSDP2], LAUNCHES
+    )
     title = f"{MODEL.title}, fp32, AdamW with clipping, 2 x 2 ranks, {TOKENS} tokens for each pair"
     time_target = share(times, "shardwise-3", FSDP2, at_most=1)
     yield Comparison(f"Training step: {title}", "ms per step", times, [time_target])
@@ -111,12 +99,13 @@ def _measure(name: str) -> Measurement:
     reset_peak()  # Both began with the whole model, which a large one would not.
 
     torch.manual_seed(mesh.get_local_rank("dp"))
-    tokens, ends = torch.randint(model.config.vocab_size, (1, TOKENS)), []
-    for _ in range(WARM_UP_STEPS + MODEL.timed_steps):
+    tokens = torch.randint(model.config.vocab_size, (1, TOKENS))
+
+    def train() -> torch.Tensor:
         loss = model(tokens, labels=tokens).loss
         loss.backward()
         step()
         model.zero_grad()
-        ends.append(time.perf_counter())
-    milliseconds = [(end - start) * 1e3 for start, end in pairwise(ends[WARM_UP_STEPS - 1 :])]
-    return Measurement(milliseconds, (peak_resident_bytes() - idle) / parameters, loss.item())
+        return loss
+
+    return measure_steps(train, MODEL.timed_steps, idle, parameters)

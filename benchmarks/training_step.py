@@ -1,29 +1,25 @@
 """A whole training step on 2 ranks, by model and link, against DDP, FSDP2 and DeepSpeed's ZeRO."""
 
 import argparse
-import math
 import os
 import sys
-import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise, product
-from statistics import fmean
+from itertools import product
 
 import torch
 import torch.distributed as dist
 
+from benchmarks.launches import Measurement, launch_in_turns, measure_steps
 from benchmarks.links import LINKS, RANKS
-from benchmarks.machine import confine_to_one_core, peak_resident_bytes, resident_bytes
+from benchmarks.machine import confine_to_one_core, resident_bytes
 from benchmarks.models import MODELS, Model
 from benchmarks.report import Comparison, Samples, Target, share, speedup
-from benchmarks.timing import take_turns
 from benchmarks.trainers import TRAINERS, DeepSpeed, Job, Trainer
 from shardwise.cli.arguments import whole_number
 
 TOKENS = 64  # per rank and micro-batch
-WARM_UP_STEPS = 4  # stage 3 takes this long to reach its steady state
 OURS = "shardwise"
 OURS_AT_3 = "shardwise-3"
 OURS_CLIPPING = "shardwise-clip_grad_norm_"
@@ -77,15 +73,6 @@ TARGETS_AGAINST_DDP = {
     Case("llama", "1gbit"): (OURS_OVERLAPPING, 0.9),
     Case("overhead", "gloo"): (OURS_AT_3, 2.0),
 }
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """One rank's figures from one launch."""
-
-    milliseconds: list[float]
-    peak_bytes_per_parameter: float
-    last_loss: float
 
 
 def add_arguments(group: argparse._ArgumentGroup) -> None:
@@ -150,19 +137,12 @@ def _compare(
 ) -> Iterator[Comparison]:
     model, link = MODELS[case.model], LINKS[case.link]
     job = Job(case.micro_batches, link.shared_memory)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    peaks: dict[str, list[float]] = {name: [] for name in names}
-    losses: dict[str, float] = {}
-    # Whole launches take turns: a peak needs fresh processes, and all at once would not fit.
-    for name in take_turns(names, launches):
-        print(f"running {name}", file=sys.stderr)
-        ranks = link.run(partial(_measure, TRAINERS[name], model, job, steps or model.timed_steps))
-        # A rank that ends one step late has a short next one, so the longest would count it twice.
-        times[name] += map(fmean, zip(*(rank.milliseconds for rank in ranks), strict=True))
-        peaks[name].append(max(rank.peak_bytes_per_parameter for rank in ranks))
-        if name != ALONE:
-            losses[name] = ranks[0].last_loss
-    warn_unless_equal(losses)
+    timed = steps or model.timed_steps
+
+    def launch(name: str) -> list[Measurement]:
+        return link.run(partial(_measure, TRAINERS[name], model, job, timed))
+
+    times, peaks = launch_in_turns(launch, names, launches, untrained=ALONE)
 
     is_headline = case == HEADLINE
     yield Comparison(
@@ -232,19 +212,5 @@ def _measure(trainer: Trainer, model: Model, job: Job, steps: int) -> Measuremen
 
     torch.manual_seed(dist.get_rank())
     tokens = torch.randint(module.config.vocab_size, (job.micro_batches, TOKENS))
-    # With overlap_step, weights still travel when a step returns. So the clock never stops, and
-    # each step pays for what the one before it left, the first timed step included.
     dist.barrier()
-    ends = []
-    for _ in range(WARM_UP_STEPS + steps):
-        loss = step(tokens).item()
-        ends.append(time.perf_counter())
-    milliseconds = [(end - start) * 1e3 for start, end in pairwise(ends[WARM_UP_STEPS - 1 :])]
-    return Measurement(milliseconds, (peak_resident_bytes() - idle) / parameters, loss)
-
-
-def warn_unless_equal(losses: Mapping[str, float]) -> None:
-    """All start from the same weights and tokens, so another loss means other work was timed."""
-    for (first, expected), (name, loss) in pairwise(losses.items()):
-        if not math.isclose(loss, expected, rel_tol=1e-3):
-            print(f"warning: {name} ended at loss {loss:.4f}, but {first} at {expected:.4f}")
+    return measure_steps(partial(step, tokens), steps, idle, parameters)
