@@ -132,9 +132,9 @@ def initialize(
     has_optimizer = optimizer is not None or settings.optimizer is not None
     if not has_optimizer and (sharded := _takeover.stage3_optimizer_of(model)) is not None:
         _build.cast(model, settings)
-        engine = kind(Parts(model, sharded, settings, groups, trains=False))
-        engine._use_loader(loader)
-        return engine, None, loader, _scheduler(settings, None, lr_scheduler)
+        scheduler = _scheduler(settings, None, lr_scheduler)
+        engine = kind(Parts(model, sharded, settings, groups, loader, scheduler, trains=False))
+        return engine, None, loader, scheduler
 
     # An earlier engine stays open until the config has been accepted.
     if not (is_taken := any(map(unsharding_of, model.parameters()))):
@@ -169,9 +169,7 @@ def initialize(
         vars(model)["ds_external_parameters"] = tuple
     if dist.get_rank() == 0:
         _build.print_notes(settings, keywords)
-    engine = kind(Parts(model, sharded, settings, groups, trains=plain is not None))
-    engine.lr_scheduler = scheduler
-    engine._use_loader(loader)
+    engine = kind(Parts(model, sharded, settings, groups, loader, scheduler, trains=has_optimizer))
     return engine, engine.optimizer, loader, scheduler
 
 

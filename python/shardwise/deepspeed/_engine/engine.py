@@ -68,14 +68,11 @@ class DeepSpeedEngine(Saving):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self.training_dataloader: Any = None
+        self.training_dataloader: Any = parts.loader
         self.is_compiled = False
         if self.zero_optimization_stage() == 3:
             mark_as_sharded(self._names)
         ENGINES[self] = None
-
-    def _use_loader(self, loader: Any) -> None:
-        self.training_dataloader = loader
 
     def compile(
         self,

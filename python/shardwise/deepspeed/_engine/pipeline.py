@@ -67,10 +67,8 @@ class PipelineEngine(DeepSpeedEngine):
         self._runner = Runner(self.module)
         if interval := self._settings["pipeline.activation_checkpoint_interval"]:
             self.module.set_checkpoint_interval(interval)
-
-    def _use_loader(self, loader: Any) -> None:
-        if loader is not None:
-            self.set_dataloader(loader)
+        if parts.loader is not None:
+            self.set_dataloader(parts.loader)
 
     def train_batch(self, data_iter: Iterator[Any] | None = None) -> torch.Tensor:
         """Runs the micro-batches of one update, and makes that update. Every rank must call it.

@@ -1,5 +1,6 @@
 """The engine's model, place and settings, and the methods that read them."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,14 +33,16 @@ class Parts(NamedTuple):
     sharded: ShardedOptimizer
     config: Config
     groups: Groups
+    loader: Iterable[Any] | None
+    scheduler: Any
     trains: bool
 
 
 class Settings(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        module, sharded, config, groups, trains = parts
-        self.module = module
+        sharded, config, groups = parts.sharded, parts.config, parts.groups
+        self.module = parts.module
         self.config = config.document
         self.device = _job.device()
         self.global_rank, self.local_rank = dist.get_rank(), _job.local_rank()
@@ -49,7 +52,7 @@ class Settings(nn.Module):
         self._groups = groups
         self._sharded = sharded
         self._settings = config
-        self._trains = trains
+        self._trains = parts.trains
         self._batch = config.batch(self.dp_world_size)
 
         # Without a scale in the config, fp16 weights and fp16 autocast get a dynamic one.

@@ -28,7 +28,7 @@ class Training(Settings):
         self.optimizer = self._adopted if trains else None
         self.basic_optimizer = sharded.unwrapped if trains else None
         self.tput_timer = ThroughputTimer()
-        self.lr_scheduler: Any = None
+        self.lr_scheduler: Any = parts.scheduler
         self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
 
         self._names: dict[torch.Tensor, str] = {p: name for name, p in module.named_parameters()}
