@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> Iterator[Comparison]:
         f"Mixed-precision step: {args.millions}M bf16 parameters, one rank, {THREADS} threads",
         "ms per step",
         times,
-        [speedup(times, OURS, [TORCH], 1.5), speedup(times, OURS, [DEEPSPEED], 5)],
+        [speedup(times, OURS, [TORCH], 2), speedup(times, OURS, [DEEPSPEED], 5)],
     )
 
 

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> Iterator[Comparison]:
     count, repeats = args.millions, args.repeats
     fused = {TORCH: partial(torch.optim.AdamW, fused=True)}
     times = _time({OURS: sw.optim.AdamW, **fused, STREAM: Stream}, count, SHAPE, repeats)
-    targets = [speedup(times, OURS, fused, 0.95), share(times, OURS, STREAM, 1.1)]
+    targets = [speedup(times, OURS, fused, 1.1), share(times, OURS, STREAM, 1.1)]
     yield _comparison("AdamW", count, SHAPE, times, targets)
 
     # shardwise's Lamb does not clip, so timm's must not pay for clipping either.
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> Iterator[Comparison]:
         for foreach in (True, False)
     }
     times = _time({OURS: sw.optim.Lamb, **timm, STREAM: Stream}, count, SHAPE, repeats)
-    targets = [speedup(times, OURS, timm, 3), share(times, OURS, STREAM, 1.6)]
+    targets = [speedup(times, OURS, timm, 3), share(times, OURS, STREAM, 1.4)]
     yield _comparison("LAMB", count, SHAPE, times, targets)
 
     plain = {"plain PyTorch": PlainRangerLars}

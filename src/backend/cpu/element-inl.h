@@ -31,6 +31,7 @@ struct Arrays {
   Array gradient;
   float* master;
   std::array<float*, kMaxState> state;
+  float* direction;
   float gradient_scale;
   float trust;
 
@@ -39,6 +40,7 @@ struct Arrays {
         gradient(Array::of(span.gradient)),
         master(span.master),
         state(span.state),
+        direction(span.direction),
         gradient_scale(span.gradient_scale),
         trust(span.norms == nullptr ? 1 : span.norms->trust) {}
 };
@@ -51,9 +53,13 @@ class Element {
         at_(at),
         count_(count),
         weight_(arrays.master != nullptr ? current_master(arrays.master, arrays.weight, at, count)
-                                         : arrays.weight.load(at, count)) {}
+                                         : arrays.weight.load(at, count)) {
+    arrays.weight.prefetch(at);
+    if (arrays.master != nullptr) prefetch_after(arrays.master, at, sizeof(float));
+  }
 
   [[nodiscard]] Lanes gradient() const {
+    arrays_.gradient.prefetch(at_);
     // Adding 0 makes a -0 positive, as it would be had the gradient gone through a sum.
     return (Lanes(arrays_.gradient.load(at_, count_)) + 0) * arrays_.gradient_scale;
   }
@@ -62,10 +68,14 @@ class Element {
     return Lanes(load_first(Floats(), arrays_.state[index] + at_, count_));
   }
   [[nodiscard]] float trust() const { return arrays_.trust; }
+  [[nodiscard]] Lanes direction() const {
+    return Lanes(load_first(Floats(), arrays_.direction + at_, count_));
+  }
 
   void set_weight(const Lanes& value) { weight_ = value; }
   void set_gradient(const Lanes& value) { arrays_.gradient.store(value.raw, at_, count_); }
   void set_state(std::size_t index, const Lanes& value) {
+    prefetch_after(arrays_.state[index], at_, sizeof(float));
     store_first(value.raw, Floats(), arrays_.state[index] + at_, count_);
   }
   void measure(const Lanes& first, const Lanes& second) {
@@ -76,6 +86,9 @@ class Element {
   void store_weight() const {
     if (arrays_.master != nullptr) store_first(weight_.raw, Floats(), arrays_.master + at_, count_);
     arrays_.weight.store(weight_.raw, at_, count_);
+  }
+  void store_direction() const {
+    store_first(second_.raw, Floats(), arrays_.direction + at_, count_);
   }
   void store_measures(float* first, float* second) const {
     hn::StoreU(first_.raw, Floats(), first);

@@ -81,9 +81,7 @@ HWY_INLINE void store_first(hn::Vec<Tag> vector, Tag tag, hn::TFromD<Tag>* to, s
 
 HWY_INLINE WordVector word(std::uint32_t value) { return hn::Set(Words(), value); }
 
-HWY_INLINE HalfVector low_halves(WordVector words) {
-  return hn::DemoteTo(Halves(), hn::BitCast(Ints(), words));
-}
+HWY_INLINE HalfVector low_halves(WordVector words) { return hn::TruncateTo(Halves(), words); }
 
 /// Drops the low `kBits` bits, rounding to nearest even.
 template <int kBits>
@@ -174,6 +172,13 @@ HWY_INLINE FloatVector round_to(FloatVector value, DType dtype) {
                                    : Float16::widen(Float16::narrow(value));
 }
 
+/// A rule's long chain of arithmetic keeps the CPU from issuing its next loads in time. Fetching
+/// from further ahead than this measured slower than not at all.
+HWY_INLINE void prefetch_after(const void* array, std::int64_t at, std::int64_t item) {
+  constexpr std::int64_t kAhead = 128;
+  __builtin_prefetch(static_cast<const std::byte*>(array) + (at + kAhead) * item);
+}
+
 /// An array in any floating dtype, read and written as fp32. The branch on the dtype goes the same
 /// way for a whole kernel, and costs nothing next to the wait for memory.
 struct Array {
@@ -188,6 +193,8 @@ struct Array {
     }
     return widen(load_first(Halves(), static_cast<std::uint16_t*>(data) + at, count), dtype);
   }
+
+  HWY_INLINE void prefetch(std::int64_t at) const { prefetch_after(data, at, item_size(dtype)); }
 
   HWY_INLINE void store(FloatVector value, std::int64_t at, std::int64_t count) const {
     if (dtype == DType::kFloat32) {

@@ -62,11 +62,16 @@ class Lamb {
   template <class Element>
   SHARDWISE_MATH void apply(Element& e) const {
     if (!adapts_) moments_.advance(e, e.gradient());
-    e.set_weight(decay_.shrink(e.weight()) - rate_ * e.trust() * direction(e));
+    apply_along(e, direction(e));
+  }
+
+  template <class Element, class Number>
+  SHARDWISE_MATH void apply_along(Element& e, const Number& direction) const {
+    e.set_weight(decay_.shrink(e.weight()) - rate_ * e.trust() * direction);
   }
 
  private:
-  // Both passes compute this: that is cheaper than a trip through memory, and needs no array.
+  // Computing this in both passes is cheaper than keeping it anywhere but in the cache.
   template <class Element>
   SHARDWISE_MATH auto direction(const Element& e) const {
     const auto denominator = sqrt(e.state(Moments::kSquare)) * root_correction_ + eps_;
