@@ -29,7 +29,8 @@ _ALTERNATIVES = [
     ),
     ("engine.data_parallel_group and engine.mpu, since each engine has its own groups", "groups"),
     (
-        "experts that every rank has, which stage 3 shards, since there is no expert parallelism",
+        "experts that stage 3 shards, or DTensor experts under shardwise.shard, since this layer "
+        "has no expert parallelism",
         "layer experts sharded_moe",
     ),
     (

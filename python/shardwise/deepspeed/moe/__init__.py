@@ -1,4 +1,4 @@
-"""What scripts call whether or not their model has experts. There is no expert parallelism."""
+"""What scripts call whether or not their model has experts. It does not split them."""
 
 from shardwise.deepspeed._namespace import refuse_others
 from shardwise.deepspeed.moe import utils

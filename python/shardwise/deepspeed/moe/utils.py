@@ -52,7 +52,7 @@ def split_params_into_different_moe_groups_for_optimizer(
     groups = [group | {"params": list(group["params"])} for group in given]
     if any(is_moe_param(parameter) for group in groups for parameter in group["params"]):
         raise InvalidInput(
-            "a parameter has allreduce=False, but there is no expert parallelism; "
-            "give every rank all experts, and let stage 3 shard them"
+            "a parameter has allreduce=False, but this layer has no expert parallelism; let stage "
+            "3 shard the experts, or make them DTensors and use shardwise.shard"
         )
     return groups
