@@ -62,6 +62,7 @@ struct LossScale {
   double minimum = 1;
 };
 
+/// New fields go at the end, so that a program may list the values in order.
 struct Options {
   /// Stage 0 shards nothing. Stages 1 and 2 shard the optimizer's state and the gradients' sums,
   /// but only stage 1 can hold gradients back with Engine::set_sync().
@@ -73,8 +74,6 @@ struct Options {
   Reduction reduction = Reduction::kAuto;
   /// This many ranks share one copy of the state: by default all, or one node's if compressed.
   std::optional<int> shard_group_size = {};
-  /// Shard groups exchange their sums at 32, 16 or 8 bits per element. Fewer change the maths.
-  int exchange_bits = 32;
   /// A message has this many elements. That changes speed and memory, never the result.
   std::optional<std::int64_t> bucket_size = {};
   /// By default a rank uses as many CPU threads as its share of the node's cores.
@@ -90,6 +89,8 @@ struct Options {
   /// than 32 change the maths. They are for the built-in uncompressed rules.
   int state_bits = 32;
   int master_bits = 32;
+  /// Shard groups exchange their sums at 32, 16 or 8 bits per element. Fewer change the maths.
+  int exchange_bits = 32;
   /// Stage 3 keeps its weight shards here, which by default is where `offload` says. Like that
   /// stage, this needs the Python package.
   std::optional<Offload> offload_weights = {};

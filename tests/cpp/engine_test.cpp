@@ -130,6 +130,15 @@ TEST(Engine, DescribesItsPlan) {
   });
 }
 
+TEST(Engine, ReleasedOptionsKeepTheirOrder) {
+  const Options options{1,  0.5, std::nullopt, Reduction::kNative, 2, 4096, 3, 7, Offload::kDisk,
+                        "/"};
+  EXPECT_EQ(options.bucket_size, 4096);
+  EXPECT_EQ(options.threads, 3);
+  EXPECT_EQ(options.max_skipped_steps, 7);
+  EXPECT_EQ(options.offload_dir, "/");
+}
+
 TEST(Engine, CanBeMovedInTheMiddleOfAStep) {
   std::array weight = {1.0F};
   std::array gradient = {0.5F};

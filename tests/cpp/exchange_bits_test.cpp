@@ -63,9 +63,9 @@ std::vector<Hyperparameters> freezing(std::string_view rule, int after) {
 Options options_for(int bits, int stage, int group_size, std::int64_t bucket_size = 256) {
   return {.stage = stage,
           .shard_group_size = group_size,
-          .exchange_bits = bits,
           .bucket_size = bucket_size,
-          .threads = 1};
+          .threads = 1,
+          .exchange_bits = bits};
 }
 
 /// Returns each group's sum of one tensor's gradients in a step.
