@@ -1,8 +1,7 @@
 #include "shardwise/options.h"
 
-#include <numeric>
-
 #include "bindings.h"
+#include "layout/shape.h"
 #include "shardwise/report.h"
 
 namespace shardwise::bindings {
@@ -14,9 +13,7 @@ void bind_options(nb::module_& module) {
            nb::arg("trainable"))
       .def("lack_memory", [](Parameter& p) {
         // The weight that was given only stands for the dtype and the device.
-        const std::int64_t size =
-            std::reduce(p.shape.begin(), p.shape.end(), std::int64_t{1}, std::multiplies());
-        p.weight = {nullptr, size, p.weight.dtype, p.weight.device};
+        p.weight = {nullptr, size_of(p.shape), p.weight.dtype, p.weight.device};
       });
   module.attr("NO_GROUP") = Parameter::kNoGroup;
 

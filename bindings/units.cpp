@@ -94,13 +94,7 @@ void bind_units(nb::module_& module) {
   bind_splits(module);
 
   module.def("count_buckets", &count_buckets, nb::arg("sizes"), nb::arg("ranks"));
-  module.def(
-      "digest_of",
-      [](const TensorView& host) {
-        return digest(
-            {static_cast<const char*>(host.data), static_cast<std::size_t>(host.bytes())});
-      },
-      WithoutGil());
+  module.def("digest_of", &digest_of_bytes, WithoutGil());
   bind_disk_store(module);
   nb::class_<Range>(module, "Range").def_ro("begin", &Range::begin).def_ro("size", &Range::size);
   nb::class_<Unsharder> unsharder(module, "Unsharder");

@@ -118,7 +118,7 @@ class PythonCommunicator final : public Communicator {
     const auto peers_of = [&](std::span<const Pieces> by_rank) {
       std::vector<int> peers;
       for (int peer = 0; peer < size_; ++peer) {
-        pieces.insert(pieces.end(), by_rank[peer].begin(), by_rank[peer].end());
+        extend(pieces, by_rank[peer]);
         peers.insert(peers.end(), by_rank[peer].size(), peer);
       }
       return peers;

@@ -2,9 +2,9 @@
 
 #include "api/built_in.h"
 #include "checkpoint/checkpoint.h"
-#include "comm/messages.h"
 #include "comm/wait.h"
 #include "engine/core.h"
+#include "util/errors.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -19,7 +19,7 @@ checkpoint::Model model_of(EngineCore& core) {
     const bool is_raw = p.weight.dtype == DType::kByte;
     model.untrained.push_back({p.name,
                                std::string(checkpoint::ElementType::of(p.weight.dtype).name),
-                               is_raw ? checkpoint::Shape{p.weight.size} : p.shape, p.weight});
+                               is_raw ? Shape{p.weight.size} : p.shape, p.weight});
   }
   return model;
 }

@@ -17,8 +17,7 @@ inline TensorView host_copy(Backend& backend, const TensorView& values) {
 
 /// Returns a digest of the bits, which is never 0.
 inline std::uint64_t digest_of(Backend& backend, const TensorView& values) {
-  const TensorView host = values.device == Device::kCpu ? values : host_copy(backend, values);
-  return digest({static_cast<const char*>(host.data), static_cast<std::size_t>(host.bytes())}) | 1U;
+  return digest_of_bytes(values.device == Device::kCpu ? values : host_copy(backend, values)) | 1U;
 }
 
 }  // namespace shardwise

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "comm/messages.h"
 #include "shardwise/error.h"
 #include "util/digest.h"
+#include "util/errors.h"
 #include "util/lists.h"
 #include "util/text.h"
 
@@ -74,7 +74,7 @@ void check_covers(Checkpointable& engine, const TensorStates& states) {
                                 join(known), "; it comes from another optimizer"));
     }
   }
-  std::ranges::copy(engine.exchange_state().array_names(), std::back_inserter(known));
+  extend(known, engine.exchange_state().array_names());
   for (const std::string_view array : known) {
     for (const Segment& s : engine.state_with(array).held(array)) {
       const auto state = states.find(table[s.tensor].name);

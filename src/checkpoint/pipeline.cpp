@@ -5,6 +5,7 @@
 
 #include "checkpoint/reader.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
@@ -19,7 +20,7 @@ bool have_same_values(Reader& a, Reader& b, std::string_view key) {
 
 void append(Contents& all, Contents share) {
   all.arrays.merge(share.arrays);
-  all.files.insert(all.files.end(), share.files.begin(), share.files.end());
+  extend(all.files, share.files);
 }
 
 Manifest join_pp_stages(const Path& folder, const std::vector<std::string>& texts) {

@@ -3,16 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "util/errors.h"
 #include "util/text.h"
 
 namespace shardwise::checkpoint {
-namespace {
-
-void require_no_failure(const WeightShards& shards) {
-  if (const std::string cause = shards.failure(); !cause.empty()) throw Error(cause);
-}
-
-}  // namespace
 
 const ElementType& checked_type(const FrontendArray& array) {
   try {
@@ -111,7 +105,7 @@ void Weights::add_to(PartWriter& writer, const Ranks& ranks) const {
       const Range elements{start + piece.begin, piece.size};
       writer.add(key, elements, [&shards = context_.shards, tensor = *weight.tensor, piece] {
         TensorView values = shards.open_piece(tensor, piece, Access::kRead);
-        require_no_failure(shards);
+        throw_if_any(shards.failure());
         return values;
       });
     }
@@ -166,7 +160,7 @@ void Weights::read(Reader& reader) const {
                        [&](std::size_t tensor, std::int64_t begin, const TensorView& values) {
                          read(context_.table[tensor].name, begin, values);
                        });
-  require_no_failure(context_.shards);
+  throw_if_any(context_.shards.failure());
 }
 
 }  // namespace shardwise::checkpoint

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
-#include "shardwise/error.h"
+#include "util/errors.h"
 
 namespace shardwise {
 
@@ -68,18 +68,6 @@ std::string first_error(Communicator& ranks, const std::string& error_text);
 
 /// Throws InvalidInput on all ranks if `error_text` is not empty on any.
 void raise_on_all_ranks(Communicator& ranks, const std::string& error_text);
-
-/// Returns the message of the `Caught` that `work` throws, or an empty text. Where `work` does not
-/// communicate, the ranks stay in step however it fails, so they can tell each other.
-template <class Caught = InvalidInput, class Work>
-std::string error_from(const Work& work) {
-  try {
-    work();
-  } catch (const Caught& error) {
-    return error.what();
-  }
-  return "";
-}
 
 /// Runs `work`, and throws InvalidInput on all ranks if it throws `Caught` on any.
 template <class Caught = InvalidInput, class Work>

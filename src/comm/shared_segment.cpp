@@ -11,6 +11,7 @@
 
 #include "comm/messages.h"
 #include "util/digest.h"
+#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {
@@ -52,8 +53,7 @@ struct SharedSegment::Address {
 
 std::unique_ptr<SharedSegment> SharedSegment::open(Communicator& ranks, std::int64_t bytes,
                                                    std::string& why_not) {
-  const std::vector<std::uint64_t> places = gather_values(ranks, node_identity());
-  if (std::ranges::count(places, places[0]) != ranks.size()) return nullptr;
+  if (!are_equal(gather_values(ranks, node_identity()))) return nullptr;
 
   auto segment = std::make_unique<SharedSegment>();
   segment->bytes_ = bytes;

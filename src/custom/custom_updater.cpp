@@ -123,8 +123,7 @@ void CustomUpdater::send_to_owners(const ReducedGradient& gradient) {
     const auto [send, receive] =
         routes(bucket, gradient.sums.shard(bucket), gradients_, gradient.present);
     Pieces received;
-    for (const Pieces& pieces : receive)
-      received.insert(received.end(), pieces.begin(), pieces.end());
+    for (const Pieces& pieces : receive) extend(received, pieces);
     Pending arrival = followed_by(
         is_on_host ? start_host_exchange(context_, send, receive)
                    : start_packed_exchange(*context_.shard_group, backend, context_.buffers,

@@ -9,14 +9,6 @@
 #include "util/text.h"
 
 namespace shardwise {
-namespace {
-
-std::uint64_t digest_of(const TensorView& host) {
-  return digest({static_cast<const char*>(host.data), static_cast<std::size_t>(host.bytes())});
-}
-
-}  // namespace
-
 OwnedState::OwnedState(EngineContext& context, std::size_t optimizer, bool replicated,
                        std::int64_t least_resident)
     : mesh_(context.plan.mesh),
@@ -179,13 +171,13 @@ const TensorView& OwnedState::open(std::size_t tensor, std::optional<std::size_t
 void OwnedState::note_rounded(std::size_t tensor) {
   const TensorView& weight = table_[tensor].weight;
   if (belongs_on_disk(tensor) && weight.device == Device::kCpu) {
-    weight_digests_[tensor] = digest_of(weight);
+    weight_digests_[tensor] = digest_of_bytes(weight);
   }
 }
 
 bool OwnedState::take_is_unedited(std::size_t tensor) {
   const auto known = weight_digests_.extract(tensor);
-  return known && known.mapped() == digest_of(table_[tensor].weight);
+  return known && known.mapped() == digest_of_bytes(table_[tensor].weight);
 }
 
 bool OwnedState::is_owner(int rank, std::size_t tensor) const {

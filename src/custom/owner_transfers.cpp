@@ -27,7 +27,7 @@ Pieces coalesced(const Pieces& pieces, BufferPool& buffers, std::vector<Copy>& c
   for (const TensorView& piece : pieces) (is_small(piece) ? small : large).push_back(piece);
   if (const std::int64_t size = sum_over(small, &TensorView::size); size > 0) {
     large.push_back(buffers.take_as_state(DType::kFloat32, size));
-    std::ranges::move(packing(small, large.back()), std::back_inserter(copies));
+    extend(copies, packing(small, large.back()));
   }
   return large;
 }

@@ -49,7 +49,7 @@ void EngineCore::register_parameters(std::vector<Hyperparameters> groups,
   for (const Unit& unit : context_.partition.units) {
     signature.push_back(concat("a unit for ", unit.name, " of ", unit.tensors.size(), " tensors"));
   }
-  signature.insert(signature.end(), frontend_signature.begin(), frontend_signature.end());
+  extend(signature, frontend_signature);
   context_.coordinator.require_agreement_by_pp_stage(signature);
   if (context_.is_pipelined()) {
     require_agreement(*context_.world, updater_->shared_signature(groups));
@@ -107,7 +107,7 @@ ControlExchange EngineCore::agree_on_gradient(Call call, std::int64_t micro_batc
     }
     if (call == Call::kFullGradients) return;
     signature = updater_->check(groups_);
-    signature.insert(signature.end(), signature_.begin(), signature_.end());
+    extend(signature, signature_);
     signature.push_back(updater_->state().history(context_.table.size()));
   });
   const int pp_size = context_.partition.pp_size;

@@ -67,9 +67,7 @@ std::vector<int> assign_owners(std::span<const Shape> shapes, std::vector<std::i
   // The largest go first, so that the small ones can even out what those left uneven.
   std::map<std::pair<std::int64_t, Shape>, std::vector<std::size_t>, std::greater<>> alike;
   for (std::size_t tensor = 0; tensor < shapes.size(); ++tensor) {
-    const Shape& shape = shapes[tensor];
-    const auto size = std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
-    alike[{size, shape}].push_back(tensor);
+    alike[{size_of(shapes[tensor]), shapes[tensor]}].push_back(tensor);
   }
 
   std::vector<int> owners(shapes.size());

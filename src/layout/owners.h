@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
-namespace shardwise {
+#include "layout/shape.h"
 
-using Shape = std::vector<std::int64_t>;
+namespace shardwise {
 
 /// Gives each tensor one owner, and adds its size to that owner's entry of `loads`.
 ///

@@ -1,8 +1,6 @@
 #include "layout/split.h"
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
 
 #include "shardwise/error.h"
 #include "util/lists.h"
@@ -33,10 +31,6 @@ void take_indices(const std::vector<Range>& indices, Range positions, std::vecto
 }
 
 }  // namespace
-
-std::int64_t size_of(const Shape& shape) {
-  return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
-}
 
 void Split::check() const {
   std::int64_t chunks = 1;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "layout/layout.h"
-#include "layout/owners.h"
+#include "layout/shape.h"
 
 namespace shardwise {
 
@@ -76,7 +76,5 @@ class Slice {
   /// Every dimension from this one on is whole.
   std::size_t first_whole_ = 0;
 };
-
-std::int64_t size_of(const Shape& shape);
 
 }  // namespace shardwise

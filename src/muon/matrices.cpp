@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <queue>
 #include <utility>
 
@@ -17,10 +16,6 @@ namespace {
 /// Below about this size, starting a product takes longer than the product.
 constexpr std::int64_t kElementsPerCall = 1 << 20;
 
-std::int64_t product(std::span<const std::int64_t> extents) {
-  return std::reduce(extents.begin(), extents.end(), std::int64_t{1}, std::multiplies<>());
-}
-
 /// A convolution's kernel is one matrix. Any other tensor is a stack of its last two dimensions.
 bool is_one_matrix(std::size_t dimensions, const Settings& group) {
   const auto dims = static_cast<double>(dimensions);
@@ -30,7 +25,7 @@ bool is_one_matrix(std::size_t dimensions, const Settings& group) {
 
 std::pair<std::int64_t, std::int64_t> sides_of(std::span<const std::int64_t> shape,
                                                const Settings& group) {
-  if (is_one_matrix(shape.size(), group)) return {shape.front(), product(shape.subspan(1))};
+  if (is_one_matrix(shape.size(), group)) return {shape.front(), size_of(shape.subspan(1))};
   return {shape[shape.size() - 2], shape.back()};
 }
 
@@ -70,7 +65,7 @@ void check_shape(std::string_view who, std::span<const std::int64_t> shape, cons
 
 TensorMatrices matrices_of(std::size_t tensor, std::span<const std::int64_t> shape,
                            const Settings& group) {
-  const std::int64_t size = product(shape);
+  const std::int64_t size = size_of(shape);
   if (size == 0) return {};
   const auto [rows, columns] = sides_of(shape, group);
   std::vector<std::int64_t> split = group.counts("split");

@@ -5,9 +5,9 @@
 #include <map>
 #include <utility>
 
-#include "comm/messages.h"
 #include "engine/update/fused_updater.h"
 #include "muon/owner_exchange.h"
+#include "util/errors.h"
 #include "util/lists.h"
 #include "util/text.h"
 
@@ -132,7 +132,7 @@ class MuonUpdater final : public FusedUpdater {
       const bool by_slice = split != nullptr && are_whole_in_slices(split->split, group_of(t));
       auto [matrices, rate_factor] =
           matrices_of(t, by_slice ? table[t].shape : table.whole_shape(t), group_of(t));
-      std::ranges::move(matrices, std::back_inserter(all[{table.holders_of(t), by_slice}]));
+      extend(all[{table.holders_of(t), by_slice}], matrices);
       rate_factors[t] = rate_factor;
     }
     return all;

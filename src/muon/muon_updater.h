@@ -1,11 +1,10 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "engine/update/standalone.h"
 #include "engine/update/updater.h"
-#include "layout/owners.h"
+#include "layout/shape.h"
 #include "muon/matrices.h"
 
 namespace shardwise::muon {

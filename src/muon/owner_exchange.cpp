@@ -91,8 +91,8 @@ class OwnerExchange {
     for (int replica = 0; replica < mesh_.replicate_size; ++replica) {
       shares.push_back(buffer.slice(at, size(by_replica[replica])));
       at += shares.back().size;
-      std::ranges::move(packing(by_replica[replica], shares.back()),
-                        std::back_inserter(replica == mesh_.replicate_rank() ? own : others));
+      extend(replica == mesh_.replicate_rank() ? own : others,
+             packing(by_replica[replica], shares.back()));
     }
     Backend& backend = *context_.backend;
     backend.copy(own);

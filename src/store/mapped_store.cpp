@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 
-#include "shardwise/error.h"
+#include "util/errors.h"
 #include "util/lists.h"
 
 namespace shardwise {
@@ -271,9 +271,7 @@ std::string MappedStore::failure() const {
   return failure_;
 }
 
-void MappedStore::require_intact() const {
-  if (const std::string cause = failure(); !cause.empty()) throw Error(cause);
-}
+void MappedStore::require_intact() const { throw_if_any(failure()); }
 
 void MappedStore::forget_failure() {
   const std::scoped_lock lock(mutex_);

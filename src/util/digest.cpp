@@ -15,4 +15,8 @@ std::uint64_t digest_of_flags(const std::vector<bool>& flags) {
   return digest(std::string(flags.begin(), flags.end()));
 }
 
+std::uint64_t digest_of_bytes(const TensorView& host) {
+  return digest({static_cast<const char*>(host.data), static_cast<std::size_t>(host.bytes())});
+}
+
 }  // namespace shardwise

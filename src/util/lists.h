@@ -14,6 +14,16 @@ bool contains(const Items& items, const Value& value) {
   return std::find(items.begin(), items.end(), value) != items.end();
 }
 
+template <class Items>
+bool are_equal(const Items& items) {
+  return std::adjacent_find(items.begin(), items.end(), std::not_equal_to()) == items.end();
+}
+
+template <class Item, class Items>
+void extend(std::vector<Item>& list, const Items& more) {
+  list.insert(list.end(), more.begin(), more.end());
+}
+
 /// Returns `function(item)` for each item, in order.
 template <class Items, class Function>
 auto mapped(Items&& items, const Function& function) {

@@ -14,10 +14,6 @@ namespace {
 
 using testing::ElementsAre;
 
-std::int64_t size_of(const Shape& shape) {
-  return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
-}
-
 std::vector<Shape> random_shapes(Random& random) {
   std::vector<Shape> shapes(random.pick<std::size_t>({1, 2, 7, 30, 100}));
   for (Shape& shape : shapes) {

@@ -2,13 +2,11 @@
 
 #include <cstdint>
 #include <string_view>
-#include <vector>
 
+#include "layout/shape.h"
 #include "shardwise/tensor.h"
 
 namespace shardwise::checkpoint {
-
-using Shape = std::vector<std::int64_t>;
 
 /// Files know more dtypes than the engine computes with.
 struct ElementType {

@@ -21,11 +21,6 @@ std::int64_t pages_for(std::int64_t pieces) { return (pieces + kPerPage - 1) / k
 
 auto place_of(const PieceRecord& record) { return std::pair(record.array, record.elements.begin); }
 
-template <class Items>
-std::string_view letters_of(const Items& items) {
-  return {reinterpret_cast<const char*>(items.data()), std::span(items).size_bytes()};
-}
-
 template <class Item>
 std::vector<Item> read_checked(const File& file, std::int64_t offset, std::int64_t count,
                                std::uint64_t checksum) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "util/lists.h"
 #include "util/profiler.h"
 
 namespace shardwise {
@@ -61,7 +62,7 @@ Pending BucketAllGather::complete_in_place(const Bucket& bucket, DType dtype,
       outgoing[rank].clear();
     } else {
       incoming[rank] = message.pieces;
-      std::ranges::move(reversed(message.packing), std::back_inserter(arrived));
+      extend(arrived, reversed(message.packing));
     }
   }
   return unpack_later(shard_group_.send_and_receive(outgoing, incoming), std::move(arrived));
@@ -76,7 +77,7 @@ Pending BucketAllGather::complete_in_buffer(const Bucket& bucket, DType dtype,
   const auto [begin, size] = own(bucket);
   backend_.copy(reversed(copies_of(begin, begin + size)));
   std::vector<Copy> others = copies_of(0, begin);
-  std::ranges::move(copies_of(begin + size, bucket.size), std::back_inserter(others));
+  extend(others, copies_of(begin + size, bucket.size));
   return unpack_later(shard_group_.all_gather(buffer), std::move(others));
 }
 

@@ -197,7 +197,7 @@ void EngineContext::require_matching_ties(std::span<const Parameter> added) cons
       signature += concat(" with slice ", split->own_number);
     }
     const std::vector<std::string> all = gather_texts(*tie.holders, signature);
-    if (!error.empty() || std::ranges::count(all, signature) == std::ssize(all)) continue;
+    if (!error.empty() || are_equal(all)) continue;
     error = "the copies of a tied weight must be alike, but are " + join(all, " and ");
   }
   raise_on_all_ranks(*world, error);

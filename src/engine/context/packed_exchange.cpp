@@ -20,7 +20,7 @@ struct PackedMessage {
     message = buffers.take(dtype, sum_over(counts, std::identity()));
     Pieces sent;
     for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
-      if (counts[rank] > 0) sent.insert(sent.end(), by_rank[rank].begin(), by_rank[rank].end());
+      if (counts[rank] > 0) extend(sent, by_rank[rank]);
     }
     copies = packing(sent, message);
   }

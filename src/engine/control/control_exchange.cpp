@@ -5,6 +5,7 @@
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "shardwise/error.h"
+#include "util/lists.h"
 #include "util/profiler.h"
 #include "util/text.h"
 
@@ -185,7 +186,7 @@ std::int64_t ControlExchange::total_micro_batches(const DeviceMesh& mesh) const 
                                 "have ", messages_[rank - 1].micro_batches, " and ", count));
     }
   }
-  if (std::ranges::count(totals, totals[0]) == mesh.pp_size) return totals[0];
+  if (are_equal(totals)) return totals[0];
   throw InvalidInput(concat(
       "every pipeline stage must count the same micro_batches, but they have ", join(totals)));
 }

@@ -4,7 +4,6 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <string_view>
 #include <utility>
 
 #include "util/digest.h"
@@ -72,9 +71,7 @@ std::uint64_t GradEdits::digest(std::uint64_t seed) const {
       numbers.push_back(std::isnan(number) ? std::numeric_limits<double>::quiet_NaN() : number);
     }
   }
-  const std::string_view bytes(reinterpret_cast<const char*>(numbers.data()),
-                               numbers.size() * sizeof(double));
-  return shardwise::digest(bytes, seed);
+  return shardwise::digest(letters_of(numbers), seed);
 }
 
 }  // namespace shardwise

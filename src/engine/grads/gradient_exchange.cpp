@@ -49,8 +49,7 @@ IncomingGradients exchange_in_buffers(EngineContext& context, Communicator& rank
   const TensorView outgoing = context.buffers.take(wire, incoming.size);
   const Range after{mine.begin + mine.size, outgoing.size - mine.begin};
   std::vector<Copy> copies = packing(bucket, {0, mine.begin}, gradients, outgoing);
-  std::ranges::move(packing(bucket, after, gradients, outgoing.slice(mine.begin, after.size)),
-                    std::back_inserter(copies));
+  extend(copies, packing(bucket, after, gradients, outgoing.slice(mine.begin, after.size)));
   context.backend->copy(copies);
 
   std::vector<std::int64_t> counts(ranks.size(), mine.size);

@@ -6,6 +6,7 @@
 #include "backend/device_array.h"
 #include "engine/grads/gradient_exchange.h"
 #include "engine/grads/quantized_allreduce.h"
+#include "util/lists.h"
 #include "util/profiler.h"
 
 namespace shardwise {
@@ -290,9 +291,8 @@ void Reducer::apply(std::span<const GradEdit> edits) {
     const GradEdit& edit = edits[piece.tensor];
     if (edit.clamps()) clamped.push_back({piece.values, edit.bounds});
     if (edit.values.data == nullptr) continue;
-    std::ranges::move(
-        context_.copies_from_whole(piece.tensor, edit.values, piece.begin, piece.values),
-        std::back_inserter(written));
+    extend(written,
+           context_.copies_from_whole(piece.tensor, edit.values, piece.begin, piece.values));
   }
   context_.backend->copy(cleared);
   context_.backend->copy(written);

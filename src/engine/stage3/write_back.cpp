@@ -86,9 +86,7 @@ WriteBack write_back(EngineContext& context, const UnitEdits& edits, std::option
     const auto digests_of = [&](const std::vector<int>& ranks) {
       return mapped(ranks, [&](int rank) { return digests[rank]; });
     };
-    const auto agree = [&](const std::vector<int>& ranks) {
-      return std::ranges::count(digests_of(ranks), digests[ranks[0]]) == std::ssize(ranks);
-    };
+    const auto agree = [&](const std::vector<int>& ranks) { return are_equal(digests_of(ranks)); };
     // Outside a pass, an edit that rank 0 lacks is undone even where all holders of a slice made
     // it.
     const bool is_undone = only_rank && *only_rank != 0 && contains(digests, kNotEdited);

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "shardwise/error.h"
+#include "util/errors.h"
+#include "util/lists.h"
 
 namespace shardwise {
 
@@ -48,25 +49,22 @@ std::vector<StatePiece> ExchangeState::pieces_in(std::size_t bucket,
 std::vector<StatePiece> ExchangeState::pieces() const {
   std::vector<StatePiece> all;
   for (std::size_t bucket = 0; bucket < errors_.buckets(); ++bucket) {
-    std::ranges::move(pieces_in(bucket, {}), std::back_inserter(all));
+    extend(all, pieces_in(bucket, {}));
   }
   return all;
 }
 
 void ExchangeState::visit(Access access, const StateVisitor& visitor) {
-  const auto require_no_failure = [&] {
-    if (const std::string cause = failure(); !cause.empty()) throw Error(cause);
-  };
   if (access == Access::kOverwrite) errors_.store().forget_failure();
   // They came from the errors that are about to be replaced.
   if (access != Access::kRead) errors_.drop_pending();
   for (std::size_t bucket = 0; bucket < errors_.buckets(); ++bucket) {
     const ExchangeErrors::Arrays arrays = errors_.open(bucket, access);
-    require_no_failure();
+    throw_if_any(failure());
     visitor(pieces_in(bucket, arrays));
   }
   errors_.store().flush();
-  require_no_failure();
+  throw_if_any(failure());
 }
 
 void ExchangeState::gather(std::size_t /*tensor*/, std::string_view /*array*/,

@@ -44,9 +44,7 @@ void ListState::visit(Access access, const StateVisitor& visitor) {
 
 std::vector<StatePiece> ListState::pieces() const {
   std::vector<StatePiece> all;
-  for (const OptimizerState* member : members_) {
-    std::ranges::move(member->pieces(), std::back_inserter(all));
-  }
+  for (const OptimizerState* member : members_) extend(all, member->pieces());
   return all;
 }
 

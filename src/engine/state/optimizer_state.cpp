@@ -27,9 +27,7 @@ std::string OptimizerState::history(std::size_t tensors) {
   for (std::size_t tensor = 0; tensor < tensors; ++tensor) {
     step = std::max(step, all.emplace_back(counts(tensor)).updates);
   }
-  const std::string_view bytes(reinterpret_cast<const char*>(all.data()),
-                               all.size() * sizeof(StepCounts));
-  std::uint64_t hash = digest(bytes);
+  std::uint64_t hash = digest(letters_of(all));
   for (const auto& [where, edit] : edits_) {
     hash = digest(concat(where.first, where.second, edit.replaced, " ", edit.factor), hash);
   }

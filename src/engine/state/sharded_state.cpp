@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "shardwise/error.h"
 #include "util/digest.h"
+#include "util/errors.h"
 #include "util/lists.h"
 
 namespace shardwise {
@@ -174,10 +174,6 @@ std::string ShardedState::failure() const {
   return cause.empty() ? context_.shards.failure() : cause;
 }
 
-void ShardedState::require_no_failure() const {
-  if (const std::string cause = failure(); !cause.empty()) throw Error(cause);
-}
-
 std::vector<UpdateSpan> ShardedState::spans(std::size_t bucket, const Arrays& arrays,
                                             const Reducer* gradients,
                                             const std::vector<bool>& chosen) {
@@ -273,12 +269,12 @@ void ShardedState::visit(Access access, const StateVisitor& visitor) {
   if (access == Access::kOverwrite) store_->forget_failure();
   const auto show = [&](std::size_t bucket) {
     decoded(bucket, StateUse::everything(), access, [&](const Arrays& arrays) {
-      require_no_failure();
+      throw_if_any(failure());
       visitor(pieces_in(bucket, arrays));
     });
   };
   walk(StateUse::everything(), show, access, Order::kBackward, /*runs_rule=*/false);
-  require_no_failure();
+  throw_if_any(failure());
 }
 
 void ShardedState::gather(std::size_t tensor, std::string_view array, const TensorView& full) {
@@ -299,7 +295,7 @@ void ShardedState::gather(std::size_t tensor, std::string_view array, const Tens
 std::vector<StatePiece> ShardedState::pieces() const {
   std::vector<StatePiece> all;
   for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
-    std::ranges::move(pieces_in(bucket, {}), std::back_inserter(all));
+    extend(all, pieces_in(bucket, {}));
   }
   return all;
 }

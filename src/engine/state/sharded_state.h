@@ -90,7 +90,6 @@ class ShardedState : public OptimizerState {
             Order order, bool runs_rule);
 
   void prefetch(std::size_t bucket, const StateUse& use);
-  void require_no_failure() const;
   [[nodiscard]] Range range_of(std::size_t bucket, std::string_view array) const;
   [[nodiscard]] std::vector<StatePiece> pieces_in(std::size_t bucket, const Arrays& arrays) const;
 

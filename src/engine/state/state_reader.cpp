@@ -32,7 +32,7 @@ bool StateReader::is_same_on_all_ranks(bool wanted) {
   OptimizerState& state = engine_.state();
   const std::vector<std::uint64_t> all = gather_values(
       *context.dp_group, digest(state.history(context.table.size()), state.loads_since_step()));
-  const bool is_same = std::ranges::count(all, all[0]) == std::ssize(all);
+  const bool is_same = are_equal(all);
   if (wanted) is_outdated_ = !is_same;
   return is_same;
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <memory>
 
-#include "comm/messages.h"
 #include "engine/state/list_state.h"
+#include "util/errors.h"
 #include "util/lists.h"
 #include "util/text.h"
 
@@ -22,9 +22,8 @@ class ListUpdater final : public Updater {
       std::span<const Hyperparameters> groups) const override {
     std::vector<std::string> signature;
     for (std::size_t i = 0; i < members_.size(); ++i) {
-      const std::string error = error_from([&] {
-        std::ranges::move(members_[i]->check(groups_of(i, groups)), std::back_inserter(signature));
-      });
+      const std::string error =
+          error_from([&] { extend(signature, members_[i]->check(groups_of(i, groups))); });
       if (!error.empty()) throw InvalidInput(concat("optimizer ", i, " of the list: ", error));
     }
     return signature;
@@ -34,7 +33,7 @@ class ListUpdater final : public Updater {
       std::span<const Hyperparameters> groups) const override {
     std::vector<int> kinds;
     for (std::size_t i = 0; i < members_.size(); ++i) {
-      std::ranges::copy(members_[i]->state_kinds(groups_of(i, groups)), std::back_inserter(kinds));
+      extend(kinds, members_[i]->state_kinds(groups_of(i, groups)));
     }
     return kinds;
   }
