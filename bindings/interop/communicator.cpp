@@ -8,7 +8,7 @@
 #include "comm/messages.h"
 #include "comm/shared_memory.h"
 #include "comm/wait.h"
-#include "engine/context/bucket_all_gather.h"
+#include "engine/context/broadcast.h"
 #include "interop/python_ref.h"
 #include "interop/signals.h"
 #include "shardwise/error.h"

@@ -13,20 +13,6 @@
 #include "util/text.h"
 
 namespace shardwise {
-namespace {
-
-/// Updates each `{master, weight}` pair's master. That of an fp32 weight is only a working copy.
-void follow_weights(Backend& backend, std::span<const Copy> masters) {
-  std::vector<Copy> rounded;
-  std::vector<Copy> exact;
-  for (const Copy& pair : masters) {
-    (pair.from.dtype == DType::kFloat32 ? exact : rounded).push_back(pair);
-  }
-  backend.refresh_masters(rounded);
-  backend.copy(exact);
-}
-
-}  // namespace
 
 UpdaterFactory CustomUpdater::factory(const Optimizer& optimizer) {
   return {[=](EngineContext& context, std::size_t number) {
@@ -199,6 +185,18 @@ void CustomUpdater::with_masters(const FullTensors& weights,
   work(std::move(pairs));
 }
 
+void CustomUpdater::follow_weights(const FullTensors& weights) {
+  with_masters(weights, [&](const std::vector<Copy>& pairs) {
+    std::vector<Copy> rounded;
+    std::vector<Copy> exact;
+    for (const Copy& pair : pairs) {
+      (pair.from.dtype == DType::kFloat32 ? exact : rounded).push_back(pair);
+    }
+    context_.backend->refresh_masters(rounded);
+    context_.backend->copy(exact);
+  });
+}
+
 void CustomUpdater::follow_slices() {
   const TensorTable& table = context_.table;
   if (!table.has_splits()) return;
@@ -212,7 +210,7 @@ void CustomUpdater::follow_slices() {
     return context_.weight_in(bucket, segment, Access::kRead);
   };
   join_on_owners(context_, state_, state_.has_owner(), weights, whole, std::nullopt);
-  with_masters(owned, [&](const auto& pairs) { follow_weights(*context_.backend, pairs); });
+  follow_weights(owned);
 }
 
 void CustomUpdater::follow_shards() {
@@ -225,7 +223,7 @@ void CustomUpdater::follow_shards() {
     FullTensors weights = context_.shards.copy_of(unit);
     std::erase_if(weights,
                   [&](const auto& w) { return context_.table.split_of(w.first) != nullptr; });
-    with_masters(weights, [&](const auto& pairs) { follow_weights(*context_.backend, pairs); });
+    follow_weights(weights);
   }
   follow_slices();
 }
@@ -268,7 +266,7 @@ CustomUpdater::Handover CustomUpdater::hand_over() {
   for (const std::size_t tensor : with_full_weights()) {
     if (!state_.take_is_unedited(tensor)) edited[tensor] = context_.table[tensor].weight;
   }
-  with_masters(edited, [&](const auto& pairs) { follow_weights(*context_.backend, pairs); });
+  follow_weights(edited);
   Handover handover{state_.masters(), std::exchange(gradients_, {}), state_.has_owner()};
   handover.gradients.resize(handover.masters.size());
   for (const std::size_t t : where(state_.has_owner())) handover.elsewhere[t] = !state_.owns(t);

@@ -93,6 +93,8 @@ class CustomUpdater final : public Updater {
   /// Returns whether the bucket has this optimizer's tensors, and those are not split.
   [[nodiscard]] bool has_bucket(std::size_t bucket) const;
   [[nodiscard]] std::vector<bool> unsplit(std::vector<bool> tensors) const;
+  /// Updates the masters of these weights. That of an fp32 weight is only a working copy.
+  void follow_weights(const FullTensors& weights);
   void follow_slices();
   [[nodiscard]] Routes routes(std::size_t bucket, const TensorView& shard,
                               const std::vector<TensorView>& full,

@@ -1,24 +1,18 @@
 #include "custom/owner_transfers.h"
 
 #include <algorithm>
-#include <map>
 #include <memory>
 #include <utility>
 
+#include "engine/context/broadcast.h"
 #include "engine/context/packed_exchange.h"
 #include "util/lists.h"
 
 namespace shardwise {
 namespace {
 
-/// Copying this much takes about as long as a call of Gloo's from Python.
-constexpr std::int64_t kSmallBytes = 1 << 18;
-constexpr std::int64_t kCoalescedBytes = 1 << 22;
-constexpr std::int64_t kLargestMessage = 1 << 26;
 /// Most broadcasts need no buffer, and with several under way the owners can send at once.
 constexpr std::size_t kBroadcastsInFlight = 8;
-
-bool is_small(const TensorView& view) { return view.bytes() < kSmallBytes; }
 
 /// Replaces the small pieces by one buffer, and adds the copies into that to `copies`.
 Pieces coalesced(const Pieces& pieces, BufferPool& buffers, std::vector<Copy>& copies) {
@@ -30,52 +24,6 @@ Pieces coalesced(const Pieces& pieces, BufferPool& buffers, std::vector<Copy>& c
     extend(copies, packing(small, large.back()));
   }
   return large;
-}
-
-struct Broadcast {
-  int owner = 0;
-  std::vector<std::size_t> tensors = {};
-  Pieces pieces = {};
-  std::int64_t bytes = 0;
-};
-
-std::vector<Broadcast> plan_broadcasts(std::span<const TensorView> weights,
-                                       std::span<const int> owners) {
-  std::vector<Broadcast> all;
-  // Each owner has at most one broadcast that takes more small weights.
-  std::map<int, std::size_t> open;
-  for (std::size_t tensor = 0; tensor < weights.size(); ++tensor) {
-    const TensorView& weight = weights[tensor];
-    if (weight.data == nullptr || weight.size == 0) continue;
-    const int owner = owners[tensor];
-    if (!is_small(weight)) {
-      for (std::int64_t at = 0; at < weight.size; at += kLargestMessage) {
-        const TensorView piece = weight.slice(at, std::min(kLargestMessage, weight.size - at));
-        all.push_back({owner, {tensor}, {piece}, piece.bytes()});
-      }
-      continue;
-    }
-    if (open.try_emplace(owner, all.size()).second) all.push_back({owner});
-    Broadcast& shared = all[open[owner]];
-    shared.tensors.push_back(tensor);
-    shared.pieces.push_back(bytes_of(weight));
-    shared.bytes += weight.bytes();
-    if (shared.bytes >= kCoalescedBytes) open.erase(owner);
-  }
-  return all;
-}
-
-Pending start(EngineContext& context, const Broadcast& broadcast) {
-  Communicator& ranks = *context.dp_group;
-  if (broadcast.pieces.size() == 1) return ranks.broadcast(broadcast.pieces[0], broadcast.owner);
-  const TensorView buffer = context.buffers.take(DType::kByte, broadcast.bytes);
-  const std::vector<Copy> copies = packing(broadcast.pieces, buffer);
-  if (ranks.rank() == broadcast.owner) {
-    context.backend->copy(copies);
-    return ranks.broadcast(buffer, broadcast.owner);
-  }
-  return followed_by(ranks.broadcast(buffer, broadcast.owner),
-                     [&backend = *context.backend, copies] { backend.copy(reversed(copies)); });
 }
 
 /// The first use of any of the tensors waits for `arrival`.
@@ -122,7 +70,7 @@ void broadcast_from_owners(EngineContext& context, const std::vector<bool>& chos
   const std::vector<Broadcast> broadcasts = plan_broadcasts(context.table.weights(chosen), owners);
   TransferWindow window(kBroadcastsInFlight);
   for (const Broadcast& broadcast : broadcasts) {
-    Pending transfer = start(context, broadcast);
+    Pending transfer = broadcast.start(*context.dp_group, *context.backend, context.buffers);
     if (!overlaps) {
       window.push(std::move(transfer));
     } else if (context.plan.placement.device == Device::kCpu) {

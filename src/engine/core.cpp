@@ -198,16 +198,17 @@ void EngineCore::finish_step() {
   } else {
     guard_.record_skipped_step(report_);
   }
-  if (!plan_warning_.empty()) {
-    report_.warning += (report_.warning.empty() ? "" : ". ") + std::exchange(plan_warning_, "");
-  }
+  const auto warn = [&](const std::string& text) {
+    report_.warning += (report_.warning.empty() ? "" : ". ") + text;
+  };
+  if (!plan_warning_.empty()) warn(std::exchange(plan_warning_, ""));
   const bool is_replicated = updater_->state().is_replicated() && exchange_state_.is_replicated();
   if (!lone_savers_.empty() && (context_.is_pipelined() || !is_replicated)) {
-    report_.warning += concat(
-        report_.warning.empty() ? "" : ". ", "the optimizer's state_dict() was taken or saved on ",
-        listed("rank", lone_savers_), " only, but it holds ",
+    warn(concat(
+        "the optimizer's state_dict() was taken or saved on ", listed("rank", lone_savers_),
+        " only, but it holds ",
         "just one rank's part of the state, so the run cannot resume from it. Call opt.save(path) ",
-        "on every rank, or save every rank's state_dict() to a file of its own");
+        "on every rank, or save every rank's state_dict() to a file of its own"));
   }
 }
 

@@ -62,9 +62,7 @@ std::string offload_text(Placement placement, OptimizerState& state) {
 }
 
 std::string units_text(std::span<const Unit> units, const TensorTable& table) {
-  const auto bytes = [&](const Unit& unit) {
-    return sum_over(unit.tensors, [&](std::size_t tensor) { return table[tensor].weight.bytes(); });
-  };
+  const auto bytes = [&](const Unit& unit) { return table.bytes_in(unit); };
   const Unit& largest = *std::ranges::max_element(units, {}, bytes);
   const auto inner = std::ssize(units) - 1;
   if (inner == 0) return "the whole model is gathered at once; to gather less, pass units=";

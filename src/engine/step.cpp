@@ -1,6 +1,5 @@
 #include "engine/step.h"
 
-#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <stdexcept>

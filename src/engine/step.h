@@ -28,8 +28,6 @@ class Step {
   /// Collective. Completes the sums, and finds their norm.
   void reduce(std::span<const Hyperparameters> groups);
 
-  /// This is the square of the sums' norm, not the gradient's. Several of them add up exactly.
-  [[nodiscard]] const ExactSum& squared_norm() const { return squares_; }
   [[nodiscard]] double grad_norm() const { return report_.grad_norm; }
 
   /// Returns whether each tensor has a gradient on any rank.
@@ -64,6 +62,7 @@ class Step {
   std::int64_t version_ = grads_.version();
   /// Under a compressed rule, each replica may keep a gradient of its own instead.
   bool is_mean_ = true;
+  /// This is the square of the sums' norm, not of the gradient's.
   ExactSum squares_;
   std::vector<bool> present_;
   StepReport report_;

@@ -10,7 +10,6 @@ inline constexpr Axes kDpShard = 1;
 inline constexpr Axes kDpReplicate = 2;
 inline constexpr Axes kPp = 4;
 inline constexpr Axes kDp = kDpShard | kDpReplicate;
-inline constexpr Axes kWorld = kDp | kPp;
 
 /// The ranks form a grid of (pp, dp_replicate, dp_shard), with the last axis varying fastest. The
 /// ranks along dp_shard are a shard group, which holds one copy of the state. Those along

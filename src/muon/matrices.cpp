@@ -103,10 +103,6 @@ bool are_whole_in_slices(const Split& split, const Settings& group) {
   return !is_one_matrix(split.shape.size(), group) && std::ranges::all_of(split.axes, cuts_stack);
 }
 
-DType dtype_for(std::span<const Matrix> matrices) {
-  return std::ranges::any_of(matrices, &Matrix::in_fp32) ? DType::kFloat32 : DType::kBFloat16;
-}
-
 std::vector<Batch> deal(std::vector<Matrix> matrices, int ranks, std::int64_t most_elements) {
   std::ranges::stable_sort(matrices, std::greater(), &Matrix::flops);
   using Load = std::pair<double, int>;

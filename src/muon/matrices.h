@@ -57,9 +57,6 @@ TensorMatrices matrices_of(std::size_t tensor, std::span<const std::int64_t> sha
 /// Returns whether no matrix of the tensor has elements in two slices.
 bool are_whole_in_slices(const Split& split, const Settings& group);
 
-/// Returns the dtype in which these travel. That is bf16, unless one is iterated in fp32.
-DType dtype_for(std::span<const Matrix> matrices);
-
 struct OwnedMatrix {
   Matrix matrix;
   int owner = 0;

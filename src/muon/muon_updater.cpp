@@ -16,6 +16,9 @@ namespace {
 
 const RuleKind& kind() { return RuleKind::named(Muon::kName); }
 
+/// Directions are kept and sent in bf16, unless one of them is iterated in fp32.
+DType dtype_for(bool in_fp32) { return in_fp32 ? DType::kFloat32 : DType::kBFloat16; }
+
 class MuonUpdater final : public FusedUpdater {
  public:
   MuonUpdater(EngineContext& context, std::size_t optimizer, Orthogonalize orthogonalize)
@@ -64,8 +67,7 @@ class MuonUpdater final : public FusedUpdater {
     const MatricesByOwners matrices = matrices_in(chosen, directions.scales);
     // This rank's own matrices cannot tell, since it may hold none of some tensor's.
     const auto is_in_fp32 = [&](std::size_t tensor) { return group_of(tensor).flag("ns_fp32"); };
-    const DType dtype =
-        std::ranges::any_of(where(chosen), is_in_fp32) ? DType::kFloat32 : DType::kBFloat16;
+    const DType dtype = dtype_for(std::ranges::any_of(where(chosen), is_in_fp32));
 
     std::map<const AnyRule*, AnyRule> first_passes;
     for (const std::size_t tensor : where(chosen)) {
@@ -173,7 +175,8 @@ class MuonUpdater final : public FusedUpdater {
 
 void step_full_tensor(Backend& backend, const UpdateSpan& span, const Muon& rule,
                       const TensorMatrices& parts, const Orthogonalize& orthogonalize) {
-  const TensorView direction = backend.allocate(dtype_for(parts.matrices), span.weight.size);
+  const DType dtype = dtype_for(std::ranges::any_of(parts.matrices, &Matrix::in_fp32));
+  const TensorView direction = backend.allocate(dtype, span.weight.size);
   const AnyRule first_pass = rule.first_pass();
   UpdateSpan first = span;
   first.rule = &first_pass;

@@ -139,7 +139,7 @@ TEST(DeviceMesh, GroupsAreThoseOfARowMajorGrid) {
   EXPECT_EQ(mesh.group(kPp), (Members{3, 9}));
   EXPECT_EQ(mesh.group(kDp), (Members{6, 7, 8, 9, 10, 11}));
   EXPECT_EQ(mesh.group(kPp | kDpShard), (Members{2, 3, 8, 9}));
-  EXPECT_EQ(mesh.group(kWorld).size(), 12);
+  EXPECT_EQ(mesh.group(kDp | kPp).size(), 12);
 }
 
 }  // namespace

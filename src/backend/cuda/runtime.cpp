@@ -1,6 +1,5 @@
 #include <cuda_runtime_api.h>
 
-#include <array>
 #include <optional>
 #include <type_traits>
 

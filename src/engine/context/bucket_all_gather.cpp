@@ -86,19 +86,4 @@ Pending BucketAllGather::unpack_later(Pending transfer, std::vector<Copy> copies
                      [&backend = backend_, all = std::move(copies)] { backend.copy(all); });
 }
 
-void broadcast_tensors(Communicator& ranks, std::span<const TensorView> tensors,
-                       std::span<const int> roots) {
-  constexpr std::int64_t kLargestMessage = 1 << 26;
-  TransferWindow window;
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors[i].data == nullptr) continue;
-    for (std::int64_t at = 0; at < tensors[i].size; at += kLargestMessage) {
-      const TensorView piece =
-          tensors[i].slice(at, std::min(kLargestMessage, tensors[i].size - at));
-      window.push(ranks.broadcast(piece, roots.empty() ? 0 : roots[i]));
-    }
-  }
-  window.drain();
-}
-
 }  // namespace shardwise

@@ -52,9 +52,4 @@ class BucketAllGather {
   Communicator& shard_group_;
 };
 
-/// Collective. Overwrites each of `tensors` on every rank with its root's; by default, rank 0's.
-/// Views without data are left out.
-void broadcast_tensors(Communicator& ranks, std::span<const TensorView> tensors,
-                       std::span<const int> roots = {});
-
 }  // namespace shardwise

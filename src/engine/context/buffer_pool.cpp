@@ -31,20 +31,4 @@ std::int64_t BufferPool::bytes() const {
   return sum_over(free_, &TensorView::size) + sum_over(offloaded_, &TensorView::size);
 }
 
-void TransferWindow::push(Pending transfer, std::function<void()> on_arrival) {
-  entries_.push_back({std::move(transfer), std::move(on_arrival)});
-  if (entries_.size() > depth_) finish_oldest();
-}
-
-void TransferWindow::drain() {
-  while (!entries_.empty()) finish_oldest();
-}
-
-void TransferWindow::finish_oldest() {
-  const Entry oldest = std::move(entries_.front());
-  entries_.pop_front();
-  if (oldest.transfer) oldest.transfer->wait();
-  if (oldest.on_arrival) oldest.on_arrival();
-}
-
 }  // namespace shardwise

@@ -1,13 +1,9 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <deque>
-#include <functional>
 #include <vector>
 
 #include "backend/backend.h"
-#include "comm/communicator.h"
 
 namespace shardwise {
 
@@ -30,29 +26,6 @@ class BufferPool {
   Backend& backend_;
   std::vector<TensorView> free_;
   std::vector<TensorView> offloaded_;
-};
-
-/// This holds the transfers in flight, each with what to do when it arrives. Only a few may be in
-/// flight at once, which bounds their memory.
-class TransferWindow {
- public:
-  /// This many stay in flight, besides the one that is being started.
-  explicit TransferWindow(std::size_t depth = 2) : depth_(depth) {}
-
-  /// A null `transfer` has arrived already.
-  void push(Pending transfer, std::function<void()> on_arrival = {});
-  void drain();
-
- private:
-  struct Entry {
-    Pending transfer;
-    std::function<void()> on_arrival;
-  };
-
-  void finish_oldest();
-
-  std::size_t depth_;
-  std::deque<Entry> entries_;
 };
 
 }  // namespace shardwise

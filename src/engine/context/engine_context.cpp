@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "comm/messages.h"
-#include "engine/context/packed_exchange.h"
 #include "util/lists.h"
 #include "util/text.h"
 
@@ -139,19 +138,12 @@ void EngineContext::broadcast_among_holders(const FullTensors& full) const {
 }
 
 void EngineContext::broadcast_coalesced(std::span<const TensorView> tensors, int root) {
-  constexpr std::int64_t kSmall = 1 << 16;
   if (dp_group->size() == 1) return;
-  std::vector<TensorView> messages;
-  std::vector<TensorView> small;
-  for (const TensorView& tensor : tensors) {
-    (tensor.bytes() <= kSmall ? small : messages).push_back(bytes_of(tensor));
+  TransferWindow window;
+  for (const Broadcast& message : plan_broadcasts(tensors, std::vector(tensors.size(), root))) {
+    window.push(message.start(*dp_group, *backend, buffers));
   }
-  const TensorView packed = buffers.take(DType::kByte, sum_over(small, &TensorView::size));
-  const std::vector<Copy> copies = packing(small, packed);
-  messages.push_back(packed);
-  if (dp_group->rank() == root) backend->copy(copies);
-  broadcast_tensors(*dp_group, messages, std::vector(messages.size(), root));
-  if (dp_group->rank() != root) backend->copy(reversed(copies));
+  window.drain();
 }
 
 void EngineContext::broadcast_as_weights(const FullTensors& full) const {
@@ -174,12 +166,9 @@ void EngineContext::place(const std::vector<bool>& wanted) {
   shards.follow_layout();
 }
 
-TensorView EngineContext::weight_in(std::size_t bucket, const Segment& segment,
-                                    std::optional<Access> access) {
-  const TensorView& weight = table[segment.tensor].weight;
-  if (!table.unit_of(segment.tensor)) return elements_of(weight, segment);
-  if (!access && shards.is_on_disk()) return backend->allocate_state(weight.dtype, segment.size());
-  return place_of(shards.open(bucket, access.value_or(Access::kRead)), segment);
+TensorView EngineContext::weight_in(std::size_t bucket, const Segment& segment, Access access) {
+  if (!table.unit_of(segment.tensor)) return elements_of(table[segment.tensor].weight, segment);
+  return place_of(shards.open(bucket, access), segment);
 }
 
 bool EngineContext::is_tied_duplicate(std::size_t tensor) const {

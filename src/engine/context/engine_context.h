@@ -2,9 +2,10 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <vector>
 
+#include "comm/transfer_window.h"
+#include "engine/context/broadcast.h"
 #include "engine/context/pending_weights.h"
 #include "engine/context/weight_shards.h"
 #include "engine/control/coordinator.h"
@@ -67,10 +68,8 @@ struct EngineContext {
   /// Collective. See TensorTable::place().
   void place(const std::vector<bool>& wanted);
 
-  /// Returns the weights of a segment of this rank's shard of `bucket`. Without an `access`, their
-  /// values must not matter, and zeros stand in for those on disk.
-  [[nodiscard]] TensorView weight_in(std::size_t bucket, const Segment& segment,
-                                     std::optional<Access> access);
+  /// Returns the weights of a segment of this rank's shard of `bucket`.
+  [[nodiscard]] TensorView weight_in(std::size_t bucket, const Segment& segment, Access access);
 
   /// Collective. The copies of each tied weight must be alike once `added` is in the table.
   void require_matching_ties(std::span<const Parameter> added) const;

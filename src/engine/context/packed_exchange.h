@@ -6,6 +6,9 @@
 
 namespace shardwise {
 
+/// Packing a small view takes less time than a call of Gloo's from Python.
+inline bool is_small(const TensorView& view) { return view.bytes() < 1 << 18; }
+
 /// Returns the copies from `pieces` into `buffer`, end to end.
 std::vector<Copy> packing(const Pieces& pieces, const TensorView& buffer);
 

@@ -7,6 +7,7 @@
 
 #include "backend/host_values.h"
 #include "comm/messages.h"
+#include "comm/transfer_window.h"
 #include "engine/control/coordinator.h"
 #include "util/lists.h"
 #include "util/text.h"

@@ -90,8 +90,6 @@ class WeightShards {
   /// Takes this rank's shards from `full`.
   void keep(std::size_t unit, const FullTensors& full);
 
-  [[nodiscard]] std::span<const Unit> units() const { return units_; }
-
   /// Collective. Returns the unit's weights, in new memory.
   [[nodiscard]] FullTensors copy_of(std::size_t unit);
 

@@ -1,7 +1,6 @@
 #include "engine/control/control_channel.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "comm/messages.h"
 #include "util/lists.h"

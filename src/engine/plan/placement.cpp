@@ -1,6 +1,7 @@
 #include "engine/plan/placement.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backend/gpu/gpu_backend.h"
 #include "shardwise/error.h"

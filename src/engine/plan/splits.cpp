@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "shardwise/error.h"
-#include "util/lists.h"
 #include "util/text.h"
 
 namespace shardwise {

@@ -137,6 +137,10 @@ std::optional<std::size_t> TensorTable::unit_of(std::size_t tensor) const {
   return found == units_.end() ? std::nullopt : std::optional(found->second);
 }
 
+std::int64_t TensorTable::bytes_in(const Unit& unit) const {
+  return sum_over(unit.tensors, [&](std::size_t t) { return tensors_[t].weight.bytes(); });
+}
+
 std::size_t TensorTable::optimizer_of(std::size_t tensor) const {
   return std::ranges::upper_bound(first_groups_, tensors_[tensor].group) - first_groups_.begin() -
          1;

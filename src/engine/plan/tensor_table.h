@@ -47,6 +47,7 @@ class TensorTable {
 
   /// Only a tensor that stage 3 shards has a unit.
   [[nodiscard]] std::optional<std::size_t> unit_of(std::size_t tensor) const;
+  [[nodiscard]] std::int64_t bytes_in(const Unit& unit) const;
 
   /// For a tensor that is in a group, these return the number of its optimizer, and that of its
   /// group among the groups of that optimizer.

@@ -12,15 +12,6 @@
 #include "util/text.h"
 
 namespace shardwise {
-namespace {
-
-using Activity = Coordinator::Activity;
-
-std::int64_t bytes_of(const Unit& unit, const TensorTable& table) {
-  return sum_over(unit.tensors, [&](std::size_t tensor) { return table[tensor].weight.bytes(); });
-}
-
-}  // namespace
 
 Unsharder::Unsharder(EngineContext& context)
     : context_(context), states_(context.partition.units.size()) {
@@ -97,8 +88,7 @@ Unsharder::Units Unsharder::leave(std::size_t unit, bool stays) {
 
 void Unsharder::enter_backward(std::size_t unit, const Units& enclosing) {
   for (const std::size_t other : std::set(in_backward_)) {
-    const bool is_related = encloses(other, unit) || encloses(unit, other);
-    if (!is_related && !contains(enclosing, other)) leave_backward(other);
+    if (!are_nested(other, unit) && !contains(enclosing, other)) leave_backward(other);
   }
   unshard(unit, /*on_demand=*/false, /*begins_backward=*/true);
   in_backward_.insert(unit);
@@ -124,10 +114,10 @@ void Unsharder::unshard(std::size_t unit, bool on_demand, bool begins_backward) 
     for (const std::size_t other : std::set(in_memory_)) {
       if (is_in_use(other) || states_[other].is_kept) continue;
       save_edits(other, /*in_pass=*/false);
-      if (!encloses(other, unit) && !encloses(unit, other)) release_if_idle(other);
+      if (!are_nested(other, unit)) release_if_idle(other);
     }
     const bool is_missing = !in_memory_.contains(unit);
-    const std::int64_t bytes = is_missing ? bytes_of(described, context_.table) : 0;
+    const std::int64_t bytes = is_missing ? context_.table.bytes_in(described) : 0;
     gathered_ += bytes;
     if (on_demand) gathered_on_demand_ += bytes;
 
@@ -148,8 +138,7 @@ void Unsharder::unshard(std::size_t unit, bool on_demand, bool begins_backward) 
 void Unsharder::before_exchange(ControlMessage& message) const {
   message.has_own_collectives = has_own_collectives_;
   message.has_full_weights = !in_memory_.empty();
-  const bool is_on_its_way = prefetch_ && prefetch_->unit == message.unit;
-  message.wants_unit = message.is_at_unit() && !in_memory_.contains(message.unit) && !is_on_its_way;
+  message.wants_unit = message.is_at_unit() && needs_gather(message.unit);
 }
 
 void Unsharder::serve_unit(const ControlExchange& exchange, const ControlMessage& mine) {
@@ -181,9 +170,7 @@ std::optional<std::size_t> Unsharder::predict_after(UnitPass pass) {
   if (found == successors_.end()) return std::nullopt;
   const std::size_t next = found->second;
   // The root starts a new call of the model, which may never come.
-  const bool is_pointless =
-      next == 0 || in_memory_.contains(next) || context_.plan.mesh.shard_size == 1;
-  if (is_pointless || (prefetch_ && prefetch_->unit == next)) return std::nullopt;
+  if (next == 0 || !needs_gather(next) || context_.plan.mesh.shard_size == 1) return std::nullopt;
   return next;
 }
 
@@ -193,8 +180,7 @@ void Unsharder::read_ahead_of(UnitPass pass) {
     const auto found = successors_.find(pass);
     if (found == successors_.end() || found->second == 0) return;
     const std::size_t next = pass.first = found->second;
-    const bool is_on_its_way = prefetch_ && prefetch_->unit == next;
-    if (!is_on_its_way && !in_memory_.contains(next)) return context_.shards.read_ahead(next);
+    if (needs_gather(next)) return context_.shards.read_ahead(next);
   }
 }
 

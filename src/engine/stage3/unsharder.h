@@ -93,6 +93,8 @@ class Unsharder final : private Coordinator::Weights {
   void close(const Units& units);
 
  private:
+  using Activity = Coordinator::Activity;
+
   struct State {
     /// These count the running uses, and the open gathered() contexts.
     int entered = 0;
@@ -124,6 +126,12 @@ class Unsharder final : private Coordinator::Weights {
   [[nodiscard]] std::optional<std::size_t> predict_after(UnitPass pass);
   void read_ahead_of(UnitPass pass);
   [[nodiscard]] bool encloses(std::size_t outer, std::size_t inner) const;
+  [[nodiscard]] bool are_nested(std::size_t a, std::size_t b) const {
+    return encloses(a, b) || encloses(b, a);
+  }
+  [[nodiscard]] bool needs_gather(std::size_t unit) const {
+    return !in_memory_.contains(unit) && !(prefetch_ && prefetch_->unit == unit);
+  }
   [[nodiscard]] FullTensors memory_of(std::size_t unit) const;
   void update_access(std::size_t unit);
   void save_edits(std::size_t unit, bool in_pass);

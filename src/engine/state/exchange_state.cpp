@@ -1,6 +1,5 @@
 #include "engine/state/exchange_state.h"
 
-#include <algorithm>
 #include <stdexcept>
 
 #include "util/errors.h"
@@ -18,29 +17,14 @@ std::vector<std::string_view> ExchangeState::arrays_of(std::size_t tensor) const
   return array_names();
 }
 
-std::vector<Segment> ExchangeState::segments_in(std::size_t bucket, std::string_view array) const {
-  const TensorTable& table = context_.table;
-  return table.buckets()[bucket].segments_in(is_per_replica(array) ? table.shard(bucket)
-                                                                   : table.subshard(bucket));
-}
-
-std::vector<Segment> ExchangeState::held(std::string_view array) const {
-  std::vector<Segment> segments;
-  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
-    std::ranges::copy(segments_in(bucket, array), std::back_inserter(segments));
-  }
-  return segments;
-}
-
 std::vector<StatePiece> ExchangeState::pieces_in(std::size_t bucket,
                                                  const ExchangeErrors::Arrays& arrays) const {
   std::vector<StatePiece> pieces;
   for (const std::string_view array : array_names()) {
     const TensorView& flat = is_per_replica(array) ? arrays.worker : arrays.server;
-    for (const Segment& s : segments_in(bucket, array)) {
-      const TensorView unopened{nullptr, s.size()};
-      pieces.push_back(
-          {s.tensor, array, s.begin, flat.data == nullptr ? unopened : place_of(flat, s)});
+    const Range range = held_range(context_.table, bucket, cut_of(array));
+    for (const Segment& s : context_.table.buckets()[bucket].segments_in(range)) {
+      pieces.push_back(StatePiece::in(flat, array, s));
     }
   }
   return pieces;

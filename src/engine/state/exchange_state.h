@@ -22,7 +22,9 @@ class ExchangeState final : public OptimizerState {
   [[nodiscard]] std::vector<std::string_view> array_names() const override;
   [[nodiscard]] std::vector<std::string_view> arrays_of(std::size_t tensor) const override;
   void require(std::size_t /*tensor*/, std::string_view /*array*/) override { errors_.grow(); }
-  [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
+  [[nodiscard]] std::vector<Segment> held(std::string_view array) const override {
+    return held_segments(context_.table, cut_of(array));
+  }
   [[nodiscard]] Cut cut_of(std::string_view array) const override {
     return is_per_replica(array) ? Cut::kShards : Cut::kSubshards;
   }
@@ -43,7 +45,6 @@ class ExchangeState final : public OptimizerState {
   [[nodiscard]] std::int64_t bytes() const override { return errors_.bytes(); }
 
  private:
-  [[nodiscard]] std::vector<Segment> segments_in(std::size_t bucket, std::string_view array) const;
   [[nodiscard]] std::vector<StatePiece> pieces_in(std::size_t bucket,
                                                   const ExchangeErrors::Arrays& arrays) const;
 

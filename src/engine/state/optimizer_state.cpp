@@ -15,6 +15,18 @@ std::vector<StateSpec> StateSpec::of(std::span<const std::string> names, int bit
   });
 }
 
+Range held_range(const TensorTable& table, std::size_t bucket, Cut cut) {
+  return cut == Cut::kSubshards ? table.subshard(bucket) : table.shard(bucket);
+}
+
+std::vector<Segment> held_segments(const TensorTable& table, Cut cut) {
+  std::vector<Segment> all;
+  for (std::size_t bucket = 0; bucket < table.buckets().size(); ++bucket) {
+    extend(all, table.buckets()[bucket].segments_in(held_range(table, bucket, cut)));
+  }
+  return all;
+}
+
 void OptimizerState::note_edit(std::size_t tensor, std::string_view array,
                                std::optional<float> factor) {
   Edit& edit = edits_[{tensor, std::string(array)}];

@@ -33,6 +33,12 @@ struct StatePiece {
   std::string_view array;
   std::int64_t begin = 0;
   TensorView values;
+
+  /// Returns a segment's piece of a `flat` array. If that has no data, the piece has just a size.
+  static StatePiece in(const TensorView& flat, std::string_view array, const Segment& s) {
+    return {s.tensor, array, s.begin,
+            flat.data == nullptr ? TensorView{nullptr, s.size()} : place_of(flat, s)};
+  }
 };
 
 /// A rule keeps these besides arrays and step counts, under names of its own.
@@ -40,6 +46,11 @@ using Scalars = std::map<std::string, std::vector<double>, std::less<>>;
 
 /// Of an array, each rank holds full tensors, or its shard or subshard of every bucket.
 enum class Cut : std::uint8_t { kFullTensors, kShards, kSubshards };
+
+/// For an array that is cut by the bucket, these return this rank's range of one bucket, and its
+/// segments of all.
+Range held_range(const TensorTable& table, std::size_t bucket, Cut cut);
+std::vector<Segment> held_segments(const TensorTable& table, Cut cut);
 
 using StateVisitor = std::function<void(std::span<const StatePiece>)>;
 

@@ -48,7 +48,7 @@ bool ShardedState::has_master(std::size_t tensor) const {
 }
 
 Range ShardedState::range_of(std::size_t bucket, std::string_view array) const {
-  return is_divided(array) ? context_.table.subshard(bucket) : context_.table.shard(bucket);
+  return held_range(context_.table, bucket, cut_of(array));
 }
 
 bool ShardedState::is_first_copy(std::size_t tensor, std::string_view array) const {
@@ -71,15 +71,6 @@ std::vector<std::string_view> ShardedState::array_names() const {
   std::vector<std::string_view> names = {kMasterName};
   for (const StateSpec& spec : specs_) names.push_back(spec.name);
   return names;
-}
-
-std::vector<Segment> ShardedState::held(std::string_view array) const {
-  std::vector<Segment> segments;
-  for (std::size_t bucket = 0; bucket < context_.table.buckets().size(); ++bucket) {
-    const auto inside = context_.table.buckets()[bucket].segments_in(range_of(bucket, array));
-    segments.insert(segments.end(), inside.begin(), inside.end());
-  }
-  return segments;
 }
 
 std::vector<std::string_view> ShardedState::arrays_of(std::size_t tensor) const {
@@ -204,7 +195,8 @@ std::vector<UpdateSpan> ShardedState::spans(std::size_t bucket, const Arrays& ar
     UpdateSpan& span = spans.emplace_back(UpdateSpan{
         .tensor = segment.tensor,
         .begin = segment.begin,
-        .weight = context_.weight_in(bucket, segment, arrays.weights),
+        .weight = arrays.weights ? context_.weight_in(bucket, segment, *arrays.weights)
+                                 : TensorView{nullptr, segment.size()},
         .gradient = gradients == nullptr ? TensorView{} : gradients->sum_of(bucket, segment),
         .master = compact.master ? nullptr : at(arrays.master.data),
         .compact = compact.after(segment.offset),
@@ -233,10 +225,8 @@ std::vector<StatePiece> ShardedState::pieces_in(std::size_t bucket, const Arrays
     const TensorView& flat = i == 0 ? arrays.master : arrays.state[i - 1];
     for (const Segment& s :
          context_.table.buckets()[bucket].segments_in(range_of(bucket, names[i]))) {
-      if (!contains(arrays_of(s.tensor), names[i])) continue;
-      const TensorView unopened{nullptr, s.size()};
-      pieces.push_back(
-          {s.tensor, names[i], s.begin, flat.data == nullptr ? unopened : place_of(flat, s)});
+      if (contains(arrays_of(s.tensor), names[i]))
+        pieces.push_back(StatePiece::in(flat, names[i], s));
     }
   }
   return pieces;

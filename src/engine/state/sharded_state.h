@@ -24,7 +24,7 @@ class ShardedState : public OptimizerState {
   struct Arrays {
     TensorView master;
     std::array<TensorView, kMaxState> state;
-    /// This is what the work does with the weights, if anything. spans() opens those.
+    /// spans() opens the weights for this. Without it, the spans' weights have no data.
     std::optional<Access> weights;
   };
 
@@ -55,7 +55,9 @@ class ShardedState : public OptimizerState {
   [[nodiscard]] std::vector<std::string_view> array_names() const override;
   [[nodiscard]] std::vector<std::string_view> arrays_of(std::size_t tensor) const override;
   void require(std::size_t tensor, std::string_view array) override;
-  [[nodiscard]] std::vector<Segment> held(std::string_view array) const override;
+  [[nodiscard]] std::vector<Segment> held(std::string_view array) const override {
+    return held_segments(context_.table, cut_of(array));
+  }
   [[nodiscard]] bool is_first_copy(std::size_t tensor, std::string_view array) const override;
   [[nodiscard]] bool is_replicated() const override;
   [[nodiscard]] Cut cut_of(std::string_view array) const override;

@@ -29,7 +29,7 @@ std::vector<TensorView> full_weights(EngineContext& context, Updater& updater) {
     context.backend->copy(others);
   };
   follow(unsharded);
-  for (std::size_t unit = 0; unit < context.shards.units().size(); ++unit) {
+  for (std::size_t unit = 0; unit < context.partition.units.size(); ++unit) {
     follow(context.shards.copy_of(unit));
   }
   return full;
