@@ -3,6 +3,7 @@
 
 #include "bindings.h"
 #include "checkpoint/local_state.h"
+#include "engine/state/state_edits.h"
 
 namespace shardwise::bindings {
 
