@@ -51,12 +51,14 @@ inline TensorView bytes_of(std::string_view host) {
 }
 
 /// `total (+)= terms[0] + terms[1] + ...` in fp32, strictly from left to right.
-struct Sum {
+template <class Term>
+struct SumOf {
   TensorView total;
-  std::vector<TensorView> terms;
+  std::vector<Term> terms;
   /// Start from zero, whatever `total` holds.
   bool restart = false;
 };
+using Sum = SumOf<TensorView>;
 
 /// Clamps fp32 `values` in place.
 struct Clamp {
@@ -89,12 +91,8 @@ struct Quantize {
   Signs into;
 };
 
-/// This works like Sum, for one or more terms of signs.
-struct SignSum {
-  TensorView total;
-  std::vector<Signs> terms;
-  bool restart = false;
-};
+/// This has at least one term.
+using SignSum = SumOf<Signs>;
 
 /// These are elements in the format of backend/block_scale.h: a byte each, and a bf16 per block.
 struct Int8Blocks {
@@ -110,12 +108,7 @@ struct Int8Encode {
   Int8Blocks into;
 };
 
-/// This works like Sum, for encoded terms.
-struct Int8Sum {
-  TensorView total;
-  std::vector<Int8Blocks> terms;
-  bool restart = false;
-};
+using Int8Sum = SumOf<Int8Blocks>;
 
 /// A span has one tensor's elements from a block boundary on, and all that a rule needs for them.
 struct UpdateSpan {

@@ -163,12 +163,8 @@ std::string CompressedUpdater::describe() const {
   if (mesh.replicate_size > 1) {
     lines.push_back(concat("compresses between ", mesh.replicate_size, " workers of ",
                            counted(mesh.shard_size, "rank"), " each"));
-  } else if (mesh.dp_size() > 1) {
-    lines.emplace_back(
-        "nothing is compressed: all ranks form one shard group; for several, pass "
-        "stage=0 or a smaller shard_group_size");
   } else {
-    lines.emplace_back("nothing is compressed: that takes several ranks");
+    lines.push_back("nothing is compressed: " + context_.plan.why_no_replicas());
   }
   if (const std::string unwise = kind_.warning(settings_); !unwise.empty()) lines.push_back(unwise);
   return join(lines, "\n");

@@ -1,6 +1,5 @@
 #include "muon/owner_exchange.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "engine/context/packed_exchange.h"

@@ -70,13 +70,15 @@ struct RefreshJob {
   Array weight;
 };
 
-struct SumJob {
+template <class Term>
+struct SumJobOf {
   Extent extent;
   Array total;
-  std::array<Array, kMostTerms> terms = {};
+  std::array<Term, kMostTerms> terms = {};
   int count = 0;
   bool restart = false;
 };
+using SumJob = SumJobOf<Array>;
 
 /// Here and below, `squares` points to the words of an ExactSum, to which teams add atomically.
 struct SquaresJob {
@@ -134,13 +136,7 @@ struct Int8EncodeJob {
   Int8Arrays into;
 };
 
-struct Int8SumJob {
-  Extent extent;
-  Array total;
-  std::array<Int8Arrays, kMostTerms> terms = {};
-  int count = 0;
-  bool restart = false;
-};
+using Int8SumJob = SumJobOf<Int8Arrays>;
 
 /// This mirrors UpdateSpan. Arrays that the rule does not touch are null.
 struct RuleJob {

@@ -21,7 +21,7 @@ struct HolderGroups {
   static HolderGroups connect(const Holders& holders, const std::shared_ptr<Communicator>& stage);
 };
 
-/// Collective. `members` are ranks of the world, and `parent` is the world or one pipeline stage.
+/// Collective. `members` are ranks of `parent`; of a pipeline stage, they may count in the world.
 std::shared_ptr<Communicator> subgroup(const std::shared_ptr<Communicator>& parent,
                                        std::vector<int> members);
 

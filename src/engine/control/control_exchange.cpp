@@ -5,7 +5,6 @@
 #include "comm/messages.h"
 #include "comm/wait.h"
 #include "shardwise/error.h"
-#include "util/lists.h"
 #include "util/profiler.h"
 #include "util/text.h"
 

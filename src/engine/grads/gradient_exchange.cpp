@@ -1,6 +1,5 @@
 #include "engine/grads/gradient_exchange.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "util/lists.h"

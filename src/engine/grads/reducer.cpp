@@ -6,7 +6,6 @@
 #include "backend/device_array.h"
 #include "engine/grads/gradient_exchange.h"
 #include "engine/grads/quantized_allreduce.h"
-#include "util/lists.h"
 #include "util/profiler.h"
 
 namespace shardwise {

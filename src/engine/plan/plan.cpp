@@ -167,12 +167,14 @@ void Plan::require_fit(const Partition& partition) const {
   }
 }
 
+std::string Plan::why_no_replicas() const {
+  if (mesh.dp_size() == 1) return "that takes several ranks";
+  return "all ranks form one shard group; for several, pass stage=0 or a smaller shard_group_size";
+}
+
 std::string Plan::exchange_warning() const {
   if (exchange_bits == 32 || quantizes_exchange()) return "";
-  return concat("exchange_bits=", exchange_bits, " has no effect: ",
-                mesh.dp_size() == 1 ? "that takes several ranks"
-                                    : "all ranks form one shard group; for several, pass stage=0 "
-                                      "or a smaller shard_group_size");
+  return concat("exchange_bits=", exchange_bits, " has no effect: ", why_no_replicas());
 }
 
 std::string Plan::clip_norm_text() const { return clip_norm ? exact_text(*clip_norm) : "none"; }

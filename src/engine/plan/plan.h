@@ -57,6 +57,8 @@ struct Plan {
     return quantizes_exchange() && exchange_bits == 8;
   }
 
+  /// Returns why there are no replicas to exchange with, for a mesh that has none.
+  [[nodiscard]] std::string why_no_replicas() const;
   /// Returns why `exchange_bits` was given in vain, or else an empty text.
   [[nodiscard]] std::string exchange_warning() const;
 

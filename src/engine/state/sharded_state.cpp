@@ -130,19 +130,14 @@ void ShardedState::prefetch(std::size_t bucket, const StateUse& use) {
   }
 }
 
-void ShardedState::for_each_bucket(const StateUse& use,
-                                   const std::function<void(std::size_t)>& work, Access writing,
-                                   Order order) {
-  walk(use, work, writing, order, /*runs_rule=*/true);
-}
-
 bool ShardedState::updates(std::size_t bucket) const {
   const std::span<const Segment> segments = context_.table.shard_segments(bucket);
   return !segments.empty() && segments[0].tensor < tensors_.size() && tensors_[segments[0].tensor];
 }
 
-void ShardedState::walk(const StateUse& use, const std::function<void(std::size_t)>& work,
-                        Access writing, Order order, bool runs_rule) {
+void ShardedState::for_each_bucket(const StateUse& use,
+                                   const std::function<void(std::size_t)>& work, Access writing,
+                                   Order order, bool runs_rule) {
   const auto fetch = [&](std::size_t bucket) {
     const bool needs_weights = runs_rule || master_encoding(bucket) == Encoding::kMaster24;
     if (use.touches_weight && needs_weights && updates(bucket)) context_.shards.prefetch(bucket);
@@ -225,8 +220,8 @@ std::vector<StatePiece> ShardedState::pieces_in(std::size_t bucket, const Arrays
     const TensorView& flat = i == 0 ? arrays.master : arrays.state[i - 1];
     for (const Segment& s :
          context_.table.buckets()[bucket].segments_in(range_of(bucket, names[i]))) {
-      if (contains(arrays_of(s.tensor), names[i]))
-        pieces.push_back(StatePiece::in(flat, names[i], s));
+      if (!contains(arrays_of(s.tensor), names[i])) continue;
+      pieces.push_back(StatePiece::in(flat, names[i], s));
     }
   }
   return pieces;
@@ -263,7 +258,7 @@ void ShardedState::visit(Access access, const StateVisitor& visitor) {
       visitor(pieces_in(bucket, arrays));
     });
   };
-  walk(StateUse::everything(), show, access, Order::kBackward, /*runs_rule=*/false);
+  for_each_bucket(StateUse::everything(), show, access, Order::kBackward, /*runs_rule=*/false);
   throw_if_any(failure());
 }
 
@@ -300,7 +295,7 @@ void ShardedState::gather_masters(const std::vector<TensorView>& full) {
                                        [&](std::size_t t) { return full[t]; }));
     });
   };
-  walk(use, copy_out, Access::kUpdate, Order::kBackward, /*runs_rule=*/false);
+  for_each_bucket(use, copy_out, Access::kUpdate, Order::kBackward, /*runs_rule=*/false);
   context_.all_gather(full);
 }
 

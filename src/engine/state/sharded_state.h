@@ -38,8 +38,10 @@ class ShardedState : public OptimizerState {
 
   /// Calls `work` for each bucket, while the store fetches the arrays that `use` touches in the
   /// next. A failure of the store does not end this; it shows in failure(), and leaves no spans().
+  /// Work that runs no rule needs the weights only for compact masters.
   void for_each_bucket(const StateUse& use, const std::function<void(std::size_t)>& work,
-                       Access writing = Access::kUpdate, Order order = Order::kBackward);
+                       Access writing = Access::kUpdate, Order order = Order::kBackward,
+                       bool runs_rule = true);
 
   /// Returns the bucket's arrays that `use` touches.
   Arrays open(std::size_t bucket, const StateUse& use, Access writing = Access::kUpdate);
@@ -86,10 +88,6 @@ class ShardedState : public OptimizerState {
 
   /// Returns whether this rank's shard of the bucket has any of this optimizer's tensors.
   [[nodiscard]] bool updates(std::size_t bucket) const;
-
-  /// This is for_each_bucket(). Work that runs no rule needs weights only for compact masters.
-  void walk(const StateUse& use, const std::function<void(std::size_t)>& work, Access writing,
-            Order order, bool runs_rule);
 
   void prefetch(std::size_t bucket, const StateUse& use);
   [[nodiscard]] Range range_of(std::size_t bucket, std::string_view array) const;
