@@ -135,10 +135,10 @@ def test_public_python_names_are_documented():
     assert left_out(names, page("deepspeed-api")) == []
 
 
-def test_the_keywords_of_shard_stand_with_their_defaults():
+def test_the_keywords_of_shard_stand_in_order_with_their_defaults():
     rows = re.findall(r"^\| (`.*?`) \| `(.*?)` \|", page("python"), re.MULTILINE)
     documented = {name: eval(default) for names, default in rows for name in code_spans(names)}
-    assert documented == sw.shard.__kwdefaults__
+    assert list(documented.items()) == list(sw.shard.__kwdefaults__.items())
 
 
 SIGNATURES = {

@@ -102,7 +102,7 @@ def arguments_of(item):
 
 
 def described_in(docstring):
-    sections = re.findall(r"^(?:Args|Attributes):\n((?: .*\n)+)", f"{docstring}\n", re.MULTILINE)
+    sections = re.findall(r"^(?:Args|Attributes):.*\n((?: .*\n)+)", f"{docstring}\n", re.MULTILINE)
     return re.findall(r"^    \**(\w+): \S", "".join(sections), re.MULTILINE)
 
 

@@ -50,33 +50,41 @@ def shard(
     model: nn.Module | Sequence[nn.Module],
     optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | OptimizerFactory | None,
     *,
+    # Sharding
     stage: int = 2,
+    shard_group_size: int | None = None,
+    units: BlockClasses | None = None,
+    reshard_after: Literal["forward", "backward", "step"] | None = None,
+    needs: Needs | None = None,
+    # The step
     clip_norm: float | None = None,
-    loss_scale: Literal["dynamic"] | DynamicLossScale | float | None = None,
+    max_skipped_steps: int = 50,
+    broadcast_buffers: bool = False,
+    # Precision
     param_dtype: torch.dtype | None = None,
+    loss_scale: Literal["dynamic"] | DynamicLossScale | float | None = None,
     state_bits: int = 32,
     master_bits: int = 32,
-    broadcast_buffers: bool = False,
-    overlap_step: bool | Literal["auto"] = False,
+    # Offload
     offload: Literal["cpu", "disk"] | None = None,
     offload_weights: Literal["cpu", "disk"] | None = None,
     offload_dir: str | os.PathLike[str] | None = None,
-    reduce: Literal["auto", "ordered", "native"] = "auto",
-    needs: Needs | None = None,
-    group: "dist.ProcessGroup | DeviceMesh | None" = None,
-    shard_group_size: int | None = None,
-    exchange_bits: Literal[32, 16, 8] = 32,
-    model_group: "dist.ProcessGroup | DeviceMesh | None" = None,
-    tied: Tied | None = None,
-    units: BlockClasses | None = None,
-    reshard_after: Literal["forward", "backward", "step"] | None = None,
+    # Filling the model
     weights: str | os.PathLike[str] | None = None,
     init_fn: InitFn | None = None,
+    # Model parallelism
+    group: "dist.ProcessGroup | DeviceMesh | None" = None,
+    model_group: "dist.ProcessGroup | DeviceMesh | None" = None,
+    tied: Tied | None = None,
+    # Communication
+    overlap_step: bool | Literal["auto"] = False,
     bucket_size: int | None = None,
-    threads: int | None = None,
+    reduce: Literal["auto", "ordered", "native"] = "auto",
+    exchange_bits: Literal[32, 16, 8] = 32,
     shared_memory: bool = True,
-    max_skipped_steps: int = 50,
     timeout: float | timedelta = 1800,
+    # The process
+    threads: int | None = None,
     verbose: bool = True,
 ) -> ShardedOptimizer:
     """Shards an optimizer over the data-parallel ranks, in place of DDP. Every rank must call it.
@@ -95,54 +103,13 @@ def shard(
             parameters. State that it already has is kept, and must be the same on every rank.
             A list of optimizers over disjoint parameters acts as one, with their groups in order.
             With `None`, stage 3 shards a model that is not trained, such as a reference model.
+
+    Args: Sharding
         stage: The ZeRO stage. 0 shards nothing, 1 and 2 the optimizer's state and the gradients,
             and 3 the weights too. Only under `ShardedOptimizer.no_sync` does 1 differ from 2.
-        clip_norm: The limit on the global norm of the mean gradient. It does what
-            `clip_grad_norm_` does, inside the step, and across the stages of a pipeline too.
-        loss_scale: `"dynamic"`, a `DynamicLossScale` or a fixed number. It replaces `GradScaler`,
-            and is applied by `opt.scale(loss).backward()`. By default it is dynamic if one of the
-            optimizer's weights is fp16, and off otherwise.
-        param_dtype: The dtype to compute in. The model's parameters are converted in place, and
-            so are the floating-point tensors that it is called with. The weights that it came with
-            become the fp32 masters. Buffers and batch-norm layers stay as they are.
-        state_bits: 32, 16 or 8 bits for each moment of a built-in uncompressed rule. Fewer than 32
-            change the maths: each step rounds the moments, up or down at random.
-        master_bits: 32, 24 or 16 bits for each master weight, of which 16 are the bf16 weight
-            itself. Fewer than 32 change the maths in the same way, and need such a rule.
-        broadcast_buffers: Whether every step ends by copying rank 0's buffers, such as batch-norm
-            statistics, to all ranks.
-        overlap_step: Whether `step` may return while the new weights are still on their way. Each
-            weight's first use then waits for it. With `True`, a custom optimizer also starts while
-            its later gradients arrive. It is not for a compressed optimizer, and stage 3 has no
-            need of it. `"auto"` turns it on where it is safe and gains time.
-        offload: `"cpu"` keeps the fp32 master weights and the optimizer's state in CPU memory, and
-            `"disk"` keeps them in scratch files.
-        offload_weights: At stage 3, where this rank's shards of the weights are kept, trained or
-            frozen: `"cpu"` or `"disk"`. By default they go where `offload` says.
-        offload_dir: The folder for the files of whatever is on `"disk"`.
-        reduce: How gradients are summed. `"ordered"` adds them in the order of the micro-batches,
-            which gives the same bits on any number of ranks. `"native"` uses the backend's
-            reduce-scatter, which can send less between nodes. `"auto"` is ordered unless there
-            are several nodes with several ranks each.
-        needs: What an optimizer that is not built in must see in its step. `"tensor"` gives each
-            whole tensor to one owning rank, and `"element"` runs in the same way. `"all"` gives
-            every tensor to every rank, which is always right but shards no state. By default a
-            probe decides, by stepping copies of the optimizer on small tensors.
-        group: The data-parallel ranks, as a process group or a mesh of one dimension. By default
-            it is all ranks that hold this stage of the pipeline, which without `model_group` is
-            all ranks. Ranks outside it are never waited for. A model with DTensors must pass it,
-            and then all ranks of the job train that model together.
         shard_group_size: How many consecutive ranks share one copy of the state, as in hybrid
             sharding. By default all do. For a compressed optimizer, which compresses between
             such groups, the default is the ranks of one node.
-        exchange_bits: Bits per element in which shard groups exchange their gradients, once per
-            step. At stage 0 every rank is such a group. Fewer than 32 change the maths: 16 rounds
-            to bf16, and 8 to integers with a scale per block and error feedback. For a compressed
-            optimizer, this applies to the steps that it does not compress.
-        model_group: In a pipeline, the process group of this rank and the ranks that hold the
-            model's other pipeline stages.
-        tied: In a pipeline, this stage's copies of the weights that it shares with other stages:
-            a dict whose keys the stages agree on, or a list whose positions they agree on.
         units: At stage 3, the module classes whose weights are gathered together. By default
             these are a Transformers model's own block classes, or else the children of module
             lists.
@@ -150,19 +117,76 @@ def shard(
             backward pass its all-gathers, and `"step"` gathers once for all micro-batches. With
             either, a rank needs memory for all weights at once. The default is `"forward"`, and
             in a pipeline `"step"`.
+        needs: What an optimizer that is not built in must see in its step. `"tensor"` gives each
+            whole tensor to one owning rank, and `"element"` runs in the same way. `"all"` gives
+            every tensor to every rank, which is always right but shards no state. By default a
+            probe decides, by stepping copies of the optimizer on small tensors.
+
+    Args: The step
+        clip_norm: The limit on the global norm of the mean gradient. It does what
+            `clip_grad_norm_` does, inside the step, and across the stages of a pipeline too.
+        max_skipped_steps: This many non-finite gradients in a row raise `NonFiniteError`.
+        broadcast_buffers: Whether every step ends by copying rank 0's buffers, such as batch-norm
+            statistics, to all ranks.
+
+    Args: Precision
+        param_dtype: The dtype to compute in. The model's parameters are converted in place, and
+            so are the floating-point tensors that it is called with. The weights that it came with
+            become the fp32 masters. Buffers and batch-norm layers stay as they are.
+        loss_scale: `"dynamic"`, a `DynamicLossScale` or a fixed number. It replaces `GradScaler`,
+            and is applied by `opt.scale(loss).backward()`. By default it is dynamic if one of the
+            optimizer's weights is fp16, and off otherwise.
+        state_bits: 32, 16 or 8 bits for each moment of a built-in uncompressed rule. Fewer than 32
+            change the maths: each step rounds the moments, up or down at random.
+        master_bits: 32, 24 or 16 bits for each master weight, of which 16 are the bf16 weight
+            itself. Fewer than 32 change the maths in the same way, and need such a rule.
+
+    Args: Offload
+        offload: `"cpu"` keeps the fp32 master weights and the optimizer's state in CPU memory, and
+            `"disk"` keeps them in scratch files.
+        offload_weights: At stage 3, where this rank's shards of the weights are kept, trained or
+            frozen: `"cpu"` or `"disk"`. By default they go where `offload` says.
+        offload_dir: The folder for the files of whatever is on `"disk"`.
+
+    Args: Filling the model
         weights: A safetensors file, or the folder of a Hugging Face model, that fills the model.
             At stage 3 a rank reads only its shards, so build the model on the meta device.
         init_fn: Fills a model that was built on the meta device. It is called on every module, as
             by `model.apply`, or beside `weights` on those with a tensor that the files lack.
             Without either, such a model must be filled by `ShardedOptimizer.load`.
+
+    Args: Model parallelism
+        group: The data-parallel ranks, as a process group or a mesh of one dimension. By default
+            it is all ranks that hold this stage of the pipeline, which without `model_group` is
+            all ranks. Ranks outside it are never waited for. A model with DTensors must pass it,
+            and then all ranks of the job train that model together.
+        model_group: In a pipeline, the process group of this rank and the ranks that hold the
+            model's other pipeline stages.
+        tied: In a pipeline, this stage's copies of the weights that it shares with other stages:
+            a dict whose keys the stages agree on, or a list whose positions they agree on.
+
+    Args: Communication
+        overlap_step: Whether `step` may return while the new weights are still on their way. Each
+            weight's first use then waits for it. With `True`, a custom optimizer also starts while
+            its later gradients arrive. It is not for a compressed optimizer, and stage 3 has no
+            need of it. `"auto"` turns it on where it is safe and gains time.
         bucket_size: Elements per message. By default it is 4,194,304, or 32,768 per rank if that
             is more. On GPUs it grows to a 32nd of the model, and at stage 3 to a whole unit. It
             changes speed and memory, never the result.
+        reduce: How gradients are summed. `"ordered"` adds them in the order of the micro-batches,
+            which gives the same bits on any number of ranks. `"native"` uses the backend's
+            reduce-scatter, which can send less between nodes. `"auto"` is ordered unless there
+            are several nodes, and one of them has several ranks.
+        exchange_bits: Bits per element in which shard groups exchange their gradients, once per
+            step. At stage 0 every rank is such a group. Fewer than 32 change the maths: 16 rounds
+            to bf16, and 8 to integers with a scale per block and error feedback. For a compressed
+            optimizer, this applies to the steps that it does not compress.
+        shared_memory: Whether the ranks of one node exchange CPU tensors through shared memory.
+        timeout: How long to wait for other ranks, in seconds or as a `timedelta`.
+
+    Args: The process
         threads: CPU threads for the step. By default it is this rank's share of the cores, or
             without a launcher `torch.get_num_threads()`.
-        shared_memory: Whether the ranks of one node exchange CPU tensors through shared memory.
-        max_skipped_steps: This many non-finite gradients in a row raise `NonFiniteError`.
-        timeout: How long to wait for other ranks, in seconds or as a `timedelta`.
         verbose: Whether rank 0 prints the plan, `ShardedOptimizer.describe`, and its progress
             through `weights` to stderr.
 
