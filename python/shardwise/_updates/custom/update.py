@@ -21,6 +21,7 @@ from shardwise._base.errors import Error, InvalidInput
 from shardwise._base.native import HALF, core, to_core
 from shardwise._base.signals import uninterrupted
 from shardwise._distributed.transport import deferring_errors
+from shardwise._model.in_flight import Arrivals
 from shardwise._model.tensors import ModelTensor
 from shardwise._probe.cost import Costs, measure_costs
 from shardwise._probe.numbers import numbers_of
@@ -28,7 +29,7 @@ from shardwise._probe.probe import Finding, probe
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step import begin_step, take_step, writing_weights
 from shardwise._updates.custom import whole_state
-from shardwise._updates.custom.arrivals import Arrivals, can_wait_at_first_use
+from shardwise._updates.custom.arrivals import UNSEEN, can_wait_at_first_use
 from shardwise._updates.custom.disk import StateOnDisk
 from shardwise._updates.custom.gradients import OwnedGradients
 from shardwise._updates.custom.options import Options
@@ -60,7 +61,7 @@ class CustomUpdate(Update):
         self._costs: Costs | None = {}
         self._waits_at_first_use: bool | None = None
         self._has_stepped = False
-        self._arrivals = Arrivals()
+        self._arrivals = Arrivals(UNSEEN)
         self._disk: StateOnDisk | None = None
         self._datasets: list[Any] = []
         self._paging: Paging | None = None
