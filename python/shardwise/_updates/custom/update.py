@@ -1,14 +1,10 @@
 """Runs a custom optimizer on the tensors that this rank owns.
 
-The optimizer keeps its own parameter objects. For the time of a step, each that this rank owns has
-its gradient and, if it is 16-bit, has its fp32 master as `.data`. All others have no gradient.
-Nothing inside the optimizer has to be re-keyed, however it refers to its parameters.
-With a GPU model and offload, every parameter has host memory as `.data` for that time. A split
-parameter is a plain tensor of the whole shape.
+For the time of a step, each of them has its gradient, and all others have none.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,17 +20,16 @@ from shardwise._distributed.transport import deferring_errors
 from shardwise._model.in_flight import Arrivals
 from shardwise._model.tensors import ModelTensor
 from shardwise._probe.cost import Costs, measure_costs
-from shardwise._probe.numbers import numbers_of
 from shardwise._probe.probe import Finding, probe
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step import begin_step, take_step, writing_weights
-from shardwise._updates.custom import whole_state
+from shardwise._updates.custom import own_state, whole_state
 from shardwise._updates.custom.arrivals import UNSEEN, can_wait_at_first_use
 from shardwise._updates.custom.disk import StateOnDisk
 from shardwise._updates.custom.gradients import OwnedGradients
 from shardwise._updates.custom.options import Options
 from shardwise._updates.custom.paging import Paging
-from shardwise._updates.custom.whole_dtensors import make_whole, undo_whole
+from shardwise._updates.custom.swap import Swap
 from shardwise._updates.update import Closure, Update, as_float, shared_loss
 from shardwise.optim._base import evaluate
 from shardwise.optim._state_dict import MOVED_OWNERS, Part
@@ -52,11 +47,7 @@ class CustomUpdate(Update):
         self._name = type(optimizer).__name__
         self._dropped: set[int] = set()
         self._options = Options(optimizer)
-        # While the optimizer has the parameters: their 16-bit weights, and who got a gradient.
-        self._weights: dict[int, torch.Tensor] = {}
-        self._dtensors: dict[int, tuple[torch.Tensor, type]] = {}
-        self._mastered: list[int] = []
-        self._unguarded = ExitStack()
+        self._swap = Swap()
         self._owned_gradients = OwnedGradients({}, outlasts=False)
         self._costs: Costs | None = {}
         self._waits_at_first_use: bool | None = None
@@ -123,69 +114,30 @@ class CustomUpdate(Update):
         self._options.accept()
 
     def exact_state(self) -> dict[str, Any]:
-        parameters = introspection.parameters_of(self.optimizer)
-        if not any(parameter.dtype in HALF for parameter in parameters):
-            return {}
-        states = self._state_by_path().items()
-        return {
-            self._exact_key: {path: state for path, state in states if state.dtype == torch.float32}
-        }
+        has_halves = any(p.dtype in HALF for p in introspection.parameters_of(self.optimizer))
+        return {self._exact_key: own_state.in_fp32(self.optimizer)} if has_halves else {}
 
     @property
     def _exact_key(self) -> str:
         return f"fp32/{self.number}" if self.number else "fp32"
 
-    def _state_by_path(self) -> dict[str, torch.Tensor]:
-        return {
-            repr(path): value
-            for path, number in numbers_of(self.optimizer).items()
-            if "state" in path and type(value := number.holder[number.key]) is torch.Tensor
-        }
-
-    def _undo_rounding(self, exact: dict[str, torch.Tensor]) -> None:
-        """torch loads state in its parameter's dtype. What is unchanged gets its bits back."""
-        for path, tensor in self._state_by_path().items():
-            saved = exact.get(path) if tensor.dtype in HALF else None
-            if saved is not None and torch.equal(saved.to(tensor), tensor):
-                tensor.data = saved.to(tensor.device, copy=True)
-
     def existing_state(
         self, entries: list[ModelTensor], loaded: Part | None
     ) -> dict[str, core.TensorState]:
-        self._join_state(entries)
+        own_state.join(self.optimizer, entries)
         halves = [entry for entry in entries if entry.tensor.dtype in HALF]
-        self._refuse_views(
+        own_state.refuse_views(
+            self.optimizer,
             halves,
             "16-bit weight '{}', so it cannot be given an fp32 master; keep the model in float32 "
             "and use autocast",
         )
         return {}
 
-    def _join_state(self, entries: list[ModelTensor]) -> None:
-        """Collective. The state that it already has must be whole too."""
-        placed = [entry for entry in entries if entry.on_mesh]
-        self._refuse_views(placed, "split weight '{}', so it cannot be given the whole tensor")
-        for table in introspection.per_parameter_tables(self.optimizer):
-            for entry in placed:
-                state: Any = table.get(entry.tensor)
-                for key, value in state.items() if isinstance(state, dict) else ():
-                    if torch_compat.is_dtensor(value):
-                        state[key] = torch_compat.arrived(value.full_tensor())
-                    elif getattr(value, "shape", None) == entry.local.shape != entry.whole_shape:
-                        raise InvalidInput(
-                            f"{self._name} already has state for a slice of '{entry.name}', but "
-                            "must see the whole tensor; use the same rule from shardwise.optim"
-                        )
-
     def require_no_views_of(self, entries: list[ModelTensor]) -> None:
-        self._refuse_views(entries, "weight '{}', so that cannot be sharded; use stage 2")
-
-    def _refuse_views(self, entries: list[ModelTensor], why: str) -> None:
-        """Raises if the state shares memory with one of `entries`, whose name goes into `why`."""
-        names = {introspection.storage_of(entry.local): entry.name for entry in entries}
-        for storage in map(introspection.storage_of, introspection.state_tensors(self.optimizer)):
-            if storage and storage in names:
-                raise InvalidInput(f"{self._name} keeps a view of the {why.format(names[storage])}")
+        own_state.refuse_views(
+            self.optimizer, entries, "weight '{}', so that cannot be sharded; use stage 2"
+        )
 
     def admit_new_group(self) -> None:
         # Owners cannot be taken back: each has thrown away the others' state.
@@ -198,8 +150,9 @@ class CustomUpdate(Update):
                 )
 
     def take_over(self, runtime: Runtime, loaded: Part | None = None) -> None:
+        entries = [entry for _, entry in self.trained(runtime)]
         if loaded is not None:
-            self._undo_rounding(loaded.get(self._exact_key, {}))
+            own_state.undo_rounding(self.optimizer, loaded.get(self._exact_key, {}))
             self._options.accept_notes()
             self._dropped.clear()
         if self._disk is None and (store := self._native(runtime).store()):
@@ -207,12 +160,12 @@ class CustomUpdate(Update):
             held = introspection.reachable(self.optimizer)
             self._datasets = [item for item in held if isinstance(item, torch.utils.data.Dataset)]
         if core.offloads(runtime.engine):
-            self._move_state_to_host([e for _, e in self.trained(runtime) if not e.is_sharded])
-        if any(entry.tensor.dtype in HALF for _, entry in self.trained(runtime)):
-            # State that was made in the weights' dtype must now match their masters.
-            for tensor in introspection.state_tensors(self.optimizer):
-                if tensor.dtype in HALF:
-                    tensor.data = tensor.data.float()
+            own_state.move_to_host(self.optimizer, [e for e in entries if not e.is_sharded])
+        if any(entry.tensor.dtype in HALF for entry in entries):
+            own_state.widen(self.optimizer)
+        self._keep_own_share(runtime)
+
+    def _keep_own_share(self, runtime: Runtime) -> None:
         self._drop_state_of_others(runtime, core.ownership(runtime.engine, self.number).elsewhere)
         # One rank may be here alone, so a full disk is for the next collective call to raise.
         with deferring_errors(runtime.engine, Error):
@@ -234,13 +187,6 @@ class CustomUpdate(Update):
     def close(self) -> None:
         """State on disk stays there, as valid as ever, and the file goes with its last tensor."""
         self._disk = None
-
-    def _move_state_to_host(self, entries: list[ModelTensor]) -> None:
-        self._refuse_views(
-            entries, "weight '{}', so it cannot run on a copy in host memory; leave out offload"
-        )
-        for tensor in introspection.state_tensors(self.optimizer):
-            tensor.data = tensor.data.cpu()
 
     def frontend_state_bytes(self) -> int:
         return introspection.state_bytes(self.optimizer)
@@ -313,7 +259,7 @@ class CustomUpdate(Update):
         runtime.wait_for_step()
         runtime.follow_weights()
         # torch casts the state to its parameter's dtype.
-        self._swap_in(runtime, self._native(runtime).masters())
+        self._swap.apply(runtime, self.trained(runtime), self._native(runtime).masters())
         try:
             with self._paged():
                 self.optimizer.load_state_dict(state_dict)
@@ -321,9 +267,7 @@ class CustomUpdate(Update):
             self._swap_out(runtime)
         self._options.accept_notes()
         self._dropped.clear()
-        self._drop_state_of_others(runtime, core.ownership(runtime.engine, self.number).elsewhere)
-        with deferring_errors(runtime.engine, Error):
-            self._settle(runtime)
+        self._keep_own_share(runtime)
 
     def full_state_dict(self, runtime: Runtime) -> dict[str, Any]:
         return whole_state.gather(self, runtime)
@@ -376,7 +320,7 @@ class CustomUpdate(Update):
         runtime.hooks.clear()
         runtime.hooks.suspended = True
         self._drop_state_of_others(runtime, elsewhere)
-        self._swap_in(runtime, handover.masters)
+        self._swap.apply(runtime, self.trained(runtime), handover.masters)
         owned = {
             index: entry.tensor for index, entry in self.trained(runtime) if not elsewhere[index]
         }
@@ -417,34 +361,9 @@ class CustomUpdate(Update):
         if outlasts:
             runtime.hooks.follow_engine()
 
-    def _swap_in(self, runtime: Runtime, masters: list[Any]) -> None:
-        if runtime.unsharding:
-            self._unguarded.enter_context(runtime.unsharding.unguarded(self.trained(runtime)))
-        self._mastered = [index for index, _ in self.trained(runtime) if masters[index] is not None]
-        on_host = core.offloads(runtime.engine)
-        others = [entry for index, entry in self.trained(runtime) if masters[index] is None]
-        blanks = _blanks([e for e in others if e.is_sharded or e.split or on_host], on_host)
-        for index, entry in self.trained(runtime):
-            values = blanks.get(entry.name) if masters[index] is None else masters[index]
-            if entry.is_dtensor:
-                whole = entry.local if values is None else values.view(entry.whole_shape)
-                self._dtensors[index] = make_whole(entry.tensor, whole)
-            elif values is not None:
-                self._weights[index] = entry.tensor.data
-                entry.tensor.data = values.view(entry.whole_shape)
-
     def _swap_out(self, runtime: Runtime) -> None:
-        swapped = {}
-        with self._unguarded:
-            for index, weight in self._weights.items():
-                parameter = runtime.tensors.entries[index].tensor
-                swapped[index], parameter.data = parameter.data, weight
-            for index, before in self._dtensors.items():
-                swapped[index] = undo_whole(runtime.tensors.entries[index].tensor, *before)
-        self._weights.clear()
-        self._dtensors.clear()
-        for index in filter(swapped.__contains__, self._mastered):
-            master = self.place_state(swapped[index].contiguous())
+        for index, values in self._swap.undo(runtime).items():
+            master = self.place_state(values.contiguous())
             self._native(runtime).rebind_master(index, to_core(master))
         if self._disk:
             self._disk.give_back(e.local for _, e in self.trained(runtime) if not e.is_sharded)
@@ -476,14 +395,3 @@ class _ContextOnOwners(AbstractContextManager[Any]):
     @uninterrupted
     def __exit__(self, *raised: Any) -> Any:
         return self._call(lambda: self._inner.__exit__(*raised))
-
-
-def _blanks(entries: list[ModelTensor], on_host: bool) -> dict[str, torch.Tensor]:
-    """Zeros in one shared buffer, for weights that are out of reach and that this rank does not
-    own. An optimizer may touch those, but the probe has shown that their values do not matter."""
-    if not entries:
-        return {}
-    sizes = {e.name: e.whole_shape.numel() * e.tensor.element_size() for e in entries}
-    device = torch.device("cpu") if on_host else entries[0].tensor.device
-    buffer = torch.zeros(max(sizes.values()), dtype=torch.uint8, device=device)
-    return {e.name: buffer[: sizes[e.name]].view(e.tensor.dtype) for e in entries}
