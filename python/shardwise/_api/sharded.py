@@ -2,8 +2,7 @@
 
 import os
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial, wraps
@@ -13,23 +12,20 @@ import torch
 
 from shardwise._base import torch_compat
 from shardwise._base.errors import Error, InvalidInput
-from shardwise._base.native import core, to_core
+from shardwise._base.native import core
 from shardwise._base.reports import MemoryUse, StepReport, copy_report
 from shardwise._base.signals import interruptible, uninterrupted, uninterrupted_context
 from shardwise._checkpoint.background import Background, SaveHandle
 from shardwise._checkpoint.load import load
 from shardwise._checkpoint.save import save
-from shardwise._distributed.transport import deferring_errors
 from shardwise._grads import scaled_losses
 from shardwise._model import param_registry
-from shardwise._model.overlap import require_disjoint
 from shardwise._model.stage3.unsharding import Parameters, parameters_in
-from shardwise._model.tensors import ModelTensor, note_overwritten, plain_name
 from shardwise._runtime.profiler import profiler_range
 from shardwise._runtime.runtime import Runtime
 from shardwise._runtime.step import count_of
 from shardwise._updates.optimizer_list import join
-from shardwise._updates.optimizer_watch import OptimizerWatch
+from shardwise._updates.optimizer_watch import OptimizerWatch, take_step_hooks
 from shardwise._updates.update import Closure, Update
 from shardwise.optim._rates import tensor_rates_kept
 
@@ -82,7 +78,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._background = Background(timeout)
         self._syncing = True
         optimizers = [member.optimizer for member in update.members]
-        step_hooks = _take_step_hooks(optimizers)
+        step_hooks = take_step_hooks(optimizers)
         self._watch = OptimizerWatch(update, runtime)
         self._abandon = weakref.finalize(self, _abandon, runtime, self._watch, optimizers)
         # This is how torch sets an optimizer up without making new groups.
@@ -269,31 +265,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             >>> list(opt.full_parameters())
             ['weight', 'bias', 'group1.0']
         """
-        engine, number = self._engine, len(self._watch.members)
-        members: list[ModelTensor] = []
-        settings, parameters = {}, []
-        with deferring_errors(engine):
-            self.unwrapped.add_param_group(param_group)
-            members = self._runtime.tensors.members(self.param_groups[number], number)
-            param_registry.require_unregistered(members)
-            require_disjoint(members, [*members, *(e for _, e in self._runtime.trained)])
-            self._update.admit_new_group()
-            settings = self._update.settings(self.param_groups[number:])[0]
-            parameters = [entry.describe(number) for entry in members]
-        try:
-            engine.set_groups(self._update.settings(self.param_groups[:number]))
-            self._runtime.hooks.collect_assigned_grads()
-            engine.add_group(settings, parameters)
-            note_overwritten(members)
-        except InvalidInput:
-            last = self._update.members[-1]
-            del last.optimizer.param_groups[number - last.first_group :]
-            for entry in members:
-                entry.forget_memory()
-            raise
-        self._runtime.tensors.add(members, number)
-        self._runtime.watch_new_parameters()
-        self._watch.add_group(self.param_groups[number])
+        self._watch.add_group(param_group)
 
     @uninterrupted
     def state_dict(self) -> dict[str, Any]:
@@ -465,7 +437,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             >>> opt.full_parameters()["weight"].shape
             torch.Size([2, 4])
         """
-        return self._by_name(self._runtime.full_weights())
+        return self._runtime.by_name(self._runtime.full_weights())
 
     @uninterrupted
     def full_gradients(self, *, micro_batches: int = 1) -> dict[str, torch.Tensor]:
@@ -485,7 +457,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         with self._runtime.hooks.collecting_assigned_grads():
             full = self._engine.full_gradients(count_of(self._runtime, micro_batches))
         self._runtime.hooks.set_placeholders()
-        return self._by_name(full)
+        return self._runtime.by_name(full)
 
     @uninterrupted_context
     def gathered(self, params: Parameters | None = None) -> Iterator[None]:
@@ -547,21 +519,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
             shardwise ...
               rule        Adam...
         """
-        idle = [
-            entry.name
-            for _, entry in self._runtime.tensors.parameters()
-            if entry.group == core.NO_GROUP and entry.tensor.requires_grad
-        ]
-        notes = []
-        if idle and self.param_groups:
-            more = f" and {len(idle) - 1} more are" if len(idle) > 1 else " is"
-            notes.append(f"'{idle[0]}'{more} trainable but in no group, so not kept in step here")
-        notes += [note for member in self._update.members for note in member.notes(self._runtime)]
-        if self._runtime.buffers.broadcasts:
-            notes.append("rank 0's buffers go to all ranks after each step")
-        if self._runtime.overlap and torch_compat.has_compiled():
-            notes.append("torch.compile is in use, so step() waits for the weights after all")
-        return self._engine.describe(notes)
+        runtime = self._runtime
+        notes = runtime.tensors.notes_on_idle() if self.param_groups else []
+        notes += [note for member in self._update.members for note in member.notes(runtime)]
+        return self._engine.describe(notes + runtime.notes())
 
     @uninterrupted
     def close(self, *, keep_weights: bool = True) -> None:
@@ -652,43 +613,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _engine(self) -> core.Engine:
         return self._runtime.engine
 
-    def _by_name(self, full: Sequence[torch.Tensor | None]) -> dict[str, torch.Tensor]:
-        tensors = self._runtime.tensors
-        names = {id(tensor): plain_name(name) for name, tensor in tensors.model.named_parameters()}
-        wholes = {}
-        for index, entry in tensors.parameters():
-            if (values := full[index]) is not None:
-                whole = self._engine.join_slices(index, to_core(values)) if entry.split else values
-                wholes[names.get(id(entry.tensor), entry.name)] = whole.view(entry.whole_shape)
-        return wholes
-
 
 def _abandon(
     runtime: Runtime, watch: OptimizerWatch, optimizers: list[torch.optim.Optimizer]
 ) -> None:
     """Without `close`, the result of `shard` was probably just not assigned. Each rank would then
-    train on its own, and nothing would show it. At stage 3 the model keeps the hooks that gather
-    its weights: ranks do not collect garbage together, so only the next `shard` can take them."""
-    if unsharding := runtime.unsharding:
-        unsharding.is_abandoned = True
-        core.discard_state(runtime.engine)
-        if runtime.load_guard.is_active():
-            unsharding.remove()  # There are no weights to gather.
+    train on its own, and nothing would show it."""
+    runtime.abandon()
     watch.close()
     runtime.close()
     for optimizer in optimizers:
         param_registry.mark_dropped(optimizer)
-
-
-def _take_step_hooks(optimizers: list[torch.optim.Optimizer]) -> dict[str, Any]:
-    """They move to the wrapper, where they see whole weights, and fire once on every rank."""
-    hooks = {}
-    for event in ("step_pre", "step_post"):
-        # The first table stays the same object, so that its handles can still remove their hooks.
-        first, *others = (torch_compat.hooks_of(optimizer, event) for optimizer in optimizers)
-        for table in others:
-            first.update(table)
-        hooks[torch_compat.hook_table(event)] = first
-        for optimizer in optimizers:
-            setattr(optimizer, torch_compat.hook_table(event), OrderedDict())
-    return hooks

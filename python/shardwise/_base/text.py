@@ -1,10 +1,15 @@
-"""Wording that several commands share."""
+"""Wording that several messages share."""
 
 import re
+from collections.abc import Sequence
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def first_and_more(names: Sequence[str]) -> str:
+    return f"'{names[0]}'" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def printable(text: object) -> str:

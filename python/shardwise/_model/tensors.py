@@ -10,6 +10,7 @@ from torch import nn
 from shardwise._base import torch_compat
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import FLOATING, core, to_core
+from shardwise._base.text import first_and_more
 from shardwise._model.parallel.splits import has_split, split_of
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
@@ -183,6 +184,16 @@ class ModelTensors:
             (index, entry)
             for index, entry in enumerate(self.entries)
             if entry.group != core.NO_GROUP and entry.tensor.dtype in FLOATING
+        ]
+
+    def notes_on_idle(self) -> list[str]:
+        """For the plan: the parameters that would be trained, if they were in a group."""
+        ungrouped = (entry for _, entry in self.parameters() if entry.group == core.NO_GROUP)
+        if not (idle := [entry.name for entry in ungrouped if entry.tensor.requires_grad]):
+            return []
+        verb = "are" if len(idle) > 1 else "is"
+        return [
+            f"{first_and_more(idle)} {verb} trainable but in no group, so not kept in step here"
         ]
 
 

@@ -1,10 +1,13 @@
 """An engine that is hooked into a model."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 
+from shardwise._base import torch_compat
 from shardwise._base.errors import Error
-from shardwise._base.native import core
+from shardwise._base.native import core, to_core
 from shardwise._grads.hooks import GradientHooks
 from shardwise._grads.shares import Share
 from shardwise._grads.tied import lower_tied_peaks
@@ -12,7 +15,7 @@ from shardwise._model import param_registry
 from shardwise._model.meta import LoadGuard
 from shardwise._model.parallel.splits import layer_parameters
 from shardwise._model.stage3.unsharding import Unsharding
-from shardwise._model.tensors import ModelTensor, ModelTensors, rebind
+from shardwise._model.tensors import ModelTensor, ModelTensors, plain_name, rebind
 from shardwise._runtime.buffers import Buffers
 from shardwise._runtime.masters import Masters
 from shardwise._runtime.step_overlap import StepOverlap
@@ -100,6 +103,16 @@ class Runtime:
         self.masters.refine(full)
         return full
 
+    def by_name(self, full: Sequence[torch.Tensor | None]) -> dict[str, torch.Tensor]:
+        """Collective. Returns the whole tensors, from flat ones or slices by index."""
+        names = {id(p): plain_name(name) for name, p in self.tensors.model.named_parameters()}
+        wholes = {}
+        for index, entry in self.tensors.parameters():
+            if (values := full[index]) is not None:
+                whole = self.engine.join_slices(index, to_core(values)) if entry.split else values
+                wholes[names.get(id(entry.tensor), entry.name)] = whole.view(entry.whole_shape)
+        return wholes
+
     def before_writing(self) -> None:
         self.wait_for_step()
         self.masters.send_loaded()
@@ -115,6 +128,24 @@ class Runtime:
     def require_values(self) -> None:
         if self.load_guard.is_active():
             self.engine.defer_error(LoadGuard.MESSAGE)
+
+    def notes(self) -> list[str]:
+        """For the plan."""
+        notes = []
+        if self.buffers.broadcasts:
+            notes.append("rank 0's buffers go to all ranks after each step")
+        if self.overlap and torch_compat.has_compiled():
+            notes.append("torch.compile is in use, so step() waits for the weights after all")
+        return notes
+
+    def abandon(self) -> None:
+        """Call before `close`, if a stage-3 model is to keep the hooks that gather its weights.
+        Ranks do not collect garbage together, so only the next `shard` can take them."""
+        if self.unsharding:
+            self.unsharding.is_abandoned = True
+            core.discard_state(self.engine)
+            if self.load_guard.is_active():
+                self.unsharding.remove()  # There are no weights to gather.
 
     def close(self) -> None:
         if self._open is not None:

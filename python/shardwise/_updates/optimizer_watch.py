@@ -3,6 +3,7 @@
 import operator
 import weakref
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,6 +19,9 @@ from shardwise._base.optimizer_introspection import optimizers_in, parameters_of
 from shardwise._distributed.transport import deferring_errors
 from shardwise._grads.gradient import GradientPlaceholder
 from shardwise._grads.values import GradientValues
+from shardwise._model import param_registry
+from shardwise._model.overlap import require_disjoint
+from shardwise._model.tensors import ModelTensor, note_overwritten
 from shardwise._runtime.runtime import Runtime
 from shardwise._updates import full_state
 from shardwise._updates.custom import whole_state
@@ -32,7 +36,7 @@ class OptimizerWatch:
     def __init__(self, update: Update, runtime: Runtime) -> None:
         self._update, self._runtime = update, runtime
         self._optimizers = optimizers_in(update.optimizer)
-        self.members = [list(group["params"]) for group in update.optimizer.param_groups]
+        self._members = [list(group["params"]) for group in update.optimizer.param_groups]
         self._part: dict[str, Any] | None = None
         self._is_plain = False
         self._handles = [
@@ -57,9 +61,35 @@ class OptimizerWatch:
             ),
         ]
 
-    def add_group(self, group: dict[str, Any]) -> None:
-        self.members.append(list(group["params"]))
-        self._update.take_over(self._runtime)
+    def add_group(self, param_group: dict[str, Any]) -> None:
+        """Collective. A group that any rank refuses is taken out of the optimizer again."""
+        update, runtime, number = self._update, self._runtime, len(self._members)
+        engine, optimizer = runtime.engine, update.optimizer
+        entries: list[ModelTensor] = []
+        settings, parameters = {}, []
+        with deferring_errors(engine):
+            optimizer.add_param_group(param_group)
+            entries = runtime.tensors.members(optimizer.param_groups[number], number)
+            param_registry.require_unregistered(entries)
+            require_disjoint(entries, [*entries, *(e for _, e in runtime.trained)])
+            update.admit_new_group()
+            settings = update.settings(optimizer.param_groups[number:])[0]
+            parameters = [entry.describe(number) for entry in entries]
+        try:
+            engine.set_groups(update.settings(optimizer.param_groups[:number]))
+            runtime.hooks.collect_assigned_grads()
+            engine.add_group(settings, parameters)
+            note_overwritten(entries)
+        except InvalidInput:
+            last = update.members[-1]
+            del last.optimizer.param_groups[number - last.first_group :]
+            for entry in entries:
+                entry.forget_memory()
+            raise
+        runtime.tensors.add(entries, number)
+        runtime.watch_new_parameters()
+        self._members.append(list(optimizer.param_groups[number]["params"]))
+        update.take_over(runtime)
 
     def close(self) -> None:
         while self._handles:
@@ -159,18 +189,18 @@ class OptimizerWatch:
             state_dict["param_groups"][0][_state_dict.KEY] = self._part or self._pack()
 
     def _member_signature(self, groups: list[dict[str, Any]]) -> list[str]:
-        if len(groups) != len(self.members):
+        if len(groups) != len(self._members):
             raise InvalidInput(
                 "parameter groups were added or removed behind the sharded optimizer's back; "
                 "call add_param_group() on what shard() returned"
             )
         signature = []
-        for number, (group, before) in enumerate(zip(groups, self.members, strict=True)):
+        for number, (group, before) in enumerate(zip(groups, self._members, strict=True)):
             now = group["params"]
             if len(now) == len(before) and all(map(operator.is_, now, before)):
                 continue
             names = {id(entry.tensor): entry.name for _, entry in self._runtime.trained}
-            names |= {id(p): "" for listed in self.members for p in listed if id(p) not in names}
+            names |= {id(p): "" for listed in self._members for p in listed if id(p) not in names}
             is_reordered = sorted(map(id, now)) == sorted(map(id, before))
             is_known = all(id(parameter) in names for parameter in now)
             owner = next(member for member in self._update.members if member.has_group(number))
@@ -187,6 +217,20 @@ class OptimizerWatch:
                 f"a changed list of {len(now)} parameters in group {number} ({checksum:x})"
             )
         return signature
+
+
+def take_step_hooks(optimizers: list[torch.optim.Optimizer]) -> dict[str, Any]:
+    """They move to the wrapper, where they see whole weights, and fire once on every rank."""
+    hooks = {}
+    for event in ("step_pre", "step_post"):
+        # The first table stays the same object, so that its handles can still remove their hooks.
+        first, *others = (torch_compat.hooks_of(optimizer, event) for optimizer in optimizers)
+        for table in others:
+            first.update(table)
+        hooks[torch_compat.hook_table(event)] = first
+        for optimizer in optimizers:
+            setattr(optimizer, torch_compat.hook_table(event), OrderedDict())
+    return hooks
 
 
 def _report_pickling(reference: "weakref.ref[Runtime]") -> None:

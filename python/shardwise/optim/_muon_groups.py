@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise._base.text import first_and_more
+
 _CONVOLUTIONS = (
     nn.Conv1d,
     nn.Conv2d,
@@ -57,8 +59,7 @@ def notes_on(model: nn.Module, groups: list[dict[str, Any]]) -> list[str]:
                 kernels.append(name)
     for names, how in ((tables, "leave to AdamW"), (kernels, "flatten as a kernel")):
         if names:
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            notes.append(f"Muon has '{names[0]}'{more}, which Muon(model) would {how}")
+            notes.append(f"Muon has {first_and_more(names)}, which Muon(model) would {how}")
     guess = None if _named_head(model) else _last_linear(model)
     if guess is not None and not group_of.get(guess.weight, {}).get("use_muon", True):
         name = next(name for name, module in model.named_modules() if module is guess)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardwise._base.errors import InvalidInput
-from shardwise._base.text import printable
+from shardwise._base.text import first_and_more, printable
 from shardwise._model import libraries
 from shardwise._model.loading.conversions import converted
 from shardwise._model.loading.files import stored_tensors
@@ -97,9 +97,9 @@ class StoredWeights:
             raise InvalidInput(f"{self._where} has none of the model's tensors")
         self._check_left_over()
         if fresh:
-            more = f" and {len(fresh) - 1} more" if len(fresh) > 1 else ""
             warnings.warn(
-                f"{self._where} has no values for '{fresh[0]}'{more}, which init_fn starts anew",
+                f"{self._where} has no values for {first_and_more(fresh)}, which init_fn starts "
+                "anew",
                 stacklevel=3,
             )
 
