@@ -16,13 +16,8 @@ from shardwise._api.sharded import ShardedOptimizer
 from shardwise._base.errors import InvalidInput
 from shardwise._base.loss_scale import DynamicLossScale
 from shardwise._base.native import FLOATING, core
-from shardwise._base.optimizer_introspection import parameters_of, reachable
-from shardwise._base.options import make_options, make_timeout
-from shardwise._distributed.transport import (
-    device_of,
-    is_launched,
-    raise_on_all_ranks,
-)
+from shardwise._base.options import make_options, make_timeout, require_one_of
+from shardwise._distributed.transport import device_of, is_launched, raise_on_all_ranks
 from shardwise._model.loading.matching import StoredWeights
 from shardwise._model.meta import InitFn, MetaTensors
 from shardwise._model.parallel.grid import Grid, connect_grid
@@ -32,15 +27,12 @@ from shardwise._model.presharding.handover import Handover
 from shardwise._model.stage3.units import BlockClasses, Units
 from shardwise._model.stage3.unsharding import abandoned_in
 from shardwise._model.tensors import as_one_module
-from shardwise._probe.probe import NEEDS, Needs, probe
+from shardwise._probe.probe import Needs
 from shardwise._runtime.step_overlap import obstacle_in
-from shardwise._updates.custom import CustomUpdate
-from shardwise._updates.fused import CompressedUpdate, FusedUpdate, NoUpdate
-from shardwise._updates.list_update import ListUpdate
+from shardwise._updates.choice import choose_update
+from shardwise._updates.fused import CompressedUpdate, NoUpdate
 from shardwise._updates.optimizer_list import OptimizerList
 from shardwise._updates.update import Update
-from shardwise.optim._compressed import Compressed, OneBitAdam, OneBitLamb, ZeroOneAdam
-from shardwise.optim._lookahead import fused_rule
 from shardwise.optim._muon import Muon
 
 OptimizerFactory = Callable[[Any], torch.optim.Optimizer | Sequence[torch.optim.Optimizer]]
@@ -297,7 +289,7 @@ def shard(
                     optimizer = cast(OptimizerFactory, optimizer)(module)
                 instance = instance_of(optimizer, module.parameters())
                 meta.require_no_state(instance)
-                update = _choose_update(instance, needs)
+                update = choose_update(instance, needs)
             if _wants_overlap(overlap_step, options, module, grid):
                 options.overlap_step = _can_overlap(update, module, must=overlap_step != "auto")
             if grid.shard_size(stage, shard_group_size) > 1:
@@ -328,8 +320,7 @@ def _require_no_training(stage: int, **options: object) -> None:
 
 
 def _wants_overlap(wanted: object, options: core.Options, model: nn.Module, grid: Grid) -> bool:
-    if wanted not in (True, False, "auto"):
-        raise InvalidInput(f"overlap_step must be True, False or 'auto', but is {wanted!r}")
+    require_one_of("overlap_step", wanted, (True, False, "auto"))
     if options.stage == 3 or wanted != "auto":
         return options.stage < 3 and bool(wanted)
     gathers = grid.shard_size(options.stage, options.shard_group_size) > 1
@@ -365,27 +356,3 @@ def instance_of(optimizer: object, parameters: Iterable[Any]) -> torch.optim.Opt
             f"one from parameters, not {type(optimizer).__name__}"
         )
     return optimizer
-
-
-def _choose_update(optimizer: torch.optim.Optimizer, needs: Needs | None) -> Update:
-    if needs is not None and needs not in NEEDS:
-        raise InvalidInput(f"needs must be 'element', 'tensor' or 'all', but is {needs!r}")
-    if isinstance(optimizer, OptimizerList):
-        return ListUpdate(optimizer, [_choose_update(item, needs) for item in optimizer.optimizers])
-    if any(group.get("differentiable") for group in optimizer.param_groups):
-        raise InvalidInput("a differentiable optimizer cannot be sharded: its step is in the graph")
-    for parameter in parameters_of(optimizer):
-        if getattr(parameter, "grad_dtype", parameter.dtype) not in (None, parameter.dtype):
-            raise InvalidInput(
-                "grad_dtype is not supported: gradients are summed in fp32 without it"
-            )
-    if type(optimizer) in (OneBitAdam, OneBitLamb, ZeroOneAdam):
-        return CompressedUpdate(optimizer, cast(Compressed, optimizer)._rule)
-    if any(isinstance(part, Compressed) for part in reachable(optimizer)):
-        raise InvalidInput(
-            f"{type(optimizer).__name__} wraps or subclasses a compressed optimizer, which would "
-            "then compress nothing; pass OneBitAdam, ZeroOneAdam or OneBitLamb itself to shard()"
-        )
-    if rule := fused_rule(optimizer):
-        return FusedUpdate(optimizer, rule)
-    return CustomUpdate(optimizer, probe(optimizer, needs))

@@ -24,29 +24,27 @@ def make_options(
     options = core.Options()
     for name, value in numbers.items():
         _set_number(options, name, value, name, refused=(bool, str))
-    if reduce not in ("auto", "ordered", "native"):
-        raise InvalidInput(f"reduce must be 'auto', 'ordered' or 'native', but is {reduce!r}")
+    require_one_of("reduce", reduce, ("auto", "ordered", "native"))
     options.reduction = core.Reduction[reduce]
     options.loss_scale = _loss_scale(loss_scale)
-    if offload not in (None, "cpu", "disk"):
-        raise InvalidInput(f"offload must be None, 'cpu' or 'disk', but is {offload!r}")
+    require_one_of("offload", offload, (None, "cpu", "disk"))
     options.offload = core.Offload[offload or "none"]
-    if offload_weights not in (None, "cpu", "disk"):
-        raise InvalidInput(
-            f"offload_weights must be None, 'cpu' or 'disk', but is {offload_weights!r}"
-        )
+    require_one_of("offload_weights", offload_weights, (None, "cpu", "disk"))
     if offload_weights is not None:
         options.offload_weights = core.Offload[offload_weights]
     if offload_dir is not None:
         if not isinstance(offload_dir, str | os.PathLike):
             raise InvalidInput(f"offload_dir must be a path, but is {offload_dir!r}")
         options.offload_dir = offload_dir
-    if reshard_after not in ("forward", "backward", "step"):
-        raise InvalidInput(
-            f"reshard_after must be 'forward', 'backward' or 'step', but is {reshard_after!r}"
-        )
+    require_one_of("reshard_after", reshard_after, ("forward", "backward", "step"))
     options.reshard_after = core.ReshardAfter[reshard_after]
     return options
+
+
+def require_one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        *others, last = map(repr, choices)
+        raise InvalidInput(f"{name} must be {', '.join(others)} or {last}, but is {value!r}")
 
 
 def _loss_scale(given: Any) -> core.LossScale | None:

@@ -129,10 +129,15 @@ def wait_for_job() -> None:
     job_communicator().gather_texts("")
 
 
-def device_of(model: object) -> torch.device:
-    """Where the model is or, from the meta device, will be. Nothing has checked it yet."""
+def modules_in(model: object) -> list[torch.nn.Module]:
+    """Takes what `shard` was given, which nothing can refuse until the ranks are connected."""
     parts = model if isinstance(model, list | tuple) else [model]
-    modules = [part for part in parts if isinstance(part, torch.nn.Module)]
+    return [part for part in parts if isinstance(part, torch.nn.Module)]
+
+
+def device_of(model: object) -> torch.device:
+    """Where the model is or, from the meta device, will be."""
+    modules = modules_in(model)
     devices = [t.device for m in modules for t in (*m.parameters(), *m.buffers()) if not t.is_meta]
     if not devices and modules and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())

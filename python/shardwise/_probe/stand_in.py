@@ -10,7 +10,13 @@ from typing import Any
 import torch
 
 from shardwise._base import torch_compat
-from shardwise._base.optimizer_introspection import parameters_of, per_parameter_tables, reachable
+from shardwise._base.native import HALF
+from shardwise._base.optimizer_introspection import (
+    optimizers_in,
+    parameters_of,
+    per_parameter_tables,
+    reachable,
+)
 
 _LARGEST_COPY = 1 << 20
 # Optimizers commonly factor or project from a side of 128 on, and quantize from 4096 elements.
@@ -55,7 +61,7 @@ def make_stand_in(
     shapes = {p.shape for p in parameters}
     spared = [(p, [table.get(p) for table in tables]) for p in (parameters[i] for i in large)]
     large_ids = {id(item) for item in reachable(spared) if isinstance(item, torch.Tensor)}
-    inner = [item for item in reachable(optimizer) if isinstance(item, torch.optim.Optimizer)]
+    inner = optimizers_in(optimizer)
     # Optimizer's own way of being copied drops every attribute that a subclass adds.
     copies.update({id(item): object.__new__(type(item)) for item in inner})
     attributes = [_own_attributes(item) for item in inner]
@@ -104,7 +110,7 @@ def _corner(tensor: torch.Tensor, shape: Iterable[int]) -> torch.Tensor:
 
 def _in_place_of(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     values = values.clone(memory_format=torch.contiguous_format)
-    if values.dtype in (torch.bfloat16, torch.float16):
+    if values.dtype in HALF:
         values = values.float()
     small = torch.nn.Parameter(values, False) if isinstance(tensor, torch.nn.Parameter) else values
     # Some optimizers are told what to do by attributes of the parameters.

@@ -17,6 +17,7 @@ from shardwise._distributed.transport import (
     connect_members,
     control_channel,
     members_of,
+    modules_in,
     raise_on_all_ranks,
 )
 from shardwise._model.parallel.pipeline import from_each_rank, members_by_pp_stage
@@ -58,8 +59,7 @@ class Grid:
 def connect_grid(model: Any, group: Any, model_group: Any, timeout: timedelta) -> Grid:
     """Collective. With split tensors, all ranks of the job take part."""
     group, model_group = _process_group("group", group), _process_group("model_group", model_group)
-    parts = model if isinstance(model, list | tuple) else [model]
-    modules = [part for part in parts if isinstance(part, nn.Module)]
+    modules = modules_in(model)
     named = (item for m in modules for item in (*m.named_parameters(), *m.named_buffers()))
     split = {name: tensor for name, tensor in named if has_split(tensor)}
     if model_group is not None:

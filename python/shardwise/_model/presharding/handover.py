@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
 
 from shardwise._base import torch_compat
+from shardwise._distributed.transport import modules_in
 from shardwise._model.loading.sources import Source
 from shardwise._model.presharding.parameters import Absent, Presharding, blank_like, make_absent
 from shardwise._model.presharding.store import Read, Store
@@ -31,10 +31,7 @@ class Handover:
 
     def __init__(self, model: object, *, stays_sharded: Callable[[torch.Tensor], bool]) -> None:
         """Collective over the job, if the model has presharded parameters."""
-        parts = model if isinstance(model, list | tuple) else [model]
-        found = {
-            p: None for part in parts if isinstance(part, nn.Module) for p in part.parameters()
-        }
+        found = {p: None for module in modules_in(model) for p in module.parameters()}
         self._owner = owner = Presharding.of(found)
         self.sources: dict[torch.Tensor, Source] = {}
         if owner is None:
