@@ -30,14 +30,78 @@ def arguments(scope: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in scope.items() if k not in ("self", "params", "__class__")}
 
 
-class BuiltIn(torch.optim.Optimizer):
-    """An optimizer whose maths is a rule of the C++ core. State is fp32 whatever the weights are.
+class RuleOptimizer(torch.optim.Optimizer):
+    """Its maths is a rule of the C++ core, and its state is fp32 whatever the weights are."""
+
+    _rule_name: ClassVar[str]
+
+    @property
+    def _rule(self) -> _rules.AnyRule:
+        raise NotImplementedError
+
+    def _check(self, groups: list[dict[str, Any]]) -> object:
+        raise NotImplementedError
+
+    def _step(self) -> None:
+        raise NotImplementedError
+
+    def _note_change(self) -> None:
+        """Called when a group was added, or the state was replaced."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a parameter group, as in torch.
+
+        Args:
+            param_group: The parameters under `"params"`, and any options of their own.
+
+        Examples:
+            >>> head = torch.nn.Linear(2, 1)
+            >>> opt.add_param_group({"params": head.parameters(), "lr": 1e-4})
+        """
+        if isinstance(param_group, dict):
+            self._check([*self.param_groups, self.defaults | param_group])
+        super().add_param_group(param_group)
+        self._note_change()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the state and the groups' options. Unlike in torch, the state stays fp32.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+
+        Examples:
+            >>> torch.save(opt.state_dict(), "optimizer.pt")
+            >>> opt.load_state_dict(torch.load("optimizer.pt"))
+        """
+        with tensor_rates_kept(self):
+            _load_in_fp32(self, self._rule.state, state_dict)
+        self._note_change()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the weights in this process. After `shard`, step what that returned instead.
+
+        Args:
+            closure: A function that computes the loss, calls `backward()` and returns the loss.
+
+        Returns:
+            The closure's loss, or `None` without a closure.
+
+        Examples:
+            >>> opt.zero_grad()
+            >>> model(torch.ones(4)).sum().backward()
+            >>> opt.step()
+        """
+        loss = evaluate(closure)
+        self._step()
+        return loss
+
+
+class BuiltIn(RuleOptimizer):
+    """An uncompressed rule, which keeps nothing in the core between its steps.
 
     torch's `foreach`, `fused` and `capturable` choose among its implementations of one formula.
     There is only one here, so they are accepted and change nothing.
     """
-
-    _rule_name: ClassVar[str]
 
     def __init__(self, params: Params, **defaults: Any) -> None:
         if "corrected_weight_decay" in defaults:
@@ -55,53 +119,11 @@ class BuiltIn(torch.optim.Optimizer):
                 raise InvalidInput(f"{type(self).__name__} does not support {option}; {remedy}")
         self._rule.state_in_use(_rules.settings_of(self._rule, groups))
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a parameter group, as in torch.
-
-        Args:
-            param_group: The parameters under `"params"`, and any options of their own.
-
-        Examples:
-            >>> head = torch.nn.Linear(2, 1)
-            >>> opt.add_param_group({"params": head.parameters(), "lr": 1e-4})
-        """
-        if isinstance(param_group, dict):
-            self._check([*self.param_groups, self.defaults | param_group])
-        super().add_param_group(param_group)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores the state and the groups' options. Unlike in torch, the state stays fp32.
-
-        Args:
-            state_dict: What `state_dict()` returned.
-
-        Examples:
-            >>> torch.save(opt.state_dict(), "optimizer.pt")
-            >>> opt.load_state_dict(torch.load("optimizer.pt"))
-        """
-        with tensor_rates_kept(self):
-            load_in_fp32(self, self._rule.state, state_dict)
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates the weights in this process. After `shard`, step what that returned instead.
-
-        Args:
-            closure: A function that computes the loss, calls `backward()` and returns the loss.
-
-        Returns:
-            The closure's loss, or `None` without a closure.
-
-        Examples:
-            >>> opt.zero_grad()
-            >>> model(torch.ones(4)).sum().backward()
-            >>> opt.step()
-        """
-        loss = evaluate(closure)
+    def _step(self) -> None:
         step_alone(self._rule, self.param_groups, self.state)
-        return loss
 
 
-def load_in_fp32(
+def _load_in_fp32(
     optimizer: torch.optim.Optimizer, names: list[str], state_dict: dict[str, Any]
 ) -> None:
     if KEY in state_dict and KEY not in state_dict["param_groups"][0]:

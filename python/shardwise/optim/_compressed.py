@@ -1,15 +1,11 @@
 """Optimizers that send one bit per element between shard groups, once their variance is frozen."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, ClassVar
-
-import torch
+from typing import Any
 
 from shardwise._base.errors import InvalidInput
 from shardwise._base.native import core
-from shardwise.optim._base import Params, Rate, arguments, evaluate, load_in_fp32
-from shardwise.optim._rates import tensor_rates_kept
+from shardwise.optim._base import Params, Rate, RuleOptimizer, arguments
 from shardwise.optim._rules import settings_of
 from shardwise.optim._single_rank import SingleRankEngine
 from shardwise.optim._state_dict import require_no_loaded_part
@@ -22,14 +18,13 @@ _REFUSED = {
 }
 
 
-class Compressed(torch.optim.Optimizer):
+class Compressed(RuleOptimizer):
     """Without `shard` this is the algorithm with one worker, which has nothing to compress.
 
     A group's `exp_avg_mask`, of ones and zeros, marks elements that compressed steps must leave
     alone. Elements whose variance is zero are masked without it.
     """
 
-    _rule_name: ClassVar[str]
     _engine: SingleRankEngine | None = None
 
     def __init__(self, params: Params, **defaults: Any) -> None:
@@ -47,55 +42,14 @@ class Compressed(torch.optim.Optimizer):
                 raise InvalidInput(f"{type(self).__name__} does not support {option}: {why}")
         return self._rule.check(settings_of(self._rule, groups))
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a parameter group, as in torch.
-
-        Args:
-            param_group: The parameters under `"params"`, and any options of their own.
-
-        Examples:
-            >>> head = torch.nn.Linear(2, 1)
-            >>> opt.add_param_group({"params": head.parameters(), "lr": 1e-4})
-        """
-        if isinstance(param_group, dict):
-            self._check([*self.param_groups, self.defaults | param_group])
-        super().add_param_group(param_group)
+    def _note_change(self) -> None:
         self._engine = None
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores the state and the groups' options. Unlike in torch, the state stays fp32.
-
-        Args:
-            state_dict: What `state_dict()` returned.
-
-        Examples:
-            >>> torch.save(opt.state_dict(), "optimizer.pt")
-            >>> opt.load_state_dict(torch.load("optimizer.pt"))
-        """
-        with tensor_rates_kept(self):
-            load_in_fp32(self, self._rule.state, state_dict)
-        self._engine = None
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates the weights in this process. After `shard`, step what that returned instead.
-
-        Args:
-            closure: A function that computes the loss, calls `backward()` and returns the loss.
-
-        Returns:
-            The closure's loss, or `None` without a closure.
-
-        Examples:
-            >>> opt.zero_grad()
-            >>> model(torch.ones(4)).sum().backward()
-            >>> opt.step()
-        """
-        loss = evaluate(closure)
+    def _step(self) -> None:
         if self._engine is None:
             require_no_loaded_part(self.param_groups)
             self._engine = SingleRankEngine(self._rule, self.param_groups, self.state)
         self._engine.step()
-        return loss
 
 
 class OneBitAdam(Compressed):

@@ -106,7 +106,7 @@ class SingleRankEngine:
             note_overwritten([entry for _, entry in self._entries])
         self._show_state()
         if warning := engine.last_step.warning:
-            warnings.warn(warning, RuntimeWarning, stacklevel=4)
+            warnings.warn(warning, RuntimeWarning, stacklevel=5)
 
     def _show_state(self) -> None:
         local = core.local_state(self._engine)
