@@ -431,6 +431,19 @@ def test_a_transposed_alias_and_a_tensor_of_scalars():
         assert_same_bits(odd_edits(Run(ctx, model, stage=3).model), expected)
 
 
+@torch.no_grad()
+def test_an_operator_on_lists_takes_and_refuses_what_torch_does():
+    plain = Tower()
+    with Rank() as ctx:
+        model = Run(ctx, copy.deepcopy(plain), stage=3).model
+        biases, expected = ([block.up.bias for block in m.blocks] for m in (model, plain))
+        for count in (1, 2, 4):
+            with pytest.raises(RuntimeError, match="same number of tensors"):
+                torch._foreach_add_(biases, [torch.ones(48)] * count)
+        powers = (torch.stack(torch._foreach_pow(2.0, each)) for each in (biases, expected))
+        assert torch.equal(*powers)
+
+
 def test_arrays_that_are_gone_keep_no_unit():
     with Rank() as ctx:
         model = Run(ctx, Tower(), stage=3).model

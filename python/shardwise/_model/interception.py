@@ -29,6 +29,33 @@ def name_if_it_needs_values(func: Callable[..., Any]) -> str | None:
     return name if name in _VIEWS else None
 
 
+def is_over_several(args: Any, kwargs: dict[str, Any]) -> bool:
+    """For an operator on lists. Lists of different lengths are left for it to refuse."""
+    if not args or not isinstance(args[0], list | tuple) or len(args[0]) < 2:
+        return False
+    lists = (value for value in (*args, *kwargs.values()) if isinstance(value, list | tuple))
+    return len(set(map(len, lists)) - {0}) == 1
+
+
+def one_by_one(name: str, call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    """Runs such an operator as one `call(args, kwargs)` for each position of its lists."""
+    count = len(args[0])
+
+    def item_of(value: Any, position: int) -> Any:
+        # A vector beside the lists has one scalar for each of their tensors.
+        is_vector = isinstance(value, torch.Tensor) and value.dim() == 1
+        is_listed = (is_vector or isinstance(value, list | tuple)) and len(value) == count
+        return value[position : position + 1] if is_listed else value
+
+    results = [
+        call([item_of(v, at) for v in args], {key: item_of(v, at) for key, v in kwargs.items()})
+        for at in range(count)
+    ]
+    if name.endswith("_"):
+        return None if results[0] is None else args[0]
+    return type(results[0])(item for result in results for item in result)
+
+
 @cache
 def subclass_of(plain: type, state: type) -> type:
     return type(

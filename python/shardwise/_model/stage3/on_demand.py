@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from shardwise._base import torch_compat
 from shardwise._base.signals import uninterrupted
+from shardwise._model.interception import is_over_several, one_by_one
 from shardwise._model.stage3 import storage
 from shardwise._model.stage3.graph import tensors_in
 from shardwise._model.stage3.shard_edits import try_on_shards
@@ -27,8 +29,9 @@ def run(
     name: str, func: Callable[..., Any], args: Any, kwargs: Any, find: Callable[[Any], Operands]
 ) -> Any:
     """`find` returns the released tensors among some arguments, each with its weight."""
-    if name.startswith(torch_compat.FOREACH) and args and len(args[0]) > 1:
-        return _one_by_one(name, func, args, kwargs, find)
+    if name.startswith(torch_compat.FOREACH) and is_over_several(args, kwargs):
+        # A list of all parameters would otherwise make the model whole.
+        return one_by_one(name, partial(run, name, func, find=find), args, kwargs)
     operands = find((args, kwargs))
     for _, weight in operands:
         weight.require_passes().before_use(weight.name)
@@ -65,20 +68,3 @@ def _note_views(weight: "Weight", owners: int, outputs: list[torch.Tensor], poin
     if views or pointer or (weight.count_owners() > owners and not outputs):
         in_pass = weight.require_passes().is_in_pass
         weight.note_views(views, owners, has_pointer=pointer, in_pass=in_pass)
-
-
-def _one_by_one(
-    name: str, func: Callable[..., Any], args: Any, kwargs: Any, find: Callable[[Any], Operands]
-) -> Any:
-    """A list of all parameters would otherwise make the model whole."""
-
-    def item(argument: Any, position: int) -> Any:
-        if isinstance(argument, torch.Tensor) and argument.numel() > 1:  # It holds the scalars.
-            return argument[position : position + 1]
-        return [argument[position]] if isinstance(argument, list | tuple) else argument
-
-    results = []
-    for position in range(len(args[0])):
-        keywords = {key: item(value, position) for key, value in kwargs.items()}
-        results.append(run(name, func, [item(a, position) for a in args], keywords, find))
-    return args[0] if name.endswith("_") else tuple(result[0] for result in results)

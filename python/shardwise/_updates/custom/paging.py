@@ -7,6 +7,7 @@ that: what is not seen here is read by the kernel, and stays in memory until the
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from shardwise._base import torch_compat
 from shardwise._base.native import core
 from shardwise._base.optimizer_introspection import plain_tensors
-from shardwise._model.interception import name_if_it_needs_values
+from shardwise._model.interception import is_over_several, name_if_it_needs_values, one_by_one
 from shardwise._updates.custom.disk import StateOnDisk, host_storage_of, storages_of_models
 
 # New tensors may take this many times the largest of them, which is room for the temporaries.
@@ -57,8 +58,10 @@ class Paging(TorchFunctionMode):
             if func == _SET_DATA:
                 self._note_rebinding(*args)
             return func(*args, **kwargs)
-        if name.startswith(torch_compat.LIST_OPERATORS) and _is_on_several_host_tensors(args):
-            return self._one_by_one(func, args, kwargs)
+        is_loop = name.startswith(torch_compat.LIST_OPERATORS) and is_over_several(args, kwargs)
+        # On the CPU such an operator is a loop over its lists, so this gives the same bits.
+        if is_loop and all(isinstance(t, torch.Tensor) and t.is_cpu for t in args[0]):
+            return one_by_one(name, partial(self._call, func), args, kwargs)
         return self._call(func, args, kwargs)
 
     def _call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -107,36 +110,6 @@ class Paging(TorchFunctionMode):
             for key in _storages_in([values]):
                 self._weights.add(key)
                 self._new.pop(key, None)
-
-    def _one_by_one(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """On the CPU such an operator is a loop over its lists, so this gives the same bits."""
-        count = len(args[0])
-
-        def item_of(value: Any, position: int) -> Any:
-            # A vector beside the lists has one scalar for each of their tensors.
-            is_vector = isinstance(value, torch.Tensor) and value.dim() == 1
-            is_listed = (is_vector or isinstance(value, list | tuple)) and len(value) == count
-            return value[position : position + 1] if is_listed else value
-
-        results = [
-            self._call(
-                func,
-                [item_of(value, position) for value in args],
-                {key: item_of(value, position) for key, value in kwargs.items()},
-            )
-            for position in range(count)
-        ]
-        if func.__name__.endswith("_"):
-            return None if results[0] is None else args[0]
-        return type(results[0])(item for result in results for item in result)
-
-
-def _is_on_several_host_tensors(args: Any) -> bool:
-    if not args or not isinstance(args[0], list | tuple) or len(args[0]) < 2:
-        return False
-    # Lists of different lengths are left for the operator to refuse.
-    lengths = {len(value) for value in args if isinstance(value, list | tuple)} - {0}
-    return len(lengths) == 1 and all(isinstance(t, torch.Tensor) and t.is_cpu for t in args[0])
 
 
 def _storages_in(values: Iterable[Any]) -> dict[int, torch.UntypedStorage]:
