@@ -54,10 +54,11 @@ class Arrivals:
         self._guarded: dict[int, tuple[torch.Tensor, torch.UntypedStorage, Callable[[], None]]] = {}
 
     def guard(self, tensor: torch.Tensor, wait: Callable[[], None]) -> None:
-        storage = tensor.untyped_storage()
-        self._guarded[id(tensor)], _owners[id(tensor)] = (tensor, storage, wait), self
-        set_class(tensor, InFlight)
-        torch_compat.forbid_access(storage, self._unseen)
+        with lock:
+            storage = tensor.untyped_storage()
+            self._guarded[id(tensor)], _owners[id(tensor)] = (tensor, storage, wait), self
+            set_class(tensor, InFlight)
+            torch_compat.forbid_access(storage, self._unseen)
 
     def wait_for(self, key: int) -> None:
         *_, wait = self._guarded[key]
@@ -69,7 +70,8 @@ class Arrivals:
             self.wait_for(key)
 
     def let_all_go(self) -> None:
-        self._let_go(list(self._guarded))
+        with lock:
+            self._let_go(list(self._guarded))
 
     def _let_go(self, keys: list[int]) -> None:
         for key in keys:
