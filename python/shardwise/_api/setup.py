@@ -14,11 +14,11 @@ from shardwise._base.native import core
 from shardwise._base.optimizer_introspection import optimizers_in, parameters_of
 from shardwise._distributed.transport import deferring_errors, raise_on_all_ranks
 from shardwise._model import param_registry
+from shardwise._model.aliasing import require_disjoint
 from shardwise._model.loading.filling import fill
 from shardwise._model.loading.matching import StoredWeights
 from shardwise._model.loading.sources import Source
 from shardwise._model.meta import MetaTensors
-from shardwise._model.overlap import require_disjoint
 from shardwise._model.parallel.grid import Grid
 from shardwise._model.parallel.pipeline import Pipeline
 from shardwise._model.param_dtype import Cast

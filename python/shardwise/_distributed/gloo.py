@@ -77,10 +77,8 @@ class GlooBackend(TorchBackend):
         if self._is_done(number, poll):
             return
         peers, health = self._peers, self._health
-        waiting, start = (
-            peers.new_wait(health.on_idle),
-            time.monotonic() - POLL_INTERVAL.total_seconds(),
-        )
+        waiting = peers.new_wait(health.on_idle)
+        start = time.monotonic() - POLL_INTERVAL.total_seconds()
         key = f"started/{peers.rank}"
         health.ask_store(lambda: peers.store.set(key, str(self._started)))
         try:

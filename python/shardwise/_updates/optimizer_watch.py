@@ -20,7 +20,7 @@ from shardwise._distributed.transport import deferring_errors
 from shardwise._grads.gradient import GradientPlaceholder
 from shardwise._grads.values import GradientValues
 from shardwise._model import param_registry
-from shardwise._model.overlap import require_disjoint
+from shardwise._model.aliasing import require_disjoint
 from shardwise._model.tensors import ModelTensor, note_overwritten
 from shardwise._runtime.runtime import Runtime
 from shardwise._updates import full_state

@@ -122,12 +122,9 @@ def _describe(split: dict[str, torch.Tensor], group: Any, model_group: Any) -> _
 
 def _arrange(places: list[_Place]) -> tuple[list[int], int, int]:
     """Returns the ranks in the grid's order, and the pipeline and tensor-parallel sizes."""
-    first = places[0]
+    first, pp_size = places[0], len(places[0].pipeline)
     for rank, place in enumerate(places):
-        is_alike = (len(place.group), len(place.pipeline)) == (
-            len(first.group),
-            len(first.pipeline),
-        )
+        is_alike = len(place.group) == len(first.group) and len(place.pipeline) == pp_size
         if not is_alike or any(places[other].group != place.group for other in place.group):
             raise InvalidInput(
                 f"group must divide the job into equal parts, but rank {rank} has {place.group}"
@@ -150,7 +147,6 @@ def _arrange(places: list[_Place]) -> tuple[list[int], int, int]:
         head = places[rank].pipeline[0]
         return pp_stages[rank], places[head].group.index(head), places[head].group[0]
 
-    pp_size = len(first.pipeline)
     return sorted(range(len(places)), key=key), pp_size, len(places) // pp_size // len(first.group)
 
 
