@@ -38,6 +38,8 @@ def test_help_and_version_do_not_import_torch(arguments, expected):
         ["demo", "--stage", "7"],
         ["demo", "--dtype", "int8"],
         ["demo", "--optimizer", "newton"],
+        ["doctor", "--timeout", "0"],
+        ["doctor", "--timeout", "nan"],
     ],
     ids=" ".join,
 )

@@ -58,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="shardwise", description="A sharded optimizer that keeps the maths.")
     parser.add_argument("--version", action="version", version=f"shardwise {shardwise.__version__}")
+    # The `deepspeed` launcher puts this before a program's own arguments.
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     subparsers = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)

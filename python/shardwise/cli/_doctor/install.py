@@ -17,7 +17,7 @@ def examine() -> dict[str, str]:
         "shardwise": f"{shardwise.__version__} in {Path(shardwise.__file__).parent}",
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": torch.__version__,
-        "cpu": f"{core.cpu_target()} kernels; {_trial_step('cpu')}",
+        "cpu": f"{core.cpu_target()} kernels; {trial_step('cpu')}",
         "threads": _threads(),
         "cuda": _cuda(),
         "transports": _transports(),
@@ -25,7 +25,7 @@ def examine() -> dict[str, str]:
     }
 
 
-def _trial_step(device: str) -> str:
+def trial_step(device: str) -> str:
     weight = torch.ones(1000, device=device, requires_grad=True)
     weight.grad = torch.ones_like(weight)
     try:
@@ -58,7 +58,7 @@ def _cuda() -> str:
     built = f"CUDA {support.runtime} kernels for {support.architectures}"
     if not support.devices:
         return f"{built}; no GPU: {support.problem}"
-    trial = _trial_step("cuda") if torch.cuda.is_available() else "torch cannot use them"
+    trial = trial_step("cuda") if torch.cuda.is_available() else "torch cannot use them"
     return f"{built}; {', '.join(support.devices)}; {trial}"
 
 
