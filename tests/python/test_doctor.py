@@ -116,6 +116,18 @@ def test_the_host_that_differs_is_named_with_all_its_faults(run):
     assert "transport   not measured" in text
 
 
+def one_slow_sender(rank):
+    figures = {"device": "cpu", "transport": "Gloo", "latency_seconds": 1e-4}
+    figures["bytes_per_second"] = 1e8 if rank == 1 else 1e9
+    yield mock.patch("socket.gethostname", lambda: "abc"[rank])
+    yield mock.patch.object(speed, "_time_link", lambda *_: figures)
+
+
+def test_a_slow_link_is_a_warning(run):
+    [warning] = run("--json", status=0, prepare=one_slow_sender)["warnings"]
+    assert warning.startswith("b to c, CPU tensors: less than half")
+
+
 def two_machines(rank):
     yield mock.patch.object(network, "identity", lambda: "aab"[rank])
 
@@ -137,7 +149,7 @@ def test_nccls_interface_is_read_as_nccl_reads_it(monkeypatch, value, matches):
     monkeypatch.setattr(network, "interfaces", lambda: {"127.0.0.1": "lo", "192.0.2.1": "eth0"})
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", value)
     problem = network.nccl_problem()
-    assert problem == "" if matches else "(one of eth0)" in problem
+    assert problem == "" if matches else "(found: eth0)" in problem
 
 
 def test_ranks_that_never_arrive_are_named(run):

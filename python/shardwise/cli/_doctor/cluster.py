@@ -158,5 +158,6 @@ def _measure(report: Report, job: Job, device: torch.device) -> None:
         )
         if link["bytes_per_second"] < usual / 2:
             report.warnings.append(
-                f"{link['name']} has under half the bandwidth of its like ({link['device']})"
+                f"{link['name']}, {link['device'].upper()} tensors: less than half the median "
+                "bandwidth of such links"
             )

@@ -84,8 +84,8 @@ def loopback_problem() -> str:
 
 def remedy(variable: str = "GLOO_SOCKET_IFNAME") -> str:
     usable = {name for address, name in interfaces().items() if not is_loopback(address)}
-    there = f"one of {', '.join(sorted(usable))}" if usable else "there is only loopback"
-    return f"Set {variable} to the interface on which the hosts reach each other ({there})"
+    there = ", ".join(sorted(usable)) or "only loopback"
+    return f"Set {variable} to the interface on which the hosts reach each other (found: {there})"
 
 
 def nccl_problem() -> str:
