@@ -1,6 +1,7 @@
 """The demo: its parts in this process, and the whole of it as a user runs it."""
 
 import io
+import math
 import re
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import torch
 from rich.console import Console
 
 from shardwise._distributed.launch import RankError, run_on_ranks
+from shardwise.demo.curve import loss_curve
 from shardwise.demo.model import ByteGPT
 from shardwise.demo.reference import Opening, distance_from_one_process
 from shardwise.demo.report import print_results
@@ -66,12 +68,50 @@ def test_a_run_that_never_moved_is_at_distance_one(optimizer):
     assert distance_from_one_process(task, unmoved) == pytest.approx(1)
 
 
-def test_a_sample_cannot_control_the_terminal():
-    output = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
-    sample = "\x1b[2J [/bold] é".encode() + b"\xff"
-    print_results(Console(file=output), [Outcome(5, 2, sample, 1, 0, Opening({}, [1], 1, 1))], 0)
+def printed(encoding, sample=b"", losses=(), width=80):
+    output = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
+    outcome = Outcome(5, 2, sample, 1, 0, Opening({}, [1], 1, 1), 400, list(losses))
+    print_results(Console(file=output, width=width), [outcome], 0)
     output.seek(0)
-    assert "?[2J [/bold] ??" in output.read()
+    return output.read()
+
+
+def test_a_sample_cannot_control_the_terminal():
+    assert "?[2J [/bold] ??" in printed("ascii", "\x1b[2J [/bold] é".encode() + b"\xff")
+
+
+def test_a_column_of_the_curve_is_the_mean_of_its_steps():
+    means = [16, 13, 9, 6, math.inf, 3, 2, 1, 1, 1]
+    losses = [mean + offset for mean in means for offset in (-0.5, 0.5)]
+    assert loss_curve(losses, 50, 16, ascii_only=True).splitlines() == [
+        "16.00 :",
+        "      :.",
+        "      ::",
+        "      ::.",
+        "      :::",
+        "      ::::",
+        "      :::: .",
+        " 1.00 :::: ::...",
+        "      step 31 50",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("losses", "shown"),
+    [([3.0], "3.00 ▁▁▁"), ([math.nan] * 3, "No finite loss"), ([], "has no losses")],
+)
+def test_a_curve_with_nothing_to_scale(losses, shown):
+    assert shown in printed("utf-8", losses=losses)
+
+
+@pytest.mark.parametrize(("encoding", "mark"), [("utf-8", "█"), ("ascii", ":"), ("latin-1", ":")])
+@pytest.mark.parametrize("width", [30, 200])
+def test_the_curve_fits_the_terminal_and_its_encoding(encoding, mark, width):
+    lines = printed(encoding, losses=[5.0] * 200 + [2.0] * 200, width=width).splitlines()
+    assert "Training loss" in lines[1]
+    assert f" 5.00 {mark}" in lines[2]
+    assert re.search(r"step 1 +400 .$", lines[10])
+    assert {len(line) for line in lines[1:12]} == {min(width, 80)}
 
 
 def test_the_demo_learns_and_matches_one_process():
@@ -83,6 +123,7 @@ def test_the_demo_learns_and_matches_one_process():
     assert float(re.search(r"Distance from one process +(\S+)", result.stdout)[1]) < 1e-5
     assert re.search(r"state per rank +[\d.]+ MiB, [\d.]+ MiB\n", result.stdout)
     assert "step 20/20" in result.stderr
+    assert re.search(r"Training loss.*\n(.*\n){8}.*step 1 +20", result.stdout)
     assert "\x1b" not in result.stdout + result.stderr
 
 

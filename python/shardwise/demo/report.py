@@ -7,6 +7,7 @@ from rich.panel import Panel
 from rich.text import Text
 
 from shardwise._base.text import counted
+from shardwise.demo.curve import loss_curve
 from shardwise.demo.settings import RECIPES
 from shardwise.demo.task import Task
 from shardwise.demo.training import Outcome
@@ -31,8 +32,14 @@ def print_introduction(console: Console, task: Task) -> None:
 def print_results(console: Console, outcomes: Sequence[Outcome], distance: float) -> None:
     outcome = outcomes[0]  # ranks differ only in the state that they hold
     sample = Text(_printable(console, outcome.sample.decode(errors="replace").strip("\n")))
+    width = min(console.width, 80)
+    # A panel's border and padding take four columns.
+    curve = loss_curve(
+        outcome.losses, outcome.steps, width - 4, ascii_only=console.options.ascii_only
+    )
     console.print()
-    console.print(Panel(sample, title="Sample", title_align="left", width=min(console.width, 80)))
+    console.print(Panel(Text(curve), title="Training loss", title_align="left", width=width))
+    console.print(Panel(sample, title="Sample", title_align="left", width=width))
     rows = {
         "Validation loss": f"{outcome.first_validation_loss:.3f} -> "
         f"{outcome.last_validation_loss:.3f} nats per byte",

@@ -1,9 +1,10 @@
 """`--checkpoint`: how far a run has come, saved beside the model and the optimizer."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 import shardwise as sw
@@ -19,6 +20,8 @@ class History:
     steps: int = 0
     skipped_steps: int = 0
     opening: Opening | None = None
+    # These are the latest steps' only, if the run began in a release that kept no losses.
+    losses: list[float] = field(default_factory=list)
 
 
 def save(
@@ -31,7 +34,8 @@ def save(
     extra = {
         "demo": _flags(task),
         "schedule": schedule.state_dict(),
-        "history": vars(history) | {"opening": vars(history.opening)},
+        "history": vars(history)
+        | {"opening": vars(history.opening), "losses": torch.tensor(history.losses)},
     }
     optimizer.save(folder, extra)
 
@@ -53,7 +57,8 @@ def resume(
             )
     schedule.load_state_dict(extra["schedule"])
     history = extra["history"]
-    return History(**history | {"opening": Opening(**history["opening"])})
+    losses = history["losses"].tolist() if "losses" in history else []
+    return History(**history | {"opening": Opening(**history["opening"]), "losses": losses})
 
 
 def _flags(task: Task) -> dict[str, object]:

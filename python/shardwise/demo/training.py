@@ -26,6 +26,8 @@ class Outcome:
     state_bytes: int
     skipped_steps: int
     opening: Opening
+    steps: int
+    losses: list[float]  # as in `saving.History`
 
 
 def train(task: Task) -> Outcome:
@@ -55,6 +57,9 @@ def train(task: Task) -> Outcome:
             optimizer.zero_grad()
             schedule.step()
 
+            total = loss.detach().clone()
+            dist.all_reduce(total)
+            history.losses.append((total / settings.ranks).item())
             history.steps += 1
             if optimizer.last_step and optimizer.last_step.skipped:
                 history.skipped_steps += 1
@@ -68,7 +73,7 @@ def train(task: Task) -> Outcome:
             is_due = history.steps % saving.SAVE_EVERY == 0 or history.steps == settings.steps
             if folder and is_due and history.opening:
                 saving.save(folder, task, optimizer, schedule, history)
-            show_step(loss.item())
+            show_step(history.losses[-1])
 
     assert history.opening is not None
     state_bytes = optimizer.memory.state
@@ -80,4 +85,6 @@ def train(task: Task) -> Outcome:
         state_bytes=state_bytes,
         skipped_steps=history.skipped_steps,
         opening=history.opening,
+        steps=history.steps,
+        losses=history.losses,
     )
