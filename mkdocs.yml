@@ -41,6 +41,7 @@ nav:
   - Start:
       - start/install.md
       - start/tutorial.md
+      - start/finetune.md
       - start/choosing-a-stage.md
       - start/demo.md
   - Migrate:
