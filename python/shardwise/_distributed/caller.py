@@ -9,7 +9,7 @@ from shardwise._base.autograd import current_backward
 
 _LIBRARIES = ("shardwise", "torch", "contextlib")
 # These parts of the package call the rest as a user does.
-_PROGRAMS = ("shardwise.demo.", "shardwise._check.")
+_PROGRAMS = ("shardwise.demo.", "shardwise._check.", "shardwise.cli._doctor.")
 
 
 def where(call_of_core: str) -> str:
