@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(shardwise VERSION 0.1.0 LANGUAGES CXX)
+project(shardwise VERSION 0.2.0 LANGUAGES CXX)
 
 option(SHARDWISE_MPI "Build the MPI transport" ON)
 option(SHARDWISE_PYTHON "Build the Python extension" OFF)

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from shardwise._check.report import CheckReport
     from shardwise._checkpoint.background import SaveHandle
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckReport",

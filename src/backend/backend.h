@@ -125,8 +125,6 @@ struct UpdateSpan {
   float gradient_scale = 1;
   /// This is in the memory of the state. Without it, the trust ratio is 1.
   LayerNorms* norms = nullptr;
-  /// On the CPU, a rule that has apply_along() keeps its direction here from one pass to the next.
-  float* direction = nullptr;
   /// An array that is here is not above. Only built-in uncompressed rules have any.
   CompactArrays compact = {};
 };

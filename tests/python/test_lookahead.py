@@ -1,8 +1,10 @@
 """RAdam, Ralamb, RangerLars and Lookahead, against torch and the published formulas."""
 
 import copy
+from functools import partial
 
 import pytest
+import timm.optim
 import torch
 
 import shardwise as sw
@@ -47,6 +49,9 @@ FUSED = {
     "ralamb": both(sw.optim.Ralamb, PlainRalamb, **DECAYED),
     "rangerlars": (Own(sw.optim.RangerLars, **DECAYED), Own(PLAIN_RANGER)),
     "around-ours": around(sw.optim.Adam, torch.optim.Adam, {"lr": 0.02}, alpha=0.8, k=3),
+    "around-lamb": around(
+        sw.optim.Lamb, partial(timm.optim.Lamb, max_grad_norm=None), DECAYED | {"lr": 0.02}, k=3
+    ),
     "around-torch": around(torch.optim.SGD, torch.optim.SGD, {"lr": 1, "momentum": 0.9}, k=2),
 }
 CUSTOM = {

@@ -31,7 +31,6 @@ struct Arrays {
   Array gradient;
   float* master;
   std::array<float*, kMaxState> state;
-  float* direction;
   float gradient_scale;
   float trust;
 
@@ -40,7 +39,6 @@ struct Arrays {
         gradient(Array::of(span.gradient)),
         master(span.master),
         state(span.state),
-        direction(span.direction),
         gradient_scale(span.gradient_scale),
         trust(span.norms == nullptr ? 1 : span.norms->trust) {}
 };
@@ -68,9 +66,6 @@ class Element {
     return Lanes(load_first(Floats(), arrays_.state[index] + at_, count_));
   }
   [[nodiscard]] float trust() const { return arrays_.trust; }
-  [[nodiscard]] Lanes direction() const {
-    return Lanes(load_first(Floats(), arrays_.direction + at_, count_));
-  }
 
   void set_weight(const Lanes& value) { weight_ = value; }
   void set_gradient(const Lanes& value) { arrays_.gradient.store(value.raw, at_, count_); }
@@ -86,9 +81,6 @@ class Element {
   void store_weight() const {
     if (arrays_.master != nullptr) store_first(weight_.raw, Floats(), arrays_.master + at_, count_);
     arrays_.weight.store(weight_.raw, at_, count_);
-  }
-  void store_direction() const {
-    store_first(second_.raw, Floats(), arrays_.direction + at_, count_);
   }
   void store_measures(float* first, float* second) const {
     hn::StoreU(first_.raw, Floats(), first);

@@ -64,11 +64,6 @@ HWY_INLINE float block_sum_of_squares(const float* values, std::int64_t count) {
 }
 
 template <class R>
-concept AppliesAlong = requires(const R rule, Element e, Lanes along) {
-  rule.apply_along(e, along);
-};
-
-template <class R>
 HWY_FLATTEN HWY_NOINLINE void measure_with(const R rule, const Arrays arrays, Range range,
                                            NormSums& sums) {
   if constexpr (requires(Element e) { rule.measure(e); }) {
@@ -79,7 +74,6 @@ HWY_FLATTEN HWY_NOINLINE void measure_with(const R rule, const Arrays arrays, Ra
         Element element(arrays, at, count);
         rule.measure(element);
         element.store_measures(&first[at - block.begin], &second[at - block.begin]);
-        if (AppliesAlong<R> && arrays.direction != nullptr) element.store_direction();
       });
       sums[0].add(block_sum_of_squares(first.data(), block.size));
       sums[1].add(block_sum_of_squares(second.data(), block.size));
@@ -89,15 +83,6 @@ HWY_FLATTEN HWY_NOINLINE void measure_with(const R rule, const Arrays arrays, Ra
 
 template <class R>
 HWY_FLATTEN HWY_NOINLINE void apply_with(const R rule, const Arrays arrays, Range range) {
-  if constexpr (AppliesAlong<R>) {
-    if (arrays.direction != nullptr) {
-      return for_each_vector(range, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
-        Element element(arrays, at, count);
-        rule.apply_along(element, element.direction());
-        element.store_weight();
-      });
-    }
-  }
   if constexpr (requires(Element e) { rule.apply(e); }) {
     for_each_vector(range, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
       Element element(arrays, at, count);

@@ -53,9 +53,7 @@ UpdateSpan span_of(const RuleKind& kind, StateMask in_use, const StandaloneTenso
   return span;
 }
 
-/// `directions` is null, or has room for all of `spans`.
-void step_tensors(Backend& backend, const RuleStep& step, std::span<UpdateSpan> spans,
-                  float* directions) {
+void step_tensors(Backend& backend, const RuleStep& step, std::span<UpdateSpan> spans) {
   const auto is_adaptive = [&](const UpdateSpan& span) { return step.adaptive()[span.tensor]; };
   const std::vector<std::size_t> positions = where(spans, is_adaptive);
   if (positions.empty()) return backend.apply(spans);
@@ -64,8 +62,6 @@ void step_tensors(Backend& backend, const RuleStep& step, std::span<UpdateSpan> 
   std::vector<UpdateSpan> adaptive;
   for (const std::size_t position : positions) {
     spans[position].norms = norms.at(adaptive.size());
-    spans[position].direction = directions;
-    if (directions != nullptr) directions += spans[position].weight.size;
     adaptive.push_back(spans[position]);
   }
   backend.measure(adaptive);
@@ -77,18 +73,13 @@ void step_tensors(Backend& backend, const RuleStep& step, std::span<UpdateSpan> 
 void step_device(DeviceTensors& device, const RuleStep& step) {
   const bool is_batched =
       contains(step.adaptive(), true) && device.placement.device == Device::kCpu;
-  const std::int64_t total = sum_over(device.spans, [](const auto& s) { return s.weight.size; });
-  const TensorView directions =
-      is_batched ? device.backend->allocate(DType::kFloat32, std::min(total, kCachedElements))
-                 : TensorView{};
   for (auto first = device.spans.begin(), end = first; first != device.spans.end(); first = end) {
     std::int64_t elements = (end++)->weight.size;
     while (end != device.spans.end() &&
            (!is_batched || elements + end->weight.size <= kCachedElements)) {
       elements += (end++)->weight.size;
     }
-    step_tensors(*device.backend, step, {first, end},
-                 elements <= directions.size ? static_cast<float*>(directions.data) : nullptr);
+    step_tensors(*device.backend, step, {first, end});
   }
 }
 

@@ -57,8 +57,7 @@ concept Rule = requires(const R rule, const Settings& settings) {
 };
 
 /// A layer-wise rule sees two norms of its tensor: measure(), then trust_ratio(), then apply().
-/// Where adapts() is false, apply() runs alone. A rule may also have apply_along(e, b), which does
-/// what apply() does, given the `b` that it measured. A back end that has kept `b` may call that.
+/// Where adapts() is false, apply() runs alone.
 template <class R>
 concept LayerwiseRule = Rule<R> && requires(const R rule) {
   { rule.adapts() } -> std::same_as<bool>;

@@ -54,12 +54,7 @@ class ClampedLamb {
 
   template <class Element>
   SHARDWISE_MATH void apply(Element& e) const {
-    apply_along(e, direction(e));
-  }
-
-  template <class Element, class Number>
-  SHARDWISE_MATH void apply_along(Element& e, const Number& direction) const {
-    e.set_weight(e.weight() - rate_ * e.trust() * direction);
+    e.set_weight(e.weight() - rate_ * e.trust() * direction(e));
   }
 
  private:

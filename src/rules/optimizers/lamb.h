@@ -62,16 +62,11 @@ class Lamb {
   template <class Element>
   SHARDWISE_MATH void apply(Element& e) const {
     if (!adapts_) moments_.advance(e, e.gradient());
-    apply_along(e, direction(e));
-  }
-
-  template <class Element, class Number>
-  SHARDWISE_MATH void apply_along(Element& e, const Number& direction) const {
-    e.set_weight(decay_.shrink(e.weight()) - rate_ * e.trust() * direction);
+    e.set_weight(decay_.shrink(e.weight()) - rate_ * e.trust() * direction(e));
   }
 
  private:
-  // Computing this in both passes is cheaper than keeping it anywhere but in the cache.
+  // Both passes compute this. Keeping it needs an array, and is no faster even in the cache.
   template <class Element>
   SHARDWISE_MATH auto direction(const Element& e) const {
     const auto denominator = sqrt(e.state(Moments::kSquare)) * root_correction_ + eps_;
