@@ -129,8 +129,8 @@ wheel: ## Build an sdist and a portable wheel into dist/; needs micromamba, mamb
 	python3 scripts/build_wheel.py $(ARGS)
 
 test-wheel: ## Install dist/'s wheel beside the oldest and the newest PyTorch, and run the demo
-	scripts/test-install.sh $(WHEEL_PYTHON) '$(call oldest,torch)' dist/*.whl
-	scripts/test-install.sh $(WHEEL_PYTHON) torch dist/*.whl
+	scripts/test-install.sh $(WHEEL_PYTHON) '$(call oldest,torch)' dist/*-abi3-*.whl
+	scripts/test-install.sh $(WHEEL_PYTHON) torch dist/*-abi3-*.whl
 
 lint: lint-python lint-cpp ## Check format, lints and types
 

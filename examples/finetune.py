@@ -81,6 +81,10 @@ def finetune(args: argparse.Namespace) -> None:
     if args.micro_batches < RANKS:
         console.print(f"Only {args.micro_batches} of {RANKS} ranks compute; see --micro-batches.")
 
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make {args.output}: {error.strerror}") from None
     text = read_text(args.text)
     folder = model_folder(args.model)
     config = AutoConfig.from_pretrained(folder)
@@ -154,6 +158,7 @@ def finetune(args: argparse.Namespace) -> None:
 
     opt.close(keep_weights=False)  # The checkpoint has them, so no rank need gather the model.
     if RANK == 0:
+        plot(history, args.model, args.output / "loss.png")  # A stop may have come before the last.
         tuned = args.output / "model"
         subprocess.run([sys.executable, "-m", "shardwise", "export", checkpoint, tuned], check=True)
         tokenizer.save_pretrained(tuned)

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -28,26 +29,30 @@ CARRIED = ["libhwy", "xxhash", "nlohmann_json", f"cuda-cudart-static_{SUBDIR}"]
 OPENMP = "libgomp.so.1"
 
 
+@dataclass(frozen=True)
 class Toolchain:
     """A conda environment."""
 
-    def __init__(self, prefix: Path, python: str) -> None:
-        self.prefix = prefix
+    conda: str
+    prefix: Path
+
+    @classmethod
+    def create(cls, prefix: Path, python: str) -> "Toolchain":
         conda = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
         if conda is None:
             sys.exit("A portable wheel needs micromamba, mamba or conda, to fetch its compilers")
-        self._conda = conda
         shutil.rmtree(prefix, ignore_errors=True)
         channel = ["--override-channels", "--channel", "conda-forge"]
         packages = [f"python={python}", *COMPILERS, *LIBRARIES, *TOOLS]
         subprocess.run([conda, "create", "-qy", "-p", prefix, *channel, *packages], check=True)
+        return cls(conda, prefix)
 
     def run(self, *command: str | Path) -> None:
         # The caller's flags could name this machine's CPU, and its CUDA is not the one wanted.
         unwanted = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDA_HOME", "CUDACXX", "PYTHONPATH")
         environment = {name: value for name, value in os.environ.items() if name not in unwanted}
         subprocess.run(
-            [self._conda, "run", "-p", self.prefix, *command], check=True, env=environment
+            [self.conda, "run", "-p", self.prefix, *command], check=True, env=environment
         )
 
     def licenses_of(self, package: str) -> Path:
@@ -96,7 +101,7 @@ def main() -> None:
         default="3.12",
         help="3.12's wheel serves all later versions too (default: %(default)s)",
     )
-    tools = Toolchain(ROOT / "build/wheel-tools", parser.parse_args().python)
+    tools = Toolchain.create(ROOT / "build/wheel-tools", parser.parse_args().python)
     output = ROOT / "dist"
     output.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:

@@ -4,6 +4,10 @@
 # TORCH, and runs the demo there.
 set -euo pipefail
 
+if (($# != 3)); then
+  echo "usage: $0 PYTHON TORCH PACKAGE, with one package" >&2
+  exit 2
+fi
 python=$1
 torch=$2
 package=$3

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -82,3 +83,9 @@ def test_an_unexpected_error_has_a_traceback_only_on_request(monkeypatch, capsys
     assert "RuntimeError: first second" in line
     with pytest.raises(RuntimeError):
         cli.main(["demo", "--traceback"])
+
+
+def test_the_package_and_the_core_have_one_version():
+    root = Path(__file__).parents[2]
+    assert f'\nversion = "{sw.__version__}"\n' in (root / "pyproject.toml").read_text()
+    assert f"(shardwise VERSION {sw.__version__} " in (root / "CMakeLists.txt").read_text()

@@ -13,10 +13,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import shardwise as sw
 from shardwise import cli
-from shardwise.cli._doctor import network, speed, storage
+from shardwise.cli._doctor import job, network, speed, storage
 
 
 def free_port():
@@ -211,6 +212,23 @@ def test_half_a_launchers_variables_are_refused(monkeypatch, capsys):
     # The `deepspeed` launcher passes the first argument.
     assert cli.main(["--local_rank=0", "doctor"]) == 1
     assert "WORLD_SIZE is set, but not RANK" in capsys.readouterr().err
+    assert cli.main(["doctor", "--local", "--json"]) == 0
+    assert "threads" in json.loads(capsys.readouterr().out)
+
+
+def test_a_second_run_under_one_launcher_finds_no_answers_of_the_first(monkeypatch):
+    store = dist.HashStore()
+    monkeypatch.setattr(job, "rendezvous", lambda *_, **__: iter([(store, 0, 1)]))
+    for name, value in {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}.items():
+        monkeypatch.setenv(name, str(value))
+
+    def join(rank):
+        monkeypatch.setenv("RANK", str(rank))
+        return job.Job.join(0.5)
+
+    join(1).store.set("topic/1", '"there"')
+    assert join(0).gather("topic", "here") == ["here", "there"]
+    assert join(0).gather("topic", "here") == ["here", None]
 
 
 def test_under_torchrun_stdout_is_one_report():

@@ -29,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for a rank, a connection or the folder (default: 60)",
     )
+    parser.add_argument(
+        "--local",
+        action="store_true",
+        help="examine this install alone, even where a launcher's variables are set",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -36,9 +41,11 @@ def run(args: argparse.Namespace) -> None:
     from shardwise.cli._doctor import examine
     from shardwise.deepspeed.launcher._discovery import discover
 
-    if "WORLD_SIZE" not in os.environ:
+    if args.local and args.storage:
+        raise sw.InvalidInput("--storage checks a folder from all ranks, so leave --local out")
+    if not args.local and "WORLD_SIZE" not in os.environ:
         os.environ.update(discover())
-    if "WORLD_SIZE" in os.environ or args.storage:
+    if not args.local and ("WORLD_SIZE" in os.environ or args.storage):
         _run_as_rank(args)
         return
     findings = examine()

@@ -35,7 +35,7 @@ def examine(job: Job, folder: Path | None) -> Report:
     if absent := [rank for rank, answer in enumerate(answers) if not answer]:
         report.problems.append(
             f"{spans(absent)} did not arrive within {job.timeout:g} s. Read the launcher's output "
-            "on each host, or raise --timeout"
+            "on each host, or raise --timeout. To examine this install alone, pass --local"
         )
         return report
     if folder is not None:
@@ -104,7 +104,9 @@ def _compare_installs(report: Report) -> None:
     for name in report.ranks[0]["versions"]:
         versions = [rank["versions"][name] for rank in report.ranks]
         if len(set(versions)) > 1:
-            report.problems.append(
+            # Python's bug-fix releases work together.
+            is_harmless = name == "python" and len({v.rpartition(".")[0] for v in versions}) == 1
+            (report.warnings if is_harmless else report.problems).append(
                 f"the versions of {name} differ: {', but '.join(report.grouped(versions))}. "
                 "Use one environment on all hosts"
             )

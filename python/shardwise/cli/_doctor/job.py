@@ -45,8 +45,8 @@ class Job:
             return cls(HashStore(), 0, 1, timeout)
         if unset := [name for name in ("RANK", "MASTER_ADDR") if not os.environ.get(name)]:
             raise InvalidInput(
-                f"WORLD_SIZE is set, but not {' or '.join(unset)}. Use a launcher, or unset "
-                "WORLD_SIZE to examine this process alone"
+                f"WORLD_SIZE is set, but not {' or '.join(unset)}. Use a launcher, or "
+                "--local to examine this install alone"
             )
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if not 0 <= rank < size:
@@ -60,9 +60,12 @@ class Job:
         except (TimeoutError, dist.DistError) as error:
             raise CommunicationError(
                 f"rank {rank} could not open the job's store at {os.environ['MASTER_ADDR']}:{port} "
-                f"({error}). Check that rank 0 runs there, and that the port is free and open"
+                f"({error}). Check that rank 0 runs there, and that the port is free and open, "
+                "or pass --local to examine this install alone"
             ) from error
-        return cls(PrefixStore("shardwise-doctor", fresh_part_of(store)), rank, size, timeout)
+        # torchrun's store outlives this process, and may hold the answers of an earlier run.
+        store = PrefixStore("shardwise-doctor", fresh_part_of(store))
+        return cls(PrefixStore(str(store.add(f"runs/{rank}", 1)), store), rank, size, timeout)
 
     def gather(self, topic: str, answer: object, *, waits: int = 0) -> list[Any]:
         """Collective, once for each topic. All ranks get the same list, with None for a rank that
