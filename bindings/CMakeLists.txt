@@ -27,6 +27,7 @@ if(SKBUILD)
     file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/exports.map "{ global: PyInit__core; local: *; };")
     target_link_options(_core PRIVATE
       -static-libstdc++ LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+    install(FILES ${hwy_SOURCE_DIR}/LICENSE DESTINATION ${SKBUILD_METADATA_DIR}/licenses/highway)
   elseif(hwy_FOUND AND hwy_type STREQUAL "SHARED_LIBRARY")
     # Even a local wheel carries Highway, so that it outlives the packages that built it.
     set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN")

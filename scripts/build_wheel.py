@@ -23,9 +23,10 @@ SUBDIR = "linux-64" if platform.machine() == "x86_64" else f"linux-{platform.mac
 CUDA_ARCHITECTURES = "80-real;90-real;100-real;120"
 # CUDA 12 runs on older drivers than 13 does, and 12.8 is the first to know Blackwell.
 COMPILERS = [f"sysroot_{SUBDIR}={GLIBC}", f"gxx_{SUBDIR}=14.3", "cuda-nvcc=12.8"]
-LIBRARIES = ["libhwy=1.3", "xxhash=0.8", "nlohmann_json=3.12"]
+# Highway is built from its source, since conda-forge's needs a newer system than the wheel may.
+LIBRARIES = ["xxhash=0.8", "nlohmann_json=3.12"]
 TOOLS = ["auditwheel", "cmake", "ninja", "patchelf", "pip", "python-build", "wheel"]
-CARRIED = ["libhwy", "xxhash", "nlohmann_json", f"cuda-cudart-static_{SUBDIR}"]
+CARRIED = ["xxhash", "nlohmann_json", f"cuda-cudart-static_{SUBDIR}"]
 OPENMP = "libgomp.so.1"
 
 
@@ -60,37 +61,40 @@ class Toolchain:
         return Path(json.loads(record.read_bytes())["extracted_package_dir"], "info/licenses")
 
 
-def compile_from_sdist(tools: Toolchain, folder: Path) -> None:
+def compile_from_sdist(tools: Toolchain, folder: Path, highway: Path | None) -> None:
     settings = {
         "cmake.define.SHARDWISE_CUDA": "ON",
         "cmake.define.CMAKE_CUDA_ARCHITECTURES": CUDA_ARCHITECTURES,
         "cmake.define.CUDAToolkit_ROOT": tools.prefix,
         "cmake.define.SHARDWISE_PORTABLE": "ON",
+        "cmake.define.CMAKE_DISABLE_FIND_PACKAGE_hwy": "ON",
     }
+    if highway:
+        settings["cmake.define.FETCHCONTENT_SOURCE_DIR_HWY"] = highway.resolve()
     options = [f"--config-setting={name}={value}" for name, value in settings.items()]
     tools.run("python", "-m", "build", ROOT, "--outdir", folder, *options)
 
 
-def add_libraries(tools: Toolchain, wheel: Path, output: Path) -> None:
-    repaired, unpacked = wheel.with_name("repaired"), wheel.with_name("unpacked")
-    tools.run("auditwheel", "repair", wheel, "--plat", TAG, "--exclude", OPENMP, "-w", repaired)
-    tools.run("wheel", "unpack", *repaired.iterdir(), "--dest", unpacked)
+def make_portable(tools: Toolchain, wheel: Path, output: Path) -> None:
+    unpacked, packed = wheel.with_name("unpacked"), wheel.with_name("packed")
+    tools.run("wheel", "unpack", wheel, "--dest", unpacked)
     [contents] = unpacked.iterdir()
 
-    # auditwheel would rename it. Under its own name it yields to the copy that PyTorch has loaded,
-    # and the process has one pool of threads.
-    shutil.copy(tools.prefix / "lib" / OPENMP, contents / "shardwise.libs")
+    # auditwheel would copy it under a new name. Under its own, it yields to the one that PyTorch
+    # has loaded, and the process has one pool of threads.
+    [core] = contents.glob("shardwise/_core.*.so")
+    shutil.copy(tools.prefix / "lib" / OPENMP, core.parent)
+    tools.run("patchelf", "--set-rpath", "$ORIGIN", core)
 
     [licenses] = contents.glob("*.dist-info/licenses")
     for package in CARRIED:
         shutil.copytree(tools.licenses_of(package), licenses / package)
     shutil.copytree(tools.prefix / "share/licenses/gcc", licenses / "gcc")
 
-    packed = wheel.with_name("packed")
     packed.mkdir()
     tools.run("wheel", "pack", contents, "--dest-dir", packed)
-    tools.run("auditwheel", "show", *packed.iterdir())
-    shutil.copy(*packed.iterdir(), output)
+    # This fails if the wheel needs more of the system than the tag allows.
+    tools.run("auditwheel", "repair", *packed.iterdir(), "--plat", TAG, "--only-plat", "-w", output)
 
 
 def main() -> None:
@@ -101,13 +105,20 @@ def main() -> None:
         default="3.12",
         help="3.12's wheel serves all later versions too (default: %(default)s)",
     )
-    tools = Toolchain.create(ROOT / "build/wheel-tools", parser.parse_args().python)
+    parser.add_argument(
+        "--highway",
+        type=Path,
+        metavar="DIR",
+        help="Highway's source, for a machine that cannot clone it",
+    )
+    args = parser.parse_args()
+    tools = Toolchain.create(ROOT / "build/wheel-tools", args.python)
     output = ROOT / "dist"
     output.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        compile_from_sdist(tools, Path(scratch))
+        compile_from_sdist(tools, Path(scratch), args.highway)
         shutil.copy(*Path(scratch).glob("*.tar.gz"), output)
-        add_libraries(tools, *Path(scratch).glob("*.whl"), output)
+        make_portable(tools, *Path(scratch).glob("*.whl"), output)
 
 
 if __name__ == "__main__":
