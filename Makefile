@@ -5,8 +5,6 @@ OLDEST_VENV ?= build/oldest/venv
 GPU_PYTHON ?= 3.12
 WHEEL_PYTHON ?= python3.12
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
-# Each of these keeps its own ranks alive, which takes gigabytes.
-TEST_JOBS ?= 2
 
 BIN := $(abspath $(VENV))/bin
 PYTHON := $(BIN)/python
@@ -84,7 +82,7 @@ test-sanitized: build-sanitized ## Run the C++ tests under AddressSanitizer and 
 
 test-python: build-tools environment ## Run the Python tests
 	@$(call install,test)
-	$(PYTHON) -m pytest --numprocesses $(TEST_JOBS) --dist loadfile $(ARGS)
+	$(PYTHON) -m pytest $(ARGS)
 
 test-sequences: export SHARDWISE_SEQUENCES ?= 2000
 test-sequences: build-tools environment ## Compare many random sequences of calls with plain PyTorch

@@ -81,10 +81,6 @@ def finetune(args: argparse.Namespace) -> None:
     if args.micro_batches < RANKS:
         console.print(f"Only {args.micro_batches} of {RANKS} ranks compute; see --micro-batches.")
 
-    try:
-        args.output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot make {args.output}: {error.strerror}") from None
     text = read_text(args.text)
     folder = model_folder(args.model)
     config = AutoConfig.from_pretrained(folder)
@@ -94,6 +90,10 @@ def finetune(args: argparse.Namespace) -> None:
     training, validation = split_text(text, tokenizer, args.context)
     order = shuffled(len(training), (args.steps, args.micro_batches, args.micro_batch_size))
     console.print(f"{training.numel():,} tokens to train on, {validation.numel():,} held out")
+    try:
+        args.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make {args.output}: {error.strerror}") from None
 
     # On the meta device the model has shapes but no memory. shard() then gives each rank its part.
     with torch.device("meta"):

@@ -34,7 +34,9 @@ class StateShare {
 
   void write(PartWriter& writer) const {
     const auto is_written = [&](const StatePiece& piece) { return is_mine(piece); };
-    if (std::ranges::none_of(state_.pieces(), is_written)) return;
+    // Without pieces there is still a visit, whose end evicts what the attachments have read in.
+    const auto held = state_.pieces();
+    if (!held.empty() && std::ranges::none_of(held, is_written)) return;
     state_.visit(Access::kRead, [&](std::span<const StatePiece> pieces) {
       for (const StatePiece& piece : pieces) {
         if (is_mine(piece)) writer.write(key_of(piece), begin_of(piece), piece.values);

@@ -176,7 +176,14 @@ def _serve(rank, size, store, pipe):
                 reply = pickle.dumps(fn(ctx, *args, **kwargs))
         except BaseException:  # pytest's own failures are not Exceptions
             reply = pickle.dumps(Failure(traceback.format_exc()))
+        _forget_zero_init()
         pipe.send_bytes(reply)
+
+
+def _forget_zero_init():
+    """A test on fewer ranks would replace the job's store on some ranks only."""
+    if module := sys.modules.get("shardwise._model.presharding.parameters"):
+        module._current = None
 
 
 def forget_compiled_graphs(_ctx):
