@@ -23,6 +23,12 @@ def pytest_configure(config):
     torch.set_num_threads(1)
 
 
+def pytest_collection_finish():
+    from support.pool import collect_garbage
+
+    collect_garbage()
+
+
 def keep_bytecode(folder):
     """Where torch has none and may get none, every new process would compile it for seconds."""
     if sys.dont_write_bytecode and not Path(find_spec("torch").cached).exists():

@@ -340,8 +340,7 @@ def die_while_writing(ctx, path, victim):
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_kill_in_mid_write_leaves_the_old_checkpoint(ranks, tmp_path, victim):
-    with Pool(2) as pool:
-        ends = pool.wreck(2, die_while_writing, tmp_path, victim)
+    ends = Pool(2).wreck(2, die_while_writing, tmp_path, victim)
     assert ends[victim] == Failure(f"died with code -{signal.SIGXFSZ:d}")
     assert f"rank {victim} is gone" in ends[1 - victim]
     assert (tmp_path / f"save2-rank{victim}.safetensors").stat().st_size == 1 << 20

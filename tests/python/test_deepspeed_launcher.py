@@ -15,8 +15,8 @@ import torch
 
 from benchmarks.hosts import INTERFACE, two_hosts
 from shardwise import InvalidInput
+from shardwise._distributed.discovery import discover
 from shardwise.deepspeed.launcher import _node, runner
-from shardwise.deepspeed.launcher._discovery import discover
 from shardwise.deepspeed.launcher._ssh import Ssh
 
 DEEPSPEED = [sys.executable, "-m", "shardwise", "run", "deepspeed"]

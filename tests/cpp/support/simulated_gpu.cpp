@@ -1,5 +1,7 @@
 #include "support/simulated_gpu.h"
 
+#include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -15,6 +17,10 @@ namespace shardwise::test {
 namespace {
 
 using gpu::Queue;
+
+/// Pinned buffers have megabytes, of which most tests use the start. Touching all would take most
+/// of their time.
+constexpr std::int64_t kSpoiledBytes = 64 << 10;
 
 class LazyQueue {
  public:
@@ -45,7 +51,7 @@ struct Machine {
   std::array<std::int64_t, 2> never_used = {0, kBytesPerDevice};
   /// Offsets, by device and size.
   std::map<std::pair<int, std::int64_t>, std::vector<std::int64_t>> freed;
-  std::map<const std::byte*, std::weak_ptr<std::vector<std::byte>>> pinned;
+  std::map<const std::byte*, std::pair<std::weak_ptr<void>, std::int64_t>> pinned;
   std::int64_t launches_before_failure = -1;
   SimulatedUse use;
 };
@@ -98,10 +104,11 @@ class SimulatedAccelerator final : public gpu::Accelerator {
 
   std::shared_ptr<void> allocate_pinned(std::int64_t bytes) override {
     const std::lock_guard lock(machine().mutex);
-    const auto memory = std::make_shared<std::vector<std::byte>>(bytes, std::byte{0xFF});
-    machine().pinned[memory->data()] = memory;
+    const std::shared_ptr<void> memory(std::malloc(bytes), std::free);
+    std::memset(memory.get(), 0xFF, std::min(bytes, kSpoiledBytes));
+    machine().pinned[static_cast<std::byte*>(memory.get())] = {memory, bytes};
     machine().use.pinned_bytes += bytes;
-    return {memory->data(), [memory, bytes](void* data) {
+    return {memory.get(), [memory, bytes](void* data) {
               const std::lock_guard again(machine().mutex);
               machine().pinned.erase(static_cast<std::byte*>(data));
               machine().use.pinned_bytes -= bytes;
@@ -155,8 +162,8 @@ class SimulatedAccelerator final : public gpu::Accelerator {
     const auto* first = static_cast<const std::byte*>(data);
     auto after = machine().pinned.upper_bound(first);
     if (after != machine().pinned.begin()) {
-      auto memory = (--after)->second.lock();
-      if (first + bytes <= memory->data() + memory->size()) return memory;
+      const auto& [begin, allocation] = *--after;
+      if (first + bytes <= begin + allocation.second) return allocation.first.lock();
     }
     SimulatedMemory::fault("a transfer touched host memory that is not pinned");
   }

@@ -1,5 +1,7 @@
 #include "support/thread_ranks.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <condition_variable>
 #include <cstring>
@@ -54,14 +56,22 @@ struct Message {
   }
 };
 
+void append(Bytes& bytes, std::span<const std::byte> more) {
+  bytes.insert(bytes.end(), more.begin(), more.end());
+}
+
+// The standard library compares std::byte one at a time.
+bool are_same(std::span<const std::byte> a, std::span<const std::byte> b) {
+  return a.size() == b.size() && (a.empty() || std::memcmp(a.data(), b.data(), a.size()) == 0);
+}
+
 Bytes with_sizes(const Pieces& pieces) {
   Bytes bytes;
   for (const TensorView& piece : pieces) {
     if (piece.device != Device::kCpu || piece.size == 0) throw Error("a piece is not allowed");
     const std::int64_t size = piece.bytes();
-    std::ranges::copy(std::as_bytes(std::span(&size, 1)), std::back_inserter(bytes));
-    const Bytes values = copy_bytes(piece);
-    bytes.insert(bytes.end(), values.begin(), values.end());
+    append(bytes, std::as_bytes(std::span(&size, 1)));
+    append(bytes, std::span(static_cast<const std::byte*>(piece.data), size));
   }
   return bytes;
 }
@@ -110,13 +120,14 @@ class Exchange {
 
   std::shared_ptr<const Messages> post(const Group& group, std::int64_t sequence, int rank,
                                        Message message) {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     std::shared_ptr<Messages>& slot = incomplete_[{group, sequence}];
     if (!slot) slot = std::make_shared<Messages>(group.threads.size());
     std::shared_ptr<Messages> messages = slot;
     (*messages)[rank] = std::move(message);
     if (std::ranges::all_of(*messages, &std::optional<Message>::has_value)) {
       incomplete_.erase({group, sequence});
+      lock.unlock();
       changed_.notify_all();
     }
     return messages;
@@ -203,7 +214,7 @@ class ThreadCommunicator final : public Communicator {
     const auto packed = std::make_shared<Bytes>();
     std::vector<std::int64_t> offsets = {0};
     for (const Pieces& pieces : send) {
-      std::ranges::copy(with_sizes(pieces), std::back_inserter(*packed));
+      append(*packed, with_sizes(pieces));
       offsets.push_back(std::ssize(*packed));
     }
     for (const Pieces& pieces : receive) std::ranges::for_each(pieces, spoil);
@@ -211,7 +222,7 @@ class ThreadCommunicator final : public Communicator {
                           wanted = std::vector(receive.begin(), receive.end()),
                           me = rank_](const Messages& messages) {
       for (std::size_t peer = 0; peer < messages.size(); ++peer) {
-        if (!std::ranges::equal(with_sizes(sent[peer]), messages[me]->run_for(peer))) {
+        if (!are_same(with_sizes(sent[peer]), messages[me]->run_for(peer))) {
           throw Error("a piece of send_and_receive changed before the wait");
         }
         write_pieces(messages[peer]->run_for(me), wanted[peer]);
@@ -267,7 +278,7 @@ class ThreadCommunicator final : public Communicator {
           for (const std::optional<Message>& other : *messages) {
             if (other->call != call) throw Error(concat(call, " met ", other->call));
           }
-          if (copy_bytes(send) != (*messages)[me]->bytes) {
+          if (!are_same(copy_bytes(send), (*messages)[me]->bytes)) {
             throw Error(concat("the buffer of ", call, " changed before the wait"));
           }
           deliver(*messages);
@@ -292,6 +303,9 @@ void for_each_rank(int count, const std::function<void(const Ranks&)>& work,
   std::vector<std::thread> threads;
   for (const int rank : world.threads) {
     threads.emplace_back([&, rank] {
+      // There are more ranks than cores, so one that wakes should not interrupt another.
+      const sched_param priority{};
+      sched_setscheduler(0, SCHED_BATCH, &priority);
       try {
         work(std::make_shared<ThreadCommunicator>(exchange, world, rank));
       } catch (const CommunicationError&) {

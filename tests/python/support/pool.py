@@ -1,15 +1,19 @@
 """Rank processes that outlive a test, because starting them costs seconds."""
 
 import contextlib
+import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -22,7 +26,15 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # Forking from a server that has done the slow imports makes a restart nearly free.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "hypothesis"])
+_processes.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.distributed.tensor.parallel",
+        "pytest",
+        "hypothesis",
+        "shardwise._api.shard",
+    ]
+)
 
 
 class Rank(contextlib.ExitStack):
@@ -100,10 +112,9 @@ class Pool:
         return results
 
     def wreck(self, n, fn, /, *args, **kwargs):
-        """Like `run`, for scenarios that break the ranks: returns failures, then starts afresh."""
-        results = self._call(n, fn, args, kwargs, grace=self.timeout)
-        self._stop()
-        return results
+        """Like `run`, for scenarios that break the ranks: takes new ones, and returns failures."""
+        with Pool(self.size, self.timeout) as pool:
+            return pool._call(n, fn, args, kwargs, grace=self.timeout)
 
     def _call(self, n, fn, args, kwargs, grace):
         if not 1 <= n <= self.size:
@@ -121,7 +132,7 @@ class Pool:
             raise
 
     def _collect(self, n, grace):
-        results = [Failure("gave no answer in time")] * n
+        results = [None] * n
         pending = self._pipes[:n]
         deadline = time.monotonic() + self.timeout
         while pending and (ready := wait(pending, max(0, deadline - time.monotonic()))):
@@ -135,15 +146,23 @@ class Pool:
                     results[rank] = Failure(f"died with code {self._workers[rank].exitcode}")
                 if isinstance(results[rank], Failure):
                     deadline = min(deadline, time.monotonic() + grace)
+        for rank in map(self._pipes.index, pending):
+            results[rank] = Failure(f"gave no answer in time\n{self._stacks_of(rank)}")
         return results
+
+    def _stacks_of(self, rank):
+        os.kill(self._workers[rank].pid, signal.SIGUSR2)
+        time.sleep(0.2)
+        return Path(self._folder.name, f"stacks{rank}").read_text()
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory(prefix="shardwise-ranks-")
-        store = os.path.join(self._folder.name, "store")
+        folder = Path(self._folder.name)
         for rank in range(self.size):
+            (folder / f"stacks{rank}").touch()
             ours, theirs = _processes.Pipe()
             worker = _processes.Process(
-                target=_serve, args=(rank, self.size, store, theirs), daemon=True
+                target=_serve, args=(rank, self.size, folder, theirs), daemon=True
             )
             worker.start()
             theirs.close()
@@ -160,11 +179,14 @@ class Pool:
             self._folder.cleanup()
 
 
-def _serve(rank, size, store, pipe):
+def _serve(rank, size, folder, pipe):
+    faulthandler.register(signal.SIGUSR2, os.open(folder / f"stacks{rank}", os.O_WRONLY))
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size)
     groups = {n: dist.new_group(list(range(n))) for n in range(1, size)} | {size: dist.group.WORLD}
+    gc.freeze()
     while True:
         try:
             request = pipe.recv_bytes()
@@ -176,8 +198,18 @@ def _serve(rank, size, store, pipe):
                 reply = pickle.dumps(fn(ctx, *args, **kwargs))
         except BaseException:  # pytest's own failures are not Exceptions
             reply = pickle.dumps(Failure(traceback.format_exc()))
+        fn = args = kwargs = ctx = None
         _forget_zero_init()
+        collect_garbage()
         pipe.send_bytes(reply)
+
+
+def collect_garbage():
+    """One test's garbage must not be finalized in the middle of another test. What a library has
+    imported stays for good, and would make each collection take a second."""
+    gc.collect()
+    if len(gc.get_objects()) > 20_000:
+        gc.freeze()
 
 
 def _forget_zero_init():
