@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <array>
 
-#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#include "backend/cpu/targets.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/compact_kernels.cpp"
 #include <hwy/foreach_target.h>  // Compiles this file again for each instruction set.

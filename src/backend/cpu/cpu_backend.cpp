@@ -98,12 +98,18 @@ class CpuBackend final : public Backend {
 
  private:
   template <class Job>
-  static std::vector<Chunk> cut(std::span<const Job> jobs) {
+  [[nodiscard]] std::vector<Chunk> cut(std::span<const Job> jobs) const {
+    const bool is_cached =
+        sum_over(jobs, [](const Job& j) { return size_of(j); }) <= kCachedElements;
     std::vector<Chunk> chunks;
     for (std::size_t job = 0; job < jobs.size(); ++job) {
       const std::int64_t size = size_of(jobs[job]);
-      for (std::int64_t at = 0; at < size; at += kChunkSize) {
-        chunks.push_back({job, {at, std::min(kChunkSize, size - at)}});
+      // Under the static schedule, each thread needs an equal part of a large job.
+      const std::int64_t step = is_cached && size > kChunkSize
+                                    ? round_up(size, threads_ * kBlock) / threads_
+                                    : kChunkSize;
+      for (std::int64_t at = 0; at < size; at += step) {
+        chunks.push_back({job, {at, std::min(step, size - at)}});
       }
     }
     return chunks;

@@ -82,10 +82,8 @@ class Element {
     if (arrays_.master != nullptr) store_first(weight_.raw, Floats(), arrays_.master + at_, count_);
     arrays_.weight.store(weight_.raw, at_, count_);
   }
-  void store_measures(float* first, float* second) const {
-    hn::StoreU(first_.raw, Floats(), first);
-    hn::StoreU(second_.raw, Floats(), second);
-  }
+  [[nodiscard]] FloatVector first_measure() const { return first_.raw; }
+  [[nodiscard]] FloatVector second_measure() const { return second_.raw; }
 
  private:
   const Arrays& arrays_;

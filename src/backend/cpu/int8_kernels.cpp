@@ -5,9 +5,8 @@
 #include <cstring>
 
 #include "backend/block_scale.h"
+#include "backend/cpu/targets.h"
 
-// Lanes cannot hold sizeless vectors.
-#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/int8_kernels.cpp"
 #include <hwy/foreach_target.h>  // Compiles this file again for each instruction set.

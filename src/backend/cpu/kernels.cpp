@@ -6,9 +6,8 @@
 #include <variant>
 
 #include "backend/cpu/block_bits.h"
+#include "backend/cpu/targets.h"
 
-// Lanes cannot hold sizeless vectors. These kernels wait for memory, so NEON is enough.
-#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/kernels.cpp"
 #include <hwy/foreach_target.h>  // Compiles this file again for each instruction set.
@@ -18,8 +17,6 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::cpu::HWY_NAMESPACE {
-
-using Block = std::array<float, kBlock>;
 
 /// Calls `work(at, count)` for each vector of `range`. In all but the last, `count` is a constant.
 template <class Work>
@@ -38,45 +35,65 @@ HWY_INLINE void for_each_block(Range range, const Work& work) {
   }
 }
 
-/// Element i goes to partial sum i % 16, and the partial sums are added in halves.
-HWY_INLINE float block_sum_of_squares(const float* values, std::int64_t count) {
-  Block padded;
-  if (HWY_UNLIKELY(count < kBlock)) {
-    padded.fill(0);
-    std::copy_n(values, count, padded.data());
-    values = padded.data();
+/// This sums the squares of a block. Element i goes to partial sum i % 16, and the partial sums
+/// are added in halves.
+class BlockSquares {
+ public:
+  static constexpr std::int64_t kVectors = kSumLanes / kWidth;
+
+  HWY_INLINE BlockSquares() {
+    for (std::int64_t i = 0; i < kVectors; ++i) partial_[i] = hn::Zero(Floats());
   }
-  const Floats f;
-  std::array<float, kSumLanes> partial;
-  for (std::int64_t lane = 0; lane < kSumLanes; lane += kWidth) {
-    FloatVector sum = hn::Zero(f);
-    for (std::int64_t at = lane; at < kBlock; at += kSumLanes) {
-      const FloatVector value = hn::LoadU(f, values + at);
-      sum = hn::Add(sum, hn::Mul(value, value));
+
+  /// Takes the first `count` of the block's next `values`.
+  HWY_INLINE void add(FloatVector values, std::int64_t count) {
+    if (count < kWidth) values = hn::IfThenElseZero(hn::FirstN(Floats(), count), values);
+    // Rotating keeps the sums in registers, and adding in halves gives the same from any start.
+    const FloatVector sum = hn::Add(partial_[0], hn::Mul(values, values));
+    for (std::int64_t i = 1; i < kVectors; ++i) partial_[i - 1] = partial_[i];
+    partial_.back() = sum;
+  }
+
+  [[nodiscard]] HWY_INLINE float total() const {
+    HWY_ALIGN std::array<float, kSumLanes> all;
+    for (std::int64_t i = 0; i < kVectors; ++i) hn::Store(partial_[i], Floats(), &all[i * kWidth]);
+    std::array<float, 4> rest;
+    for (std::size_t i = 0; i < rest.size(); ++i) {
+      rest[i] = (all[i] + all[i + 8]) + (all[i + 4] + all[i + 12]);
     }
-    hn::StoreU(sum, f, partial.data() + lane);
+    return (rest[0] + rest[2]) + (rest[1] + rest[3]);
   }
-  std::array<float, 4> rest;
-  for (std::size_t i = 0; i < rest.size(); ++i) {
-    rest[i] = (partial[i] + partial[i + 8]) + (partial[i + 4] + partial[i + 12]);
-  }
-  return (rest[0] + rest[2]) + (rest[1] + rest[3]);
+
+ private:
+  std::array<FloatVector, kVectors> partial_;
+};
+
+/// Adds the squares of `load(at, count)` over `range` to `sum`.
+template <class Load>
+HWY_INLINE void add_squares(Range range, ExactSum& sum, const Load& load) {
+  for_each_block(range, [&](Range block) HWY_ATTR {
+    BlockSquares squares;
+    for_each_vector(block, [&](std::int64_t at, std::int64_t count)
+                               HWY_ATTR { squares.add(load(at, count), count); });
+    sum.add(squares.total());
+  });
 }
 
 template <class R>
 HWY_FLATTEN HWY_NOINLINE void measure_with(const R rule, const Arrays arrays, Range range,
                                            NormSums& sums) {
   if constexpr (requires(Element e) { rule.measure(e); }) {
-    HWY_ALIGN Block first;
-    HWY_ALIGN Block second;
     for_each_block(range, [&](Range block) HWY_ATTR {
+      BlockSquares first;
+      BlockSquares second;
       for_each_vector(block, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
         Element element(arrays, at, count);
         rule.measure(element);
-        element.store_measures(&first[at - block.begin], &second[at - block.begin]);
+        first.add(element.first_measure(), count);
+        second.add(element.second_measure(), count);
       });
-      sums[0].add(block_sum_of_squares(first.data(), block.size));
-      sums[1].add(block_sum_of_squares(second.data(), block.size));
+      sums[0].add(first.total());
+      sums[1].add(second.total());
     });
   }
 }
@@ -170,41 +187,35 @@ HWY_FLATTEN void clamp_kernel(const Clamp& job, Range range) {
   });
 }
 
-/// Calls `use(results, count)` for each block, with what `map` makes of its elements.
-template <class Map, class Use>
-HWY_INLINE void map_blocks(const TensorView& view, Range range, const Map& map, const Use& use) {
-  const Array values = Array::of(view);
-  HWY_ALIGN Block results;
-  for_each_block(range, [&](Range block) HWY_ATTR {
-    for_each_vector(block, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
-      hn::Store(map(Lanes(values.load(at, count))).raw, Floats(), &results[at - block.begin]);
-    });
-    use(results.data(), block.size);
-  });
-}
-
 HWY_FLATTEN void sum_squares_kernel(const TensorView& view, Range range, ExactSum& sum) {
-  map_blocks(
-      view, range, [](const Lanes& x) HWY_ATTR { return x; },
-      [&](const float* x, std::int64_t count)
-          HWY_ATTR { sum.add(block_sum_of_squares(x, count)); });
+  // With so little arithmetic, a branch on the dtype for each vector would show.
+  const auto add_as = [&](DType dtype) HWY_ATTR {
+    const Array values{view.data, dtype};
+    add_squares(range, sum, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
+      return values.load(at, count);
+    });
+  };
+  if (view.dtype == DType::kFloat32) return add_as(DType::kFloat32);
+  if (view.dtype == DType::kBFloat16) return add_as(DType::kBFloat16);
+  add_as(DType::kFloat16);
 }
 
 HWY_FLATTEN void sum_terms_kernel(const NormPart& part, Range range, ExactSum& sum) {
+  const Array values = Array::of(part.values);
   const NormTerm term = part.term;
-  map_blocks(
-      part.values, range, [&](const Lanes& x) HWY_ATTR { return term.root(x); },
-      [&](const float* roots, std::int64_t count)
-          HWY_ATTR { sum.add(block_sum_of_squares(roots, count)); });
+  add_squares(range, sum, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
+    return term.root(Lanes(values.load(at, count))).raw;
+  });
 }
 
 HWY_FLATTEN void largest_key_kernel(const NormPart& part, Range range, std::uint32_t& key) {
+  const Array values = Array::of(part.values);
   const NormTerm term = part.term;
-  map_blocks(
-      part.values, range, [&](const Lanes& x) HWY_ATTR { return term.magnitude(x); },
-      [&](const float* magnitudes, std::int64_t count) HWY_ATTR {
-        for (std::int64_t i = 0; i < count; ++i) key = std::max(key, term.key(magnitudes[i]));
-      });
+  for_each_vector(range, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
+    std::array<float, kWidth> magnitudes;
+    hn::StoreU(term.magnitude(Lanes(values.load(at, count))).raw, Floats(), magnitudes.data());
+    for (std::int64_t i = 0; i < count; ++i) key = std::max(key, term.key(magnitudes[i]));
+  });
 }
 
 HWY_FLATTEN void refresh_kernel(const Copy& job, Range range) {
@@ -252,7 +263,9 @@ HWY_FLATTEN void add_signs_kernel(const SignSum& job, Range range, ExactSum& squ
       });
       restart = false;
     }
-    squares.add(block_sum_of_squares(total + block.begin, block.size));
+    add_squares(block, squares, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
+      return load_first(f, total + at, count);
+    });
   });
 }
 
