@@ -34,9 +34,7 @@ class StateShare {
 
   void write(PartWriter& writer) const {
     const auto is_written = [&](const StatePiece& piece) { return is_mine(piece); };
-    // Without pieces there is still a visit, whose end evicts what the attachments have read in.
-    const auto held = state_.pieces();
-    if (!held.empty() && std::ranges::none_of(held, is_written)) return;
+    if (std::ranges::none_of(state_.pieces(), is_written)) return;
     state_.visit(Access::kRead, [&](std::span<const StatePiece> pieces) {
       for (const StatePiece& piece : pieces) {
         if (is_mine(piece)) writer.write(key_of(piece), begin_of(piece), piece.values);
@@ -106,6 +104,8 @@ void write_part(Checkpointable& engine, PartWriter& writer, const Path& path, Wr
   writer.open(path, writing);
   for (const StateShare& share : shares) share.write(writer);
   writer.release();
+  // The attachments may be a custom optimizer's state, which writing them has read from the disk.
+  for (OptimizerState* state : engine.state().members()) state->evict();
 }
 
 Contents merged(const std::vector<std::string>& shares) {

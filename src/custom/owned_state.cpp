@@ -212,6 +212,10 @@ void OwnedState::visit(Access access, const StateVisitor& visitor) {
     if (store_) store_->require_intact();
     visitor({&piece, 1});
   }
+  evict();
+}
+
+void OwnedState::evict() {
   if (!store_) return;
   store_->evict_all();
   store_->require_intact();

@@ -101,6 +101,7 @@ class OwnedState final : public OptimizerState {
     return sum_over(masters_, &TensorView::bytes);
   }
   void reserve() override;
+  void evict() override;
   [[nodiscard]] std::string failure() const override { return store_ ? store_->failure() : ""; }
 
  private:

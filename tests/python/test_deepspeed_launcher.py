@@ -188,6 +188,7 @@ def test_an_unchanged_script_trains_and_gets_its_arguments_as_typed():
     assert train(command, *words) == [(0, words, None), (1, words, None)]
 
 
+@pytest.mark.slow
 def test_ranks_of_mpirun_find_each_other(monkeypatch):
     if not shutil.which("mpirun"):
         pytest.skip("there is no mpirun")
@@ -275,6 +276,7 @@ def on_two_hosts(tmp_path, monkeypatch):
         yield [*DEEPSPEED, "--hostfile", "hostfile"]
 
 
+@pytest.mark.slow
 def test_a_hostfile_starts_two_hosts(on_two_hosts):
     Path(".deepspeed_env").write_text("GREETING=it's $HOME\n")
     assert train([*on_two_hosts, "train.py"]) == [(0, [], "it's $HOME")] * 2

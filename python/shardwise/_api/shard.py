@@ -117,7 +117,8 @@ def shard(
     Args: The step
         clip_norm: The limit on the global norm of the mean gradient. It does what
             `clip_grad_norm_` does, inside the step, and across the stages of a pipeline too.
-        max_skipped_steps: This many non-finite gradients in a row raise `NonFiniteError`.
+        max_skipped_steps: This many steps in a row with a non-finite gradient raise
+            `NonFiniteError`.
         broadcast_buffers: Whether every step ends by copying rank 0's buffers, such as batch-norm
             statistics, to all ranks.
 
@@ -206,12 +207,12 @@ def shard(
     patience = make_timeout(timeout)
     presharded = Handover(model, stays_sharded=lambda p: stage == 3 and p.dtype in FLOATING)
     grid = connect_grid(model, group, model_group, patience)
-    ranks = grid.ranks
-    ranks.require_agreement(
+    grid.ranks.require_agreement(
         [f"shared_memory={bool(shared_memory)}", f"broadcast_buffers={bool(broadcast_buffers)}"]
     )
     if shared_memory:
-        ranks = grid.ranks = ranks.with_shared_memory(patience.total_seconds())
+        grid = grid.with_shared_memory(patience)
+    ranks = grid.ranks
     with raise_on_all_ranks(ranks):
         if threads is None and not is_launched():
             threads = torch.get_num_threads()
@@ -292,7 +293,7 @@ def shard(
                 update = choose_update(instance, needs)
             if _wants_overlap(overlap_step, options, module, grid):
                 options.overlap_step = _can_overlap(update, module, must=overlap_step != "auto")
-            if grid.shard_size(stage, shard_group_size) > 1:
+            if grid.is_sharded(options):
                 # No trial can show that a late step will not read a gradient unseen.
                 update.prepare_owners(options.overlap_step and overlap_step != "auto")
             if not is_filled_first:
@@ -323,7 +324,7 @@ def _wants_overlap(wanted: object, options: core.Options, model: nn.Module, grid
     require_one_of("overlap_step", wanted, (True, False, "auto"))
     if options.stage == 3 or wanted != "auto":
         return options.stage < 3 and bool(wanted)
-    gathers = grid.shard_size(options.stage, options.shard_group_size) > 1
+    gathers = grid.is_sharded(options)
     if device_of(model).type == "cuda":
         return gathers or options.offload == core.Offload.cpu
     # Over shared memory, the cores that would compute are the ones that copy.

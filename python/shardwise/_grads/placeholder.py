@@ -141,7 +141,7 @@ def _as_whole(tensor: Any) -> Any:
     """An operator cannot mix plain tensors with DTensors, as `p.grad.add_(p)` would."""
     if torch_compat.is_dtensor(tensor):
         return torch_compat.arrived(tensor.full_tensor())
-    return tensor.source.whole() if isinstance(tensor, Placeholder) else tensor
+    return _plain(tensor)
 
 
 def _without_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -66,7 +66,10 @@ class Runtime:
     def watch_new_parameters(self) -> None:
         watched = {index for index, _ in self.trained}
         is_tensor_parallel = core.place_of(self.engine).tp_size > 1
-        dense = layer_parameters([self.tensors.model], nn.Linear | nn.Embedding)
+        has_splits = any(entry.split for _, entry in self.tensors.trained())
+        dense = layer_parameters(
+            [self.tensors.model] if has_splits else [], nn.Linear | nn.Embedding
+        )
         for index, entry in self.tensors.trained():
             if index not in watched:
                 param_registry.register(entry, scaled=self.engine.loss_scale != 1)

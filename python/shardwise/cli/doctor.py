@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from shardwise._distributed.discovery import discover
     from shardwise.cli._doctor import examine
-    from shardwise.deepspeed.launcher._discovery import discover
 
     if args.local and args.storage:
         raise sw.InvalidInput("--storage checks a folder from all ranks, so leave --local out")

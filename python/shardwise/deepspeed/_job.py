@@ -11,8 +11,8 @@ import torch.distributed as dist
 from shardwise._base.errors import CommunicationError, InvalidInput
 from shardwise._base.torch_compat import HashStore
 from shardwise._distributed.default_group import start_default_group
+from shardwise._distributed.discovery import discover
 from shardwise._distributed.transport import wait_for_job
-from shardwise.deepspeed.launcher._discovery import discover
 
 
 def local_rank() -> int:

@@ -113,6 +113,9 @@ class OptimizerState {
   virtual void reserve() {}
   [[nodiscard]] virtual std::string failure() const { return ""; }
 
+  /// Sends all that is mapped from a file back to the disk. Throws Error if some of it is lost.
+  virtual void evict() {}
+
   /// Frees the arrays of an engine that lives on only for its weights.
   virtual void discard() {}
 

@@ -1,7 +1,7 @@
 """Which ranks train a model together, and which of them read the same data."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -27,7 +27,7 @@ _NO_SPLIT = "no split parameter"
 _GROUP = "the ranks that read different data, such as mesh['dp']"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Grid:
     """The ranks come pipeline stage by stage, and those that read the same data are neighbours."""
 
@@ -46,10 +46,14 @@ class Grid:
         first = self.ranks.rank - self.ranks.rank % self.stage_size
         return self.members[first : first + self.stage_size]
 
-    def shard_size(self, stage: int, shard_group_size: int | None) -> int:
-        if stage == 0:
-            return 1
-        return shard_group_size * self.tp_size if shard_group_size else self.stage_size
+    def is_sharded(self, options: core.Options) -> bool:
+        """Returns whether the state is spread over several ranks."""
+        is_replicated = options.shard_group_size == 1 and self.tp_size == 1
+        return options.stage > 0 and self.stage_size > 1 and not is_replicated
+
+    def with_shared_memory(self, timeout: timedelta) -> "Grid":
+        """Collective."""
+        return replace(self, ranks=self.ranks.with_shared_memory(timeout.total_seconds()))
 
     def channel(self) -> core.ControlChannel:
         is_alone = self.pp_size > 1 or self.ranks.size == 1

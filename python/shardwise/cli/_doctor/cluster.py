@@ -1,5 +1,6 @@
 """Runs the checks on all ranks of a job, which all come to the same report."""
 
+import os
 import platform
 import socket
 import statistics
@@ -17,16 +18,12 @@ from shardwise.cli._doctor import network, speed, storage
 from shardwise.cli._doctor.install import trial_step
 from shardwise.cli._doctor.job import Job
 from shardwise.cli._doctor.report import Report, spans
-from shardwise.deepspeed import _job
 
 
 def examine(job: Job, folder: Path | None) -> Report:
     """Collective."""
     report = Report(job.size)
-    device = _job.device()
-    if device.type == "cuda":
-        # Slurm may show each rank only its own GPU, and ranks may share one.
-        device = torch.device("cuda", device.index % torch.cuda.device_count())
+    device = _own_device()
     answers = job.gather("ranks", _describe(job.rank, device))
     report.ranks = [answer for answer in answers if answer]
     _name_hosts(report)
@@ -46,6 +43,13 @@ def examine(job: Job, folder: Path | None) -> Report:
         all_have_gpus = all(rank["gpu"] and rank["gpu"].endswith("right") for rank in report.ranks)
         _measure(report, job, device if all_have_gpus else torch.device("cpu"))
     return report
+
+
+def _own_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # Slurm may show each rank only its own GPU, and ranks may share one.
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
 
 
 def _describe(rank: int, device: torch.device) -> dict[str, Any]:
