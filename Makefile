@@ -5,6 +5,8 @@ OLDEST_VENV ?= build/oldest/venv
 GPU_PYTHON ?= 3.12
 WHEEL_PYTHON ?= python3.12
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# Each process of pytest keeps its own ranks alive, which takes gigabytes.
+TEST_JOBS ?= 2
 
 BIN := $(abspath $(VENV))/bin
 PYTHON := $(BIN)/python
@@ -25,6 +27,7 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 USE_CCACHE = $(if $(shell command -v ccache),CMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
 CONFIGURE = $(USE_CCACHE) cmake -S . --log-level=WARNING -DSHARDWISE_TESTS=ON
+PYTEST = $(PYTHON) -m pytest --numprocesses $(TEST_JOBS) --dist worksteal
 GPU_CHECK = $(USE_CCACHE) $(PYTHON) scripts/gpu/check.py
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
@@ -40,8 +43,8 @@ quick_tests = awk '/^$(1)/ { print $$2 }' tests/quick.txt
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test test-quick test-cpp test-sanitized test-python test-sequences test-deepspeed \
-	test-threads test-cross test-oldest test-gpu gpu-bundle wheel test-wheel lint lint-python lint-cpp \
+.PHONY: help demo test test-full test-quick test-cpp test-sanitized test-python test-sequences \
+	test-deepspeed test-threads test-cross test-oldest test-gpu gpu-bundle wheel test-wheel lint lint-python lint-cpp \
 	format hooks docs bench bench-compression bench-stages bench-large-batch bench-disk bench-gpu \
 	bench-disk-weights bench-custom bench-schedule soak sweep fuzz clean gpu build-tools test-tools \
 	lint-tools environment build-sanitized
@@ -57,6 +60,9 @@ demo: build-tools environment ## Train a small GPT on 2 ranks with sharded LAMB
 	$(PYTHON) -m shardwise demo $(ARGS)
 
 test: test-cpp test-python test-sanitized ## Run all three test suites
+
+test-full: ## Run them with the slow Python tests too, and every combination of parameters
+	$(MAKE) test FULL=1
 
 test-quick: test-tools environment ## Run a few tests of every source folder: those in tests/quick.txt
 	$(CONFIGURE) -B build/release -DCMAKE_BUILD_TYPE=Release
@@ -82,7 +88,7 @@ test-sanitized: build-sanitized ## Run the C++ tests under AddressSanitizer and 
 
 test-python: build-tools environment ## Run the Python tests
 	@$(call install,test)
-	$(PYTHON) -m pytest $(ARGS)
+	$(PYTEST) $(if $(FULL),,--short) $(ARGS)
 
 test-sequences: export SHARDWISE_SEQUENCES ?= 2000
 test-sequences: build-tools environment ## Compare many random sequences of calls with plain PyTorch

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -15,6 +16,14 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--short",
+        action="store_true",
+        help="leave out slow tests, and run each value of a parameter but not each combination",
+    )
+
+
 def pytest_configure(config):
     keep_bytecode(config.rootpath / "build" / "pycache")
     import torch
@@ -23,10 +32,22 @@ def pytest_configure(config):
     torch.set_num_threads(1)
 
 
-def pytest_collection_finish():
-    from support.pool import collect_garbage
+@pytest.hookimpl(trylast=True)  # After -k has made its choice.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--short"):
+        from support.selection import short_run
 
-    collect_garbage()
+        chosen = short_run(items)
+        config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+        items[:] = chosen
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frozen_imports():
+    """Each full collection would otherwise walk through all that the libraries have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def keep_bytecode(folder):

@@ -392,6 +392,7 @@ def test_a_script_that_ends_at_once_leaves_a_whole_checkpoint(tmp_path, ending, 
 
 
 @pytest.mark.parametrize("ending", ["plain", "destroy"])
+@pytest.mark.slow
 def test_a_job_that_ends_at_once_leaves_a_whole_checkpoint(tmp_path, ending):
     options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     ended = run_script(tmp_path, ending, "-m", "torch.distributed.run", *options)

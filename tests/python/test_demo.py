@@ -127,6 +127,7 @@ def test_the_demo_learns_and_matches_one_process():
     assert "\x1b" not in result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_rank_behind():
     command = [*DEMO, "--steps", "100000"]
     with subprocess.Popen(

@@ -264,6 +264,7 @@ def numbers(text):
     return [float(number) for number in re.findall(r"\d+\.\d+", text)]
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_with_one_loss_on_any_number_of_ranks(tmp_path):
     alone, on_two, halfway, _, resumed, _ = follow("tutorial", tmp_path)
     assert alone == on_two == resumed != halfway

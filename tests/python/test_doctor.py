@@ -231,6 +231,7 @@ def test_a_second_run_under_one_launcher_finds_no_answers_of_the_first(monkeypat
     assert join(0).gather("topic", "here") == ["here", None]
 
 
+@pytest.mark.slow
 def test_under_torchrun_stdout_is_one_report():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

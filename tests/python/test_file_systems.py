@@ -83,6 +83,7 @@ def save_during_a_save(ctx, path):
     return refusals
 
 
+@pytest.mark.slow
 def test_a_job_on_another_nfs_client_cannot_save_at_the_same_time(mounted, tmp_path):
     [refusals] = mounted.run(1, save_during_a_save, tmp_path / "nfs")
     assert refusals == [f"another job is saving to '{tmp_path}/nfs'"]

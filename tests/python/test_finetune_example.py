@@ -65,6 +65,7 @@ def validation_losses(output):
     return [float(loss) for loss in re.findall(r"validation loss ([\d.]+)", output)]
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_on_other_ranks_and_ends_as_an_unbroken_one(
     ranks, inputs, tmp_path, capsys
 ):

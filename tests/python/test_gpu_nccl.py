@@ -197,6 +197,7 @@ os.write(1, (dist.get_backend_config() + " " + str(total.item())).encode())
 """
 
 
+@pytest.mark.slow
 def test_the_default_group_that_shard_starts_serves_the_user_and_ends(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(OWN_COLLECTIVES)

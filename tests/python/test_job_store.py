@@ -8,6 +8,7 @@ import sys
 import time
 from datetime import timedelta
 
+import pytest
 import torch.distributed as dist
 
 from shardwise.deepspeed._job import on_first_rank
@@ -38,6 +39,7 @@ print("done", flush=True)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_a_wait_times_out_though_the_rank_with_the_store_is_frozen():
     with socket.create_server(("127.0.0.1", 0)) as free:
         job = os.environ | LOOPBACK | {"WORLD_SIZE": "2", "MASTER_PORT": str(free.getsockname()[1])}
@@ -54,6 +56,7 @@ def test_a_wait_times_out_though_the_rank_with_the_store_is_frozen():
             process.wait()
 
 
+@pytest.mark.slow
 def test_a_job_that_torchrun_restarts_connects_anew(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(TRAIN.replace("TIMEOUT", "60") + CRASH_ONCE)

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+import torch.distributed as dist
 
 from support.models import Tower
 from support.profiling import ranges_in
@@ -27,14 +28,15 @@ def test_every_phase_has_a_range(ranks, stage):
 
 def wait_for_a_straggler(ctx, shared_memory):
     run = Run(ctx, shared_memory=shared_memory).train()
-    time.sleep(1 if ctx.rank == 1 else 0)
+    dist.barrier(ctx.group)
+    time.sleep(3 if ctx.rank == 1 else 0)
     return [run.train().opt.last_step.wait_seconds for _ in range(2)]
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_the_ranks_that_wait_for_a_slow_one_report_that(ranks, shared_memory):
     (first, next_step), (slow, _), (last, _) = ranks.run(3, wait_for_a_straggler, shared_memory)
-    assert min(first, last) > 0.5 > max(slow, next_step) > 0
+    assert min(first, last) > 1.5 > max(slow, next_step) > 0
 
 
 def test_one_rank_waits_for_nobody(ranks):

@@ -65,15 +65,18 @@ def test_experts_on_four_ranks_of_which_two_get_no_tokens(name, four_ranks):
 
 
 @pytest.mark.parametrize("ways", [Ways(dp=4, ep=2), Ways(dp=2, tp=2, ep=4)], ids=str)
+@pytest.mark.slow
 def test_experts_with_replicas_or_beside_tensor_parallelism(ways, four_ranks):
     assert_trains_as_whole(four_ranks, ways, ["SGD", "Muon"], experts=True)
 
 
+@pytest.mark.slow
 def test_three_by_two_ranks():
     with Pool(6) as pool:
         assert_trains_as_whole(pool, Ways(dp=3, tp=2), window=3)
 
 
+@pytest.mark.slow
 def test_data_tensor_and_pipeline_parallelism_on_eight_ranks():
     with Pool(8, timeout=120) as pool:
         assert_trains_as_whole(pool, Ways(dp=2, tp=2, pp=2), tie=True)
@@ -173,6 +176,7 @@ def placed_anywhere(ctx, rule, folder, **options):
     ],
     ids=["fp16", "compact", "Muon", "custom"],
 )
+@pytest.mark.slow
 def test_stage_and_offload_change_no_bit_of_a_16_bit_model(rule, options, four_ranks, tmp_path):
     by_rank = four_ranks.run(4, placed_anywhere, rule, tmp_path, **options)
     first, *others = zip(*by_rank, strict=True)
@@ -196,6 +200,7 @@ def test_a_custom_optimizer_sees_whole_tensors(rule, four_ranks):
         assert error_of(results, rule, **options) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_the_example_learns():
     script = Path(__file__).parents[2] / "examples" / "mixture_of_experts.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=4"]

@@ -68,7 +68,7 @@ def weights_in(folder):
 
 
 # Most of a case's time goes to imports, so `make test` runs few of them.
-QUICK = [("full", 2), ("lora", 3)]
+QUICK = [pytest.param("full", 2, marks=pytest.mark.slow), ("lora", 3)]
 ALL = list(product(["full", "lora", "sft", "dpo", "grpo", "loop"], [2, 3]))
 IN_FULL = bool(os.environ.get("SHARDWISE_TRAINERS"))
 only_in_full = pytest.mark.skipif(not IN_FULL, reason="set SHARDWISE_TRAINERS=all")

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from support.checks import assert_same_bits, distance, reference
 from support.models import Bag, Net
 from support.pool import Pool, RankError
+from support.selection import short_run
 from support.training import WINDOW, train, weights_of
 
 
@@ -39,7 +40,11 @@ def test_pool_runs_on_the_first_ranks(ranks):
 
 @pytest.mark.parametrize(
     ("scenario", "report"),
-    [(raises, "(?s)Traceback.*ZeroDivision"), (dies, "died with code 7"), (hangs, "no answer")],
+    [
+        (raises, "(?s)Traceback.*ZeroDivision"),
+        (dies, "died with code 7"),
+        (hangs, "(?s)no answer.* in hangs"),
+    ],
     ids=["raises", "dies", "hangs"],
 )
 def test_pool_reports_a_broken_rank_and_recovers(scenario, report, monkeypatch):
@@ -50,6 +55,31 @@ def test_pool_reports_a_broken_rank_and_recovers(scenario, report, monkeypatch):
             with pytest.raises(RankError, match=report):
                 pool.run(2, scenario)
         assert pool.run(2, sum_of_ranks) == [(0, 3), (1, 3)]
+
+
+CASES = """
+import pytest
+
+@pytest.fixture(params=range(4))
+def stage(request): ...
+
+@pytest.mark.parametrize(("a", "b"), [(0, 0), (0, 1), (1, 0), (1, 1), (2, 2)])
+def test_crossed(stage, a, b): ...
+
+def test_plain(): ...
+
+@pytest.mark.slow
+def test_slow(): ...
+"""
+
+
+def test_a_short_run_keeps_every_row_and_every_value(pytester):
+    pytester.makeini("[pytest]\nmarkers = slow")
+    *crossed, plain = short_run(pytester.getitems(CASES))
+    assert plain.name == "test_plain"
+    cases = [case.callspec.params for case in crossed]
+    assert len(cases) == len({(case["a"], case["b"]) for case in cases}) == 5
+    assert {case["stage"] for case in cases} == {0, 1, 2, 3}
 
 
 def test_distance_is_relative_to_the_way_travelled():

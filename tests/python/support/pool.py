@@ -208,7 +208,7 @@ def collect_garbage():
     """One test's garbage must not be finalized in the middle of another test. What a library has
     imported stays for good, and would make each collection take a second."""
     gc.collect()
-    if len(gc.get_objects()) > 20_000:
+    if len(gc.get_objects()) > 2000:
         gc.freeze()
 
 
