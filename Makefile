@@ -53,6 +53,8 @@ help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
 	@echo
 	@echo "  VENV=DIR    use this venv or conda environment (default: .venv, made if missing)"
+	@echo "  FULL=1      run the slow Python tests too, and every combination of parameters"
+	@echo "  TEST_JOBS=N run pytest in this many processes; 0 is for a debugger (default: 2)"
 	@echo "  ARGS='...'  options for the program behind demo, test-python, bench, sweep or fuzz"
 
 demo: build-tools environment ## Train a small GPT on 2 ranks with sharded LAMB
@@ -88,7 +90,7 @@ test-sanitized: build-sanitized ## Run the C++ tests under AddressSanitizer and 
 
 test-python: build-tools environment ## Run the Python tests
 	@$(call install,test)
-	$(PYTEST) $(if $(FULL),,--short) $(ARGS)
+	$(PYTEST) $(if $(filter 1,$(FULL)),,--short) $(ARGS)
 
 test-sequences: export SHARDWISE_SEQUENCES ?= 2000
 test-sequences: build-tools environment ## Compare many random sequences of calls with plain PyTorch

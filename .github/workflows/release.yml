@@ -1,4 +1,4 @@
-# Builds the wheels and the sdist of a tag, and installs each as a user would. It publishes nothing.
+# Tests a tag, builds its wheels and its sdist, and installs each as a user would. It publishes nothing.
 name: release
 
 on:
@@ -10,6 +10,12 @@ permissions:
   contents: read
 
 jobs:
+  test:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: make test-full
+
   build:
     runs-on: ubuntu-24.04
     strategy:

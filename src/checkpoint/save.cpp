@@ -105,7 +105,7 @@ void write_part(Checkpointable& engine, PartWriter& writer, const Path& path, Wr
   for (const StateShare& share : shares) share.write(writer);
   writer.release();
   // The attachments may be a custom optimizer's state, which writing them has read from the disk.
-  for (OptimizerState* state : engine.state().members()) state->evict();
+  engine.state().evict();
 }
 
 Contents merged(const std::vector<std::string>& shares) {

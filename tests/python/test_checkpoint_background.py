@@ -304,7 +304,7 @@ def test_the_copy_is_held_only_by_this_process_and_for_the_write(ranks, tmp_path
 
 
 def be_late(ctx, path):
-    opt = Run(ctx, Net(), ADAMW, timeout=2).opt
+    opt = Run(ctx, Net(), ADAMW, timeout=6).opt
     with held_back() as go:
         handle = opt.save(path, "late", wait=False)
         if ctx.rank == 0:

@@ -138,11 +138,12 @@ def test_after_sigkill_the_old_or_the_new_checkpoint_loads(tmp_path, wait):
 
 
 def save_alone(ctx, path):
-    run = Run(ctx, Net(), ADAMW, timeout=2).train(1)
+    run = Run(ctx, Net(), ADAMW, timeout=6).train(1)
     run.opt.save(path, "old")
     if ctx.rank == 1:
-        return time.sleep(3)
+        return torch.distributed.barrier(ctx.group)
     message = message_of(sw.CommunicationError, run.opt.save, path, "new")
+    torch.distributed.barrier(ctx.group)
     assert "cannot go on" in message_of(sw.Error, run.opt.load, path)
     return message
 

@@ -1,7 +1,6 @@
 """Layers that are split as in Megatron train as the unsplit ones do in plain PyTorch."""
 
 import copy
-import gc
 from types import SimpleNamespace
 
 import pytest
@@ -99,9 +98,6 @@ def mpu_of(size, getter="get_tensor_model_parallel_group"):
 
 
 def split(ctx, size, document, stages=None, **arguments):
-    # `initialize` collects garbage, which would walk all of torch's objects each time.
-    gc.freeze()
-    ctx.callback(gc.unfreeze)
     if stages is None:
         mpu = mpu_of(size)
         model = network(mpu.get_tensor_model_parallel_group())

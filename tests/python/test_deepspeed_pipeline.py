@@ -1,7 +1,6 @@
 """A `PipelineModule` trains as the unsplit model does in plain PyTorch."""
 
 import functools
-import gc
 import inspect
 import itertools
 import random
@@ -122,9 +121,6 @@ def settings(stage=1, window=WINDOW, **sections):
 
 
 def piped(ctx, stages, document=None, layers=language_model, arguments=None, **options):
-    # `initialize` collects garbage, which would walk all of torch's objects each time.
-    gc.freeze()
-    ctx.callback(gc.unfreeze)
     options = {"loss_fn": loss_of, "partition_method": "uniform"} | options
     model = PipelineModule(layers(), stages, **options)
     return start(ctx, document or settings(), model, **arguments or {})

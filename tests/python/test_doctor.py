@@ -29,10 +29,10 @@ def doctor(ctx, port, arguments, prepare=None, size=None):
     """Runs the command as srun would, and returns its status, stdout and stderr."""
     place = {"SLURM_STEP_NUM_TASKS": size or ctx.size, "SLURM_PROCID": ctx.rank}
     place |= {"SLURM_LOCALID": ctx.rank, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    place |= {"DS_ACCELERATOR": "cpu"}
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, {k: str(v) for k, v in place.items()}))
         stack.enter_context(mock.patch.object(speed, "_SECONDS_PER_FIGURE", 0.01))
+        stack.enter_context(mock.patch("torch.cuda.is_available", lambda: False))
         for patch in prepare(ctx.rank) if prepare else ():
             stack.enter_context(patch)
         out = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
@@ -154,9 +154,9 @@ def test_nccls_interface_is_read_as_nccl_reads_it(monkeypatch, value, matches):
 
 
 def test_ranks_that_never_arrive_are_named(run):
-    report = run("--json", "--timeout", 2, status=1, size=5)
+    report = run("--json", "--timeout", 8, status=1, size=5)
     [problem] = report["problems"]
-    assert problem.startswith("ranks 3-4 did not arrive within 2 s")
+    assert problem.startswith("ranks 3-4 did not arrive within 8 s")
     assert [rank["rank"] for rank in report["ranks"]] == [0, 1, 2]
 
 

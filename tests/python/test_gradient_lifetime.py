@@ -12,7 +12,7 @@ import shardwise as sw
 from support.checks import assert_matches, assert_same_bits, distance, message_of, reference
 from support.models import Bag, Branching, Net, Tower, fill, randn
 from support.optimizers import Own, Simple
-from support.pool import Rank
+from support.pool import Pool, Rank
 from support.reference import PLAIN
 from support.training import ADAMW, SGD, Run, weights_of
 
@@ -251,9 +251,10 @@ def on_two_groups(ctx):
             ctx.shard(Net(), sw.optim.SGD, group=pair)
 
 
-def test_a_second_sharded_optimizer_warns_only_if_it_has_other_ranks(ranks):
-    assert ranks.run(2, shard_two_models) == [[], []]
-    ranks.run(3, on_two_groups)
+def test_a_second_sharded_optimizer_warns_only_if_it_has_other_ranks():
+    with Pool(3) as ranks:  # A trainer of another test may have left its optimizer open.
+        assert ranks.run(2, shard_two_models) == [[], []]
+        ranks.run(3, on_two_groups)
 
 
 @pytest.mark.parametrize("convert", [lambda m: m.to("meta"), lambda m: m.to_empty(device="cpu")])

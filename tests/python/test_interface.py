@@ -6,6 +6,7 @@ import io
 import os
 import re
 import sys
+import time
 import warnings
 
 import pytest
@@ -366,13 +367,15 @@ def test_close_gives_the_model_back():
 
 def usage_over_ten_lives(ctx, stage):
     model, usage = Bag([(1 << 20,)], torch.bfloat16), []
-    for _ in range(10):
+    for life in range(10):
         # `ctx` keeps each optimizer referenced, so only close can be what frees its memory.
         opt = ctx.shard(model, ADAMW(ctx.optim, model), stage=stage)
         model.p[0].sum().backward()
         opt.step()
         opt.close()
         gc.collect(0)
+        if life == 9:
+            time.sleep(1)  # Closing only tells the optimizer's threads to end.
         with open("/proc/self/statm") as statm:
             resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         usage.append((resident, *(len(os.listdir(f"/proc/self/{d}")) for d in ("fd", "task"))))

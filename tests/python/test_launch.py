@@ -16,7 +16,7 @@ from support.checks import assert_close, message_of, reference
 from support.pool import LOOPBACK, Failure, Rank
 from support.training import LAMB, Run, train
 
-TIMEOUT = 1.5
+TIMEOUT = 3
 SLACK = 10  # for a busy machine; torch's own time-out is half an hour
 
 SCRIPT = """
@@ -57,7 +57,6 @@ def seconds_to_fail(fn, *args, **kwargs):
 
 
 def die_midway(ctx, stage):
-    dist.barrier(ctx.group)
     run = Run(ctx, stage=stage, timeout=2 * TIMEOUT).train()
     dist.barrier(ctx.group)
     if ctx.rank == 2:
@@ -75,7 +74,6 @@ def test_dead_rank_is_an_error_on_the_others(ranks, stage):
 
 
 def stay_away(ctx, call, folder):
-    dist.barrier(ctx.group)
     run = Run(ctx, timeout=TIMEOUT).train() if call == "step" else None
     if ctx.rank == 2:
         # Stays alive and connected, so that only the time-out can free the others.

@@ -1,7 +1,6 @@
 """Ranks of one host talk through memory that has no name, and is theirs alone."""
 
 import contextlib
-import gc
 import os
 import signal
 import stat
@@ -13,7 +12,7 @@ import torch.distributed as dist
 import shardwise as sw
 from support.checks import assert_same_bits, message_of
 from support.models import Tower
-from support.pool import Failure
+from support.pool import Failure, Pool
 from support.training import LAMB, Run
 
 
@@ -41,7 +40,6 @@ def test_gloo_alone_gives_the_same_bits(ranks, stage):
 
 
 def inspect_segment(ctx):
-    gc.collect()  # While an earlier test's engine lives, it shares the newest connections.
     before = {status.st_ino for status in segments()}
     run = Run(ctx).train()
     [status] = [status for status in segments() if status.st_ino not in before]
@@ -50,8 +48,9 @@ def inspect_segment(ctx):
     return stat.S_IMODE(status.st_mode), status.st_nlink, remains
 
 
-def test_only_its_user_can_read_it_and_it_has_no_name_to_leave_behind(ranks):
-    assert ranks.run(2, inspect_segment) == [(0o600, 0, False)] * 2
+def test_only_its_user_can_read_it_and_it_has_no_name_to_leave_behind():
+    with Pool(2) as ranks:  # An engine of another test would share its connections.
+        assert ranks.run(2, inspect_segment) == [(0o600, 0, False)] * 2
 
 
 def killed(ctx):

@@ -258,7 +258,7 @@ def test_a_handler_that_returns_lets_the_wait_go_on_but_cannot_use_the_optimizer
 
 
 def read_alone(ctx, read, shared_memory):
-    run = Run(ctx, rule=ADAMW, timeout=TIMEOUT, shared_memory=shared_memory).train()
+    run = Run(ctx, rule=ADAMW, timeout=2 * TIMEOUT, shared_memory=shared_memory).train()
     run.backward()
     calls = {"a read of p.grad": run.model.head.bias.grad.norm, "full": run.opt.full_state_dict}
     return waiting_in(calls[read], ctx, absent=1)

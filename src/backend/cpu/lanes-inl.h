@@ -173,7 +173,7 @@ HWY_INLINE FloatVector round_to(FloatVector value, DType dtype) {
 }
 
 /// A rule's long chain of arithmetic keeps the CPU from issuing its next loads in time. Fetching
-/// from further ahead than this measured slower than not at all.
+/// from much further ahead is slower than not at all.
 HWY_INLINE void prefetch_after(const void* array, std::int64_t at, std::int64_t item) {
   constexpr std::int64_t kAhead = 64;
   __builtin_prefetch(static_cast<const std::byte*>(array) + (at + kAhead) * item);

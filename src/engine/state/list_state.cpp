@@ -52,6 +52,10 @@ void ListState::reserve() {
   for (OptimizerState* member : members_) member->reserve();
 }
 
+void ListState::evict() {
+  for (OptimizerState* member : members_) member->evict();
+}
+
 void ListState::discard() {
   for (OptimizerState* member : members_) member->discard();
 }

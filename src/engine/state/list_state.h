@@ -41,6 +41,7 @@ class ListState final : public OptimizerState {
   }
   [[nodiscard]] std::vector<StatePiece> pieces() const override;
   void reserve() override;
+  void evict() override;
   void discard() override;
   [[nodiscard]] std::string failure() const override;
   void after_load() override;

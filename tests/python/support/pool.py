@@ -152,11 +152,14 @@ class Pool:
 
     def _stacks_of(self, rank):
         os.kill(self._workers[rank].pid, signal.SIGUSR2)
-        time.sleep(0.2)
-        return Path(self._folder.name, f"stacks{rank}").read_text()
+        file, deadline = Path(self._folder.name, f"stacks{rank}"), time.monotonic() + 5
+        while "in _serve" not in file.read_text() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return file.read_text()
 
     def _start(self):
-        self._folder = tempfile.TemporaryDirectory(prefix="shardwise-ranks-")
+        # On a disk, another test's fsync could hold up the store for longer than a time-out.
+        self._folder = tempfile.TemporaryDirectory(prefix="shardwise-ranks-", dir="/dev/shm")
         folder = Path(self._folder.name)
         for rank in range(self.size):
             (folder / f"stacks{rank}").touch()
@@ -193,15 +196,19 @@ def _serve(rank, size, folder, pipe):
         except EOFError:
             return
         try:
-            n, fn, args, kwargs = pickle.loads(request)
-            with Rank(rank, n, groups[n]) as ctx:
-                reply = pickle.dumps(fn(ctx, *args, **kwargs))
+            reply = _answer(rank, groups, request)
+            _forget_zero_init()
+            collect_garbage()
         except BaseException:  # pytest's own failures are not Exceptions
             reply = pickle.dumps(Failure(traceback.format_exc()))
-        fn = args = kwargs = ctx = None
-        _forget_zero_init()
-        collect_garbage()
         pipe.send_bytes(reply)
+
+
+def _answer(rank, groups, request):
+    n, fn, args, kwargs = pickle.loads(request)
+    dist.barrier(groups[n])  # A rank that is slow to import `fn` must not look absent.
+    with Rank(rank, n, groups[n]) as ctx:
+        return pickle.dumps(fn(ctx, *args, **kwargs))
 
 
 def collect_garbage():
