@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from shardwise._base import torch_compat
+from shardwise._model import param_registry
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -198,6 +199,7 @@ def _serve(rank, size, folder, pipe):
         try:
             reply = _answer(rank, groups, request)
             _forget_zero_init()
+            _close_open_optimizers()
             collect_garbage()
         except BaseException:  # pytest's own failures are not Exceptions
             reply = pickle.dumps(Failure(traceback.format_exc()))
@@ -217,6 +219,12 @@ def collect_garbage():
     gc.collect()
     if len(gc.get_objects()) > 2000:
         gc.freeze()
+
+
+def _close_open_optimizers():
+    """A trainer may keep its own in a global, where it would affect whichever test comes next."""
+    for runtime in list(param_registry.open_optimizers):
+        runtime.close()
 
 
 def _forget_zero_init():
