@@ -31,8 +31,8 @@ PYTEST = $(PYTHON) -m pytest --numprocesses $(TEST_JOBS) --dist worksteal
 GPU_CHECK = $(USE_CCACHE) $(PYTHON) scripts/gpu/check.py
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
-# Under the sanitizers these take minutes, on code that MatchesInMixedDtypesEverywhere runs too.
-REPEATS = MatchesInEachDtype|^Rules/SameBits
+# Under the sanitizers these take minutes, on code that their cases for LAMB run too.
+REPEATS = MatchesInEachDtype|^Rules/SameBits|(InMixedDtypesEverywhere|AtEveryStageAndOffload)/[^l]
 
 # $(call install,EXTRA): an editable install, with that extra's dependencies.
 install = $(USE_CCACHE) scripts/install-editable.sh $(PYTHON) $(1)

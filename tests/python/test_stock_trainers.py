@@ -17,6 +17,8 @@ from safetensors.torch import load_file
 
 from support import stock_trainers
 
+pytestmark = pytest.mark.slow
+
 sys.modules.setdefault("deepspeed", None)  # The plain process is this one.
 
 
@@ -67,8 +69,8 @@ def weights_in(folder):
     return load_file(file)
 
 
-# Most of a case's time goes to imports, so `make test` runs few of them.
-QUICK = [pytest.param("full", 2, marks=pytest.mark.slow), ("lora", 3)]
+# Most of a case's time goes to imports, so `make test-full` runs few of them.
+QUICK = [("full", 2), ("lora", 3)]
 ALL = list(product(["full", "lora", "sft", "dpo", "grpo", "loop"], [2, 3]))
 IN_FULL = bool(os.environ.get("SHARDWISE_TRAINERS"))
 only_in_full = pytest.mark.skipif(not IN_FULL, reason="set SHARDWISE_TRAINERS=all")
