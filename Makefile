@@ -31,7 +31,8 @@ PYTEST = $(PYTHON) -m pytest --numprocesses $(TEST_JOBS) --dist worksteal
 GPU_CHECK = $(USE_CCACHE) $(PYTHON) scripts/gpu/check.py
 CTEST = ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
-# Under the sanitizers these take minutes, on code that their cases for LAMB run too.
+# Under the sanitizers these take minutes, on code that the cases of LAMB, LARS, Lion and Lookahead
+# run too.
 REPEATS = MatchesInEachDtype|^Rules/SameBits|(InMixedDtypesEverywhere|AtEveryStageAndOffload)/[^l]
 
 # $(call install,EXTRA): an editable install, with that extra's dependencies.
