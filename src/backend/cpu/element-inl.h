@@ -46,7 +46,7 @@ struct Arrays {
 /// One vector's worth of a tensor, as rules/base/rule.h describes it.
 class Element {
  public:
-  Element(const Arrays& arrays, std::int64_t at, std::int64_t count)
+  HWY_INLINE Element(const Arrays& arrays, std::int64_t at, std::int64_t count)
       : arrays_(arrays),
         at_(at),
         count_(count),

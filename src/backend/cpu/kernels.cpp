@@ -15,6 +15,10 @@
 
 #include "backend/cpu/element-inl.h"
 
+// GCC leaves a lambda that several loops call out of line, even in a flattened function, and a
+// step then takes five times as long.
+#define SHARDWISE_LOOP_BODY HWY_ATTR __attribute__((always_inline))
+
 HWY_BEFORE_NAMESPACE();
 namespace shardwise::cpu::HWY_NAMESPACE {
 
@@ -33,6 +37,32 @@ HWY_INLINE void for_each_block(Range range, const Work& work) {
   for (std::int64_t at = range.begin; at < end; at += kBlock) {
     work(Range{at, std::min(kBlock, end - at)});
   }
+}
+
+/// If `arrays` has these dtypes, calls `work` for the whole vectors of `range`. Returns the rest.
+template <DType kWeight, DType kGradient, class Work>
+HWY_INLINE Range for_each_element_of(const Arrays& arrays, Range range, const Work& work) {
+  if (arrays.weight.dtype != kWeight || arrays.gradient.dtype != kGradient) return range;
+  if ((arrays.master == nullptr) != (kWeight == DType::kFloat32)) return range;
+  const std::int64_t end = range.begin + range.size;
+  std::int64_t at = range.begin;
+  for (; at + kWidth <= end; at += kWidth) work(Element(arrays, at, kWidth), kWidth);
+  return {at, end - at};
+}
+
+/// Calls `work(element, count)` for each vector of `range`. The usual dtypes get loops of their
+/// own, since the branches on them cost a tenth of a step.
+template <class Work>
+HWY_INLINE void for_each_element(const Arrays& arrays, Range range, const Work& work) {
+  if constexpr (kWidth >= 8) {  // More loops for narrower vectors are not worth the compile time.
+    range = for_each_element_of<DType::kFloat32, DType::kFloat32>(arrays, range, work);
+    range = for_each_element_of<DType::kBFloat16, DType::kBFloat16>(arrays, range, work);
+    range = for_each_element_of<DType::kBFloat16, DType::kFloat32>(arrays, range, work);
+    // A compact master is decoded into fp32 weights.
+    range = for_each_element_of<DType::kFloat32, DType::kBFloat16>(arrays, range, work);
+  }
+  for_each_vector(range, [&](std::int64_t at, std::int64_t count)
+                             SHARDWISE_LOOP_BODY { work(Element(arrays, at, count), count); });
 }
 
 /// This sums the squares of a block. Element i goes to partial sum i % 16, and the partial sums
@@ -86,8 +116,7 @@ HWY_FLATTEN HWY_NOINLINE void measure_with(const R rule, const Arrays arrays, Ra
     for_each_block(range, [&](Range block) HWY_ATTR {
       BlockSquares first;
       BlockSquares second;
-      for_each_vector(block, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
-        Element element(arrays, at, count);
+      for_each_element(arrays, block, [&](Element element, std::int64_t count) SHARDWISE_LOOP_BODY {
         rule.measure(element);
         first.add(element.first_measure(), count);
         second.add(element.second_measure(), count);
@@ -101,11 +130,11 @@ HWY_FLATTEN HWY_NOINLINE void measure_with(const R rule, const Arrays arrays, Ra
 template <class R>
 HWY_FLATTEN HWY_NOINLINE void apply_with(const R rule, const Arrays arrays, Range range) {
   if constexpr (requires(Element e) { rule.apply(e); }) {
-    for_each_vector(range, [&](std::int64_t at, std::int64_t count) HWY_ATTR {
-      Element element(arrays, at, count);
+    const auto apply = [&](Element element, std::int64_t /*count*/) SHARDWISE_LOOP_BODY {
       rule.apply(element);
       element.store_weight();
-    });
+    };
+    for_each_element(arrays, range, apply);
   }
 }
 

@@ -180,7 +180,7 @@ HWY_INLINE void prefetch_after(const void* array, std::int64_t at, std::int64_t 
 }
 
 /// An array in any floating dtype, read and written as fp32. The branch on the dtype goes the same
-/// way for a whole kernel, and costs nothing next to the wait for memory.
+/// way for a whole kernel, and so costs little next to the wait for memory.
 struct Array {
   void* data;
   DType dtype;
