@@ -14,7 +14,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - run: make test-full
+      - run: make test-full test-cross
 
   build:
     runs-on: ubuntu-24.04

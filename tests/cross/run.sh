@@ -24,7 +24,7 @@ fi
 
 gtest=/usr/src/googletest
 sources=(
-  src/backend/cpu/*.cpp src/backend/{exact_sum,cuda/platform,cuda/missing}.cpp
+  src/backend/cpu/*.cpp src/backend/cuda/{platform,missing}.cpp
   src/layout/*.cpp src/rules/{.,base}/*.cpp src/util/*.cpp
   tests/cpp/{conversion,exact_sum,kernel,rule_kernel,sign_kernel}_test.cpp
   tests/cpp/support/{devices,numbers,reference,reference_rules,rule_cases,simd_targets,simulated_*}.cpp

@@ -81,7 +81,7 @@ class BlockSquares {
     // Rotating keeps the sums in registers, and adding in halves gives the same from any start.
     const FloatVector sum = hn::Add(partial_[0], hn::Mul(values, values));
     for (std::int64_t i = 1; i < kVectors; ++i) partial_[i - 1] = partial_[i];
-    partial_.back() = sum;
+    partial_[kVectors - 1] = sum;
   }
 
   [[nodiscard]] HWY_INLINE float total() const {
@@ -95,7 +95,8 @@ class BlockSquares {
   }
 
  private:
-  std::array<FloatVector, kVectors> partial_;
+  // The constructor of a std::array is not compiled for NEON, and so could not call a vector's.
+  FloatVector partial_[kVectors];
 };
 
 /// Adds the squares of `load(at, count)` over `range` to `sum`.
