@@ -156,6 +156,31 @@ def test_state_for_a_weight_that_was_frozen_from_the_start_is_not_dropped():
         assert "before shard()" in message_of(sw.InvalidInput, load, state)
 
 
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.RMSprop])
+def test_the_master_of_a_weight_that_was_frozen_from_the_start_is_not_dropped(optimizer):
+    def start(ctx, is_frozen):
+        model = torch.nn.Linear(3, 3).bfloat16()
+        model.bias.requires_grad_(not is_frozen)
+        return model, ctx.shard(model, optimizer(model.parameters(), lr=1e-3))
+
+    with Rank() as ctx:
+        trained, opt = start(ctx, is_frozen=False)
+        trained(torch.ones(3, dtype=torch.bfloat16)).sum().backward()
+        opt.step()
+        state, masters = opt.full_state_dict(), opt.full_parameters()
+        assert not masters["bias"].equal(trained.bias.float())
+
+        _, opt = start(ctx, is_frozen=True)
+        assert "'bias'" in message_of(sw.InvalidInput, opt.load_state_dict, state)
+        assert not opt.full_state_dict()["state"]
+
+        model, opt = start(ctx, is_frozen=False)
+        model.bias.requires_grad_(False)
+        model.load_state_dict(trained.state_dict())
+        opt.load_state_dict(state)
+        assert_same_bits(opt.full_parameters(), masters)
+
+
 def test_a_compressed_optimizer_takes_its_plain_state_but_gives_none():
     def make(model):
         return sw.optim.OneBitLamb(model.parameters(), betas=(0.9, 0.5), freeze_step=2)

@@ -38,14 +38,19 @@ def load(update: Update, runtime: Runtime, state_dict: dict[str, Any]) -> None:
         raise InvalidInput("this is not an optimizer's state_dict: it has no 'param_groups'")
     saved = state_dict.pop(_MASTERS, {})
     parameters = parameters_of(update.optimizer)
-    masters = {}
+    outline, masters = core.state_outline(runtime.engine), {}
     for number, master in saved.items():
         fits = number in range(len(parameters)) and isinstance(master, torch.Tensor)
         entry = runtime.tensors.entry_of(parameters[number]) if fits else None
         if entry is None or master.shape != entry.whole_shape:
             raise InvalidInput(f"this state is of another model: its master {number} does not fit")
-        own = entry.own_part(master).float().contiguous()
-        masters[runtime.tensors.index_of(entry.tensor)] = to_core(own)
+        index = runtime.tensors.index_of(entry.tensor)
+        if not outline[index].is_placed:
+            raise InvalidInput(
+                f"this state has a master for '{entry.name}', which has been frozen here from "
+                "the start and so has none. Freeze it only after shard()"
+            )
+        masters[index] = to_core(entry.own_part(master).float().contiguous())
     runtime.masters.send_loaded()
     states = update.state_in(runtime, state_dict)
     update.load_state_dict(runtime, state_dict, part={})
