@@ -165,6 +165,7 @@ def test_the_master_of_a_weight_that_was_frozen_from_the_start_is_not_dropped(op
 
     with Rank() as ctx:
         trained, opt = start(ctx, is_frozen=False)
+        untrained = opt.full_state_dict()
         trained(torch.ones(3, dtype=torch.bfloat16)).sum().backward()
         opt.step()
         state, masters = opt.full_state_dict(), opt.full_parameters()
@@ -173,6 +174,7 @@ def test_the_master_of_a_weight_that_was_frozen_from_the_start_is_not_dropped(op
         _, opt = start(ctx, is_frozen=True)
         assert "'bias'" in message_of(sw.InvalidInput, opt.load_state_dict, state)
         assert not opt.full_state_dict()["state"]
+        opt.load_state_dict(untrained)
 
         model, opt = start(ctx, is_frozen=False)
         model.bias.requires_grad_(False)

@@ -45,10 +45,11 @@ def load(update: Update, runtime: Runtime, state_dict: dict[str, Any]) -> None:
         if entry is None or master.shape != entry.whole_shape:
             raise InvalidInput(f"this state is of another model: its master {number} does not fit")
         index = runtime.tensors.index_of(entry.tensor)
-        if not outline[index].is_placed:
+        # A master without bits beyond its weight's, as before its first step, is no loss.
+        if not outline[index].is_placed and (master != master.to(entry.tensor.dtype)).any():
             raise InvalidInput(
-                f"this state has a master for '{entry.name}', which has been frozen here from "
-                "the start and so has none. Freeze it only after shard()"
+                f"this state has a master for '{entry.name}', which was frozen here from the "
+                "start and so has none. Have it trainable when shard() runs"
             )
         masters[index] = to_core(entry.own_part(master).float().contiguous())
     runtime.masters.send_loaded()

@@ -91,8 +91,8 @@ class FusedUpdate(Update):
                 )
             if given and not outline[index].is_placed:
                 raise InvalidInput(
-                    f"this state has values for '{entry.name}', which has been frozen here from "
-                    "the start. Load it into the optimizer before shard(), which keeps it"
+                    f"this state has values for '{entry.name}', which was frozen here from the "
+                    "start. Have it trainable when shard() runs, or load the state before shard()"
                 )
         return self._states_of(entries, table, state_dict["param_groups"])
 
