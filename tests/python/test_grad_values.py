@@ -306,6 +306,17 @@ def clamped_overflow(ctx, **options):
     return skipped
 
 
+def test_without_a_loss_scale_a_clamp_makes_an_infinite_gradient_finite_as_in_torch():
+    model = torch.nn.Linear(2, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    with Rank() as ctx:
+        opt = ctx.shard(model, torch.optim.SGD(model.parameters(), lr=1))
+        model(torch.tensor([math.inf, 0.25])).sum().backward()
+        clip_grad_value_(model.parameters(), 0.5)
+        opt.step()
+        assert model.weight.tolist() == [[-0.5, -0.25]]
+
+
 def test_a_clamp_does_not_hide_an_overflow_from_the_loss_scale(ranks, stage):
     assert ranks.run(3, clamped_overflow, stage=stage) == [[True, False]] * 3
 

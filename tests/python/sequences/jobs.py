@@ -194,7 +194,9 @@ class Sharded(Job):
         self._shard(self.new_optimizer(sw.optim), setup.options)
 
     def _shard(self, optimizer, options):
-        options = {"clip_norm": self.setup.clip_norm, "loss_scale": self.scale, **options}
+        options = {"clip_norm": self.setup.clip_norm, **options}
+        if self.scale != 1:
+            options["loss_scale"] = self.scale
         if "disk" in (options.get("offload"), options.get("offload_weights")):
             options["offload_dir"] = self.folder
         self.opt = sw.shard(

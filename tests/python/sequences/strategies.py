@@ -75,7 +75,7 @@ class Script:
     def __init__(self, draw, setup):
         self.draw, self.sequence = draw, Sequence(setup)
         self.setup, self.options = setup, setup.options
-        self.has_late_group = self.can_load = self.has_assigned = False
+        self.has_late_group = self.can_load = self.has_assigned = self.has_overflowed = False
         self.was_frozen = bool(setup.frozen)
         self.frozen = {name for name in NAMES for i in setup.frozen if f".{i}." in name}
         self.seed = 0
@@ -95,6 +95,7 @@ class Script:
             order = self.draw(st.one_of(every, some))
             like = Batch(0, order, reentrant=self.draw(choice([None, None, True, False])))
         factor = torch.inf if self.draw(rarely(40)) else 1
+        self.has_overflowed |= factor != 1
         return replace(like, seed=self.seed, biases=self.draw(every | some), factor=factor)
 
     def reaches_optimizer(self, batch):
@@ -162,7 +163,10 @@ class Script:
 
     def clip(self):
         part = self.draw(choice([slice(None), slice(2, 6)]))
-        self.add(calls.Clip(self.draw(choice([2, 2, 1, torch.inf, None])), part))
+        order = self.draw(choice([2, 2, 1, torch.inf, None]))
+        # A loss scale skips a step whose overflow a clamp has hidden, and plain torch does not.
+        if order or not (self.has_overflowed and torch.float16 in self.setup.dtypes):
+            self.add(calls.Clip(order, part))
 
     def mask(self):
         self.add(calls.EditGradient(self.draw(choice(NAMES)), "mask"))
