@@ -72,7 +72,7 @@ class BlockSquares {
   static constexpr std::int64_t kVectors = kSumLanes / kWidth;
 
   HWY_INLINE BlockSquares() {
-    for (std::int64_t i = 0; i < kVectors; ++i) partial_[i] = hn::Zero(Floats());
+    for (FloatVector& sum : partial_) sum = hn::Zero(Floats());
   }
 
   /// Takes the first `count` of the block's next `values`.
